@@ -1,0 +1,23 @@
+"""raydec's kernels: one interface, and a back end for each kind of device."""
+
+from importlib.util import find_spec
+
+from raydec_kernels.interface import PAGE_SIZE, Kernels, KVCache, Ragged, Weight
+
+__all__ = ["PAGE_SIZE", "KVCache", "Kernels", "Ragged", "Weight", "load_kernels"]
+
+
+def load_kernels(name: str, threads: int) -> Kernels:
+    """`auto` is `cpu` where numba is installed, and otherwise `reference`."""
+    has_numba = find_spec("numba") is not None
+    if name == "reference" or (name == "auto" and not has_numba):
+        from raydec_kernels.reference import ReferenceKernels
+
+        return ReferenceKernels()
+    if name not in ("auto", "cpu"):
+        raise ValueError(f"unknown kernels {name!r}: choose auto, cpu or reference")
+    if not has_numba:
+        raise ValueError("the cpu kernels need numba, which is not installed")
+    from raydec_kernels.cpu import CpuKernels
+
+    return CpuKernels(threads)
