@@ -1,0 +1,3 @@
+from raydec.cli.main import main
+
+main()

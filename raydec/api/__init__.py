@@ -1,0 +1,1 @@
+"""OpenAI's schemas and routes. No Ray, no torch."""

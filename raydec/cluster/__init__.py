@@ -1,0 +1,1 @@
+"""Everything that runs on Ray: router, replicas, rank and drafter actors."""

@@ -1,0 +1,56 @@
+"""Keeps speculation from losing more than a sliver, whatever the gate's estimates say."""
+
+_ALLOWANCE = 0.005  # of all time, to spend on finding out whether drafting pays again
+_OPENING, _MOST, _LEAST = 2.0, 4.0, -8.0
+_INSTALMENT = 1 / 128
+
+
+class Account:
+    """The time that one source of drafts has saved, less the time that it took, in plain decode steps.
+
+    The source may draft while it is in credit. The balance is capped, so that old gains can't fund
+    a long losing streak.
+    """
+
+    def __init__(self) -> None:
+        self._balance = _OPENING
+        self._deferred = 0.0
+
+    @property
+    def in_credit(self) -> bool:
+        return self._balance > 0
+
+    @property
+    def full(self) -> bool:
+        return self._balance >= _MOST
+
+    def add(self, steps: float) -> None:
+        self._balance = min(max(self._balance + steps, _LEAST), _MOST)
+
+    def accrue(self, steps: float) -> None:
+        self.add(_ALLOWANCE * steps)
+
+    def defer(self, steps: float) -> None:
+        """Books a cost that later rounds profit from, such as reading a prompt."""
+        self._deferred += steps
+
+    def pay_instalment(self) -> None:
+        self.add(-self._deferred * _INSTALMENT)
+        self._deferred *= 1 - _INSTALMENT
+
+
+class Ledger:
+    """How speculation has fared at one size of batch."""
+
+    def __init__(self) -> None:
+        self.copying, self.modelling = Account(), Account()
+        self._tokens = self._steps = 1.0
+
+    @property
+    def speedup(self) -> float:
+        """Over the last few dozen steps, and never below plain decoding's."""
+        return max(self._tokens / self._steps, 1.0)
+
+    def record(self, tokens_a_stream: float, steps: float) -> None:
+        self._tokens += 0.05 * (tokens_a_stream - self._tokens)
+        self._steps += 0.05 * (steps - self._steps)

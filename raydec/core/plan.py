@@ -1,0 +1,48 @@
+"""The plain values that pass between the scheduler and the ranks."""
+
+from dataclasses import dataclass
+
+from raydec.core.request import Logprob
+from raydec.core.sampling import SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """One request's rows in a forward pass."""
+
+    request_id: str
+    tokens: list[int]  # those not yet cached, then any drafts
+    start: int  # the first one's position
+    pages: list[int]
+    sampled: int  # how many of the last rows need logits
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How to turn a segment's logits into tokens. Row i follows `drafts[:i]`, and gives position + i."""
+
+    sampling: SamplingParams
+    choice: int
+    prompt_length: int
+    position: int
+    history: list[int]  # every token before `position`; empty unless a penalty needs them
+    drafts: list[int]
+    draft_probabilities: bytes | None = None  # float32 [at least len(drafts), V], for the rejection rule
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    segments: list[Segment]
+    draws: list[Draw]  # one for each segment with sampled rows, in order
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    tokens: list[int]  # the accepted drafts, then one token of the target's
+    logprobs: list[Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    outcomes: list[Outcome]  # one for each draw
+    experts: float = 0.0  # distinct experts touched, as a mean over the expert layers

@@ -1,0 +1,54 @@
+"""The plain values that pass between the gate and a drafter."""
+
+from dataclasses import dataclass, field
+
+from raydec.core.calibration import Curve
+from raydec.core.sampling import SamplingParams
+
+COPIED, MODELLED = "copied", "modelled"  # a draft's source
+
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """How much of a model's time a draft is worth."""
+
+    floor: float = 0.0  # stop once the draft's chance of surviving is below this
+    curve: Curve | None = None  # from confidence to that chance
+    max_backlog: int = 2**31  # don't start if more tokens than this must be read first
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    request_id: str
+    tokens: list[int]  # the prompt and the output so far; the drafter doesn't change it
+    prompt_length: int
+    sampling: SamplingParams
+    choice: int
+    depth: int
+    effort: Effort | None  # None: only drafts that cost nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    request_id: str
+    length: int  # of the sequence that it extends
+    source: str
+    tokens: list[int]
+    confidences: list[float]  # each token's, given that those before it are accepted
+    # float32 [len(tokens), V], when tokens were drawn for the rejection rule. Confidences then
+    # depend only on what was known before each draw.
+    probabilities: bytes | None = None
+
+    def first(self, depth: int) -> "Proposal":
+        return Proposal(
+            self.request_id, self.length, self.source, self.tokens[:depth], self.confidences[:depth], self.probabilities
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Drafted:
+    proposals: list[Proposal] = field(default_factory=list)
+    passes: int = 0  # of a draft model
+    rows: int = 0  # tokens in those passes
+    backlog: int = 0  # those among them that only brought the model up to date
+    answered: bool = True  # False: the drafter was late or absent

@@ -1,0 +1,31 @@
+"""A request's state inside an engine. Only the scheduler changes it."""
+
+from raydec.core.pages import Holding
+from raydec.core.request import Request
+
+
+class Sequence:
+    def __init__(self, request: Request, arrival: int) -> None:
+        assert request.sampling.max_tokens is not None, "the request was not settled"
+        self.request, self.id = request, request.id
+        self.rank = (request.priority, arrival)
+        self.tokens = request.prompt + request.output
+        self.max_length = len(request.prompt) + request.sampling.max_tokens
+        self.holding = Holding()
+        self.computed = 0  # tokens whose keys and values are cached
+        self.cached_tokens: int | None = None  # its prefix hit when first admitted
+        self.decoding = False  # it has had a token since it was last admitted
+        self.in_flight = False
+        self.cancelled = False
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.rank < other.rank
+
+    @property
+    def remaining(self) -> int:
+        return self.max_length - len(self.tokens)
+
+    @property
+    def draft_limit(self) -> int:
+        """A step yields one token more than it accepts."""
+        return min(self.request.max_depth, self.remaining - 1)

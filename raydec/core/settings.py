@@ -1,0 +1,107 @@
+"""Every setting, with its default, its help and its range. Flags and config keys come from here."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from raydec.core.errors import SetupError
+from raydec.core.request import MAX_DEPTH
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _setting(default: Any, kind: type, about: str, *, low: int = 1, high: int = 2**31, words: tuple[str, ...] = ()) -> Any:
+    """`words` are the choices of a text setting, or what a number may be instead."""
+    metadata = {"kind": kind, "help": about, "low": low, "high": high, "words": words}
+    return field(default=default, metadata=metadata, repr="secret" not in about)
+
+
+def _convert(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
+    kind, words, text = rule["kind"], rule["words"], str(value).strip()
+    if text.lower() in words:
+        return text.lower()
+    if kind is bool and text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    if kind is int and text.isascii() and text.isdecimal() and len(text) < 20 and rule["low"] <= int(text) <= rule["high"]:
+        return int(text)
+    if kind is str and not words and text and not isinstance(value, bool | list | dict):
+        return text
+    span = f"of at least {rule['low']}" if rule["high"] == 2**31 else f"from {rule['low']} to {rule['high']}"
+    wanted = [*words, *{int: [f"an integer {span}"], bool: ["true", "false"], str: [] if words else ["text"]}[kind]]
+    given = "" if "secret" in rule["help"] else f", not {value!r}"
+    raise SetupError(f"{name} must be {' or '.join(wanted)}{given}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: str = _setting("", str, "A hub id or a folder.")
+    revision: str | None = _setting(None, str, "The hub branch, tag or commit.")
+    tp: int = _setting(1, int, "Tensor-parallel ranks a replica.")
+    pp: int = _setting(1, int, "Pipeline stages. Only 1 is supported.")
+    drafter: str = _setting("ngram", str, "ngram, none, or the hub id or folder of a draft model.")
+    depth: int | str = _setting(
+        "auto", int, "auto, or a fixed draft depth, which may be slower than none.", low=0, high=MAX_DEPTH, words=("auto",)
+    )
+    max_depth: int = _setting(16, int, "The deepest draft that --depth auto may verify.", low=0, high=MAX_DEPTH)
+    verifier: str = _setting(
+        "coupled", str, "coupled gives the same tokens as no speculation; rejection, the same distribution.",
+        words=("coupled", "rejection"),
+    )  # fmt: skip
+    max_model_len: int | None = _setting(
+        None, int, "The longest prompt and answer together. By default the model's, or what the KV cache holds.", low=2
+    )
+    kv_cache_tokens: int | None = _setting(None, int, "The KV cache's size. By default up to 4 GB of tokens.", low=2)
+    max_batch_tokens: int = _setting(512, int, "Tokens in one step, and so the prefill chunk.")
+    max_running: int = _setting(64, int, "Requests that one replica runs at a time.")
+    prefix_cache: bool = _setting(True, bool, "Reuse the keys and values of prompts seen before.")
+    kernels: str = _setting("auto", str, "cpu, reference (plain torch, slow), or auto.", words=("auto", "cpu", "reference"))
+    threads: int | None = _setting(None, int, "Threads a rank. By default, the cores divided by --tp.", high=1024)
+
+    def __post_init__(self) -> None:
+        if not self.model:
+            raise SetupError("no model was named: give a hub id or a folder")
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is not None or setting.default is not None:
+                object.__setattr__(self, setting.name, _convert(setting.name, value, setting.metadata))
+        if self.drafter.lower() in ("ngram", "none", "mtp"):
+            object.__setattr__(self, "drafter", self.drafter.lower())
+        if self.drafter == "mtp":
+            raise SetupError("drafter mtp is not supported: no supported family has an MTP layer")
+        if self.pp != 1:
+            raise SetupError("pipeline stages are not supported: pp must be 1")
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[Any, Any]) -> Self:
+        """Refuses an unknown key, naming the nearest."""
+        known = [setting.name for setting in fields(cls)]
+        for key in values:
+            if key not in known:
+                nearest = difflib.get_close_matches(str(key), known, 1)
+                hint = f"did you mean {nearest[0]}?" if nearest else f"the settings are {', '.join(known)}"
+                raise SetupError(f"unknown setting {key!r}: {hint}")
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(EngineSettings):
+    host: str = _setting("127.0.0.1", str, "The address to listen on.")
+    port: int = _setting(8000, int, "The port to listen on.", high=65535)
+    address: str | None = _setting(None, str, "A Ray cluster to join, instead of starting one.")
+    drafter_mode: str = _setting(
+        "actor", str, "actor runs the drafter in its own process; inline, in rank 0's.", words=("actor", "inline")
+    )
+    min_replicas: int = _setting(1, int, "The fewest replicas. 0 scales to zero.", low=0)
+    max_replicas: int | None = _setting(None, int, "The most replicas. By default, as many as the fewest.")
+    api_key: str | None = _setting(None, str, "A secret that clients send as a bearer token. Also RAYDEC_API_KEY.")
+    stream_interval_ms: int = _setting(50, int, "Tokens after a stream's first are merged over this long.", low=0, high=1000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_replicas is not None and self.max_replicas < self.min_replicas:
+            raise SetupError(f"max_replicas ({self.max_replicas}) is below min_replicas ({self.min_replicas})")
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(self.min_replicas, 1)

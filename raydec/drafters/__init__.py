@@ -1,0 +1,1 @@
+"""Drafters, which own their caches and return proposals."""

@@ -1,0 +1,116 @@
+"""Builds an engine's parts from a blueprint. torch is imported only by the parts that need it."""
+
+import random
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from raydec.core.cost import Work
+from raydec.core.errors import SetupError
+from raydec.core.gate import AdaptiveGate, FixedGate, Gate
+from raydec.core.pages import PagePool
+from raydec.core.plan import Draw, Plan, Segment
+from raydec.core.proposal import Ask, Effort
+from raydec.core.sampling import SamplingParams
+from raydec.core.scheduler import Scheduler
+from raydec.drafters.ngram import NgramDrafter
+from raydec.engine.blueprint import Blueprint, Model
+from raydec.engine.engine import Engine
+from raydec.engine.machine import usable_cores
+from raydec.engine.protocols import Drafter, Executor
+from raydec.models.sharding import Shard
+from raydec.models.sizes import footprint
+
+if TYPE_CHECKING:
+    from raydec.models.decoder import Group
+    from raydec.models.loader import Progress
+    from raydec.worker.runner import Runner
+    from raydec_kernels import Kernels
+
+_WARM_UP_TOKENS = (1, 1, 4, 8, 2, 16, 1)  # the first compiles, and the rest seed the cost model
+
+
+def build_kernels(blueprint: Blueprint, sharers: int = 1) -> "Kernels":
+    from raydec_kernels import load_kernels
+
+    try:
+        return load_kernels(blueprint.settings.kernels, blueprint.settings.threads or max(usable_cores() // sharers, 1))
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+
+
+def build_runner(
+    blueprint: Blueprint,
+    model: Model,
+    kernels: "Kernels",
+    shard: Shard | None = None,
+    group: "Group | None" = None,
+    progress: "Progress | None" = None,
+) -> "Runner":
+    from raydec.models.checkpoint import Checkpoint
+    from raydec.models.loader import load_decoder
+    from raydec.worker.runner import Runner
+
+    checkpoint = Checkpoint(model.source.name, model.source.weight_files())
+    positions = min(blueprint.limits.max_model_len, model.spec.max_positions)
+    decoder = load_decoder(checkpoint, model.spec, kernels, positions, shard or Shard(), group, progress)
+    return Runner(decoder, blueprint.pages)
+
+
+def _build_pool(blueprint: Blueprint) -> PagePool:
+    from raydec_kernels import PAGE_SIZE
+
+    return PagePool(blueprint.pages, PAGE_SIZE, blueprint.settings.prefix_cache)
+
+
+def build_drafter(
+    blueprint: Blueprint, kernels: "Kernels | None" = None, progress: "Progress | None" = None
+) -> Drafter | None:
+    if blueprint.draft_model is None:
+        return NgramDrafter() if blueprint.settings.drafter == "ngram" else None
+    from raydec.drafters.draft_model import DraftModel
+
+    runner = build_runner(blueprint, blueprint.draft_model, kernels or build_kernels(blueprint), progress=progress)
+    rejection = blueprint.settings.verifier == "rejection"
+    drafter = DraftModel(runner, _build_pool(blueprint), len(runner.model.rotations), blueprint.limits.vocab_size, rejection)
+    drafter.propose([Ask("warm-up", [0], 1, SamplingParams(seed=0), 0, 1, Effort())], 0.0)
+    drafter.release("warm-up")
+    return drafter
+
+
+def _warm_up(blueprint: Blueprint, executor: Executor, gate: Gate) -> None:
+    """Runs a few steps on page 0, which nobody holds yet."""
+    chance = random.Random(0)
+    for turn, count in enumerate(_WARM_UP_TOKENS if isinstance(gate, AdaptiveGate) else _WARM_UP_TOKENS[:1]):
+        tokens = chance.choices(range(blueprint.limits.vocab_size), k=min(count, blueprint.limits.max_model_len))
+        draw = Draw(SamplingParams(seed=0), 0, 1, 1, [], tokens[1:])
+        plan = Plan([Segment("warm-up", tokens, 0, [0], len(tokens))], [draw])
+        start = perf_counter()
+        executor.submit(plan)
+        result = executor.collect()
+        if turn and isinstance(gate, AdaptiveGate):
+            gate.step_cost.observe(Work.of(plan), result.experts, perf_counter() - start)
+
+
+def build_gate(blueprint: Blueprint) -> Gate:
+    settings = blueprint.settings
+    if settings.drafter == "none":
+        return FixedGate(0)
+    if isinstance(settings.depth, int):
+        return FixedGate(settings.depth)
+    draft_model = footprint(blueprint.draft_model.spec) if blueprint.draft_model else None
+    return AdaptiveGate(footprint(blueprint.target.spec), draft_model, settings.max_depth)
+
+
+def build_engine(blueprint: Blueprint, executor: Executor, drafter: Drafter | None) -> Engine:
+    settings, gate = blueprint.settings, build_gate(blueprint)
+    _warm_up(blueprint, executor, gate)
+    return Engine(Scheduler(_build_pool(blueprint), settings.max_batch_tokens, settings.max_running), executor, gate, drafter)
+
+
+def build_local_engine(blueprint: Blueprint, progress: "Progress | None" = None) -> Engine:
+    """One rank and an inline drafter, in this process."""
+    from raydec.worker.executor import RankExecutor
+
+    kernels = build_kernels(blueprint)
+    runner = build_runner(blueprint, blueprint.target, kernels, progress=progress)
+    return build_engine(blueprint, RankExecutor(runner), build_drafter(blueprint, kernels))

@@ -1,0 +1,115 @@
+"""The Python API: an engine in this process."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raydec.core.depth_policy import depth_cap
+from raydec.core.errors import RequestError, SetupError
+from raydec.core.request import Logprob, Request, Speculation
+from raydec.core.sampling import SamplingParams, check_number
+from raydec.core.settings import EngineSettings
+from raydec.engine.assemble import build_local_engine
+from raydec.engine.prepare import prepare
+from raydec.text.stream import Delta, TextStream
+
+Prompt = str | list[int] | list[dict[str, Any]]  # text to continue, its token ids, or chat messages
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob]  # empty unless asked for
+    finish_reason: str  # "stop" or "length"
+    prompt_tokens: int
+    cached_tokens: int
+    speculation: Speculation
+
+
+class LLM:
+    """`settings` are the engine's flags, with underscores. One thread at a time may use it."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, progress: Callable[[float], None] | None = None, **settings: Any
+    ) -> None:
+        """`progress` is told the share of the weights that is loaded."""
+        chosen = EngineSettings.from_mapping({"model": os.fspath(model), **settings})
+        if chosen.tp != 1:
+            raise SetupError("an in-process engine has one rank; use `raydec serve` for tp above 1")
+        self._blueprint, self._tokenizer = prepare(chosen)
+        self._engine = build_local_engine(self._blueprint, progress)
+        self._ids = itertools.count()
+        self._open: dict[str, tuple[TextStream, list[Delta]]] = {}
+
+    def generate(self, prompt: Prompt, sampling: SamplingParams | None = None, *, max_depth: int | None = None) -> Completion:
+        return self.generate_batch([prompt], sampling, max_depth=max_depth)[0]
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        max_depth: int | None = None,
+    ) -> list[Completion]:
+        """Runs the prompts together, under one set of options or one each."""
+        if isinstance(prompts, str):
+            raise RequestError("prompts", "must be a list; for one prompt, call generate")
+        options = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(options) != len(prompts):
+            raise RequestError("sampling", f"has {len(options)} entries for {len(prompts)} prompts")
+        jobs = [self._job(*pair, max_depth) for pair in zip(prompts, options, strict=True)]
+        wholes = [Delta() for _ in jobs]
+        for index, delta in self._run(jobs):
+            wholes[index].extend(delta)
+        return [_completion(*job, whole) for job, whole in zip(jobs, wholes, strict=True)]
+
+    def stream(self, prompt: Prompt, sampling: SamplingParams | None = None, *, max_depth: int | None = None) -> Iterator[str]:
+        """Yields the text as it comes. Closing the iterator cancels the request."""
+        return (delta.text for _, delta in self._run([self._job(prompt, sampling, max_depth)]) if delta.text)
+
+    def _job(self, prompt: Any, sampling: SamplingParams | None, max_depth: int | None) -> tuple[Request, TextStream]:
+        if max_depth is not None:
+            check_number("max_depth", max_depth, 0, 2**63 - 1, whole=True)
+        if isinstance(prompt, str):
+            context = tokens = self._tokenizer.encode(prompt) if prompt else []
+        elif prompt and isinstance(prompt[0], dict):
+            context, tokens = [], self._tokenizer.encode_chat(prompt)
+        else:
+            context = tokens = list(prompt)
+        settled = self._blueprint.limits.settle(tokens, sampling or SamplingParams())
+        request = Request(str(next(self._ids)), tokens, settled, depth_cap(self._blueprint.settings, max_depth, 1))
+        return request, TextStream(self._tokenizer, settled, context)
+
+    def _run(self, jobs: list[tuple[Request, TextStream]]) -> Iterator[tuple[int, Delta]]:
+        inboxes: list[list[Delta]] = [[] for _ in jobs]  # another open stream's steps may fill them too
+        try:
+            for (request, text), inbox in zip(jobs, inboxes, strict=True):
+                self._engine.add(request)
+                self._open[request.id] = text, inbox
+            while any(inboxes) or any(text.finish_reason is None for _, text in jobs):
+                if not any(inboxes):
+                    self._step()
+                for index, inbox in enumerate(inboxes):
+                    while inbox:
+                        yield index, inbox.pop(0)
+        finally:
+            for request, _ in jobs:
+                self._engine.cancel(request.id)
+                self._open.pop(request.id, None)
+
+    def _step(self) -> None:
+        for update in self._engine.step():
+            text, inbox = self._open[update.request_id]
+            inbox.append(text.push(update))
+            if text.finish_reason:
+                self._engine.cancel(update.request_id)
+
+
+def _completion(request: Request, text: TextStream, whole: Delta) -> Completion:
+    assert whole.finish_reason
+    return Completion(
+        whole.text, whole.tokens, whole.logprobs, whole.finish_reason, len(request.prompt), text.cached_tokens, text.speculation
+    )

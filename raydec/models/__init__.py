@@ -1,0 +1,1 @@
+"""Model families, sharding, checkpoints and the forward pass."""
