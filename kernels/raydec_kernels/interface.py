@@ -51,6 +51,9 @@ class Ragged:
 class Kernels(Protocol):
     name: str
 
+    def compile(self) -> None:
+        """Compiles every kernel, or loads it from the cache, so that no request waits for one."""
+
     def pack(self, matrix: Tensor, up: Tensor | None = None, bias: Tensor | None = None) -> Weight:
         """Lays out [outputs, inputs] or [E, outputs, inputs], keeping its precision.
 

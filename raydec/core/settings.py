@@ -92,8 +92,15 @@ class ServeSettings(EngineSettings):
     drafter_mode: str = _setting(
         "actor", str, "actor runs the drafter in its own process; inline, in rank 0's.", words=("actor", "inline")
     )
+    ranks_per_host: int | None = _setting(None, int, "Spreads a replica's ranks over hosts. By default one holds all.")
+    routers: int = _setting(1, int, "Router processes.")
     min_replicas: int = _setting(1, int, "The fewest replicas. 0 scales to zero.", low=0)
     max_replicas: int | None = _setting(None, int, "The most replicas. By default, as many as the fewest.")
+    scale_down_seconds: int = _setting(60, int, "How long a replica must be spare before it is stopped.")
+    drain_seconds: int = _setting(30, int, "How long a stopping replica's streams may run before they move.", low=0)
+    hang_seconds: int = _setting(120, int, "A step that takes longer counts as a dead replica.")
+    max_queue: int = _setting(256, int, "Requests that may wait at a router. More are refused with 429.")
+    max_wait_seconds: int = _setting(600, int, "A request that has waited this long for a replica gets a 503.")
     api_key: str | None = _setting(None, str, "A secret that clients send as a bearer token. Also RAYDEC_API_KEY.")
     stream_interval_ms: int = _setting(50, int, "Tokens after a stream's first are merged over this long.", low=0, high=1000)
 
@@ -101,6 +108,8 @@ class ServeSettings(EngineSettings):
         super().__post_init__()
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:
             raise SetupError(f"max_replicas ({self.max_replicas}) is below min_replicas ({self.min_replicas})")
+        if self.ranks_per_host and self.tp % self.ranks_per_host:
+            raise SetupError(f"ranks_per_host ({self.ranks_per_host}) doesn't divide tp ({self.tp})")
 
     @property
     def most_replicas(self) -> int:

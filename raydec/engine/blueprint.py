@@ -21,3 +21,4 @@ class Blueprint:
     draft_model: Model | None
     limits: Limits
     pages: int
+    cache_tokens: int

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,8 +45,20 @@ class LLM:
         self._ids = itertools.count()
         self._open: dict[str, tuple[TextStream, list[Delta]]] = {}
 
-    def generate(self, prompt: Prompt, sampling: SamplingParams | None = None, *, max_depth: int | None = None) -> Completion:
-        return self.generate_batch([prompt], sampling, max_depth=max_depth)[0]
+    @property
+    def has_chat_template(self) -> bool:
+        return self._tokenizer.has_chat_template
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        *,
+        max_depth: int | None = None,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Completion:
+        """`max_depth` caps the draft depth, and 0 turns speculation off. `on_text` gets the text as it comes."""
+        return self._complete([self._job(prompt, sampling, max_depth)], on_text)[0]
 
     def generate_batch(
         self,
@@ -60,15 +73,22 @@ class LLM:
         options = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(options) != len(prompts):
             raise RequestError("sampling", f"has {len(options)} entries for {len(prompts)} prompts")
-        jobs = [self._job(*pair, max_depth) for pair in zip(prompts, options, strict=True)]
-        wholes = [Delta() for _ in jobs]
-        for index, delta in self._run(jobs):
-            wholes[index].extend(delta)
-        return [_completion(*job, whole) for job, whole in zip(jobs, wholes, strict=True)]
+        return self._complete([self._job(*pair, max_depth) for pair in zip(prompts, options, strict=True)])
 
     def stream(self, prompt: Prompt, sampling: SamplingParams | None = None, *, max_depth: int | None = None) -> Iterator[str]:
         """Yields the text as it comes. Closing the iterator cancels the request."""
         return (delta.text for _, delta in self._run([self._job(prompt, sampling, max_depth)]) if delta.text)
+
+    def _complete(
+        self, jobs: list[tuple[Request, TextStream]], on_text: Callable[[str], None] | None = None
+    ) -> list[Completion]:
+        wholes = [Delta() for _ in jobs]
+        with closing(self._run(jobs)) as deltas:
+            for index, delta in deltas:
+                wholes[index].extend(delta)
+                if on_text and delta.text:
+                    on_text(delta.text)
+        return [_completion(*job, whole) for job, whole in zip(jobs, wholes, strict=True)]
 
     def _job(self, prompt: Any, sampling: SamplingParams | None, max_depth: int | None) -> tuple[Request, TextStream]:
         if max_depth is not None:
@@ -83,7 +103,7 @@ class LLM:
         request = Request(str(next(self._ids)), tokens, settled, depth_cap(self._blueprint.settings, max_depth, 1))
         return request, TextStream(self._tokenizer, settled, context)
 
-    def _run(self, jobs: list[tuple[Request, TextStream]]) -> Iterator[tuple[int, Delta]]:
+    def _run(self, jobs: list[tuple[Request, TextStream]]) -> Generator[tuple[int, Delta], None, None]:
         inboxes: list[list[Delta]] = [[] for _ in jobs]  # another open stream's steps may fill them too
         try:
             for (request, text), inbox in zip(jobs, inboxes, strict=True):

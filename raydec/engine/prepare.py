@@ -79,4 +79,4 @@ def prepare(settings: EngineSettings, replicas_here: int = 1) -> tuple[Blueprint
     named = read_eos_tokens(target.source.small_files()) | {tokenizer.eos_token}
     eos = tuple(sorted(token for token in named if token is not None and 0 <= token < target.spec.vocab_size))
     limits = Limits(target.spec.vocab_size, settings.max_model_len or min(target.spec.max_positions, tokens), eos)
-    return Blueprint(settings, target, drafter, limits, -(-tokens // PAGE_SIZE)), tokenizer
+    return Blueprint(settings, target, drafter, limits, -(-tokens // PAGE_SIZE), tokens), tokenizer

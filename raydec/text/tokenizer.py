@@ -44,6 +44,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token: int | None = self._inner.eos_token_id
+        self.has_chat_template = bool(self._inner.chat_template)
         self._added = {id_: token.content for id_, token in self._inner.added_tokens_decoder.items()}
         self._controls = {token.content: id_ for id_, token in self._inner.added_tokens_decoder.items() if token.special}
         spellings = sorted(self._controls, key=len, reverse=True)
@@ -71,7 +72,7 @@ class Tokenizer:
         variables = variables or {}
         if not messages:
             raise RequestError("messages", "is empty")
-        if not self._inner.chat_template:
+        if not self.has_chat_template:
             raise RequestError("messages", "this model has no chat template; send a prompt to /v1/completions")
         if reserved := _RESERVED.intersection(variables):
             raise RequestError("chat_template_kwargs", f"{min(reserved)} is not a template variable")

@@ -1,6 +1,7 @@
 """How kernels are compiled, and where the compiled code is kept between starts."""
 
 import hashlib
+import inspect
 import os
 import tempfile
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from raydec_kernels.cpu.target import ISA
 
 # No fast-math: it would let LLVM reorder sums, and their order is what makes rows batch-invariant.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 
 
 def _cache_directory() -> str:
@@ -30,15 +32,23 @@ def _cache_directory() -> str:
 
 
 CACHE_DIRECTORY = _cache_directory()
+ENTRY_POINTS: list[Any] = []
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """An entry point that Python calls. Its code, with all that it calls, is cached on disk."""
     others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, CACHE_DIRECTORY
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        ENTRY_POINTS.append(numba.njit(cache=True, **_OPTIONS)(function))
     finally:
         numba.config.CACHE_DIR = others
+    return ENTRY_POINTS[-1]
+
+
+def compile_entry(entry: Any) -> None:
+    """For the types in its annotations."""
+    parameters = inspect.signature(entry.py_func).parameters.values()
+    entry.compile(tuple(_TYPES[parameter.annotation] for parameter in parameters))
 
 
 def helper(function: Callable[..., Any]) -> Any:

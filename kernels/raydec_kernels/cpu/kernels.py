@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, empty, float32, int64
 
 from raydec_kernels.cpu import attention, embedding, matmul, norms, packing, sampling
+from raydec_kernels.cpu.jit import ENTRY_POINTS, compile_entry
 from raydec_kernels.cpu.packing import PRECISIONS, Arena
 from raydec_kernels.cpu.simd import WIDTH
 from raydec_kernels.cpu.target import ISA
@@ -39,6 +40,10 @@ class CpuKernels:
             self._scratch_memory = empty(size, dtype=torch.uint8)
             self._scratch_bytes, self._scratch_address = size, self._scratch_memory.data_ptr()
         return self._scratch_address
+
+    def compile(self) -> None:
+        for entry in ENTRY_POINTS:
+            compile_entry(entry)
 
     def pack(self, matrix: Tensor, up: Tensor | None = None, bias: Tensor | None = None) -> Weight:
         return packing.pack(self._pool, self._weights, matrix, up, bias)

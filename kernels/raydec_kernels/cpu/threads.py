@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from raydec_kernels.cpu.jit import helper, kernel
+from raydec_kernels.cpu.jit import compile_entry, helper, kernel
 from raydec_kernels.cpu.memory import I32, I64, emit_call, ints
 
 # The pool's state, in int64 words. Words that different threads write sit on different cache lines.
@@ -171,7 +171,7 @@ class ThreadPool:
         read_end, write_end = os.pipe()
         self._state[:3] = threads, read_end, write_end
         self.address: int = self._state.ctypes.data
-        _serve.compile((types.int64, types.int64))
+        compile_entry(_serve)
         workers = [
             threading.Thread(target=_serve, args=(self.address, thread), name="raydec-kernels", daemon=True)
             for thread in range(1, threads)

@@ -46,6 +46,9 @@ def _distribution(logits: Tensor, filters: Tensor) -> Tensor:
 class ReferenceKernels:
     name = "reference"
 
+    def compile(self) -> None:
+        pass
+
     def pack(self, matrix: Tensor, up: Tensor | None = None, bias: Tensor | None = None) -> Weight:
         data = torch.cat([matrix] if up is None else [matrix, up], dim=-2)
         bias = None if bias is None else bias.float().clone()

@@ -1,0 +1,28 @@
+"""The entry point. Commands import torch and Ray only when they run, so that help is quick."""
+
+import os
+import sys
+
+import typer
+
+from raydec.cli.generate import generate
+from raydec.cli.serve import serve
+from raydec.cli.status import status
+from raydec.core.errors import RequestError, SetupError
+
+app = typer.Typer(
+    help="Speculative decoding for mixture-of-experts models, on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, generate, status):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="raydec")
+    except (SetupError, RequestError) as error:
+        sys.exit(f"error: {error}")

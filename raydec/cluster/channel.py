@@ -1,0 +1,92 @@
+"""One-way message channels that keep Ray off the step's path.
+
+Messages are MessagePack of declared types, so nothing is unpickled. Each is signed with the inbox's
+secret, and one that isn't is dropped unread.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import zmq
+
+_TAG_BYTES = 16
+_MAX_MESSAGE_BYTES = 1 << 30
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Address:
+    endpoint: str
+    secret: bytes = field(repr=False)
+
+
+def new_secret() -> bytes:
+    return secrets.token_bytes(32)
+
+
+def _tag(secret: bytes, payload: bytes) -> bytes:
+    return hashlib.blake2b(payload, key=secret, digest_size=_TAG_BYTES).digest()
+
+
+def _socket(kind: int) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.linger, socket.ipv6 = 0, False
+    return socket
+
+
+class Outbox:
+    """Sending never blocks, even to a peer that is gone."""
+
+    def __init__(self, address: Address) -> None:
+        self._secret, self._socket = address.secret, _socket(zmq.PUSH)
+        self._socket.sndhwm = 0
+        self._socket.connect(address.endpoint)
+
+    def send(self, message: Any) -> None:
+        payload = msgspec.msgpack.encode(message)
+        self._socket.send(_tag(self._secret, payload) + payload)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Inbox(Generic[T]):
+    def __init__(self, host: str, secret: bytes, kind: Any) -> None:
+        """`kind` is the type, or the union of tagged types, that may arrive."""
+        self._decoder, self._socket = msgspec.msgpack.Decoder(kind), _socket(zmq.PULL)
+        self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
+        self.address = Address(f"tcp://{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}", secret)
+
+    def receive(self, timeout: float) -> T | None:
+        while self._socket.poll(round(1000 * timeout)) if timeout > 0 else self._readable():
+            signed = self._socket.recv()
+            if hmac.compare_digest(signed[:_TAG_BYTES], _tag(self.address.secret, signed[_TAG_BYTES:])):
+                message: T = self._decoder.decode(signed[_TAG_BYTES:])
+                return message
+            timeout = 0
+        return None
+
+    def _readable(self) -> bool:
+        return bool(int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+
+    def listen(self, handle: Callable[[T], None]) -> None:
+        """Calls `handle` on the running event loop for each message."""
+        loop = asyncio.get_running_loop()
+
+        def drain() -> None:
+            try:
+                if (message := self.receive(0)) is not None:
+                    handle(message)
+            finally:  # the descriptor signals only changes, so nothing may be left behind
+                if self._readable():
+                    loop.call_soon(drain)
+
+        loop.add_reader(self._socket.fileno(), drain)
+        drain()

@@ -1,0 +1,33 @@
+"""What every process of one deployment is given."""
+
+from dataclasses import dataclass, field
+
+from raydec.core.settings import ServeSettings
+from raydec.engine.blueprint import Blueprint
+
+APP_NAME, ROUTER_NAME, REPLICA_NAME = "raydec", "Router", "Replica"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    id: str
+    blueprint: Blueprint
+    key_digest: bytes | None = field(repr=False)
+
+    @property
+    def settings(self) -> ServeSettings:
+        assert isinstance(self.blueprint.settings, ServeSettings)
+        return self.blueprint.settings
+
+    @property
+    def ranks_per_host(self) -> int:
+        return self.settings.ranks_per_host or self.settings.tp
+
+    @property
+    def rank_cpus(self) -> float:
+        """What a rank reserves from Ray. Unless told its threads it shares cores, so that --tp 4 fits on two."""
+        return self.settings.threads if self.settings.threads and self.settings.address else 0.05
+
+    @property
+    def has_drafter_actor(self) -> bool:
+        return self.settings.drafter != "none" and self.settings.drafter_mode == "actor"

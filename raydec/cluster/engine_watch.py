@@ -1,0 +1,80 @@
+"""Watches an engine's steps, for its metrics, its service rate and the timelines of traced requests."""
+
+import time
+from collections import Counter, defaultdict
+
+from raydec.cluster.messages import EngineReport
+from raydec.cluster.remote_drafter import RemoteDrafter
+from raydec.core.gate import Round
+from raydec.core.request import Update
+from raydec.core.scaling import ServiceMeter
+from raydec.core.timeline import Timeline, Window
+from raydec.engine.blueprint import Blueprint
+from raydec.engine.engine import Engine
+from raydec.models.sizes import footprint
+
+
+class EngineWatch:
+    def __init__(self, blueprint: Blueprint, engine: Engine) -> None:
+        self._engine = engine
+        self._meter = ServiceMeter(footprint(blueprint.target.spec), engine.scheduler.max_running)
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._timelines: dict[str, Timeline] = {}
+
+    def trace(self, request_id: str) -> None:
+        self._timelines[request_id] = Timeline(time.time())
+
+    def end(self, request_id: str) -> Timeline | None:
+        return self._timelines.pop(request_id, None)
+
+    def record(self, updates: list[Update]) -> None:
+        if (played := self._engine.last_round) is None:
+            return
+        proposed = Counter({proposal.request_id: len(proposal.tokens) for proposal in played.drafted.proposals})
+        decoding = {sequence.id for sequence in played.decoding}
+        decodes = [update for update in updates if update.request_id in decoding]
+        for update in decodes:
+            offered, verified = proposed[update.request_id], update.speculation.drafted
+            decision = "no_draft" if not offered else "declined" if not verified else "trimmed" if verified < offered else "whole"
+            self._totals[f"gate_decisions_total/{decision}"] += 1
+        self._totals["engine_steps_total"] += 1
+        self._totals["engine_seconds_total/draft"] += played.draft_seconds
+        self._totals["engine_seconds_total/target"] += played.step_seconds
+        prompt_tokens = sum(len(s.tokens) for s in played.plan.segments if s.request_id not in decoding)
+        produced = sum(len(update.tokens) for update in decodes)
+        self._meter.record(prompt_tokens, len(decodes), produced, played.draft_seconds + played.step_seconds)
+        if self._timelines:
+            self._extend_timelines(played, updates, decoding, proposed)
+
+    def _extend_timelines(self, played: Round, updates: list[Update], decoding: set[str], proposed: Counter[str]) -> None:
+        end = time.time()
+        start = end - played.step_seconds - played.draft_seconds
+        for segment in played.plan.segments:
+            if segment.request_id not in decoding and (timeline := self._timelines.get(segment.request_id)):
+                timeline.started = timeline.started or start
+                timeline.prefill_tokens += len(segment.tokens)
+        for update in updates:
+            if timeline := self._timelines.get(update.request_id):
+                counts = update.speculation
+                if timeline.prefilled is None:
+                    timeline.prefilled = end
+                    continue
+                drafting = played.draft_seconds if proposed[update.request_id] else 0.0
+                timeline.add(
+                    Window(start, end, 1, drafting, proposed[update.request_id], counts.drafted, counts.accepted, counts.drafted)
+                )
+
+    def report(self) -> EngineReport:
+        scheduler, drafter, service = self._engine.scheduler, self._engine.drafter, self._meter.read()
+        pool = scheduler.pool
+        metrics = self._totals | {
+            "num_requests_running": len(scheduler.running),
+            "num_requests_waiting": len(scheduler.waiting),
+            "kv_cache_usage_perc": 1 - pool.free / pool.size,
+            "num_preemptions_total": scheduler.preemptions,
+            "service_seconds/prompt": service.prompt_token,
+            "service_seconds/output": service.output_token,
+        }
+        if isinstance(drafter, RemoteDrafter):
+            metrics |= {"drafter_up": float(drafter.connected), "drafter_requests": drafter.holding}
+        return EngineReport(len(scheduler.running), pool.free * pool.page_size, service, dict(metrics))

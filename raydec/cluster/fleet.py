@@ -1,0 +1,106 @@
+"""A router's view of the replicas: Serve's states, joined with each replica's own note."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from ray.serve.context import _get_global_client
+
+from raydec.cluster.board import Board, Pulse
+from raydec.cluster.deployment import APP_NAME, REPLICA_NAME
+from raydec.cluster.messages import ReplicaNote
+from raydec.core.scaling import Service
+from raydec.telemetry.logs import log
+
+LOOK_SECONDS = 0.3
+STATES = ("starting", "ready", "draining")
+_SILENT_LOOKS = 30
+
+
+@dataclass
+class Member:
+    state: str
+    note: ReplicaNote
+
+
+class Fleet:
+    def __init__(self, deployment_id: str) -> None:
+        self.members: dict[str, Member] = {}
+        self.silent: set[str] = set()
+        self.service: Service | None = None  # the last that was measured, which outlives the replicas
+        self._board, self._pulse = Board(deployment_id, ReplicaNote), Pulse(_SILENT_LOOKS)
+        self._start_seconds: dict[str, float] = {}
+        # `serve.status()` gives only counts, and a replica needs its id before it has a process.
+        self._controller: Any = _get_global_client()._controller  # type: ignore[union-attr]
+
+    async def look(self) -> None:
+        details = await self._controller.get_deployment_details.remote(APP_NAME, REPLICA_NAME)
+        replicas = {replica.replica_id: replica for replica in details.replicas}
+        notes = await asyncio.to_thread(self._board.read, list(replicas))
+        self.silent = self._pulse.silent({name: note.beat for name, note in notes.items() if note.ready})
+        departed, members = self.members.keys() - replicas.keys(), {}
+        for name, replica in replicas.items():
+            note = notes.get(name) or ReplicaNote(phase="place")
+            starting = replica.state.value in ("STARTING", "RECOVERING", "UPDATING")
+            ready = replica.state.value == "RUNNING" and note.ready and name not in self.silent
+            members[name] = Member("starting" if starting else "ready" if ready else "draining", note)
+            if ready:
+                self._time_start(name, note, replica.start_time_s)
+        self.members = members
+        if services := [m.note.report.service for m in members.values() if m.state == "ready" and m.note.report]:
+            self.service = Service(
+                sum(service.prompt_token for service in services) / len(services),
+                sum(service.output_token for service in services) / len(services),
+            )
+        for name in departed:
+            self._start_seconds.pop(name, None)
+            await asyncio.to_thread(self._board.erase, name)
+
+    def _time_start(self, name: str, note: ReplicaNote, asked_at: float) -> None:
+        """`place` is all that the replica can't see: scheduling, its own process's start, and Serve's checks."""
+        first = name not in self._start_seconds
+        total = self._start_seconds.setdefault(name, time.time() - asked_at)
+        note.cold_start = {"place": max(total - sum(note.cold_start.values()), 0.0)} | note.cold_start
+        if first:
+            log("replica_ready", replica=name, **{f"{phase}_seconds": round(s, 1) for phase, s in note.cold_start.items()})
+
+    def count(self, state: str) -> int:
+        return sum(member.state == state for member in self.members.values())
+
+    def loads(self, router: str) -> dict[str, tuple[int, int]]:
+        """Each ready replica's free cache tokens, and its streams from other routers."""
+        return {
+            name: (note.report.free_tokens, sum(note.streams.values()) - note.streams.get(router, 0))
+            for name, member in self.members.items()
+            if member.state == "ready" and (note := member.note).report
+        }
+
+    def status(self) -> list[dict[str, Any]]:
+        replicas = []
+        for name, member in self.members.items():
+            note = member.note
+            running = note.report.running if note.report else 0
+            calls = sum(note.streams.values())  # fresher than the engine's counts during a long step
+            replicas.append(
+                {
+                    "id": name,
+                    "state": member.state,
+                    "running": min(running, calls),
+                    "waiting": max(calls - running, 0),
+                    "ranks": msgspec.to_builtins(note.ranks),
+                    "drafters": msgspec.to_builtins(note.drafters),
+                }
+                | ({"phase": note.phase} if member.state == "starting" else {})
+            )
+        return replicas
+
+    def metrics(self) -> dict[str, dict[str, float]]:
+        return {
+            name: note.report.metrics
+            | {f"cold_start_seconds/{phase}": seconds for phase, seconds in note.cold_start.items()}
+            | {"drafter_restarts_total": note.drafter_restarts}
+            for name, member in self.members.items()
+            if (note := member.note).report
+        }

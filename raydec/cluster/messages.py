@@ -1,0 +1,95 @@
+"""What the processes of a deployment send each other."""
+
+from msgspec import Struct
+
+from raydec.cluster.channel import Address
+from raydec.core.proposal import Ask, Drafted
+from raydec.core.request import Request, Update
+from raydec.core.scaling import Demand, Service
+from raydec.core.timeline import Timeline
+
+MISDIRECTED = "misdirected"  # a replica's answer to a call that it never started
+
+# Replica to rank 0
+
+
+class Submit(Struct, tag=True):
+    request: Request
+    router: Address  # tokens go straight there
+    traced: bool
+
+
+class Cancel(Struct, tag=True):
+    request_id: str
+
+
+class DrafterLost(Struct, tag=True):
+    pass
+
+
+# Rank 0 to its replica
+
+
+class Ended(Struct, tag=True):
+    request_id: str
+    timeline: Timeline | None
+
+
+class EngineReport(Struct, tag=True):
+    running: int
+    free_tokens: int
+    service: Service
+    metrics: dict[str, float]
+
+
+# Rank 0 to a router
+
+Tokens = list[Update]
+
+# Rank 0 to the drafter, and back
+
+
+class DraftCall(Struct):
+    serial: int
+    released: list[str]
+    asks: list[Ask]  # each holds only the tokens that the drafter hasn't been sent
+
+
+class DrafterReady(Struct, tag=True):
+    address: Address
+
+
+class DraftReply(Struct, tag=True):
+    serial: int
+    drafted: Drafted
+    holding: int  # requests that the drafter has state for
+
+
+# On the board
+
+
+class Process(Struct):
+    pid: int
+    node: str
+
+
+class ReplicaNote(Struct):
+    beat: int = 0  # rises while the replica lives
+    ready: bool = False
+    phase: str = "import"
+    progress: float = 0.0
+    error: str | None = None
+    ranks: list[Process] = []
+    drafters: list[Process] = []
+    streams: dict[str, int] = {}  # by router
+    report: EngineReport | None = None
+    cold_start: dict[str, float] = {}
+    drafter_restarts: int = 0
+
+
+class RouterNote(Struct):
+    beat: int
+    queued: int
+    demand: Demand
+    service: Service | None
+    metrics: str

@@ -1,0 +1,89 @@
+"""The rank actor: one shard of the target. Rank 0 runs the engine, and the others follow its plans."""
+
+import ctypes
+import gc
+from contextlib import suppress
+
+from raydec.cluster.channel import Address, Inbox, Outbox
+from raydec.cluster.deployment import Deployment
+from raydec.cluster.engine_loop import EngineLoop
+from raydec.cluster.messages import Cancel, DrafterLost, Submit
+from raydec.cluster.remote_drafter import RemoteDrafter
+from raydec.cluster.vitals import Reading, Vitals
+from raydec.core.plan import Segment
+from raydec.engine.assemble import build_drafter, build_engine, build_kernels, build_runner
+from raydec.models.sharding import Shard
+
+
+def settle_memory() -> None:
+    """Returns what loading used, and keeps the collector from walking what stays."""
+    gc.collect()
+    gc.freeze()
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Rank:
+    def __init__(self, deployment: Deployment, index: int, secret: bytes) -> None:
+        self._deployment, self._shard = deployment, Shard(index, deployment.settings.tp)
+        self._vitals = Vitals()
+        host = self._vitals.host
+        self._inbox: Inbox = Inbox(host, secret, list[Segment] if index else Submit | Cancel | DrafterLost)
+        self._drafter = RemoteDrafter(host, secret) if index == 0 and deployment.has_drafter_actor else None
+
+    def vitals(self) -> Reading:
+        return self._vitals.read()
+
+    def addresses(self) -> tuple[Address, Address | None]:
+        """Its own inbox, and the one for a drafter's answers."""
+        return self._inbox.address, self._drafter.address if self._drafter else None
+
+    def import_modules(self) -> tuple[str, int] | None:
+        """Rank 0 of several returns where the ranks meet."""
+        with self._vitals.phase("import"):
+            import torch
+
+            from raydec.worker.collectives import open_store
+
+            blueprint = self._deployment.blueprint
+            self._kernels = build_kernels(blueprint, self._deployment.ranks_per_host)
+            if self._kernels.name != "reference":
+                torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
+        if self._shard.rank or self._shard.size == 1:
+            return None
+        self._store = open_store(self._vitals.host)
+        return self._vitals.host, self._store.port
+
+    def load(self, meeting: tuple[str, int] | None) -> None:
+        from raydec.worker.collectives import GlooGroup, join_store
+
+        blueprint, vitals = self._deployment.blueprint, self._vitals
+        with vitals.phase("compile"):
+            self._kernels.compile()
+        with vitals.phase("load"):
+            group = meeting and GlooGroup(join_store(*meeting), self._shard, vitals.host)
+            self._runner = build_runner(blueprint, blueprint.target, self._kernels, self._shard, group, vitals.set_progress)
+        settle_memory()
+
+    def lead(self, followers: list[Address], replica: Address) -> None:
+        from raydec.worker.executor import RankExecutor
+
+        outboxes = [Outbox(address) for address in followers]
+
+        def announce(segments: list[Segment]) -> None:
+            for outbox in outboxes:
+                outbox.send(segments)
+
+        blueprint = self._deployment.blueprint
+        with self._vitals.phase("warm_up"):
+            drafter = self._drafter or build_drafter(blueprint, self._kernels)
+            engine = build_engine(blueprint, RankExecutor(self._runner, announce), drafter)
+        EngineLoop(self._deployment, engine, self._inbox, Outbox(replica), self._vitals).run()
+
+    def follow(self) -> None:
+        import torch
+
+        with torch.inference_mode():
+            while True:
+                if segments := self._inbox.receive(1.0):
+                    self._runner.hidden_states(segments)

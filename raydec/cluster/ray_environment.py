@@ -1,0 +1,39 @@
+"""Ray's settings, which it reads from the environment when it is imported. This module doesn't import it."""
+
+import os
+import secrets
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # our logs are JSON lines
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    "RAY_SCHEDULER_EVENTS": "0",
+}
+# Ray's processes share the ranks' cores, and each of their wake-ups stalls a step.
+_FRUGAL = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+}
+
+
+def configure_ray(local: bool) -> None:
+    """The user's own values win."""
+    defaults = dict(_QUIET)
+    if local:
+        defaults |= _FRUGAL | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # loopback, and a token
+        if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+            defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def passed_to_actors() -> dict[str, str]:
+    """What a cluster that is already running must be told."""
+    return {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}

@@ -1,0 +1,170 @@
+"""Carries a router's streams: queues them, places them, journals their tokens, and resumes them elsewhere."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from raydec.api.backend import ApiError, Call
+from raydec.cluster.answer import RoutedAnswer, Stream
+from raydec.cluster.messages import MISDIRECTED, Tokens
+from raydec.core.depth_policy import depth_cap
+from raydec.core.dispatch import Dispatcher, Ticket
+from raydec.core.request import Request
+from raydec.core.scaling import Demand, DemandMeter
+from raydec.core.settings import ServeSettings
+from raydec.telemetry.call_record import CallRecord
+from raydec.text.stream import TextStream
+from raydec.text.tokenizer import Tokenizer
+
+# Starts an attempt on a named replica. The result is awaitable, as Replica.generate is, and has cancel().
+Send = Callable[[Request, str, dict[str, str]], Any]
+_LAST_TOKENS_SECONDS = 10  # they travel apart from the call's result, and may come after it
+
+
+class Traffic:
+    def __init__(self, settings: ServeSettings, cache_tokens: int, tokenizer: Tokenizer, send: Send) -> None:
+        self._settings, self._tokenizer, self._send = settings, tokenizer, send
+        self.dispatcher = Dispatcher(settings.max_running, settings.max_batch_tokens, cache_tokens)
+        self._meter = DemandMeter()
+        self._streams: dict[Ticket, Stream] = {}
+        self._attempts: dict[str, Stream] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._serials = itertools.count()
+        self._dispatch_due = False
+
+    @property
+    def full(self) -> bool:
+        return self.dispatcher.queued >= self._settings.max_queue
+
+    def start(self, call: Call, record: CallRecord) -> RoutedAnswer:
+        answer = RoutedAnswer(call, record, self._stop)
+        if self.full:
+            error = ApiError(429, "queue_full", f"{self._settings.max_queue} requests are waiting already; try again soon")
+            record.finish([], 0, 0, 0, answer.usage().speculation, error.code)
+            raise error
+        for index, ((prompt, sampling), choice) in enumerate(itertools.product(call.prompts, range(call.n))):
+            request = Request(call.id, prompt, sampling, choice=choice, priority=call.priority)
+            text = TextStream(self._tokenizer, sampling, [] if call.chat else prompt)
+            stream = Stream(answer, index, request, text, Ticket((call.priority, next(self._serials)), prompt))
+            answer.streams.append(stream)
+            self._streams[stream.ticket] = stream
+            self._meter.arrive(time.monotonic(), len(prompt), sampling)
+            self._enqueue(stream)
+        if call.deadline_seconds:
+            error = ApiError(504, "deadline_exceeded", "the request's deadline has passed", "deadline_ms")
+            answer.deadline = asyncio.get_running_loop().call_later(call.deadline_seconds, answer.fail, error)
+        self._dispatch()
+        return answer
+
+    def hear(self, updates: Tokens) -> None:
+        for update in updates:
+            if (stream := self._attempts.get(update.request_id)) is None:
+                continue  # from an attempt that was stopped or replaced
+            self._end_failover(stream, stream.ticket.replica)
+            stream.heard_at = time.time()
+            self.dispatcher.progress(stream.ticket, len(update.tokens))
+            stream.answer.deliver(stream, update)
+            if stream.text.finish_reason:
+                self._meter.finish(len(stream.text.tokens))
+                self._stop(stream, still_running=update.finish_reason is None)
+        self._dispatch()
+
+    def set_replicas(self, loads: dict[str, tuple[int, int]], alive: set[str]) -> None:
+        """`loads` are the replicas that take work. Streams on one that isn't `alive` move."""
+        self.dispatcher.set_replicas(loads)
+        for stream in [stream for stream in self._attempts.values() if stream.ticket.replica not in alive]:
+            self._resume(stream, "the replica is gone or silent")
+        self._dispatch()
+
+    def demand(self) -> Demand:
+        streams = [
+            (ticket.unread if ticket.replica else len(ticket.prompt), ticket.produced, stream.request.sampling)
+            for ticket, stream in self._streams.items()
+        ]
+        return self._meter.read(time.monotonic(), streams)
+
+    def _enqueue(self, stream: Stream) -> None:
+        self.dispatcher.enqueue(stream.ticket)
+        if stream.timer is None:
+            seconds = self._settings.max_wait_seconds
+            error = ApiError(503, "no_replica", f"no replica took the request in {seconds} s")
+            stream.timer = asyncio.get_running_loop().call_later(seconds, stream.answer.fail, error)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        for ticket in list(self.dispatcher.assign()):
+            stream = self._streams[ticket]
+            assert ticket.replica and stream.timer
+            stream.timer.cancel()
+            stream.timer, stream.heard_at = None, time.time()
+            stream.attempt = f"{stream.request.id}/{next(self._serials)}"
+            depth = depth_cap(self._settings, stream.answer.call.max_depth, self.dispatcher.streams_a_replica())
+            if not stream.placed:
+                stream.placed = True
+                stream.answer.record.placed(stream.index, ticket.replica, depth)
+            request = replace(stream.request, id=stream.attempt, max_depth=depth, output=list(stream.text.tokens))
+            stream.call = self._send(request, ticket.replica, stream.answer.record.carrier)
+            self._attempts[stream.attempt] = stream
+            watcher = asyncio.create_task(self._watch(stream.attempt, stream.call))
+            self._watchers.add(watcher)
+            watcher.add_done_callback(self._watchers.discard)
+
+    def _dispatch_soon(self) -> None:
+        """Once, after the caller has withdrawn all that it means to."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    async def _watch(self, attempt: str, call: Any) -> None:
+        try:
+            cause = await call
+        except (Exception, asyncio.CancelledError) as error:  # Serve reports a cancelled call either way
+            cause = f"the replica's call ended with {type(error).__name__}"
+        if cause is None and attempt in self._attempts:
+            asyncio.get_running_loop().call_later(_LAST_TOKENS_SECONDS, self._fail_attempt, attempt, "its last tokens were lost")
+        else:
+            self._fail_attempt(attempt, cause)
+
+    def _fail_attempt(self, attempt: str, cause: str) -> None:
+        if stream := self._attempts.get(attempt):
+            self.dispatcher.drop_replica(stream.ticket.replica or "")  # until the fleet's next look
+            self._resume(stream, cause)
+            self._dispatch_soon()
+
+    def _resume(self, stream: Stream, cause: str) -> None:
+        """Sampling noise depends only on the seed and the position, so another replica goes on as this one would have."""
+        if stream.attempt is None:
+            return  # its call has failed meanwhile
+        replica = stream.ticket.replica or ""
+        self._withdraw(stream, still_running=True)
+        if cause != MISDIRECTED:
+            stream.lost = stream.lost or (stream.heard_at, replica, cause)
+            if not self.dispatcher.blame(stream.ticket):
+                message = f"{stream.ticket.attempts} replicas failed while serving this request; the last because {cause}"
+                stream.answer.fail(ApiError(500, "replica_lost", message))
+                return
+        self._enqueue(stream)
+
+    def _end_failover(self, stream: Stream, resumed_on: str | None) -> None:
+        if stream.lost:
+            (since, replica, cause), stream.lost = stream.lost, None
+            stream.answer.record.failover(since, stream.index, replica, cause, len(stream.text.tokens), resumed_on)
+
+    def _withdraw(self, stream: Stream, still_running: bool) -> None:
+        if stream.attempt:
+            del self._attempts[stream.attempt]
+            if still_running:
+                stream.call.cancel()
+        stream.attempt = stream.call = None
+        self.dispatcher.withdraw(stream.ticket)
+
+    def _stop(self, stream: Stream, still_running: bool = True) -> None:
+        if self._streams.pop(stream.ticket, None):
+            if stream.timer:
+                stream.timer.cancel()
+            self._end_failover(stream, None)
+            self._withdraw(stream, still_running)
+            self._dispatch_soon()
