@@ -68,9 +68,7 @@ class Kernels(Protocol):
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         """[T, inputs] to [T, outputs]."""
 
-    def add_norm(
-        self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float
-    ) -> Tensor:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         """Adds `scale * delta` to `residual` [T, H] in place, and returns its RMS norm."""
 
     def rope_store(

@@ -119,7 +119,9 @@ class _Routes:
             headers={name: request.headers[name] for name in ("traceparent", "tracestate") if name in request.headers},
         )
         include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Delivery(self._backend, call, Responses(call, self._model, self._tokenizer), bool(body.stream), include_usage)
+        return Delivery(
+            self._backend, call, Responses(call, self._model, self._tokenizer), bool(body.stream), include_usage
+        )
 
 
 def create_app(backend: Backend, model: str, tokenizer: Tokenizer, limits: Limits, key_digest: bytes | None) -> FastAPI:

@@ -69,7 +69,11 @@ class Delivery(Response):
         await response(scope, receive, send)
 
     async def _send_events(self, answer: Answer, deltas: dict[int, Delta], send: Send) -> None:
-        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-request-id": self._call.id}
+        headers = {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-request-id": self._call.id,
+        }
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         try:

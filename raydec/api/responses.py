@@ -43,7 +43,10 @@ class Responses:
         return self._chunk([]) | self._totals(usage)
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return self._head | {"object": "chat.completion.chunk" if self._call.chat else "text_completion", "choices": choices}
+        return self._head | {
+            "object": "chat.completion.chunk" if self._call.chat else "text_completion",
+            "choices": choices,
+        }
 
     def _choice(self, index: int, delta: Delta) -> Json:
         logprobs = None
@@ -66,12 +69,17 @@ class Responses:
         offsets = []
         for token in delta.tokens:
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))  # characters
+            self._offsets[index] += sum(
+                byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token)
+            )  # characters
         return {
             "tokens": [self._name(token) for token in delta.tokens],
             "token_logprobs": [max(_LEAST_LOGPROB, logprob.value) for logprob in delta.logprobs],
             "top_logprobs": [
-                {self._name(other): max(_LEAST_LOGPROB, value) for other, value in [*logprob.top, (token, logprob.value)]}
+                {
+                    self._name(other): max(_LEAST_LOGPROB, value)
+                    for other, value in [*logprob.top, (token, logprob.value)]
+                }
                 for token, logprob in zip(delta.tokens, delta.logprobs, strict=True)
             ],
             "text_offset": offsets,

@@ -61,7 +61,9 @@ class Body(_Strict, extra="allow"):
         except ValidationError as error:
             first = error.errors()[0]
             # A union's errors name its branches too, as in `list[str]`.
-            path = [str(part) for part in first["loc"] if isinstance(part, int) or (part.isidentifier() and part != "str")]
+            path = [
+                str(part) for part in first["loc"] if isinstance(part, int) or (part.isidentifier() and part != "str")
+            ]
             raise RequestError(".".join(path) or "body", first["msg"]) from None
         for name, value in (body.model_extra or {}).items():
             if name in cls.UNSUPPORTED and value is not None and value not in cls.UNSUPPORTED[name]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from raydec.cli.text_file import read_text
+from raydec.text.files import read_text
 from raydec.core.errors import SetupError
 
 CONFIG_VERSION = "1"
@@ -24,7 +24,10 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path} must hold `key: value` lines")
     values: dict[str, Any] = {}
     for key, value in root.value if root else []:
-        name, where = str(key.value).strip().lower().lstrip("-").replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        name, where = (
+            str(key.value).strip().lower().lstrip("-").replace("-", "_"),
+            f"{path}, line {key.start_mark.line + 1}",
+        )
         if name in values:
             raise SetupError(f"{where}: {name} is set twice")
         if not isinstance(value, yaml.ScalarNode):

@@ -28,7 +28,9 @@ def generate(
 ) -> None:
     """Print one answer from an engine in this process."""
     settings = merge_settings(EngineSettings, config, flags | {"model": model})
-    sampling = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop or ())
+    sampling = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop or ()
+    )
     from raydec.engine.llm import LLM
 
     with start_up_display() as show:

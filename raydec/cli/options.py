@@ -36,7 +36,9 @@ def with_flags(settings: type[EngineSettings]) -> Callable[[Command], Command]:
             )
             kind = bool | None if rule["kind"] is bool else str | None
             annotation = Annotated[kind, option]  # type: ignore[valid-type]
-            parameters.append(inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+            parameters.append(
+                inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command

@@ -23,7 +23,9 @@ def _check_port(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-        raise SetupError(f"can't listen on {host}, port {port}: {cause.lower()}; choose another --port or --host") from error
+        raise SetupError(
+            f"can't listen on {host}, port {port}: {cause.lower()}; choose another --port or --host"
+        ) from error
 
 
 def _stop_on_signals() -> None:

@@ -15,14 +15,18 @@ from raydec.core.errors import SetupError
 def _fetch(url: str, api_key: str | None) -> dict[str, Any]:
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     try:
-        request = urllib.request.Request(f"{root}/status", headers={"Authorization": f"Bearer {api_key}"} if api_key else {})
+        request = urllib.request.Request(
+            f"{root}/status", headers={"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
         with urllib.request.urlopen(request, timeout=10) as response:
             status: dict[str, Any] = json.load(response)
     except urllib.error.HTTPError as error:
         hint = "; give its key with --api-key or RAYDEC_API_KEY" if error.code == 401 else ""
         raise SetupError(f"{root} answered {error.code}{hint}") from error
     except (OSError, ValueError) as error:
-        raise SetupError(f"no raydec server answers at {root}: {getattr(error, 'reason', type(error).__name__)}") from error
+        raise SetupError(
+            f"no raydec server answers at {root}: {getattr(error, 'reason', type(error).__name__)}"
+        ) from error
     if not isinstance(status, dict) or "replicas" not in status:
         raise SetupError(f"{root} is not a raydec server")
     return status

@@ -85,6 +85,11 @@ class RoutedAnswer:
             self.deadline.cancel()
         for stream in self.streams:
             self._stop(stream)
-        usage, reasons = self.usage(), [stream.text.finish_reason for stream in self.streams if stream.text.finish_reason]
+        usage, reasons = (
+            self.usage(),
+            [stream.text.finish_reason for stream in self.streams if stream.text.finish_reason],
+        )
         error = self._error.code if self._error else None if self._complete else "cancelled"
-        self.record.finish(reasons, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.speculation, error)
+        self.record.finish(
+            reasons, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.speculation, error
+        )

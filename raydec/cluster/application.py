@@ -23,7 +23,11 @@ def bundles(deployment: Deployment) -> list[dict[str, float]]:
 
 def autoscaling(deployment: Deployment) -> AutoscalingConfig:
     settings = deployment.settings
-    arguments = {"deployment_id": deployment.id, "max_running": settings.max_running, "hold_seconds": settings.scale_down_seconds}
+    arguments = {
+        "deployment_id": deployment.id,
+        "max_running": settings.max_running,
+        "hold_seconds": settings.scale_down_seconds,
+    }
     return AutoscalingConfig(
         min_replicas=settings.min_replicas,
         initial_replicas=max(settings.min_replicas, 1),  # so that a model that can't load is found out at once
@@ -46,7 +50,7 @@ def build_application(
         placement_group_bundles=bundles(deployment),
         placement_group_strategy="STRICT_SPREAD",
         autoscaling_config=scaling or autoscaling(deployment),
-        request_router_config=RequestRouterConfig(request_router_class=NamedReplicaRouter),
+        request_router_config=RequestRouterConfig(request_router_class=NamedReplicaRouter),  # type: ignore[arg-type]
         max_ongoing_requests=_UNBOUNDED,
         health_check_period_s=1,
         health_check_timeout_s=5,

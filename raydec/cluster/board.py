@@ -51,6 +51,7 @@ class Pulse:
     def silent(self, beats: dict[str, int]) -> set[str]:
         last = self._seen
         self._seen = {
-            name: (beat, last[name][1] + 1 if name in last and last[name][0] == beat else 0) for name, beat in beats.items()
+            name: (beat, last[name][1] + 1 if name in last and last[name][0] == beat else 0)
+            for name, beat in beats.items()
         }
         return {name for name, (_, looks) in self._seen.items() if looks >= self._most_looks}

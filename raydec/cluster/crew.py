@@ -59,6 +59,7 @@ class Crew:
         self._drafter = self._spawn_drafter() if deployment.has_drafter_actor else None
 
     def _spawn(self, kind: type, bundle: int, cpus: float, *arguments: Any) -> Any:
+        assert self._group
         strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
         # One thread runs the standing loop, and another answers for its vitals.
         actor: Any = ray.remote(kind)
@@ -72,12 +73,14 @@ class Crew:
 
     async def start(self, replica: Address, warmed_up: asyncio.Event) -> Address:
         """Returns rank 0's inbox once the engine is warm and the drafter has loaded."""
-        return await first_failure(self._start(replica, warmed_up), self._show_progress())  # type: ignore[no-any-return]
+        return await first_failure(self._start(replica, warmed_up), self._show_progress())
 
     async def _start(self, replica: Address, warmed_up: asyncio.Event) -> Address:
         began = time.monotonic()
         leader, *followers = self._ranks
-        self._note.ranks = [reading.process for reading in await asyncio.gather(*(r.vitals.remote() for r in self._ranks))]
+        self._note.ranks = [
+            reading.process for reading in await asyncio.gather(*(r.vitals.remote() for r in self._ranks))
+        ]
         spawning = time.monotonic() - began
         addresses = await asyncio.gather(*(rank.addresses.remote() for rank in self._ranks))
         meeting, *_ = await asyncio.gather(*(rank.import_modules.remote() for rank in self._ranks))
@@ -89,7 +92,7 @@ class Crew:
         self._loops += [follower.follow.remote() for follower in followers]
         await first_failure(warmed_up.wait(), *self._loops)
         self._note.cold_start = {"spawn": spawning} | (await leader.vitals.remote()).seconds
-        return inbox  # type: ignore[no-any-return]
+        return inbox
 
     async def _show_progress(self) -> None:
         while True:
@@ -124,7 +127,9 @@ class Crew:
             raise ActorLost(f"{name}: {describe(error)}") from error
 
     async def watch_ranks(self) -> None:
-        await first_failure(*(self._watch(f"rank {i}", *pair) for i, pair in enumerate(zip(self._ranks, self._loops, strict=True))))
+        await first_failure(
+            *(self._watch(f"rank {i}", *pair) for i, pair in enumerate(zip(self._ranks, self._loops, strict=True)))
+        )
 
     async def keep_drafter(self, on_loss: Callable[[], None]) -> None:
         """Replaces the drafter whenever it is lost, more slowly if that keeps happening."""

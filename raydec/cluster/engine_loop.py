@@ -30,7 +30,12 @@ class _Link:
 
 class EngineLoop:
     def __init__(
-        self, deployment: Deployment, engine: Engine, inbox: Inbox[Submit | Cancel | DrafterLost], replica: Outbox, vitals: Vitals
+        self,
+        deployment: Deployment,
+        engine: Engine,
+        inbox: Inbox[Submit | Cancel | DrafterLost],
+        replica: Outbox,
+        vitals: Vitals,
     ) -> None:
         self._engine, self._inbox, self._replica, self._vitals = engine, inbox, replica, vitals
         self._interval = deployment.settings.stream_interval_ms / 1000

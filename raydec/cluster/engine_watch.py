@@ -35,7 +35,15 @@ class EngineWatch:
         decodes = [update for update in updates if update.request_id in decoding]
         for update in decodes:
             offered, verified = proposed[update.request_id], update.speculation.drafted
-            decision = "no_draft" if not offered else "declined" if not verified else "trimmed" if verified < offered else "whole"
+            decision = (
+                "no_draft"
+                if not offered
+                else "declined"
+                if not verified
+                else "trimmed"
+                if verified < offered
+                else "whole"
+            )
             self._totals[f"gate_decisions_total/{decision}"] += 1
         self._totals["engine_steps_total"] += 1
         self._totals["engine_seconds_total/draft"] += played.draft_seconds
@@ -46,7 +54,9 @@ class EngineWatch:
         if self._timelines:
             self._extend_timelines(played, updates, decoding, proposed)
 
-    def _extend_timelines(self, played: Round, updates: list[Update], decoding: set[str], proposed: Counter[str]) -> None:
+    def _extend_timelines(
+        self, played: Round, updates: list[Update], decoding: set[str], proposed: Counter[str]
+    ) -> None:
         end = time.time()
         start = end - played.step_seconds - played.draft_seconds
         for segment in played.plan.segments:
@@ -61,7 +71,16 @@ class EngineWatch:
                     continue
                 drafting = played.draft_seconds if proposed[update.request_id] else 0.0
                 timeline.add(
-                    Window(start, end, 1, drafting, proposed[update.request_id], counts.drafted, counts.accepted, counts.drafted)
+                    Window(
+                        start,
+                        end,
+                        1,
+                        drafting,
+                        proposed[update.request_id],
+                        counts.drafted,
+                        counts.accepted,
+                        counts.drafted,
+                    )
                 )
 
     def report(self) -> EngineReport:

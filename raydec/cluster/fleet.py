@@ -64,7 +64,11 @@ class Fleet:
         total = self._start_seconds.setdefault(name, time.time() - asked_at)
         note.cold_start = {"place": max(total - sum(note.cold_start.values()), 0.0)} | note.cold_start
         if first:
-            log("replica_ready", replica=name, **{f"{phase}_seconds": round(s, 1) for phase, s in note.cold_start.items()})
+            log(
+                "replica_ready",
+                replica=name,
+                **{f"{phase}_seconds": round(s, 1) for phase, s in note.cold_start.items()},
+            )
 
     def count(self, state: str) -> int:
         return sum(member.state == state for member in self.members.values())
@@ -87,6 +91,7 @@ class Fleet:
                 {
                     "id": name,
                     "state": member.state,
+                    "pid": note.pid,
                     "running": min(running, calls),
                     "waiting": max(calls - running, 0),
                     "ranks": msgspec.to_builtins(note.ranks),

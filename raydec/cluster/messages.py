@@ -75,6 +75,7 @@ class Process(Struct):
 
 class ReplicaNote(Struct):
     beat: int = 0  # rises while the replica lives
+    pid: int | None = None
     ready: bool = False
     phase: str = "import"
     progress: float = 0.0

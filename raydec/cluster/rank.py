@@ -62,7 +62,9 @@ class Rank:
             self._kernels.compile()
         with vitals.phase("load"):
             group = meeting and GlooGroup(join_store(*meeting), self._shard, vitals.host)
-            self._runner = build_runner(blueprint, blueprint.target, self._kernels, self._shard, group, vitals.set_progress)
+            self._runner = build_runner(
+                blueprint, blueprint.target, self._kernels, self._shard, group, vitals.set_progress
+            )
         settle_memory()
 
     def lead(self, followers: list[Address], replica: Address) -> None:

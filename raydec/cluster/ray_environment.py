@@ -27,7 +27,10 @@ def configure_ray(local: bool) -> None:
     """The user's own values win."""
     defaults = dict(_QUIET)
     if local:
-        defaults |= _FRUGAL | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # loopback, and a token
+        defaults |= _FRUGAL | {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+        }  # loopback, and a token
         if "RAY_AUTH_TOKEN_PATH" not in os.environ:
             defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     for name, value in defaults.items():

@@ -36,7 +36,7 @@ class Order:
 class Replica:
     async def __init__(self, deployment: Deployment, crew_class: type[Crew] = Crew) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._board, self._note = Board(deployment.id, ReplicaNote), ReplicaNote()
+        self._board, self._note = Board(deployment.id, ReplicaNote), ReplicaNote(pid=os.getpid())
         self._open: dict[str, tuple[Order, asyncio.Future[str | None]]] = {}
         self._lost: str | None = None
         self._warmed_up = asyncio.Event()

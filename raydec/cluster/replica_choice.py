@@ -12,4 +12,6 @@ class NamedReplicaRouter(RequestRouter):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
         name = pending_request.kwargs["replica"]
-        return [[replica for replica in candidate_replicas if replica.replica_id.unique_id == name] or candidate_replicas]
+        return [
+            [replica for replica in candidate_replicas if replica.replica_id.unique_id == name] or candidate_replicas
+        ]

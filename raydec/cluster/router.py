@@ -48,11 +48,15 @@ class Router:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         deployment = self._deployment
-        return create_app(self, deployment.settings.model, self._tokenizer, deployment.blueprint.limits, deployment.key_digest)
+        return create_app(
+            self, deployment.settings.model, self._tokenizer, deployment.blueprint.limits, deployment.key_digest
+        )
 
     def start(self, call: Call) -> Answer:
         operation, model = "chat" if call.chat else "text_completion", self._deployment.settings.model
-        record = CallRecord(self._tracing.tracer, self._metrics, call.id, operation, model, call.prompts[0][1], call.headers)
+        record = CallRecord(
+            self._tracing.tracer, self._metrics, call.id, operation, model, call.prompts[0][1], call.headers
+        )
         return self._traffic.start(call, record)
 
     def accepting(self) -> bool:

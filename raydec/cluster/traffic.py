@@ -42,7 +42,9 @@ class Traffic:
     def start(self, call: Call, record: CallRecord) -> RoutedAnswer:
         answer = RoutedAnswer(call, record, self._stop)
         if self.full:
-            error = ApiError(429, "queue_full", f"{self._settings.max_queue} requests are waiting already; try again soon")
+            error = ApiError(
+                429, "queue_full", f"{self._settings.max_queue} requests are waiting already; try again soon"
+            )
             record.finish([], 0, 0, 0, answer.usage().speculation, error.code)
             raise error
         for index, ((prompt, sampling), choice) in enumerate(itertools.product(call.prompts, range(call.n))):
@@ -124,7 +126,9 @@ class Traffic:
         except (Exception, asyncio.CancelledError) as error:  # Serve reports a cancelled call either way
             cause = f"the replica's call ended with {type(error).__name__}"
         if cause is None and attempt in self._attempts:
-            asyncio.get_running_loop().call_later(_LAST_TOKENS_SECONDS, self._fail_attempt, attempt, "its last tokens were lost")
+            asyncio.get_running_loop().call_later(
+                _LAST_TOKENS_SECONDS, self._fail_attempt, attempt, "its last tokens were lost"
+            )
         else:
             self._fail_attempt(attempt, cause)
 
@@ -143,7 +147,9 @@ class Traffic:
         if cause != MISDIRECTED:
             stream.lost = stream.lost or (stream.heard_at, replica, cause)
             if not self.dispatcher.blame(stream.ticket):
-                message = f"{stream.ticket.attempts} replicas failed while serving this request; the last because {cause}"
+                message = (
+                    f"{stream.ticket.attempts} replicas failed while serving this request; the last because {cause}"
+                )
                 stream.answer.fail(ApiError(500, "replica_lost", message))
                 return
         self._enqueue(stream)

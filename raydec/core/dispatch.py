@@ -141,7 +141,9 @@ class Dispatcher:
         return fits and book.streams < self._max_running and book.unread < self._most_unread
 
     def _unread(self, book: _Book, ticket: Ticket) -> int:
-        hits = next((at for at, digest in enumerate(ticket.digests) if digest not in book.prefixes), len(ticket.digests))
+        hits = next(
+            (at for at, digest in enumerate(ticket.digests) if digest not in book.prefixes), len(ticket.digests)
+        )
         return len(ticket.prompt) + ticket.produced - hits * _BLOCK
 
     def _price(self, book: _Book, ticket: Ticket) -> float:

@@ -206,7 +206,9 @@ class AdaptiveGate:
         verifying = 0.0
         if count:
             undrafted = work.with_drafts(-count, -sum(len(draw.drafts) * draw.position for draw in played.plan.draws))
-            verifying = (self.step_cost.predict(work, played.result.experts) - self.step_cost.predict(undrafted)) / plain
+            verifying = (
+                self.step_cost.predict(work, played.result.experts) - self.step_cost.predict(undrafted)
+            ) / plain
         drafting = played.draft_seconds / plain
         if self._draft_cost and drafted.backlog and not self._probing:
             reading = min(drafted.backlog * self._draft_cost.row_seconds / plain, drafting)

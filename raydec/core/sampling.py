@@ -31,7 +31,7 @@ _WHOLE_RANGES = {
 
 def check_number(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
     kinds = int if whole else (int, float)
-    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
         span = f"of at least {low}" if high == 2**63 - 1 else f"from {low} to {high}"
         raise RequestError(name, f"must be {'an integer' if whole else 'a number'} {span}, not {value!r:.40}")
 

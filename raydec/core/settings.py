@@ -11,7 +11,9 @@ from raydec.core.request import MAX_DEPTH
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def _setting(default: Any, kind: type, about: str, *, low: int = 1, high: int = 2**31, words: tuple[str, ...] = ()) -> Any:
+def _setting(
+    default: Any, kind: type, about: str, *, low: int = 1, high: int = 2**31, words: tuple[str, ...] = ()
+) -> Any:
     """`words` are the choices of a text setting, or what a number may be instead."""
     metadata = {"kind": kind, "help": about, "low": low, "high": high, "words": words}
     return field(default=default, metadata=metadata, repr="secret" not in about)
@@ -23,7 +25,13 @@ def _convert(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
         return text.lower()
     if kind is bool and text.lower() in _TRUTHS:
         return _TRUTHS[text.lower()]
-    if kind is int and text.isascii() and text.isdecimal() and len(text) < 20 and rule["low"] <= int(text) <= rule["high"]:
+    if (
+        kind is int
+        and text.isascii()
+        and text.isdecimal()
+        and len(text) < 20
+        and rule["low"] <= int(text) <= rule["high"]
+    ):
         return int(text)
     if kind is str and not words and text and not isinstance(value, bool | list | dict):
         return text
@@ -41,7 +49,12 @@ class EngineSettings:
     pp: int = _setting(1, int, "Pipeline stages. Only 1 is supported.")
     drafter: str = _setting("ngram", str, "ngram, none, or the hub id or folder of a draft model.")
     depth: int | str = _setting(
-        "auto", int, "auto, or a fixed draft depth, which may be slower than none.", low=0, high=MAX_DEPTH, words=("auto",)
+        "auto",
+        int,
+        "auto, or a fixed draft depth, which may be slower than none.",
+        low=0,
+        high=MAX_DEPTH,
+        words=("auto",),
     )
     max_depth: int = _setting(16, int, "The deepest draft that --depth auto may verify.", low=0, high=MAX_DEPTH)
     verifier: str = _setting(
@@ -55,7 +68,9 @@ class EngineSettings:
     max_batch_tokens: int = _setting(512, int, "Tokens in one step, and so the prefill chunk.")
     max_running: int = _setting(64, int, "Requests that one replica runs at a time.")
     prefix_cache: bool = _setting(True, bool, "Reuse the keys and values of prompts seen before.")
-    kernels: str = _setting("auto", str, "cpu, reference (plain torch, slow), or auto.", words=("auto", "cpu", "reference"))
+    kernels: str = _setting(
+        "auto", str, "cpu, reference (plain torch, slow), or auto.", words=("auto", "cpu", "reference")
+    )
     threads: int | None = _setting(None, int, "Threads a rank. By default, the cores divided by --tp.", high=1024)
 
     def __post_init__(self) -> None:
@@ -102,7 +117,9 @@ class ServeSettings(EngineSettings):
     max_queue: int = _setting(256, int, "Requests that may wait at a router. More are refused with 429.")
     max_wait_seconds: int = _setting(600, int, "A request that has waited this long for a replica gets a 503.")
     api_key: str | None = _setting(None, str, "A secret that clients send as a bearer token. Also RAYDEC_API_KEY.")
-    stream_interval_ms: int = _setting(50, int, "Tokens after a stream's first are merged over this long.", low=0, high=1000)
+    stream_interval_ms: int = _setting(
+        50, int, "Tokens after a stream's first are merged over this long.", low=0, high=1000
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,6 +42,8 @@ class Timeline:
             self.windows[-1].absorb(step)
             return
         if len(self.windows) == MAX_WINDOWS:
-            self.windows = [first.absorb(second) for first, second in zip(self.windows[::2], self.windows[1::2], strict=True)]
+            self.windows = [
+                first.absorb(second) for first, second in zip(self.windows[::2], self.windows[1::2], strict=True)
+            ]
             self.window_steps *= 2
         self.windows.append(step)

@@ -57,7 +57,9 @@ class _Draft:
 
     def proposal(self) -> Proposal:
         probabilities = torch.stack(self.distributions).numpy().tobytes() if self.distributions else None
-        return Proposal(self.ask.request_id, len(self.ask.tokens), MODELLED, self.tokens, self.confidences, probabilities)
+        return Proposal(
+            self.ask.request_id, len(self.ask.tokens), MODELLED, self.tokens, self.confidences, probabilities
+        )
 
 
 class DraftModel:

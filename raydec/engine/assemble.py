@@ -71,7 +71,9 @@ def build_drafter(
 
     runner = build_runner(blueprint, blueprint.draft_model, kernels or build_kernels(blueprint), progress=progress)
     rejection = blueprint.settings.verifier == "rejection"
-    drafter = DraftModel(runner, _build_pool(blueprint), len(runner.model.rotations), blueprint.limits.vocab_size, rejection)
+    drafter = DraftModel(
+        runner, _build_pool(blueprint), len(runner.model.rotations), blueprint.limits.vocab_size, rejection
+    )
     drafter.propose([Ask("warm-up", [0], 1, SamplingParams(seed=0), 0, 1, Effort())], 0.0)
     drafter.release("warm-up")
     return drafter
@@ -104,7 +106,9 @@ def build_gate(blueprint: Blueprint) -> Gate:
 def build_engine(blueprint: Blueprint, executor: Executor, drafter: Drafter | None) -> Engine:
     settings, gate = blueprint.settings, build_gate(blueprint)
     _warm_up(blueprint, executor, gate)
-    return Engine(Scheduler(_build_pool(blueprint), settings.max_batch_tokens, settings.max_running), executor, gate, drafter)
+    return Engine(
+        Scheduler(_build_pool(blueprint), settings.max_batch_tokens, settings.max_running), executor, gate, drafter
+    )
 
 
 def build_local_engine(blueprint: Blueprint, progress: "Progress | None" = None) -> Engine:

@@ -75,7 +75,9 @@ class LLM:
             raise RequestError("sampling", f"has {len(options)} entries for {len(prompts)} prompts")
         return self._complete([self._job(*pair, max_depth) for pair in zip(prompts, options, strict=True)])
 
-    def stream(self, prompt: Prompt, sampling: SamplingParams | None = None, *, max_depth: int | None = None) -> Iterator[str]:
+    def stream(
+        self, prompt: Prompt, sampling: SamplingParams | None = None, *, max_depth: int | None = None
+    ) -> Iterator[str]:
         """Yields the text as it comes. Closing the iterator cancels the request."""
         return (delta.text for _, delta in self._run([self._job(prompt, sampling, max_depth)]) if delta.text)
 
@@ -131,5 +133,11 @@ class LLM:
 def _completion(request: Request, text: TextStream, whole: Delta) -> Completion:
     assert whole.finish_reason
     return Completion(
-        whole.text, whole.tokens, whole.logprobs, whole.finish_reason, len(request.prompt), text.cached_tokens, text.speculation
+        whole.text,
+        whole.tokens,
+        whole.logprobs,
+        whole.finish_reason,
+        len(request.prompt),
+        text.cached_tokens,
+        text.speculation,
     )

@@ -21,7 +21,9 @@ def _after(words: list[str], label: str) -> int | None:
 def usable_cores() -> int:
     """Physical cores: a second thread on one adds no bandwidth and no multipliers."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    siblings = (_words(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or [cpu] for cpu in cpus)
+    siblings = (
+        _words(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or [str(cpu)] for cpu in cpus
+    )
     cores = len({sibling[0] for sibling in siblings})
     quota = _words(_CGROUP / "cpu.max")
     return min(cores, math.ceil(int(quota[0]) / int(quota[1]))) if quota and quota[0].isdigit() else cores

@@ -52,7 +52,11 @@ def _cache_tokens(settings: EngineSettings, target: Model, drafter: Model | None
     roomy = min(min(_DEFAULT_CACHE_BYTES, spare / 2) / per_token, context * settings.max_running)
     tokens = settings.kv_cache_tokens or max(int(roomy), settings.max_model_len or min(context, _LEAST_CACHE_TOKENS))
     if tokens * per_token > spare:
-        advice = "lower max_model_len or kv_cache_tokens" if spare > _LEAST_CACHE_TOKENS * per_token else "use a smaller model"
+        advice = (
+            "lower max_model_len or kv_cache_tokens"
+            if spare > _LEAST_CACHE_TOKENS * per_token
+            else "use a smaller model"
+        )
         raise SetupError(
             f"too little memory: a replica needs {weights / 1e9:.1f} GB for weights, {tokens * per_token / 1e9:.1f} GB "
             f"for a KV cache of {tokens} tokens and {_PROCESS_BYTES * len(shards) / 1e9:.1f} GB to run, "

@@ -34,7 +34,9 @@ class Checkpoint:
                 raise SetupError(f"{self._name}: tensor {name} is missing")
             _, found, dtype = self.tensors[name]
             if found != shape:
-                raise SetupError(f"{self._name}: tensor {name} has shape {list(found)}; the config implies {list(shape)}")
+                raise SetupError(
+                    f"{self._name}: tensor {name} has shape {list(found)}; the config implies {list(shape)}"
+                )
             if dtype not in _FLOATS:
                 raise SetupError(f"{self._name}: tensor {name} is {dtype}; supported are {', '.join(_FLOATS)}")
         for name in self.tensors:

@@ -27,7 +27,7 @@ class CallRecord:
         self._tracer, self._call_id, self._model = tracer, call_id, model
         self._first_token: float | None = None
         self._failovers = 0
-        attributes = {
+        attributes: dict[str, str | int | float] = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "raydec",
             "gen_ai.request.model": model,

@@ -11,11 +11,15 @@ def record_timeline(replica: Tracer, drafter: Tracer, parent: Context, timeline:
     """A window's drafting and verifying alternate, so its two spans show their totals, end to end."""
     record_span(replica, "queue", parent, timeline.arrived, timeline.started or now, queue="replica")
     if timeline.started:
-        record_span(replica, "prefill", parent, timeline.started, timeline.prefilled or now, tokens=timeline.prefill_tokens)
+        record_span(
+            replica, "prefill", parent, timeline.started, timeline.prefilled or now, tokens=timeline.prefill_tokens
+        )
     for window in timeline.windows:
         drafted_by = window.start + window.draft_seconds
         if window.draft_seconds:
-            record_span(drafter, "draft", parent, window.start, drafted_by, steps=window.steps, proposed=window.proposed)
+            record_span(
+                drafter, "draft", parent, window.start, drafted_by, steps=window.steps, proposed=window.proposed
+            )
         record_span(
             replica, "verify", parent, drafted_by, window.end,
             steps=window.steps, drafted=window.drafted, accepted=window.accepted, max_depth=window.max_depth,

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 
-def log(event: str, level: str = "info", **fields: Any) -> None:
+def log(event: str, level: str = "info", /, **fields: Any) -> None:
     record = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "level": level, "event": event}
     sys.stderr.write(json.dumps(record | {key: value for key, value in fields.items() if value is not None}) + "\n")
     sys.stderr.flush()

@@ -52,14 +52,18 @@ class RouterMetrics:
         self.prefix_queries = counter("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.")
         self.prefix_hits = counter("prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.token_time = histogram("request_time_per_output_token_seconds", "Between a request's tokens.", _TOKEN_TIMES)
+        self.token_time = histogram(
+            "request_time_per_output_token_seconds", "Between a request's tokens.", _TOKEN_TIMES
+        )
         self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self.queue_time = histogram("request_queue_time_seconds", "From arrival to being given a replica.")
         self._drafts = counter("spec_decode_num_drafts_total", "Decode steps that verified a draft.")
         self._drafted = counter("spec_decode_num_draft_tokens_total", "Draft tokens verified.")
         self._accepted = counter("spec_decode_num_accepted_tokens_total", "Draft tokens accepted.")
         self._drafted_at = counter("spec_decode_num_draft_tokens_per_pos_total", "Verified, by position.", "position")
-        self._accepted_at = counter("spec_decode_num_accepted_tokens_per_pos_total", "Accepted, by position.", "position")
+        self._accepted_at = counter(
+            "spec_decode_num_accepted_tokens_per_pos_total", "Accepted, by position.", "position"
+        )
         for reason in ("stop", "length"):
             self.successes.labels(reason)
         for reason in ("queue_full", "deadline_exceeded", "no_replica", "replica_lost", "cancelled"):

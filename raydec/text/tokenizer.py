@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raydec.core.errors import RequestError, SetupError
+from raydec.text.files import as_plain_utf8
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Arguments of `apply_chat_template` itself, which a template's variables must not reach.
@@ -37,7 +38,8 @@ class Tokenizer:
         if not has_tokenizer(folder):
             raise SetupError(f"{folder} has no tokenizer: none of {', '.join(_FILES)}")
         try:
-            self._inner = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            with as_plain_utf8(folder) as readable:
+                self._inner = AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=False)
             self._backend = self._inner.backend_tokenizer
         except Exception as error:  # each file format has its own errors
             raise SetupError(f"the tokenizer in {folder} can't be read: {' '.join(str(error).split())}") from error
@@ -46,7 +48,9 @@ class Tokenizer:
         self.eos_token: int | None = self._inner.eos_token_id
         self.has_chat_template = bool(self._inner.chat_template)
         self._added = {id_: token.content for id_, token in self._inner.added_tokens_decoder.items()}
-        self._controls = {token.content: id_ for id_, token in self._inner.added_tokens_decoder.items() if token.special}
+        self._controls = {
+            token.content: id_ for id_, token in self._inner.added_tokens_decoder.items() if token.special
+        }
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)

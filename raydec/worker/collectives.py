@@ -27,10 +27,10 @@ def join_store(host: str, port: int) -> dist.TCPStore:
 
 class GlooGroup:
     def __init__(self, store: dist.Store, shard: Shard, host: str) -> None:
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = _TIMEOUT
-        self._group = dist.ProcessGroupGloo(store, shard.rank, shard.size, options)  # type: ignore[call-arg,arg-type]
+        self._group = dist.ProcessGroupGloo(store, shard.rank, shard.size, options)
         self._shard = shard
         self._peers = [rank for rank in range(shard.size) if rank != shard.rank]
 

@@ -8,7 +8,19 @@ import numpy as np
 
 from raydec_kernels.cpu.jit import helper, kernel
 from raydec_kernels.cpu.memory import floats, ints, stack
-from raydec_kernels.cpu.simd import WIDTH, exp, first_lane, fma, keep_first, lane_max, lane_sum, load, maximum, splat, store
+from raydec_kernels.cpu.simd import (
+    WIDTH,
+    exp,
+    first_lane,
+    fma,
+    keep_first,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
 from raydec_kernels.cpu.target import ATTENTION_ROWS, ATTENTION_SPAN
 from raydec_kernels.cpu.threads import parallel
 from raydec_kernels.cpu.tiles import BLOCK, BLOCK_PAGES, narrow_value_tile, score_tile, wide_value_tile
@@ -92,7 +104,9 @@ def _attend_rows(
             page = start // PAGE_SIZE + place
             offset = (pages[min(page, last_page)] * kv_heads + kv_head) * page_bytes
             ints(key_pages)[place], ints(value_pages)[place] = keys + offset, values + offset
-            ints(next_keys)[place] = keys + (pages[min(page + BLOCK_PAGES, last_page)] * kv_heads + kv_head) * page_bytes
+            ints(next_keys)[place] = (
+                keys + (pages[min(page + BLOCK_PAGES, last_page)] * kv_heads + kv_head) * page_bytes
+            )
         for tile in range(tiles):
             top = count * tile // tiles
             height = count * (tile + 1) // tiles - top
@@ -126,5 +140,19 @@ def attend(
             span = ints(scratch + 24 * spans)
             span[0], span[1], span[2] = sequence, first, min(_TASK_ROWS, end - first)
             spans += 1
-    arguments = (scratch, queries, positions, page_table, keys, values, out, table_width, heads, kv_heads, size, padded, scale)
+    arguments = (
+        scratch,
+        queries,
+        positions,
+        page_table,
+        keys,
+        values,
+        out,
+        table_width,
+        heads,
+        kv_heads,
+        size,
+        padded,
+        scale,
+    )
     _attend_rows(pool, spans * kv_heads, arguments)

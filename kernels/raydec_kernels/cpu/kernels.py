@@ -110,7 +110,8 @@ class CpuKernels:
         attention.attend(
             self._pool, self._scratch(24 * tokens * width // size), queries.data_ptr(), batch.positions.data_ptr(),
             batch.starts.data_ptr(), batch.page_table.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr(),
-            out.data_ptr(), sequences, table_width, width // size, cache.heads, size, size + -size % WIDTH, float(scale),
+            out.data_ptr(), sequences, table_width, width // size, cache.heads, size, size + -size % WIDTH,
+            float(scale),
         )  # fmt: skip
         return out
 
@@ -118,7 +119,9 @@ class CpuKernels:
         logits = self.matmul(x, router)
         tokens, experts = logits.shape
         chosen, shares = empty(tokens, top_k, dtype=int64), logits.new_empty(tokens, top_k)
-        matmul.choose_experts(logits.data_ptr(), chosen.data_ptr(), shares.data_ptr(), tokens, experts, top_k, normalize)
+        matmul.choose_experts(
+            logits.data_ptr(), chosen.data_ptr(), shares.data_ptr(), tokens, experts, top_k, normalize
+        )
         return chosen, shares
 
     def experts(

@@ -99,7 +99,9 @@ def matmul(
 
 
 @kernel
-def choose_experts(logits: int, chosen: int, shares: int, tokens: int, experts: int, top_k: int, normalize: bool) -> None:
+def choose_experts(
+    logits: int, chosen: int, shares: int, tokens: int, experts: int, top_k: int, normalize: bool
+) -> None:
     """Overwrites `logits`."""
     for token in range(tokens):
         row, weights = floats(logits + 4 * token * experts), floats(shares + 4 * token * top_k)

@@ -64,9 +64,7 @@ class ReferenceKernels:
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         return _project(x, weight.data, weight)
 
-    def add_norm(
-        self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float
-    ) -> Tensor:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         if delta is not None:
             residual += delta * scale
         return _by_row(lambda row: _rms_norm(row, gain, eps), residual)

@@ -1,6 +1,9 @@
 """Reads a text file as people really save it."""
 
 import codecs
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from raydec.core.errors import SetupError
@@ -26,3 +29,25 @@ def read_text(path: Path) -> str:
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise SetupError(f"{path} is not text; save it as UTF-8")
+
+
+def _is_marked(path: Path) -> bool:
+    if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+@contextmanager
+def as_plain_utf8(folder: Path) -> Iterator[Path]:
+    """The folder, or a stand-in whose text files have no byte-order mark, for a library that trips on one."""
+    if not any(map(_is_marked, folder.iterdir())):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in folder.iterdir():
+            if _is_marked(path):
+                Path(scratch, path.name).write_text(read_text(path), "utf-8")
+            else:
+                Path(scratch, path.name).symlink_to(path.absolute())
+        yield Path(scratch)

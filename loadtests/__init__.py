@@ -1,0 +1,1 @@
+"""Benchmarks and load scenarios, each one command: `python -m loadtests.NAME`."""

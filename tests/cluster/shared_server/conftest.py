@@ -1,0 +1,29 @@
+"""One real server for the tests in this folder: an MoE with itself as its drafter actor, traced, behind a key."""
+
+import pytest
+
+from loadtests.collector import Collector
+from loadtests.server import Server
+from tests.clients import PROMPT_EXPORT, client_of
+
+
+@pytest.fixture(scope="package")
+def collector():
+    with Collector() as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def server(tiny, collector):
+    model = tiny(max_position_embeddings=32768)
+    environment = collector.environment() | PROMPT_EXPORT | {"RAYDEC_API_KEY": "open-sesame"}
+    with Server(model, environment=environment, drafter=model, depth=4, max_running=4, max_queue=6) as running:
+        yield running
+        running.stop()
+        assert (running.process.returncode, running.survivors) == (0, [])
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture
+def client(server):
+    return client_of(server)

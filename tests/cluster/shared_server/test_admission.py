@@ -1,0 +1,73 @@
+"""The server runs 4 requests at a time, and queues 6."""
+
+import http.client
+import json
+from contextlib import ExitStack, closing
+
+import openai
+import pytest
+
+from loadtests.server import wait_for
+from tests.clients import post
+
+ENDLESS = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True}
+
+
+def send(server, body):
+    """Without waiting for the answer."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {server.api_key}"})
+    return closing(connection)
+
+
+def wait_for_load(server, running, queued):
+    def load():
+        status = json.loads(server.get("/status"))
+        return status["replicas"][0]["running"], status["queued"]
+
+    wait_for(lambda: load() == (running, queued), f"{running} running and {queued} queued", 20)
+
+
+def wait_until_all_is_free(server):
+    wait_for_load(server, 0, 0)
+    wait_for(lambda: server.metric("kv_cache_usage_perc") == server.metric("drafter_requests") == 0, "free pages", 20)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt_tokens", [1, 20000], ids=["decoding", "prefilling"])
+def test_a_client_that_leaves_frees_everything(server, stream, prompt_tokens):
+    completed = server.metric("request_success_total")
+    with send(server, ENDLESS | {"stream": stream, "prompt": [7 + stream] * prompt_tokens}):
+        wait_for(lambda: server.metric("kv_cache_usage_perc") > 0, "pages to be held")
+    wait_until_all_is_free(server)
+    assert server.metric("request_success_total") == completed
+
+
+def test_a_full_queue_refuses_and_priority_and_deadlines_hold(server, client):
+    with ExitStack() as clients:
+        first, *_ = [clients.enter_context(send(server, ENDLESS)) for _ in range(4)]
+        wait_for_load(server, 4, 0)
+        with pytest.raises(openai.APIStatusError, match="deadline_exceeded"):
+            client.completions.create(model=server.model, prompt="a", extra_body={"deadline_ms": 200})
+        for _ in range(5):
+            clients.enter_context(send(server, ENDLESS))
+        wait_for_load(server, 4, 5)
+        urgent = clients.enter_context(send(server, {"prompt": "a", "priority": -1}))
+        wait_for_load(server, 4, 6)
+
+        status, headers, text = post(server, "/v1/completions", {"prompt": "a", "stream": True})
+        assert (status, json.loads(text)["error"]["code"]) == (429, "queue_full")
+        assert int(headers["Retry-After"]) > 0
+
+        first.close()  # frees one slot, which only the last to arrive may take
+        assert urgent.getresponse().status == 200
+        wait_for_load(server, 4, 4)
+    wait_until_all_is_free(server)
+
+
+def test_a_stream_that_cannot_go_on_ends_with_an_error_event(server, client):
+    extra = {"deadline_ms": 1500, "ignore_eos": True}
+    stream = client.completions.create(model=server.model, prompt="a", max_tokens=30000, stream=True, extra_body=extra)
+    with pytest.raises(openai.APIError, match="deadline has passed"):
+        list(stream)
+    wait_until_all_is_free(server)

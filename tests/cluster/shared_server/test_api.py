@@ -1,0 +1,165 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from raydec import LLM, SamplingParams
+from tests.checkpoints import VOCAB
+from tests.clients import gather, post
+
+CHAT = [{"role": "user", "content": "hello 🎉"}]
+OFF = {"speculation": {"max_depth": 0}}
+SCHEMAS = Path(__file__).parents[4] / "shared/data/openai/schemas.json"
+
+
+def test_chat_matches_the_engine_streamed_or_not(server, client):
+    expected = LLM(server.model, drafter="none").generate(CHAT, SamplingParams(seed=5, max_tokens=40, logprobs=2))
+    call = {"model": server.model, "messages": CHAT, "seed": 5, "max_tokens": 40, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**call)
+    (choice,) = whole.choices
+    assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
+    assert [entry.logprob for entry in choice.logprobs.content] == [entry.value for entry in expected.logprobs]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (expected.prompt_tokens, len(expected.tokens))
+    assert whole.speculation["acceptance_length"] > 4
+
+    *chunks, last = client.chat.completions.create(**call, stream=True, stream_options={"include_usage": True})
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert len(chunks[0].choices[0].logprobs.content) in (1, 6), "the first token waited for a timer"
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
+    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == choice.logprobs.content
+    assert (last.choices, last.speculation) == ([], whole.speculation)
+    assert last.usage.prompt_tokens_details.cached_tokens == 16
+
+
+def test_a_request_may_lower_its_depth(server, client):
+    call = {"model": server.model, "prompt": [5, 6, 7], "max_tokens": 31, "temperature": 0}
+    answers = [
+        client.completions.create(**call, extra_body={"speculation": {"max_depth": depth}, "ignore_eos": True})
+        for depth in (0, 2, 50)
+    ]
+    assert len({answer.choices[0].text for answer in answers}) == 1
+    assert [answer.speculation for answer in answers] == [
+        {"steps": 30, "drafted": 0, "accepted": 0, "acceptance_length": 1},
+        {"steps": 10, "drafted": 20, "accepted": 20, "acceptance_length": 3},
+        {"steps": 6, "drafted": 24, "accepted": 24, "acceptance_length": 5},
+    ]
+
+
+def test_choices_vary_repeat_and_count_the_prompt_once(server, client):
+    call = {"model": server.model, "prompt": "abc", "n": 4, "seed": 1, "stop": "d", "max_tokens": 60, "logprobs": 0}
+    whole = client.completions.create(**call, extra_body=OFF)
+    assert gather(client.completions.create(**call, stream=True)) == gather([whole])
+    assert len({choice.text for choice in whole.choices}) == 4
+    assert whole.usage.prompt_tokens == 2
+    assert whole.usage.completion_tokens == sum(len(choice.logprobs.tokens) for choice in whole.choices)
+
+
+def test_several_prompts_in_one_call(server, client):
+    call = {"model": server.model, "temperature": 0}
+    both = client.completions.create(prompt=["one", "two"], **call)
+    assert gather([both]) == [gather([client.completions.create(prompt=text, **call)])[0] for text in ("one", "two")]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        *(("completions", {"prompt": prompt}, "prompt") for prompt in ("", [], [[]], [VOCAB], [-1], None, [5] * 32768)),
+        ("completions", {"prompt": "a" * 2_000_000}, "prompt"),
+        ("completions", {"prompt": "a", "top_k": 0.5}, "top_k"),
+        ("completions", {"prompt": "a", "temperature": float("nan")}, "temperature"),
+        ("completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        ("completions", {"prompt": "a", "seed": 2**70}, "seed"),
+        ("completions", {"prompt": "a", "n": 0}, "n"),
+        ("completions", {"prompt": "a", "stop": [""]}, "stop"),
+        ("completions", {"prompt": "a", "logit_bias": {"word": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "logit_bias": {"9999": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "stop_token_ids": [2**65]}, "stop_token_ids"),
+        ("completions", {"prompt": "a", "speculation": {"max_depth": -1}}, "speculation.max_depth"),
+        ("completions", {"prompt": "a", "speculation": {"acceptance": 4}}, "speculation.acceptance"),
+        ("completions", b"{not json", "body"),
+        ("completions", b"[]", "body"),
+        ("chat/completions", {}, "messages"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "wizard", "content": "a"}]}, "messages.0.role"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages.0.content",
+        ),
+        ("chat/completions", {"messages": CHAT, "top_logprobs": 2}, "top_logprobs"),
+        ("chat/completions", {"messages": CHAT, "chat_template": "x"}, "chat_template"),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_a_bad_request_names_its_field_and_the_next_is_served(server, path, body, field):
+    status, _, text = post(server, f"/v1/{path}", body)
+    error = json.loads(text)["error"]
+    assert (status, error["param"], error["type"]) == (400, field, "invalid_request_error")
+    assert field in error["message"]
+    assert post(server, "/v1/completions", {"prompt": "a", "max_tokens": 2})[0] == 200
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        {"temperature": 1e-30},
+        {"top_p": 0},
+        {"top_k": 2**62},
+        {"seed": 2**64 - 1},
+        {"seed": -1},
+        {"logit_bias": {"7": 100}, "repetition_penalty": 0.01},
+        {"speculation": {"max_depth": 2**80}},
+        {"stop_token_ids": list(range(VOCAB)), "min_tokens": 3},
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_extreme_but_valid_options_are_served(server, extreme):
+    assert post(server, "/v1/completions", {"prompt": "a", "max_tokens": 12, "logprobs": 1} | extreme)[0] == 200
+    assert server.metric("failovers_total") == 0
+
+
+def test_an_oversized_body_is_refused(server):
+    assert post(server, "/v1/completions", b" " * (17 << 20))[0] == 413
+
+
+def test_models_and_status(server, client):
+    assert [model.id for model in client.models.list()] == [server.model]
+    with pytest.raises(openai.NotFoundError, match="is not served here"):
+        client.completions.create(model="another", prompt="a")
+    (replica,) = server.replicas("ready")
+    pids = [process["pid"] for process in replica["ranks"] + replica["drafters"]]
+    assert len(set(pids)) == 2
+    assert set(pids) < {process.pid for process in server.processes()}
+    command = [sys.executable, "-m", "raydec", "status", "--url", server.url, "--api-key", server.api_key]
+    assert str(pids[0]) in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    with subprocess.Popen([*command, "--watch", "--json"], stdout=subprocess.PIPE) as watch:
+        refreshes = [json.loads(watch.stdout.readline()) for _ in range(2)]
+        watch.terminate()
+    assert [status["replicas"][0]["id"] for status in refreshes] == [replica["id"]] * 2
+
+
+@pytest.mark.skipif(not SCHEMAS.exists(), reason="OpenAI's schemas are not beside this checkout")
+def test_responses_fit_openais_schemas(server):
+    import jsonschema
+
+    def allow_null(node):
+        return {"anyOf": [node, {"type": "null"}]} if node.pop("nullable", False) is True else node
+
+    document = json.loads(SCHEMAS.read_text(), object_hook=allow_null)
+
+    def check(name, text):
+        jsonschema.validate(json.loads(text), document | {"$ref": f"#/components/schemas/{name}"})
+
+    chat = {"messages": CHAT, "max_tokens": 9, "logprobs": True, "top_logprobs": 2}
+    check("CreateChatCompletionResponse", post(server, "/v1/chat/completions", chat)[2])
+    check("CreateCompletionResponse", post(server, "/v1/completions", {"prompt": "a", "logprobs": 1})[2])
+    check("ListModelsResponse", server.get("/v1/models"))
+    check("ErrorResponse", post(server, "/v1/completions", {})[2])
+    stream = post(server, "/v1/chat/completions", chat | {"stream": True, "stream_options": {"include_usage": True}})[2]
+    *events, done = [event.removeprefix("data: ") for event in stream.strip().split("\n\n")]
+    assert done == "[DONE]"
+    for event in events:
+        check("CreateChatCompletionStreamResponse", event)

@@ -1,0 +1,29 @@
+from raydec import SamplingParams
+from raydec.core.proposal import Ask
+from raydec.drafters.ngram import NgramDrafter
+
+
+def proposal(tokens, depth=4):
+    proposals = NgramDrafter().propose([Ask("a", tokens, 1, SamplingParams(), 0, depth, None)], 0).proposals
+    return proposals[0] if proposals else None
+
+
+def test_new_text_gets_no_draft():
+    assert proposal([1, 2, 3, 4]) is None
+
+
+def test_the_longest_match_wins_over_the_latest():
+    assert proposal([1, 2, 3, 4, 5, 6, 70, 71, 9, 3, 4, 5, 6, 80, 81, 1, 2, 3, 4, 5, 6], 2).tokens == [70, 71]
+
+
+def test_a_pattern_continues_past_the_end():
+    assert proposal([9, 1, 2, 1, 2], 5).tokens == [1, 2, 1, 2, 1]
+
+
+def test_confidence_rises_with_the_match_and_falls_with_dissent():
+    text = list(range(100, 140))
+    assert proposal([*text, 1, *text[:20]]).confidences[0] > 0.9 > 0.5 > proposal([*text, 1, *text[:2]]).confidences[0]
+    assert (
+        proposal([1, 2, 7, 0, 1, 2, 8, 9, 1, 2]).confidences[0]
+        < proposal([1, 2, 8, 0, 1, 2, 8, 9, 1, 2]).confidences[0]
+    )

@@ -1,0 +1,125 @@
+"""What can be known before loading gets one clear message."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from raydec import LLM, SamplingParams, SetupError
+from raydec.core.settings import EngineSettings
+from raydec.engine import prepare as preparing
+from tests.checkpoints import save_tokenizer
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("llama"), tmp_path / "my model")
+
+
+def refusal(model, **settings):
+    with pytest.raises(SetupError) as caught:
+        preparing.prepare(EngineSettings.from_mapping({"model": str(model), **settings}))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_missing_folder_and_a_file(folder):
+    assert "there is no folder" in refusal(folder / "nothing")
+    assert "give the folder" in refusal(folder / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported; these are: granitemoe, llama"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"num_key_value_heads": 3}, "8 attention heads don't divide among 3"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type 'dynamic'"),
+        ({"num_hidden_layers": 1}, "is not part of the llama model"),
+    ],
+)
+def test_a_config_that_cannot_be_served(folder, changes, words):
+    edit_config(folder, **changes)
+    assert words in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "words"),
+    [
+        (None, f"{NORM} is missing"),
+        (torch.ones(71), f"{NORM} has shape [71]; the config implies [72]"),
+        (torch.ones(72, dtype=torch.int8), f"{NORM} is I8"),
+    ],
+)
+def test_a_bad_tensor(folder, tensor, words):
+    tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items() if name != NORM}
+    save_file(tensors | ({} if tensor is None else {NORM: tensor}), folder / "model.safetensors")
+    assert words in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "cut", "absent"),
+    [
+        ("model.safetensors", "is cut off", "has no model.safetensors"),
+        ("config.json", "is not valid JSON", "config.json: No such file"),
+        ("tokenizer.json", "can't be read", "has no tokenizer"),
+    ],
+)
+def test_a_file_that_is_cut_off_or_absent(folder, name, cut, absent):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+    assert cut in refusal(folder)
+    (folder / name).unlink()
+    assert absent in refusal(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
+)
+def test_a_file_saved_on_windows_reads_the_same(tiny, folder, name, encoding):
+    (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
+    chat, greedy = [{"role": "user", "content": "hello"}], SamplingParams(temperature=0, max_tokens=5)
+    assert LLM(folder).generate(chat, greedy) == LLM(tiny("llama")).generate(chat, greedy)
+
+
+def test_a_tp_size_that_does_not_divide(tiny):
+    assert refusal(tiny(), tp=3).endswith("sizes that do: 1, 2, 4, 8")
+
+
+def test_a_drafter_with_another_vocabulary(tiny, folder):
+    save_tokenizer(folder, ("<|end|>", "<|start|>", "<|other|>"))
+    assert "another vocabulary" in refusal(tiny(), drafter=str(folder))
+    assert "300 tokens against 323" in refusal(tiny(), drafter=tiny("llama", vocab_size=300))
+
+
+def test_too_little_memory(tiny, monkeypatch):
+    assert "lower max_model_len or kv_cache_tokens" in refusal(tiny(), kv_cache_tokens=2**31 - 1)
+    monkeypatch.setattr(preparing, "available_memory", lambda: 10**8)
+    assert "too little memory" in refusal(tiny())
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"dept": 3}, "did you mean depth?"),
+        ({"depth": "deep"}, "depth must be auto or an integer from 0 to 64, not 'deep'"),
+        ({"verifier": "lenient"}, "coupled or rejection"),
+        ({"tp": 0}, "tp must be an integer of at least 1"),
+        ({"max_model_len": 5000}, "past the model's 1024"),
+        ({"max_model_len": 500, "kv_cache_tokens": 100}, "doesn't fit"),
+        ({"revision": "main"}, "is a folder"),
+    ],
+)
+def test_a_bad_setting(tiny, settings, words):
+    assert words in refusal(tiny(), **settings)
