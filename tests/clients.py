@@ -11,7 +11,7 @@ PROMPT_EXPORT = {"OTEL_BSP_SCHEDULE_DELAY": "200"}
 
 
 def client_of(server, **options):
-    options = {"api_key": server.api_key or "none", "max_retries": 0, "timeout": 180} | options
+    options = {"api_key": server.api_key or "none", "max_retries": 0, "timeout": 90} | options
     return openai.OpenAI(base_url=f"{server.url}/v1", **options)
 
 
@@ -20,7 +20,7 @@ def post(server, path, body):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
     request = urllib.request.Request(server.url + path, raw, {"Authorization": f"Bearer {server.api_key}"})
     try:
-        with urllib.request.urlopen(request, timeout=180) as response:
+        with urllib.request.urlopen(request, timeout=90) as response:
             return response.status, response.headers, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.headers, error.read().decode()

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from raydec.cli.bench import bench
 from raydec.cli.generate import generate
 from raydec.cli.serve import serve
 from raydec.cli.status import status
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, status):
+for command in (serve, generate, bench, status):
     app.command()(command)
 
 

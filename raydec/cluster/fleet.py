@@ -107,5 +107,5 @@ class Fleet:
             | {f"cold_start_seconds/{phase}": seconds for phase, seconds in note.cold_start.items()}
             | {"drafter_restarts_total": note.drafter_restarts}
             for name, member in self.members.items()
-            if (note := member.note).report
+            if (note := member.note).report and note.ready and name not in self.silent
         }

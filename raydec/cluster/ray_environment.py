@@ -10,6 +10,7 @@ _QUIET = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
     "RAY_SCHEDULER_EVENTS": "0",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a hung replica has nothing to drain
 }
 # Ray's processes share the ranks' cores, and each of their wake-ups stalls a step.
 _FRUGAL = {

@@ -1,6 +1,7 @@
 """The router deployment: Serve's ingress, and the API's back end."""
 
 import asyncio
+import contextvars
 import itertools
 from contextlib import suppress
 from typing import Any
@@ -71,7 +72,9 @@ class Router:
         return render(routers, self._fleet.metrics(), {state: self._fleet.count(state) for state in STATES})
 
     def _send(self, request: Request, replica: str, trace: dict[str, str]) -> Any:
-        return self._replicas.remote(Order(request, self._name, self._inbox.address, trace), replica=replica)
+        # Serve routes and cancels a call by the HTTP request in whose context it is made, which may be another's.
+        order = Order(request, self._name, self._inbox.address, trace)
+        return contextvars.Context().run(self._replicas.remote, order, replica=replica)
 
     async def _look(self) -> None:
         """Follows the fleet, and posts this router's demand for the autoscaler."""

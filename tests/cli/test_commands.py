@@ -6,9 +6,9 @@ import pytest
 
 from raydec import LLM, SamplingParams
 
-# Bare GPU images have none of these.
+# Bare GPU images have none of these. typer needs pydantic; import-linter keeps the engine from it.
 WITHOUT_SERVER = (
-    "import sys; absent = 'ray pydantic numba llvmlite opentelemetry fastapi zmq msgspec aiohttp prometheus_client'; "
+    "import sys; absent = 'ray numba llvmlite opentelemetry fastapi zmq msgspec aiohttp prometheus_client'; "
     "sys.modules.update(dict.fromkeys(absent.split())); from raydec.cli.main import main; main()"
 )
 

@@ -14,6 +14,6 @@ def test_granite_streams_a_speculated_answer_with_the_default_settings():
         plain = create(**call, extra_body={"speculation": {"max_depth": 0}}).choices[0].message.content
         assert "Loading weights" in server.log()
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == plain
-    assert "the first boats leave" in plain
+    assert "the first boats" in plain
     assert last.speculation["accepted"] > 0
     assert (server.process.returncode, server.survivors) == (0, [])

@@ -47,7 +47,7 @@ def test_a_full_queue_refuses_and_priority_and_deadlines_hold(server, client):
     with ExitStack() as clients:
         first, *_ = [clients.enter_context(send(server, ENDLESS)) for _ in range(4)]
         wait_for_load(server, 4, 0)
-        with pytest.raises(openai.APIStatusError, match="deadline_exceeded"):
+        with pytest.raises(openai.APIStatusError, match="504"):
             client.completions.create(model=server.model, prompt="a", extra_body={"deadline_ms": 200})
         for _ in range(5):
             clients.enter_context(send(server, ENDLESS))

@@ -1,0 +1,1 @@
+"""Measures servers: workloads, clients, rounds and reports."""

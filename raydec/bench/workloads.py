@@ -1,0 +1,71 @@
+"""Prompts to measure with, by workload: the built-in ones, or a user's file."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from raydec.core.errors import SetupError
+from raydec.text.files import read_text
+
+Chat = list[dict[str, Any]]
+Workloads = dict[str, list[Chat]]
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+MIXED = "mixed"
+_PROMPT_KEYS = ("messages", "prompt", "question", "turns", "text")
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """JSON Lines, one array, or objects spread over several lines; each with the line that it starts on."""
+    decoder, at, line = json.JSONDecoder(), 0, 1
+    while at < len(text):
+        end = at + 1
+        if not text[at].isspace():
+            try:
+                value, end = decoder.raw_decode(text, at)
+            except (ValueError, RecursionError) as error:
+                where, problem = getattr(error, "lineno", line), getattr(error, "msg", "it is too deep or too long")
+                raise SetupError(f"{path}, line {where}: not valid JSON: {problem}") from None
+            yield from ((line, item) for item in (value if isinstance(value, list) else [value]))
+        line, at = line + text.count("\n", at, end), end
+
+
+def _entry(value: Any, where: str) -> tuple[str, Chat]:
+    fields = {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {"text": value}
+    prompt = next((fields[key] for key in _PROMPT_KEYS if fields.get(key)), None)
+    if isinstance(prompt, list) and isinstance(prompt[0], str):
+        prompt = prompt[0]  # the first turn
+    if isinstance(prompt, str) and prompt.strip():
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list) or not all(isinstance(message, dict) and "role" in message for message in prompt):
+        raise SetupError(f"{where}: no prompt here; give text, or an object with one of {', '.join(_PROMPT_KEYS)}")
+    return str(fields.get("workload") or fields.get("category") or "").strip().lower() or "custom", prompt
+
+
+def read_workloads(path: Path) -> Workloads:
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise SetupError(f"{path} is a table; save the prompts as JSON Lines, or as text with one a line")
+    text = read_text(path)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
+        values = _json_values(text, path)
+    else:
+        values = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    workloads: Workloads = {}
+    for line, value in values:
+        name, chat = _entry(value, f"{path}, line {line}")
+        workloads.setdefault(name, []).append(chat)
+    if not workloads:
+        raise SetupError(f"{path} holds no prompts")
+    return workloads
+
+
+def select(workloads: Workloads, names: list[str]) -> Workloads:
+    """All of them if none is named. `mixed` takes a prompt from each workload in turn."""
+    turns = itertools.zip_longest(*workloads.values())
+    known = {MIXED: [chat for turn in turns for chat in turn if chat]} | workloads
+    names = [name.strip().lower() for name in names]
+    if unknown := [name for name in names if name not in known]:
+        raise SetupError(f"there is no workload {unknown[0]!r}; choose from {', '.join(known)}")
+    return {name: known[name] for name in names or workloads}

@@ -1,0 +1,162 @@
+"""The real gate and scheduler on a simulated clock, against a machine whose costs the gate isn't told."""
+
+import random
+from dataclasses import dataclass, field
+
+import pytest
+
+from raydec import SamplingParams
+from raydec.core.calibration import Calibration
+from raydec.core.cost import Footprint, StepCost, Work
+from raydec.core.depth_policy import depth_cap
+from raydec.core.gate import AdaptiveGate, FixedGate
+from raydec.core.pages import PagePool
+from raydec.core.plan import Outcome, StepResult
+from raydec.core.proposal import COPIED, MODELLED, Drafted, Proposal
+from raydec.core.request import Request
+from raydec.core.scheduler import Scheduler
+from raydec.core.settings import EngineSettings
+from raydec.engine.engine import Engine
+from raydec.worker.verify import coupled
+
+TARGET = Footprint(2.5e8, 7.5e8, 1e8, 1e5, 1e5, expert_bytes=7.5e7, experts=32, top_k=8)
+SMALL = Footprint(5e7, 4e7, 1e7, 1e4, 1e4)
+RIGHT, WRONG = 1, 2
+
+
+def experts_touched(tokens):
+    return 32 * (1 - 0.75 ** (tokens**0.8))
+
+
+def true_seconds(tokens):
+    return 0.004 + 0.0015 * experts_touched(tokens) + 0.0022 * max(tokens - 8, 0)
+
+
+@dataclass
+class World:
+    """The executor, the drafter and the clock. Request i's drafts are right with chance `chances[i]`."""
+
+    chances: list[float]
+    pass_seconds: float = 0.0  # above 0, drafts come from a model
+    confidence: float = 0.9  # what the drafter claims, whatever the truth
+    slowdown: float = 1.0
+    now: float = 0.0
+    passes: int = 0
+    dice: random.Random = field(default_factory=lambda: random.Random(0))
+
+    def propose(self, asks, patience):
+        proposals = []
+        for ask in asks:
+            depth = ask.depth
+            if self.pass_seconds and ask.effort is None:
+                continue
+            if self.pass_seconds and ask.effort.curve:
+                chance = ask.effort.curve.chance(self.confidence)
+                depth = next((d for d in range(1, depth) if chance**d <= ask.effort.floor), depth)
+            tokens = [RIGHT if self.dice.random() < self.chances[int(ask.request_id)] else WRONG for _ in range(depth)]
+            source = MODELLED if self.pass_seconds else COPIED
+            proposals.append(Proposal(ask.request_id, len(ask.tokens), source, tokens, [self.confidence] * depth))
+        depths = [len(proposal.tokens) for proposal in proposals] if self.pass_seconds else []
+        self.passes += max(depths, default=0)
+        self.now += self.slowdown * (0.0001 + self.pass_seconds * (max(depths, default=0) + 0.1 * sum(depths)))
+        return Drafted(proposals, max(depths, default=0), sum(depths))
+
+    def release(self, request_id):
+        pass
+
+    def submit(self, plan):
+        self.plan = plan
+
+    def collect(self):
+        tokens = Work.of(self.plan).tokens
+        self.now += true_seconds(tokens) * self.slowdown * self.dice.lognormvariate(0, 0.05)
+        outcomes = [Outcome(coupled(draw.drafts, [RIGHT] * 70), []) for draw in self.plan.draws]
+        return StepResult(outcomes, experts_touched(tokens))
+
+    def start(self, depth):
+        gate = AdaptiveGate(TARGET, SMALL if self.pass_seconds else None, 16) if depth == "auto" else FixedGate(depth)
+        self.engine = Engine(Scheduler(PagePool(1000, 4096), 512, 64), self, gate, self, lambda: self.now)
+        for index in range(len(self.chances)):
+            self.engine.add(Request(str(index), [0], SamplingParams(max_tokens=10**5, temperature=0, seed=0)))
+        return self
+
+    def speed(self, steps=600):
+        began = self.now
+        self.updates = [update for _ in range(steps) for update in self.engine.step()]
+        return sum(len(update.tokens) for update in self.updates) / (self.now - began)
+
+
+@pytest.mark.parametrize("streams", [1, 4, 16])
+@pytest.mark.parametrize("chance", [0.0, 0.3, 0.6, 0.9])
+@pytest.mark.parametrize("pass_seconds", [0, 0.002, 0.02], ids=["copies", "a quick model", "a slow model"])
+def test_the_gate_is_never_slower_and_near_the_best_fixed_depth(streams, chance, pass_seconds):
+    speeds = {
+        depth: World([chance] * streams, pass_seconds).start(depth).speed(2400 // streams + 400)
+        for depth in ("auto", 0, 1, 2, 4, 8)
+    }
+    assert speeds["auto"] >= 0.97 * speeds[0]
+    assert speeds["auto"] >= 0.93 * max(speeds.values())
+
+
+def test_slots_go_to_the_requests_that_earn_them():
+    chances = [0.97, 0.05, 0.05, 0.3]
+    world = World(chances).start("auto")
+    assert world.speed() > 1.1 * max(World(chances).start(depth).speed() for depth in (0, 1, 2, 4, 8))
+    drafted = [sum(u.speculation.drafted for u in world.updates if u.request_id == str(i)) for i in range(4)]
+    assert drafted[0] > 10 * drafted[1]
+
+
+@pytest.mark.parametrize("pass_seconds", [0, 0.003])
+def test_drafting_stops_where_it_fails_and_returns_when_it_pays(pass_seconds):
+    world = World([0.0], pass_seconds).start("auto")
+    plain = world.speed(1500)
+    assert world.passes < 150
+    world.chances = [0.95]
+    world.speed(1000)
+    assert world.speed(300) > 1.5 * plain
+
+
+def test_a_noisy_neighbour_leaves_the_depths_alone():
+    def mean_depth(noisy):
+        world, drafted = World([0.7]).start("auto"), 0
+        for spell in range(60):
+            world.slowdown = 3.0 if noisy and spell % 3 == 2 else 1.0
+            world.speed(20)
+            drafted += sum(update.speculation.drafted for update in world.updates)
+        return drafted / 1200
+
+    assert mean_depth(True) == pytest.approx(mean_depth(False), rel=0.25)
+
+
+def test_the_cost_of_a_step_is_learnt():
+    cost, dice = StepCost(TARGET), random.Random(0)
+    works = [Work(1, tokens, tokens, 100, 100 * tokens) for tokens in (1, 2, 4, 8, 16)]
+    for work in dice.choices(works, k=600):
+        cost.observe(work, experts_touched(work.tokens), true_seconds(work.tokens) * dice.lognormvariate(0, 0.05))
+    assert [cost.predict(work) for work in works] == pytest.approx([true_seconds(w.tokens) for w in works], rel=0.1)
+
+
+def test_confidence_is_calibrated_against_what_was_accepted():
+    calibration, dice = Calibration(), random.Random(0)
+    for _ in range(1000):
+        calibration.record("a", [0.95], dice.random() < 0.3)
+        calibration.record("a", [0.15], dice.random() < 0.8)
+    curve = calibration.curve("another")
+    assert (curve.chance(0.95), curve.chance(0.15)) == pytest.approx((0.3, 0.8), abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("settings", "requested", "streams", "cap"),
+    [
+        ({}, None, 1, 16),
+        ({}, 3, 1, 3),
+        ({}, 40, 1, 16),
+        ({}, None, 32, 4),
+        ({}, None, 1000, 2),
+        ({"depth": 8}, None, 1000, 8),
+        ({"depth": 8}, 0, 1, 0),
+        ({"drafter": "none"}, 5, 1, 0),
+    ],
+)
+def test_the_routers_cap(settings, requested, streams, cap):
+    assert depth_cap(EngineSettings(model="m", **settings), requested, streams) == cap

@@ -1,0 +1,45 @@
+import itertools
+
+import pytest
+
+from raydec import SamplingParams
+from raydec.core.cost import Footprint
+from raydec.core.scaling import Demand, DemandMeter, Scaler, Service, ServiceMeter
+
+SERVICE = Service(prompt_token=0.001, output_token=0.01)
+
+
+def test_need_follows_queued_work_and_the_service_rate():
+    scaler, burst = Scaler(64, 60), Demand(streams=20, prompt_tokens=2000, output_tokens=2000)
+    assert scaler.need(Demand(), SERVICE) == 0
+    assert scaler.need(Demand(streams=1, prompt_tokens=10**6), SERVICE) == 1
+    assert scaler.need(burst, SERVICE) == 3
+    assert scaler.need(burst, Service(0.001, 0.0025)) == 1
+    assert scaler.need(burst, None) == 1
+
+
+def test_it_rises_at_once_does_not_flap_and_falls_after_the_hold():
+    scaler = Scaler(64, 60)
+    decisions = [scaler.decide(second, 3 if second < 200 and second % 40 == 5 else 0) for second in range(400)]
+    assert [(count, len(list(run))) for count, run in itertools.groupby(decisions)] == [(0, 5), (3, 221), (0, 174)]
+
+
+def test_the_service_rate_includes_acceptance():
+    def measured(tokens_a_step):
+        meter = ServiceMeter(Footprint(1e9, 1e9, 1e8, 1e5, 1e5), 16)
+        for _ in range(500):
+            meter.record(0, 16, 16 * tokens_a_step, 0.16)
+            service = meter.read()
+        return service.output_token
+
+    assert (measured(1), measured(4)) == pytest.approx((0.01, 0.0025), rel=0.05)
+
+
+def test_the_arrival_rate_is_measured_and_fades():
+    meter, sampling = DemandMeter(), SamplingParams(max_tokens=50)
+    for tick in range(3000):
+        meter.arrive(tick / 10, 100, sampling)
+    demand = meter.read(300, [(100, 0, sampling), (0, 20, sampling)])
+    assert (demand.streams, demand.prompt_tokens, demand.output_tokens) == (2, 100, 80)
+    assert (demand.prompt_rate, demand.output_rate) == pytest.approx((1000, 500), rel=0.02)
+    assert meter.read(600, []).prompt_rate < 1
