@@ -120,6 +120,18 @@ class Server(ServerProcess):
     def replicas(self, state: str | None = None) -> list[dict[str, Any]]:
         return [replica for replica in json.loads(self.get("/status"))["replicas"] if state in (None, replica["state"])]
 
+    def roles(self) -> dict[str, psutil.Process]:
+        """The processes on a request's path, as `proxy`, `router 0`, `rank 0` and so on."""
+        titles = [(process, " ".join(process.cmdline()[:1])) for process in self.processes()]
+        named = {"proxy": next(process for process, title in titles if "ProxyActor" in title)}
+        for role, mark in (("router", ":Router"), ("replica", ":Replica"), ("rank", "Rank"), ("drafter", "Drafter")):
+            matches = (process for process, title in titles if title.startswith("ray::") and mark in title)
+            named |= {f"{role} {index}": process for index, process in enumerate(matches)}
+        return named
+
+    def cpu_seconds(self) -> dict[str, float]:
+        return {name: sum(process.cpu_times()[:2]) for name, process in self.roles().items()}
+
     def metric(self, name: str, **labels: str) -> float:
         """Summed over the series that have these labels."""
         samples = (

@@ -49,6 +49,8 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
         _check_port(settings.host, settings.port)
         if (settings.ranks_per_host or settings.tp) != settings.tp:
             raise SetupError("ranks_per_host spreads a replica over several hosts, so it needs a cluster's --address")
+        if settings.router_resource:
+            raise SetupError("router_resource marks a cluster's nodes, so it needs a cluster's --address")
     os.environ.pop("RAYDEC_API_KEY", None)  # Ray's processes inherit the environment
     configure_ray(local=not settings.address)
     _stop_on_signals()

@@ -4,8 +4,8 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
 from raydec.cluster.autoscaling import QueuedWorkPolicy
-from raydec.cluster.crew import Crew
 from raydec.cluster.deployment import REPLICA_NAME, ROUTER_NAME, Deployment
+from raydec.cluster.rank import Rank
 from raydec.cluster.replica import Replica
 from raydec.cluster.replica_choice import NamedReplicaRouter
 from raydec.cluster.router import Router
@@ -17,8 +17,8 @@ LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 def bundles(deployment: Deployment) -> list[dict[str, float]]:
     """One a host, so that a host's ranks stay together. The replica and the drafter use the first."""
-    hosts = deployment.settings.tp // deployment.ranks_per_host
-    return [{"CPU": round(deployment.rank_cpus * deployment.ranks_per_host, 4)} for _ in range(hosts)]
+    tp, most = deployment.settings.tp, deployment.ranks_per_host
+    return [{"CPU": round(deployment.rank_cpus * min(most, tp - first), 4)} for first in range(0, tp, most)]
 
 
 def autoscaling(deployment: Deployment) -> AutoscalingConfig:
@@ -39,9 +39,9 @@ def autoscaling(deployment: Deployment) -> AutoscalingConfig:
 
 
 def build_application(
-    deployment: Deployment, scaling: AutoscalingConfig | None = None, crew_class: type[Crew] = Crew
+    deployment: Deployment, scaling: AutoscalingConfig | None = None, rank_class: type[Rank] = Rank
 ) -> serve.Application:
-    """Load tests pass another policy, or a crew that only simulates."""
+    """Load tests pass another policy, or a rank that only simulates."""
     settings = deployment.settings
     replica = serve.deployment(
         Replica,
@@ -52,7 +52,7 @@ def build_application(
         autoscaling_config=scaling or autoscaling(deployment),
         request_router_config=RequestRouterConfig(request_router_class=NamedReplicaRouter),  # type: ignore[arg-type]
         max_ongoing_requests=_UNBOUNDED,
-        health_check_period_s=1,
+        health_check_period_s=2,
         health_check_timeout_s=5,
         graceful_shutdown_wait_loop_s=0.5,
         graceful_shutdown_timeout_s=settings.drain_seconds,
@@ -63,10 +63,10 @@ def build_application(
         name=ROUTER_NAME,
         num_replicas=settings.routers,
         # A stream lives as long as its router, so routers stay with the proxy, off the nodes that come and go.
-        ray_actor_options={"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}},
+        ray_actor_options={"num_cpus": 0, "resources": {settings.router_resource or _HEAD_NODE: 0.001}},
         max_ongoing_requests=_UNBOUNDED,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config=LOGGING,
     )
-    return router.bind(deployment, replica.bind(deployment, crew_class))
+    return router.bind(deployment, replica.bind(deployment, rank_class))

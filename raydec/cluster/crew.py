@@ -18,8 +18,8 @@ from raydec.cluster.vitals import Reading
 from raydec.core.errors import SetupError
 from raydec.telemetry.logs import log
 
-_LOOK_SECONDS = 1.0
-_SILENT_LOOKS = 10  # counted, not timed, so that a pause of the whole machine accuses nobody
+_LOOK_SECONDS = 2.0
+_SILENT_LOOKS = 5  # counted, not timed, so that a pause of the whole machine accuses nobody
 _LONGEST_BACKOFF_SECONDS = 30
 
 
@@ -49,11 +49,11 @@ async def first_failure(*watches: Awaitable[Any]) -> Any:
 class Crew:
     """Ranks and the drafter die with the replica's process, which owns them."""
 
-    def __init__(self, deployment: Deployment, secret: bytes, note: ReplicaNote) -> None:
+    def __init__(self, deployment: Deployment, rank: type[Rank], secret: bytes, note: ReplicaNote) -> None:
         self._deployment, self._note = deployment, note
         self._group = ray.util.get_current_placement_group()
         self._ranks = [
-            self._spawn(Rank, index // deployment.ranks_per_host, deployment.rank_cpus, deployment, index, secret)
+            self._spawn(rank, index // deployment.ranks_per_host, deployment.rank_cpus, deployment, index, secret)
             for index in range(deployment.settings.tp)
         ]
         self._drafter = self._spawn_drafter() if deployment.has_drafter_actor else None

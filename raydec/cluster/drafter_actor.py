@@ -6,9 +6,10 @@ from dataclasses import replace
 from raydec.cluster.channel import Address, Inbox, Outbox
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.messages import DraftCall, DrafterReady, DraftReply
-from raydec.cluster.rank import settle_memory
+from raydec.cluster.process_tuning import set_preempting, settle_memory
 from raydec.cluster.vitals import Reading, Vitals
 from raydec.engine.assemble import build_drafter
+from raydec.engine.read_ahead import read_ahead
 
 
 class DrafterActor:
@@ -19,7 +20,9 @@ class DrafterActor:
         return self._vitals.read()
 
     def load(self) -> None:
+        set_preempting(True)  # for the kernels' threads
         if self._blueprint.draft_model:
+            read_ahead(self._blueprint.draft_model)
             import torch
 
             torch.set_num_threads(1)
@@ -28,6 +31,7 @@ class DrafterActor:
 
     def run(self, engine: Address) -> None:
         assert self._drafter
+        set_preempting(True)
         inbox: Inbox[DraftCall] = Inbox(self._vitals.host, engine.secret, DraftCall)
         outbox = Outbox(engine)
         outbox.send(DrafterReady(inbox.address))

@@ -14,9 +14,10 @@ from raydec.cluster.messages import ReplicaNote
 from raydec.core.scaling import Service
 from raydec.telemetry.logs import log
 
-LOOK_SECONDS = 0.3
+LOOK_SECONDS = 0.35
 STATES = ("starting", "ready", "draining")
-_SILENT_LOOKS = 30
+_SILENT_LOOKS = 25
+_CALM_LOOKS = 2
 
 
 @dataclass
@@ -31,13 +32,19 @@ class Fleet:
         self.silent: set[str] = set()
         self.service: Service | None = None  # the last that was measured, which outlives the replicas
         self._board, self._pulse = Board(deployment_id, ReplicaNote), Pulse(_SILENT_LOOKS)
+        self._replicas: dict[str, Any] = {}  # as Serve last described them
+        self._looks = 0
         self._start_seconds: dict[str, float] = {}
         # `serve.status()` gives only counts, and a replica needs its id before it has a process.
         self._controller: Any = _get_global_client()._controller  # type: ignore[union-attr]
 
-    async def look(self) -> None:
-        details = await self._controller.get_deployment_details.remote(APP_NAME, REPLICA_NAME)
-        replicas = {replica.replica_id: replica for replica in details.replicas}
+    async def look(self, calm: bool) -> None:
+        """While the router is `calm` and every replica is ready, the controller is asked less often."""
+        self._looks += 1
+        if not calm or self._looks % _CALM_LOOKS == 0 or not 0 < self.count("ready") == len(self.members):
+            details = await self._controller.get_deployment_details.remote(APP_NAME, REPLICA_NAME)
+            self._replicas = {replica.replica_id: replica for replica in details.replicas}
+        replicas = self._replicas
         notes = await asyncio.to_thread(self._board.read, list(replicas))
         self.silent = self._pulse.silent({name: note.beat for name, note in notes.items() if note.ready})
         departed, members = self.members.keys() - replicas.keys(), {}

@@ -18,6 +18,7 @@ from raydec.cluster.application import LOGGING, build_application, bundles
 from raydec.cluster.board import Board
 from raydec.cluster.deployment import APP_NAME, Deployment
 from raydec.cluster.messages import ReplicaNote, RouterNote
+from raydec.cluster.process_tuning import set_preempting
 from raydec.cluster.ray_environment import passed_to_actors
 from raydec.core.errors import SetupError
 from raydec.engine.blueprint import Blueprint
@@ -31,6 +32,7 @@ def make_deployment(blueprint: Blueprint, api_key: str | None) -> Deployment:
 
 
 def start_local_ray(cpus: int, **options: Any) -> None:
+    set_preempting(False)  # Ray's processes inherit it
     # Ray's API server asks cloud metadata addresses where it is, even with the dashboard and usage reports
     # off. Nothing here needs it, and Ray has no switch for it.
     with patch("ray._private.node.Node.start_api_server"):
@@ -92,7 +94,8 @@ def serving(
     settings = deployment.settings
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with _ray_session(deployment):
-        serve.start("HeadOnly", {"host": settings.host, "port": settings.port}, logging_config=LOGGING)
+        proxies = "EveryNode" if settings.router_resource else "HeadOnly"
+        serve.start(proxies, {"host": settings.host, "port": settings.port}, logging_config=LOGGING)
         if APP_NAME in serve.status().applications:
             raise SetupError("raydec is already deployed on that cluster; stop it first")
         try:

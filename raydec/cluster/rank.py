@@ -1,26 +1,17 @@
 """The rank actor: one shard of the target. Rank 0 runs the engine, and the others follow its plans."""
 
-import ctypes
-import gc
-from contextlib import suppress
-
 from raydec.cluster.channel import Address, Inbox, Outbox
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.engine_loop import EngineLoop
 from raydec.cluster.messages import Cancel, DrafterLost, Submit
+from raydec.cluster.process_tuning import set_preempting, settle_memory
 from raydec.cluster.remote_drafter import RemoteDrafter
 from raydec.cluster.vitals import Reading, Vitals
 from raydec.core.plan import Segment
 from raydec.engine.assemble import build_drafter, build_engine, build_kernels, build_runner
+from raydec.engine.protocols import Drafter, Executor
+from raydec.engine.read_ahead import read_ahead
 from raydec.models.sharding import Shard
-
-
-def settle_memory() -> None:
-    """Returns what loading used, and keeps the collector from walking what stays."""
-    gc.collect()
-    gc.freeze()
-    with suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Rank:
@@ -41,6 +32,9 @@ class Rank:
     def import_modules(self) -> tuple[str, int] | None:
         """Rank 0 of several returns where the ranks meet."""
         with self._vitals.phase("import"):
+            set_preempting(True)  # for the kernels' threads
+            if self._shard.rank % self._deployment.ranks_per_host == 0:
+                read_ahead(self._deployment.blueprint.target)
             import torch
 
             from raydec.worker.collectives import open_store
@@ -67,7 +61,7 @@ class Rank:
             )
         settle_memory()
 
-    def lead(self, followers: list[Address], replica: Address) -> None:
+    def _executor(self, followers: list[Address]) -> Executor:
         from raydec.worker.executor import RankExecutor
 
         outboxes = [Outbox(address) for address in followers]
@@ -76,15 +70,22 @@ class Rank:
             for outbox in outboxes:
                 outbox.send(segments)
 
+        return RankExecutor(self._runner, announce)
+
+    def lead(self, followers: list[Address], replica: Address) -> None:
         blueprint = self._deployment.blueprint
         with self._vitals.phase("warm_up"):
-            drafter = self._drafter or build_drafter(blueprint, self._kernels)
-            engine = build_engine(blueprint, RankExecutor(self._runner, announce), drafter)
+            drafter: Drafter | None = self._drafter
+            if not drafter and blueprint.settings.drafter != "none":
+                drafter = build_drafter(blueprint, self._kernels)
+            engine = build_engine(blueprint, self._executor(followers), drafter)
+        set_preempting(True)
         EngineLoop(self._deployment, engine, self._inbox, Outbox(replica), self._vitals).run()
 
     def follow(self) -> None:
         import torch
 
+        set_preempting(True)
         with torch.inference_mode():
             while True:
                 if segments := self._inbox.receive(1.0):

@@ -10,17 +10,24 @@ _QUIET = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
     "RAY_SCHEDULER_EVENTS": "0",
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller, of Ray's own API
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a hung replica has nothing to drain
 }
 # Ray's processes share the ranks' cores, and each of their wake-ups stalls a step.
 _FRUGAL = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_get_check_signal_interval_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other program would starve the ranks
 }
 
 

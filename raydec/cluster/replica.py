@@ -14,13 +14,14 @@ from raydec.cluster.channel import Address, Inbox, Outbox, new_secret
 from raydec.cluster.crew import Crew, describe
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.messages import MISDIRECTED, Cancel, DrafterLost, Ended, EngineReport, ReplicaNote, Submit
+from raydec.cluster.rank import Rank
 from raydec.cluster.vitals import Vitals
 from raydec.core.request import Request
 from raydec.telemetry.engine_spans import record_timeline
 from raydec.telemetry.logs import log
 from raydec.telemetry.tracing import Tracing, extract
 
-_POST_SECONDS = 0.3
+_POST_SECONDS = 0.35
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Order:
 
 
 class Replica:
-    async def __init__(self, deployment: Deployment, crew_class: type[Crew] = Crew) -> None:  # type: ignore[misc]
+    async def __init__(self, deployment: Deployment, rank_class: type[Rank]) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
         self._board, self._note = Board(deployment.id, ReplicaNote), ReplicaNote(pid=os.getpid())
         self._open: dict[str, tuple[Order, asyncio.Future[str | None]]] = {}
@@ -44,7 +45,7 @@ class Replica:
         inbox: Inbox[Ended | EngineReport] = Inbox(Vitals().host, secret, Ended | EngineReport)
         inbox.listen(self._hear)
         self._tasks = [asyncio.create_task(self._post())]
-        self._crew = crew_class(deployment, secret, self._note)
+        self._crew = Crew(deployment, rank_class, secret, self._note)
         self._tracing, self._drafter_tracing = Tracing("replica", self._name), Tracing("drafter", self._name)
         try:
             self._engine = Outbox(await self._crew.start(inbox.address, self._warmed_up))

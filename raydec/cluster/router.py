@@ -81,7 +81,7 @@ class Router:
         fleet, settings, pulse, failing = self._fleet, self._deployment.settings, Pulse(_SILENT_LOOKS), False
         for beat in itertools.count():
             try:
-                await fleet.look()
+                await fleet.look(calm=not self._traffic.dispatcher.queued)
                 self._traffic.set_replicas(fleet.loads(self._name), fleet.members.keys() - fleet.silent)
                 self._started = self._started or fleet.count("ready") >= max(settings.min_replicas, 1)
                 metrics = self._metrics.text() if settings.routers > 1 else ""

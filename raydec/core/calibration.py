@@ -7,7 +7,7 @@ from dataclasses import dataclass
 _EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97, 0.99)
 _PRIOR_TRIALS = 4.0  # the weight of the drafter's own word
 _MEMORY = 200.0  # trials a bin
-_LEAN_RATE, _LEAN_DECAY = 0.25, 0.97
+_LEAN_RATE, _LEAN_DECAY = 0.18, 0.97
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,9 +17,10 @@ from raydec.core.sequence import Sequence
 
 _HOPELESS = 0.02  # a slot less likely than this isn't even priced
 _PRIOR_ACCEPTANCE = 0.7
-_ONWARD_VALUE = 1.15  # a drafted token also opens the way to the next
 _HORIZON = 256  # tokens that a request is expected to last, at most
-_PROBE_EVERY = 64  # rounds between looks at a deeper step than seems to pay
+# A draft delays every stream and helps one. Near the optimum, asking it for more costs little throughput.
+_BYSTANDER_MARGIN = 0.25
+_PROBE_EVERY = 256  # rounds between looks at a deeper step than seems to pay
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,14 +117,18 @@ class AdaptiveGate:
         verifying = (self.step_cost.predict(deeper) - plain) / (2 * streams)
         drafting = self._draft_cost.predict(1, streams) / streams
         price = (drafting + verifying) * len(decoding) / plain  # of one more drafted token, in plain tokens
-        floor = price / (self._acceptance * _ONWARD_VALUE)
         if price >= self._acceptance:
-            self._probing = ledger.modelling.full
+            self._probing = ledger.modelling.can_explore
             return {min(eligible, key=lambda s: len(s.tokens)).id: Effort(1.0)} if self._probing else {}
         saving = (1 - (1 + price) / (1 + self._acceptance)) * plain / len(decoding)  # seconds a token
+        # From seconds to the survival that a draft needs for its next token to repay them.
+        worth = ledger.speedup * len(decoding) / plain / self._acceptance
+        lone_pass = self._draft_cost.predict(1, 1) - self._draft_cost.predict(0, 0)
+        own_row = (self._draft_cost.predict(1, streams) - self._draft_cost.predict(1, 1)) / streams
         return {
             sequence.id: Effort(
-                floor * ledger.speedup,
+                (verifying + own_row) * worth,
+                lone_pass * worth,
                 self._calibration(MODELLED, sequence).curve(sequence.id),
                 4 + int(saving * min(sequence.remaining, _HORIZON) / self._draft_cost.row_seconds),
             )
@@ -135,6 +140,8 @@ class AdaptiveGate:
             return {}
         slots = self._rank(decoding, proposals)
         rate = self._ledger(decoding).speedup * len(decoding) / self.step_cost.predict(_plain_work(decoding))
+        if all(proposal.source == COPIED for proposal in proposals):  # a model's drafts have passed a price already
+            rate *= 1 + _BYSTANDER_MARGIN * (1 - 1 / len(decoding))
         self._rounds += 1
         if self._rounds % _PROBE_EVERY == 0:
             rate /= 2

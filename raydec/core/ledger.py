@@ -1,8 +1,9 @@
 """Keeps speculation from losing more than a sliver, whatever the gate's estimates say."""
 
-_ALLOWANCE = 0.005  # of all time, to spend on finding out whether drafting pays again
-_OPENING, _MOST, _LEAST = 2.0, 4.0, -8.0
+_ALLOWANCE = 0.01  # of all time, to spend on finding out whether drafting pays again
+_OPENING, _MOST, _LEAST = 6.0, 12.0, -8.0
 _INSTALMENT = 1 / 128
+_RECENCY = 0.01
 
 
 class Account:
@@ -21,8 +22,8 @@ class Account:
         return self._balance > 0
 
     @property
-    def full(self) -> bool:
-        return self._balance >= _MOST
+    def can_explore(self) -> bool:
+        return self._balance > _OPENING - 1
 
     def add(self, steps: float) -> None:
         self._balance = min(max(self._balance + steps, _LEAST), _MOST)
@@ -52,5 +53,5 @@ class Ledger:
         return max(self._tokens / self._steps, 1.0)
 
     def record(self, tokens_a_stream: float, steps: float) -> None:
-        self._tokens += 0.05 * (tokens_a_stream - self._tokens)
-        self._steps += 0.05 * (steps - self._steps)
+        self._tokens += _RECENCY * (tokens_a_stream - self._tokens)
+        self._steps += _RECENCY * (steps - self._steps)

@@ -13,8 +13,14 @@ class Effort:
     """How much of a model's time a draft is worth."""
 
     floor: float = 0.0  # stop once the draft's chance of surviving is below this
+    pass_floor: float = 0.0  # and stop all once their chances, less their floors, add up to less than this
     curve: Curve | None = None  # from confidence to that chance
     max_backlog: int = 2**31  # don't start if more tokens than this must be read first
+
+
+def worth_another_pass(drafts: list[tuple[float, Effort]]) -> bool:
+    """Takes each unfinished draft's chance of surviving. A pass reads all the weights, however few share it."""
+    return bool(drafts) and sum(survival - effort.floor for survival, effort in drafts) > drafts[0][1].pass_floor
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,6 +109,9 @@ class ServeSettings(EngineSettings):
     )
     ranks_per_host: int | None = _setting(None, int, "Spreads a replica's ranks over hosts. By default one holds all.")
     routers: int = _setting(1, int, "Router processes.")
+    router_resource: str | None = _setting(
+        None, str, "A Ray resource that marks the nodes for routers and their proxies. By default they use the head."
+    )
     min_replicas: int = _setting(1, int, "The fewest replicas. 0 scales to zero.", low=0)
     max_replicas: int | None = _setting(None, int, "The most replicas. By default, as many as the fewest.")
     scale_down_seconds: int = _setting(60, int, "How long a replica must be spare before it is stopped.")
@@ -125,8 +128,8 @@ class ServeSettings(EngineSettings):
         super().__post_init__()
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:
             raise SetupError(f"max_replicas ({self.max_replicas}) is below min_replicas ({self.min_replicas})")
-        if self.ranks_per_host and self.tp % self.ranks_per_host:
-            raise SetupError(f"ranks_per_host ({self.ranks_per_host}) doesn't divide tp ({self.tp})")
+        if (self.ranks_per_host or 0) > self.tp:
+            raise SetupError(f"ranks_per_host ({self.ranks_per_host}) is above tp ({self.tp})")
 
     @property
     def most_replicas(self) -> int:

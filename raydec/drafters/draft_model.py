@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from raydec.core.pages import Holding, PagePool
 from raydec.core.plan import Draw, Segment
-from raydec.core.proposal import MODELLED, Ask, Drafted, Effort, Proposal
+from raydec.core.proposal import MODELLED, Ask, Drafted, Effort, Proposal, worth_another_pass
 from raydec.drafters.ngram import NgramDrafter, propose_copy
 from raydec.worker.runner import Runner
 from raydec.worker.sampler import adjust, draw_key, filters, row_spans
@@ -86,9 +86,10 @@ class DraftModel:
                 draft, allowance = (draft, allowance - backlog) if backlog <= allowance else (None, 0)
             if draft is None and copy.tokens:
                 proposals.append(propose_copy(ask, copy))
-        passes = rows = 0
-        while (active := [draft for draft in drafts if not draft.finished]) or reading:
+        passes, rows, active = 0, 0, drafts
+        while reading or (worth_another_pass([(d.survival, d.effort) for d in active]) if passes else active):
             passes, rows, reading = passes + 1, rows + self._advance(active, reading), []
+            active = [draft for draft in active if not draft.finished]
         proposals += [draft.proposal() for draft in drafts]
         return Drafted(proposals, passes, rows, _BACKLOG_A_ROUND - allowance)
 

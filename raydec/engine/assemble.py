@@ -17,6 +17,7 @@ from raydec.engine.blueprint import Blueprint, Model
 from raydec.engine.engine import Engine
 from raydec.engine.machine import usable_cores
 from raydec.engine.protocols import Drafter, Executor
+from raydec.engine.read_ahead import read_ahead
 from raydec.models.sharding import Shard
 from raydec.models.sizes import footprint
 
@@ -115,6 +116,7 @@ def build_local_engine(blueprint: Blueprint, progress: "Progress | None" = None)
     """One rank and an inline drafter, in this process."""
     from raydec.worker.executor import RankExecutor
 
+    read_ahead(blueprint.target)
     kernels = build_kernels(blueprint)
     runner = build_runner(blueprint, blueprint.target, kernels, progress=progress)
     return build_engine(blueprint, RankExecutor(runner), build_drafter(blueprint, kernels))

@@ -12,7 +12,7 @@ from raydec.core.depth_policy import depth_cap
 from raydec.core.gate import AdaptiveGate, FixedGate
 from raydec.core.pages import PagePool
 from raydec.core.plan import Outcome, StepResult
-from raydec.core.proposal import COPIED, MODELLED, Drafted, Proposal
+from raydec.core.proposal import COPIED, MODELLED, Drafted, Proposal, worth_another_pass
 from raydec.core.request import Request
 from raydec.core.scheduler import Scheduler
 from raydec.core.settings import EngineSettings
@@ -44,15 +44,20 @@ class World:
     passes: int = 0
     dice: random.Random = field(default_factory=lambda: random.Random(0))
 
+    def depths(self, asks):
+        if not self.pass_seconds:
+            return [(ask, ask.depth) for ask in asks]
+        active, depths = [ask for ask in asks if ask.effort], {}
+        for depth in range(1, 17):
+            depths |= {ask.request_id: (ask, depth) for ask in active}
+            alive = [(a.effort.curve.chance(self.confidence) ** depth if a.effort.curve else 1, a) for a in active]
+            alive = [(survival, ask) for survival, ask in alive if survival > ask.effort.floor and depth < ask.depth]
+            active = [ask for _, ask in alive] * worth_another_pass([(chance, ask.effort) for chance, ask in alive])
+        return depths.values()
+
     def propose(self, asks, patience):
         proposals = []
-        for ask in asks:
-            depth = ask.depth
-            if self.pass_seconds and ask.effort is None:
-                continue
-            if self.pass_seconds and ask.effort.curve:
-                chance = ask.effort.curve.chance(self.confidence)
-                depth = next((d for d in range(1, depth) if chance**d <= ask.effort.floor), depth)
+        for ask, depth in self.depths(asks):
             tokens = [RIGHT if self.dice.random() < self.chances[int(ask.request_id)] else WRONG for _ in range(depth)]
             source = MODELLED if self.pass_seconds else COPIED
             proposals.append(Proposal(ask.request_id, len(ask.tokens), source, tokens, [self.confidence] * depth))
@@ -95,7 +100,7 @@ def test_the_gate_is_never_slower_and_near_the_best_fixed_depth(streams, chance,
         for depth in ("auto", 0, 1, 2, 4, 8)
     }
     assert speeds["auto"] >= 0.97 * speeds[0]
-    assert speeds["auto"] >= 0.93 * max(speeds.values())
+    assert speeds["auto"] >= 0.94 * max(speeds.values())
 
 
 def test_slots_go_to_the_requests_that_earn_them():
@@ -118,7 +123,7 @@ def test_drafting_stops_where_it_fails_and_returns_when_it_pays(pass_seconds):
 
 def test_a_noisy_neighbour_leaves_the_depths_alone():
     def mean_depth(noisy):
-        world, drafted = World([0.7]).start("auto"), 0
+        world, drafted = World([0.85]).start("auto"), 0
         for spell in range(60):
             world.slowdown = 3.0 if noisy and spell % 3 == 2 else 1.0
             world.speed(20)

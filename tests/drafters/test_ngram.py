@@ -27,3 +27,12 @@ def test_confidence_rises_with_the_match_and_falls_with_dissent():
         proposal([1, 2, 7, 0, 1, 2, 8, 9, 1, 2]).confidences[0]
         < proposal([1, 2, 8, 0, 1, 2, 8, 9, 1, 2]).confidences[0]
     )
+
+
+def test_a_copy_finds_its_place_again_after_an_edit():
+    text = [*range(100, 110), 5, *range(110, 120), 5, 7, 5, 8]
+    drafter, drafts = NgramDrafter(), []
+    for output in ([*text[:6]], [*text[:8], 999], [*text[:8], 999, 998, 5]):
+        ask = Ask("a", [*text, 1, *output], 1, SamplingParams(), 0, 2, None)
+        drafts.append(drafter.propose([ask], 0).proposals[0].tokens)
+    assert drafts == [[106, 107], [109, 5], [110, 111]]

@@ -9,7 +9,8 @@ from raydec.core.plan import Segment
 from raydec.core.settings import EngineSettings
 from raydec.engine.assemble import build_kernels, build_runner
 from raydec.engine.prepare import prepare
-from tests.checkpoints import FAMILIES, GRANITE, SMALL_MODEL, VOCAB, save_model
+from loadtests.models import GRANITE, SMALL_MODEL
+from tests.checkpoints import FAMILIES, VOCAB, save_model
 
 TOKENS = torch.randint(VOCAB, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 

@@ -1,0 +1,41 @@
+"""`raydec serve` with one part swapped: `python -m loadtests.variants VARIANT MODEL [flags]`."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import typer
+
+from raydec.cli.options import merge_settings, with_flags
+from raydec.cli.serve import run_server
+from raydec.core.settings import ServeSettings
+
+
+def launcher(variant: str) -> tuple[str, ...]:
+    return sys.executable, "-m", "loadtests.variants", variant
+
+
+def _build(variant: str, deployment: Any) -> Any:
+    """Ray is imported here, after the server has set its environment."""
+    from ray.serve.config import AutoscalingConfig
+
+    from loadtests.simulated_rank import SimulatedRank
+    from raydec.cluster.application import build_application
+
+    if variant == "simulated":
+        return build_application(deployment, rank_class=SimulatedRank)
+    settings = deployment.settings
+    scaling = AutoscalingConfig(min_replicas=settings.min_replicas, max_replicas=settings.most_replicas)
+    return build_application(deployment, scaling)
+
+
+@with_flags(ServeSettings)
+def main(variant: str, model: str, **flags: Any) -> None:
+    """VARIANT is `simulated` or `serve-policy`."""
+    if variant not in ("simulated", "serve-policy"):
+        raise typer.BadParameter(f"there is no variant {variant!r}")
+    run_server(merge_settings(ServeSettings, None, flags | {"model": model}), partial(_build, variant))
+
+
+if __name__ == "__main__":
+    typer.run(main)
