@@ -36,7 +36,11 @@ def open_session() -> aiohttp.ClientSession:
 
 
 async def listen(
-    session: aiohttp.ClientSession, server: Server, body: dict[str, Any], pause: float = 0.0, patience: float | None = None
+    session: aiohttp.ClientSession,
+    server: Server,
+    body: dict[str, Any],
+    pause: float = 0.0,
+    patience: float | None = None,
 ) -> Heard:
     """Streams a completion, waiting `pause` after each chunk, and hanging up after `patience` seconds."""
     heard, sent = Heard(), time.monotonic()
@@ -45,7 +49,9 @@ async def listen(
         async with asyncio.timeout(patience), session.post(f"{server.url}/v1/completions", json=body) as response:
             if response.status != 200:
                 refused = response.status in (429, 503) and "Retry-After" in response.headers
-                return Heard("refused" if refused else f"{response.status}: {await response.text()}", time.monotonic() - sent)
+                return Heard(
+                    "refused" if refused else f"{response.status}: {await response.text()}", time.monotonic() - sent
+                )
             async for chunk in events(response):
                 if "error" in chunk:
                     heard.ending = chunk["error"]["message"]

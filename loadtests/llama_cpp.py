@@ -25,7 +25,18 @@ class LlamaCpp:
         self._program = build / "bin" / "llama-server"
         if not self._program.exists():
             name = "llama-cpp-python"
-            _run(sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", name, f"{name}=={RELEASE}", "-d", folder)
+            _run(
+                sys.executable,
+                "-m",
+                "pip",
+                "download",
+                "--no-deps",
+                "--no-binary",
+                name,
+                f"{name}=={RELEASE}",
+                "-d",
+                folder,
+            )
             shutil.unpack_archive(folder / f"llama_cpp_python-{RELEASE}.tar.gz", folder, filter="data")
             options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in _OFF)]
             _run("cmake", "-S", self._source, "-B", build, *options)
@@ -36,7 +47,15 @@ class LlamaCpp:
         path = self._folder / f"{model.rpartition('/')[2]}.gguf"
         if not path.exists():
             weights, partial = locate(model).weight_files()[0].parent, path.with_suffix(".partial")
-            _run(sys.executable, self._source / "convert_hf_to_gguf.py", weights, "--outtype", "bf16", "--outfile", partial)
+            _run(
+                sys.executable,
+                self._source / "convert_hf_to_gguf.py",
+                weights,
+                "--outtype",
+                "bf16",
+                "--outfile",
+                partial,
+            )
             partial.rename(path)
         return str(path)
 

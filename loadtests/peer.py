@@ -26,6 +26,7 @@ _OFF = {"max_depth": 0}
 _ONE_STREAM = ("-np", "1", "-c", "4096")
 _NGRAM = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m")
 _PREFILL_TOKENS = 512
+_FOLDER = Path.home() / ".cache" / "raydec" / "peer"
 
 
 def _speeds(report: Report, cells: list[Cell]) -> dict[str, dict[str, float]]:
@@ -110,7 +111,9 @@ def _dense(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, to
         contenders.append(OnStage("1.7B, llama.cpp", stage, drafting))
         cells = summarize(run_rounds(contenders, workloads, [1], rounds, tokens))
     speeds = _speeds(report, cells)
-    report.note("1.7B, acceptance length", {c.workload: c.acceptance_length for c in cells if c.contender == "1.7B, raydec"})
+    report.note(
+        "1.7B, acceptance length", {c.workload: c.acceptance_length for c in cells if c.contender == "1.7B, raydec"}
+    )
     fast, off = speeds["1.7B, raydec"]["mean"], speeds["1.7B, raydec off"]["mean"]
     report.at_least("1.7B with the 135M, to the peer", fast / _best_peer(speeds, "mean"), 1.3)
     report.at_least("1.7B with the 135M, to its plain speed", fast / off, 2.0)
@@ -119,14 +122,14 @@ def _dense(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, to
 
 
 def main(
-    folder: Path = Path.home() / ".cache" / "raydec" / "peer",
+    folder: Path = _FOLDER,
     prompts: Path = BUILT_IN,
     rounds: int = 4,
     max_tokens: int = 128,
     granite: bool = True,
     dense: bool = True,
 ) -> None:
-    """The first run builds llama.cpp in FOLDER, which needs cmake and a C++ compiler, and converts 6.4 GB of weights."""
+    """The first run builds llama.cpp in FOLDER, with cmake and a C++ compiler, and converts 6.4 GB of weights."""
     peer, workloads = LlamaCpp(folder), read_workloads(prompts)
     report = Report("peer", f"measured through HTTP: {rounds} alternating rounds, greedy, up to {max_tokens} tokens")
     bandwidth = read_bandwidth()

@@ -28,7 +28,10 @@ def _read_trace(path: Path) -> list[Arrival]:
     rows = list(csv.DictReader(read_text(path).strip().splitlines()))
     try:
         times = [datetime.fromisoformat(row["TIMESTAMP"]).timestamp() for row in rows]
-        return [(at - times[0], int(r["ContextTokens"]), int(r["GeneratedTokens"])) for at, r in zip(times, rows, strict=True)]
+        return [
+            (at - times[0], int(r["ContextTokens"]), int(r["GeneratedTokens"]))
+            for at, r in zip(times, rows, strict=True)
+        ]
     except (KeyError, TypeError, ValueError) as error:
         raise typer.BadParameter(f"{path} needs TIMESTAMP, ContextTokens and GeneratedTokens: {error!r}") from None
 
@@ -37,7 +40,9 @@ async def _replay(server: Server, arrivals: list[Arrival], seconds: float) -> li
     async def one(index: int, at: float, prompt: int, output: int) -> Heard:
         await asyncio.sleep(at)
         tokens = random.Random(index).choices(range(1000, 20000), k=prompt)
-        return await listen(session, server, {"prompt": tokens, "max_tokens": output, "ignore_eos": True, "seed": index})
+        return await listen(
+            session, server, {"prompt": tokens, "max_tokens": output, "ignore_eos": True, "seed": index}
+        )
 
     async with open_session() as session:
         heard = asyncio.gather(*(one(index, *arrival) for index, arrival in enumerate(arrivals)))

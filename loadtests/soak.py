@@ -49,7 +49,10 @@ def main(minutes: float = 20) -> None:
         for name in ("kv_cache_usage_perc", "drafter_requests", "num_requests_running", "failovers_total"):
             report.at_most(f"{name} afterwards", server.metric(name), 0)
     quarter = _LOOKS // 4
-    ends = {name: [statistics.median(mb[quarter : 2 * quarter]), statistics.median(mb[-quarter:])] for name, mb in memory.items()}
+    ends = {
+        name: [statistics.median(mb[quarter : 2 * quarter]), statistics.median(mb[-quarter:])]
+        for name, mb in memory.items()
+    }
     report.note("resident MB in the second quarter and in the last", ends)
     report.at_most("the largest growth of a process, MB", max(late - early for early, late in ends.values()), 10)
     report.finish()

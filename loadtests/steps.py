@@ -66,7 +66,10 @@ class _Subject:
             if with_width:
                 wide[count].append(self.run(streams, _CONTEXT, 1))
         depth, width = (
-            {n: (statistics.median(ms for ms, _ in runs), statistics.mean(e for _, e in runs)) for n, runs in by.items()}
+            {
+                n: (statistics.median(ms for ms, _ in runs), statistics.mean(e for _, e in runs))
+                for n, runs in by.items()
+            }
             for by in (deep, wide)
         )
         return depth, width
@@ -161,7 +164,9 @@ def main() -> None:
     depth, width = granite.curves(with_width=True)
     report.note("granite by depth: ms and experts", depth)
     report.note("granite by width: ms and experts", width)
-    report.at_most("granite, share of a step outside kernels", _decode(granite.engine, granite.texts[0][:20], 16)[1], 0.1)
+    report.at_most(
+        "granite, share of a step outside kernels", _decode(granite.engine, granite.texts[0][:20], 16)[1], 0.1
+    )
     _context(report, granite, bandwidth)
     report.note("microseconds of scheduling a step, by queue", {n: _scheduling_microseconds(n) for n in (100, 1000)})
 

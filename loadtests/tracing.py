@@ -1,4 +1,4 @@
-"""What tracing costs, with a live collector and with a dead one. Short answers from a small model are the worst case."""
+"""What tracing costs, with a live collector and with a dead one. A small model is the worst case."""
 
 from collections import Counter
 
@@ -31,7 +31,9 @@ def main(rounds: int = 16) -> None:
         ratio = cell.total_tokens_per_second / cells[0].total_tokens_per_second
         report.at_least(f"{cell.contender}, tokens a second to off", ratio, 0.98)
         added = sum(used[cell.contender][role] - used["off"][role] for role in ("router 0", "replica 0"))
-        report.at_most(f"{cell.contender}, CPU added to router and replica, of all CPU", added / used["off"].total(), 0.02)
+        report.at_most(
+            f"{cell.contender}, CPU added to router and replica, of all CPU", added / used["off"].total(), 0.02
+        )
     report.finish()
 
 

@@ -76,15 +76,8 @@ class _Bench:
                 engine.add(request := waiting.pop(0))
                 samples[request.id] = Sample(time.perf_counter(), 0, 0, len(request.prompt), 0, 0)
             for update in engine.step():
-                now, sample = time.perf_counter(), samples[update.request_id]
                 answers[update.request_id] += update.tokens
-                samples[update.request_id] = replace(
-                    sample,
-                    first_token=sample.first_token or now,
-                    last_token=now,
-                    tokens=sample.tokens + len(update.tokens),
-                    accepted=(sample.accepted or 0) + update.speculation.accepted,
-                )
+                samples[update.request_id] = samples[update.request_id].extended(update, time.perf_counter())
         self._known = (chats, max_tokens), answers
         return list(samples.values())
 

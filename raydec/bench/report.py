@@ -98,6 +98,7 @@ def write_json(cells: list[Cell], method: str, path: Path) -> None:
 def write_chart(cells: list[Cell], method: str, path: Path) -> None:
     """A panel for each concurrency: a stream's speed where there is one, and the total where there are more."""
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
     contenders = list(dict.fromkeys(cell.contender for cell in cells))
     concurrencies = sorted({cell.streams for cell in cells})
@@ -112,7 +113,8 @@ def write_chart(cells: list[Cell], method: str, path: Path) -> None:
             axes.bar(places, speeds, width, color=f"C{place}")
         axes.set_xticks(range(len(workloads)), workloads, parse_math=False)
         axes.set(title="1 stream" if streams == 1 else f"{streams} streams, in total", ylabel="tokens a second")
-    for text in figure.legend(figure.axes[0].containers, contenders, loc="outside right center").get_texts():
+    swatches = [Patch(color=f"C{place}") for place in range(len(contenders))]
+    for text in figure.legend(swatches, contenders, loc="outside right center").get_texts():
         text.set_parse_math(False)
     figure.suptitle(method, parse_math=False, fontsize=10)
     figure.savefig(path, dpi=110)

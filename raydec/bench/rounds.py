@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from raydec.bench.workloads import Chat, Workloads
+from raydec.core.request import Update
 
 _WARM_UP = [[{"role": "user", "content": "Count from one to twenty in words."}]]
 
@@ -21,6 +22,11 @@ class Sample:
     prompt_tokens: int
     tokens: int
     accepted: int | None  # drafts, where the server says
+
+    def extended(self, update: Update, now: float) -> "Sample":
+        """For an engine in this process."""
+        tokens, accepted = self.tokens + len(update.tokens), (self.accepted or 0) + update.speculation.accepted
+        return Sample(self.sent, self.first_token if self.tokens else now, now, self.prompt_tokens, tokens, accepted)
 
 
 class Contender(Protocol):

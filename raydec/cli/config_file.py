@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from raydec.text.files import read_text
 from raydec.core.errors import SetupError
+from raydec.text.files import read_text
 
 CONFIG_VERSION = "1"
 

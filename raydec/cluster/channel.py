@@ -16,7 +16,7 @@ import msgspec
 import zmq
 
 _TAG_BYTES = 16
-_MAX_MESSAGE_BYTES = 1 << 30
+MAX_MESSAGE_BYTES = 1 << 30
 
 T = TypeVar("T")
 
@@ -35,6 +35,17 @@ def _tag(secret: bytes, payload: bytes) -> bytes:
     return hashlib.blake2b(payload, key=secret, digest_size=_TAG_BYTES).digest()
 
 
+def seal(secret: bytes, message: Any) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return _tag(secret, payload) + payload
+
+
+def unseal(secret: bytes, sealed: bytes) -> bytes | None:
+    """The payload, if this secret signed it."""
+    payload = sealed[_TAG_BYTES:]
+    return payload if hmac.compare_digest(sealed[:_TAG_BYTES], _tag(secret, payload)) else None
+
+
 def _socket(kind: int) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.linger, socket.ipv6 = 0, False
@@ -50,8 +61,7 @@ class Outbox:
         self._socket.connect(address.endpoint)
 
     def send(self, message: Any) -> None:
-        payload = msgspec.msgpack.encode(message)
-        self._socket.send(_tag(self._secret, payload) + payload)
+        self._socket.send(seal(self._secret, message))
 
     def close(self) -> None:
         self._socket.close()
@@ -61,14 +71,13 @@ class Inbox(Generic[T]):
     def __init__(self, host: str, secret: bytes, kind: Any) -> None:
         """`kind` is the type, or the union of tagged types, that may arrive."""
         self._decoder, self._socket = msgspec.msgpack.Decoder(kind), _socket(zmq.PULL)
-        self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self.address = Address(f"tcp://{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}", secret)
 
     def receive(self, timeout: float) -> T | None:
         while self._socket.poll(round(1000 * timeout)) if timeout > 0 else self._readable():
-            signed = self._socket.recv()
-            if hmac.compare_digest(signed[:_TAG_BYTES], _tag(self.address.secret, signed[_TAG_BYTES:])):
-                message: T = self._decoder.decode(signed[_TAG_BYTES:])
+            if (payload := unseal(self.address.secret, self._socket.recv())) is not None:
+                message: T = self._decoder.decode(payload)
                 return message
             timeout = 0
         return None

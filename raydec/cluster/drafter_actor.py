@@ -1,15 +1,20 @@
-"""The drafter actor. It shares nothing with the ranks but a channel, so it can restart alone."""
+"""The drafter actor. It shares nothing with the ranks but a line, so it can restart alone."""
 
+import socket
 import time
+from contextlib import closing, suppress
 from dataclasses import replace
 
-from raydec.cluster.channel import Address, Inbox, Outbox
+from raydec.cluster.channel import Address, Outbox
 from raydec.cluster.deployment import Deployment
+from raydec.cluster.line import Line
 from raydec.cluster.messages import DraftCall, DrafterReady, DraftReply
 from raydec.cluster.process_tuning import set_preempting, settle_memory
 from raydec.cluster.vitals import Reading, Vitals
 from raydec.engine.assemble import build_drafter
 from raydec.engine.read_ahead import read_ahead
+
+_GREETING_SECONDS = 10
 
 
 class DrafterActor:
@@ -30,15 +35,12 @@ class DrafterActor:
         settle_memory()
 
     def run(self, engine: Address) -> None:
+        """Raises when the engine's line breaks, and the replica then starts another drafter."""
         assert self._drafter
         set_preempting(True)
-        inbox: Inbox[DraftCall] = Inbox(self._vitals.host, engine.secret, DraftCall)
-        outbox = Outbox(engine)
-        outbox.send(DrafterReady(inbox.address))
+        line, call = self._wait_for_engine(engine)
         histories: dict[str, list[int]] = {}
         while True:
-            if (call := inbox.receive(1.0)) is None:
-                continue
             self._vitals.busy_since = time.monotonic()
             for request_id in call.released:
                 histories.pop(request_id, None)
@@ -46,5 +48,21 @@ class DrafterActor:
             for ask in call.asks:
                 histories.setdefault(ask.request_id, []).extend(ask.tokens)
             asks = [replace(ask, tokens=histories[ask.request_id]) for ask in call.asks]
-            outbox.send(DraftReply(call.serial, self._drafter.propose(asks, 0.0), len(histories)))
+            reply = DraftReply(self._drafter.propose(asks, 0.0), len(histories))
             self._vitals.busy_since = None
+            line.send(reply)
+            while (later := line.receive(60)) is None:
+                pass
+            call = later
+
+    def _wait_for_engine(self, engine: Address) -> tuple[Line[DraftCall], DraftCall]:
+        host, outbox = self._vitals.host, Outbox(engine)
+        with socket.create_server((host, 0)) as listener, closing(outbox):
+            outbox.send(DrafterReady(Address(f"tcp://{host}:{listener.getsockname()[1]}", engine.secret)))
+            while True:
+                line: Line[DraftCall] = Line(listener.accept()[0], engine.secret, DraftCall)
+                with suppress(OSError):
+                    if call := line.receive(_GREETING_SECONDS):
+                        line.be_patient()
+                        return line, call
+                line.close()

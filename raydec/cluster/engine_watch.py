@@ -13,12 +13,14 @@ from raydec.engine.blueprint import Blueprint
 from raydec.engine.engine import Engine
 from raydec.models.sizes import footprint
 
+_DECISIONS = ("no_draft", "declined", "trimmed", "whole")
+
 
 class EngineWatch:
     def __init__(self, blueprint: Blueprint, engine: Engine) -> None:
         self._engine = engine
         self._meter = ServiceMeter(footprint(blueprint.target.spec), engine.scheduler.max_running)
-        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._totals = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _DECISIONS})
         self._timelines: dict[str, Timeline] = {}
 
     def trace(self, request_id: str) -> None:

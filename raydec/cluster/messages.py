@@ -50,17 +50,15 @@ Tokens = list[Update]
 
 
 class DraftCall(Struct):
-    serial: int
     released: list[str]
     asks: list[Ask]  # each holds only the tokens that the drafter hasn't been sent
 
 
-class DrafterReady(Struct, tag=True):
+class DrafterReady(Struct):
     address: Address
 
 
-class DraftReply(Struct, tag=True):
-    serial: int
+class DraftReply(Struct):
     drafted: Drafted
     holding: int  # requests that the drafter has state for
 

@@ -139,7 +139,7 @@ class Traffic:
             self._dispatch_soon()
 
     def _resume(self, stream: Stream, cause: str) -> None:
-        """Sampling noise depends only on the seed and the position, so another replica goes on as this one would have."""
+        """Sampling noise depends only on the seed and the position, so another replica gives the same tokens."""
         if stream.attempt is None:
             return  # its call has failed meanwhile
         replica = stream.ticket.replica or ""

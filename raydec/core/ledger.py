@@ -1,6 +1,6 @@
 """Keeps speculation from losing more than a sliver, whatever the gate's estimates say."""
 
-_ALLOWANCE = 0.01  # of all time, to spend on finding out whether drafting pays again
+_ALLOWANCE = 0.015  # of all time, to spend on finding out whether drafting pays again
 _OPENING, _MOST, _LEAST = 6.0, 12.0, -8.0
 _INSTALMENT = 1 / 128
 _RECENCY = 0.01

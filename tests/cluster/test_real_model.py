@@ -1,5 +1,5 @@
-from loadtests.server import Server
 from loadtests.models import GRANITE
+from loadtests.server import Server
 from tests.clients import client_of
 
 TEXT = "The harbour opens at dawn, and the first boats leave before the market has put up its stalls."

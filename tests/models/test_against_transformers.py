@@ -4,12 +4,12 @@ import pytest
 import torch
 import transformers
 
+from loadtests.models import GRANITE, SMALL_MODEL
 from raydec import LLM, SamplingParams
 from raydec.core.plan import Segment
 from raydec.core.settings import EngineSettings
 from raydec.engine.assemble import build_kernels, build_runner
 from raydec.engine.prepare import prepare
-from loadtests.models import GRANITE, SMALL_MODEL
 from tests.checkpoints import FAMILIES, VOCAB, save_model
 
 TOKENS = torch.randint(VOCAB, (150,), generator=torch.Generator().manual_seed(0)).tolist()

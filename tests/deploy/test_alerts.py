@@ -1,0 +1,52 @@
+"""Each alert fires on its fault and stays quiet in health, by Prometheus's own rule tester."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+RULES = Path(__file__).parents[2] / "deploy" / "alerts.yaml"
+FIRST_TOKEN = "raydec:time_to_first_token_seconds_bucket"
+HEALTHY = {
+    'up{job="raydec"}': "1x30",
+    'raydec:replicas{state="ready"}': "1x30",
+    "raydec:num_requests_waiting": "3x30",
+    'raydec:request_failure_total{reason="replica_lost"}': "2x30",
+    'raydec:request_failure_total{reason="queue_full"}': "9x30",
+    'raydec:request_failure_total{reason="cancelled"}': "0+5x30",
+    f'{FIRST_TOKEN}{{le="1"}}': "0+60x30",
+    f'{FIRST_TOKEN}{{le="40"}}': "0+60x30",
+    f'{FIRST_TOKEN}{{le="+Inf"}}': "0+60x30",
+    "raydec:failovers_total": "0x20 8x10",
+    "raydec:drafter_up": "1x28 0 0",
+    "raydec:num_preemptions_total": "0+1x30",
+}
+FAULTS = {
+    "RaydecDown": {'up{job="raydec"}': "0x30"},
+    "RaydecNoReplica": {'raydec:replicas{state="ready"}': "0x30"},
+    "RaydecStreamsFailing": {'raydec:request_failure_total{reason="replica_lost"}': "0x25 1x5"},
+    "RaydecRefusing": {'raydec:request_failure_total{reason="queue_full"}': "0+9x30"},
+    "RaydecSlowFirstToken": {f'{FIRST_TOKEN}{{le="1"}}': "0+6x30"},
+    "RaydecFailovers": {"raydec:failovers_total": "0+1x30"},
+    "RaydecDrafterDown": {"raydec:drafter_up": "0x30"},
+    "RaydecPreempting": {"raydec:num_preemptions_total": "0+60x30"},
+}
+
+
+def case(alert):
+    series = [{"series": name, "values": values} for name, values in (HEALTHY | FAULTS.get(alert, {})).items()]
+    firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
+    check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "30m", "exp_samples": firing}
+    return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
+def test_alerts(tmp_path):
+    assert [rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]] == list(FAULTS)
+    (tmp_path / "cases.yaml").write_text(
+        yaml.dump({"rule_files": [str(RULES)], "tests": [*map(case, [None, *FAULTS])]})
+    )
+    done = subprocess.run(["promtool", "test", "rules", tmp_path / "cases.yaml"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
