@@ -35,6 +35,7 @@ def _load(report: Report, server: Server, routers: int, streams: int, max_tokens
         "tokens a second if the proxy had a core": tokens / used["proxy"],
     }
     complete = Counter(one.ending for one in heard) == {"complete": streams} and tokens == streams * max_tokens
+    complete = complete and not server.metric("failovers_total")
     report.check(f"{routers} router(s), {streams} streams", findings, complete)
 
 

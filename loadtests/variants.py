@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import typer
 
@@ -34,6 +35,8 @@ def main(variant: str, model: str, **flags: Any) -> None:
     """VARIANT is `simulated` or `serve-policy`."""
     if variant not in ("simulated", "serve-policy"):
         raise typer.BadParameter(f"there is no variant {variant!r}")
+    if variant == "simulated":  # its ranks hold neither weights nor a cache
+        patch("raydec.engine.prepare.available_memory", return_value=1 << 50).start()
     run_server(merge_settings(ServeSettings, None, flags | {"model": model}), partial(_build, variant))
 
 

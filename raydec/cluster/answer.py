@@ -1,6 +1,7 @@
 """One API call inside a router: a stream for each choice, and what has arrived for the client."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -30,24 +31,32 @@ class Stream:
 
 
 class RoutedAnswer:
-    def __init__(self, call: Call, record: CallRecord, stop: Callable[[Stream], None]) -> None:
+    def __init__(
+        self, call: Call, record: CallRecord, stop: Callable[[Stream], None], gap: Callable[[], float]
+    ) -> None:
+        """`gap` gives the least time between two chunks, for the router's present load."""
         self.call, self.record = call, record
         self.streams: list[Stream] = []
         self.deadline: asyncio.TimerHandle | None = None
-        self._stop = stop
+        self._stop, self._gap = stop, gap
+        self._due = 0.0  # when the next chunk may go
         self._deltas: dict[int, Delta] = {}  # merged while the client is slow
         self._changed = asyncio.Event()
         self._error: ApiError | None = None
         self._closed = False
 
     def deliver(self, stream: Stream, update: Update) -> None:
-        if not stream.text.tokens:
+        first = not stream.text.tokens
+        if first:
             self.record.first_token(len(stream.request.prompt), update.cached_tokens, stream.request.choice == 0)
         delta = stream.text.push(update)
         self.record.metrics.generation_tokens.inc(len(delta.tokens))
-        self.record.metrics.record_step(Speculation(1, update.speculation.drafted, len(delta.tokens) - 1))
-        self._deltas.setdefault(stream.index, Delta()).extend(delta)
-        self._changed.set()
+        if update.speculation.drafted:
+            self.record.metrics.record_drafts(update.speculation.drafted, len(delta.tokens) - 1)
+        if (unsent := self._deltas.setdefault(stream.index, delta)) is not delta:
+            unsent.extend(delta)
+        if first or delta.finish_reason or time.monotonic() >= self._due:
+            self._changed.set()
 
     def fail(self, error: ApiError) -> None:
         if not self._closed and not self._complete:
@@ -59,12 +68,12 @@ class RoutedAnswer:
         return all(stream.text.finish_reason for stream in self.streams)
 
     async def next(self) -> dict[int, Delta]:
-        while not self._deltas and not self._complete:
-            if self._error:
-                raise self._error
-            self._changed.clear()
+        if not self._complete and not self._closed:
             await self._changed.wait()
-        deltas, self._deltas = self._deltas, {}
+        if self._error and not self._deltas:
+            raise self._error
+        self._changed.clear()
+        deltas, self._deltas, self._due = self._deltas, {}, time.monotonic() + self._gap()
         return deltas
 
     def usage(self) -> Usage:

@@ -16,6 +16,7 @@ import msgspec
 import zmq
 
 _TAG_BYTES = 16
+_TURN_SECONDS = 0.02  # of a busy inbox, before the event loop's other work gets its own
 MAX_MESSAGE_BYTES = 1 << 30
 
 T = TypeVar("T")
@@ -75,27 +76,34 @@ class Inbox(Generic[T]):
         self.address = Address(f"tcp://{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}", secret)
 
     def receive(self, timeout: float) -> T | None:
-        while self._socket.poll(round(1000 * timeout)) if timeout > 0 else self._readable():
+        while self._socket.poll(round(1000 * timeout)) if timeout > 0 else self.has_mail():
             if (payload := unseal(self.address.secret, self._socket.recv())) is not None:
                 message: T = self._decoder.decode(payload)
                 return message
             timeout = 0
         return None
 
-    def _readable(self) -> bool:
+    def has_mail(self) -> bool:
         return bool(int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
 
     def listen(self, handle: Callable[[T], None]) -> None:
         """Calls `handle` on the running event loop for each message."""
-        loop = asyncio.get_running_loop()
+        loop, queued = asyncio.get_running_loop(), False
 
         def drain() -> None:
+            nonlocal queued
+            queued, until = False, loop.time() + _TURN_SECONDS
             try:
-                if (message := self.receive(0)) is not None:
+                while loop.time() < until and (message := self.receive(0)) is not None:
                     handle(message)
             finally:  # the descriptor signals only changes, so nothing may be left behind
-                if self._readable():
-                    loop.call_soon(drain)
+                wake()
 
-        loop.add_reader(self._socket.fileno(), drain)
-        drain()
+        def wake() -> None:
+            nonlocal queued
+            if self.has_mail() and not queued:
+                queued = True
+                loop.call_soon(drain)
+
+        loop.add_reader(self._socket.fileno(), wake)
+        wake()

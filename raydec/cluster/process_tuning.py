@@ -10,6 +10,7 @@ def settle_memory() -> None:
     """Returns what loading used, and keeps the collector from walking what stays."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # at the usual 700, one batch of messages sets off several collections
     with suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

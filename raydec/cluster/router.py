@@ -18,6 +18,7 @@ from raydec.cluster.channel import Inbox, new_secret
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.fleet import LOOK_SECONDS, STATES, Fleet
 from raydec.cluster.messages import RouterNote, Tokens
+from raydec.cluster.process_tuning import settle_memory
 from raydec.cluster.replica import Order
 from raydec.cluster.traffic import Traffic
 from raydec.core.request import Request
@@ -37,14 +38,17 @@ class Router:
         self._name = serve.get_replica_context().replica_id.unique_id
         blueprint = deployment.blueprint
         self._tokenizer = load_tokenizer(blueprint.target.source)
-        self._traffic = Traffic(deployment.settings, blueprint.cache_tokens, self._tokenizer, self._send)
         self._inbox: Inbox[Tokens] = Inbox(ray.util.get_node_ip_address(), new_secret(), Tokens)
+        self._traffic = Traffic(
+            deployment.settings, blueprint.cache_tokens, self._tokenizer, self._send, self._inbox.has_mail
+        )
         self._inbox.listen(self._traffic.hear)
         self._fleet, self._board = Fleet(deployment.id), Board(deployment.id, RouterNote)
         self._peers: dict[str, RouterNote] = {}
         self._metrics, self._tracing = RouterMetrics(), Tracing("router", self._name)
         self._metrics.waiting.set_function(lambda: self._traffic.dispatcher.queued)
         self._started = False
+        settle_memory()
         self._looking = asyncio.create_task(self._look())
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -21,11 +21,16 @@ from raydec.text.tokenizer import Tokenizer
 
 # Starts an attempt on a named replica. The result is awaitable, as Replica.generate is, and has cancel().
 Send = Callable[[Request, str, dict[str, str]], Any]
+_CHUNKS_A_SECOND = 600  # of a router: each costs it and its proxy most of a millisecond, so past this they are merged
 _LAST_TOKENS_SECONDS = 10  # they travel apart from the call's result, and may come after it
 
 
 class Traffic:
-    def __init__(self, settings: ServeSettings, cache_tokens: int, tokenizer: Tokenizer, send: Send) -> None:
+    def __init__(
+        self, settings: ServeSettings, cache_tokens: int, tokenizer: Tokenizer, send: Send, behind: Callable[[], bool]
+    ) -> None:
+        """`behind` says whether tokens have arrived that haven't been heard yet."""
+        self._behind = behind
         self._settings, self._tokenizer, self._send = settings, tokenizer, send
         self.dispatcher = Dispatcher(settings.max_running, settings.max_batch_tokens, cache_tokens)
         self._meter = DemandMeter()
@@ -40,7 +45,7 @@ class Traffic:
         return self.dispatcher.queued >= self._settings.max_queue
 
     def start(self, call: Call, record: CallRecord) -> RoutedAnswer:
-        answer = RoutedAnswer(call, record, self._stop)
+        answer = RoutedAnswer(call, record, self._stop, lambda: len(self._attempts) / _CHUNKS_A_SECOND)
         if self.full:
             error = ApiError(
                 429, "queue_full", f"{self._settings.max_queue} requests are waiting already; try again soon"
@@ -126,11 +131,11 @@ class Traffic:
         except (Exception, asyncio.CancelledError) as error:  # Serve reports a cancelled call either way
             cause = f"the replica's call ended with {type(error).__name__}"
         if cause is None and attempt in self._attempts:
-            asyncio.get_running_loop().call_later(
-                _LAST_TOKENS_SECONDS, self._fail_attempt, attempt, "its last tokens were lost"
-            )
-        else:
-            self._fail_attempt(attempt, cause)
+            cause, waited = "its last tokens were lost", 0
+            while attempt in self._attempts and waited < _LAST_TOKENS_SECONDS:
+                await asyncio.sleep(1)
+                waited += not self._behind()
+        self._fail_attempt(attempt, cause)
 
     def _fail_attempt(self, attempt: str, cause: str) -> None:
         if stream := self._attempts.get(attempt):

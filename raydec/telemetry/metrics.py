@@ -7,8 +7,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from raydec.core.request import Speculation
-
 _PREFIX = "raydec:"
 _LATENCIES = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKEN_TIMES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -64,19 +62,23 @@ class RouterMetrics:
         self._accepted_at = counter(
             "spec_decode_num_accepted_tokens_per_pos_total", "Accepted, by position.", "position"
         )
+        self._positions: list[tuple[Counter, Counter]] = []  # looking a label up costs more than counting
         for reason in ("stop", "length"):
             self.successes.labels(reason)
         for reason in ("queue_full", "deadline_exceeded", "no_replica", "replica_lost", "cancelled"):
             self.failures.labels(reason)  # so that the first one is an increase
 
-    def record_step(self, step: Speculation) -> None:
-        if step.drafted:
-            self._drafts.inc()
-            self._drafted.inc(step.drafted)
-            self._accepted.inc(step.accepted)
-        for position in range(step.drafted):
-            self._drafted_at.labels(position).inc()
-            self._accepted_at.labels(position).inc(position < step.accepted)
+    def record_drafts(self, drafted: int, accepted: int) -> None:
+        self._drafts.inc()
+        self._drafted.inc(drafted)
+        self._accepted.inc(accepted)
+        while len(self._positions) < drafted:
+            position = len(self._positions)
+            self._positions.append((self._drafted_at.labels(position), self._accepted_at.labels(position)))
+        for position, (drafted_here, accepted_here) in enumerate(self._positions[:drafted]):
+            drafted_here.inc()
+            if position < accepted:
+                accepted_here.inc()
 
     def text(self) -> str:
         lines = generate_latest(self._registry).decode().splitlines(keepends=True)

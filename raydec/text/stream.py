@@ -43,13 +43,15 @@ class StopScanner:
 
     def push(self, new: str, may_stop: bool) -> tuple[str, bool]:
         """The text that is safe to send, and whether a stop ended it. The first to complete wins."""
+        if not self._stops:
+            return new, False
         text = self.held + new
         starts = ((text.find(stop, max(len(self.held) - len(stop) + 1, 0)), stop) for stop in self._stops)
         if may_stop and (found := [(start + len(stop), start) for start, stop in starts if start >= 0]):
             self.held = ""
             return text[: min(found)[1]], True
         opens = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(opens, len(text)) if self._stops else len(text)
+        safe = next(opens, len(text))
         self.held = text[safe:]
         return text[:safe], False
 

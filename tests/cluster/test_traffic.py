@@ -27,7 +27,10 @@ def parts(tiny):
 
 def start(parts, sampling, send):
     blueprint, tokenizer, _ = parts
-    traffic, sampling = Traffic(blueprint.settings, 10_000, tokenizer, send), blueprint.limits.settle([5], sampling)
+    traffic, sampling = (
+        Traffic(blueprint.settings, 10_000, tokenizer, send, lambda: False),
+        blueprint.limits.settle([5], sampling),
+    )
     record = CallRecord(NoOpTracer(), RouterMetrics(), "id", "chat", "model", sampling, {})
     return traffic, traffic.start(Call("id", False, [([5, 6], sampling)], 2, None, 0, None, {}), record)
 
