@@ -4,22 +4,33 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
+import torch
 
 from raydec.engine.machine import usable_cores
 from raydec.models.config import read_spec
 from raydec.models.sizes import footprint
 from raydec.models.source import locate
+from raydec_kernels.cpu.packing import Arena
+
+
+@numba.njit(nogil=True)
+def _scan(words: np.ndarray) -> int:
+    total = 0
+    for index in range(len(words)):
+        total ^= words[index]
+    return total
 
 
 def read_bandwidth() -> float:
-    """Bytes a second. numpy asks for huge pages, and scans for a maximum with the widest vectors."""
+    """Bytes a second: the median of 20 passes over 2 GiB of huge pages."""
     cores, seconds = usable_cores(), []
-    parts = np.array_split(np.ones(1 << 29, np.int32), cores)
+    parts = np.array_split(Arena().zeros((1 << 28,), torch.int64).fill_(1).numpy(), cores)
     with ThreadPoolExecutor(cores) as threads:
-        for _ in range(15):
+        for _ in range(20):
             began = time.perf_counter()
-            list(threads.map(np.max, parts))
+            list(threads.map(_scan, parts))
             seconds.append(time.perf_counter() - began)
     return 2**31 / statistics.median(seconds)
 

@@ -50,7 +50,7 @@ def _batches(workloads: Workloads, concurrencies: list[int], requests: int) -> I
     """A cell's streams start together. In mixed traffic, a stream that ends is followed by another."""
     for streams, (name, chats) in itertools.product(concurrencies, workloads.items()):
         for first in range(0, requests, streams):
-            yield name, [chats[index % len(chats)] for index in range(first, first + streams)], streams
+            yield name, [chats[-1 - index % len(chats)] for index in range(first, first + streams)], streams
     yield MIXED, select(workloads, [MIXED])[MIXED][: 4 * requests], 4
 
 

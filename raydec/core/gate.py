@@ -6,11 +6,11 @@ at which tokens are coming anyway. Taking just the drafts worth their price maxi
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from raydec.core.calibration import Calibration
 from raydec.core.cost import DraftCost, Footprint, StepCost, Work
-from raydec.core.ledger import Ledger
+from raydec.core.ledger import Ledger, Trust
 from raydec.core.plan import Plan, StepResult
 from raydec.core.proposal import COPIED, MODELLED, Ask, Drafted, Effort, Proposal
 from raydec.core.sequence import Sequence
@@ -19,7 +19,8 @@ _HOPELESS = 0.02  # a slot less likely than this isn't even priced
 _PRIOR_ACCEPTANCE = 0.7
 _HORIZON = 256  # tokens that a request is expected to last, at most
 # A draft delays every stream and helps one. Near the optimum, asking it for more costs little throughput.
-_BYSTANDER_MARGIN = 0.25
+_BYSTANDER_MARGIN = 0.2
+_REPEATS_A_LESSON = 6  # steps of one shape teach little, and learning costs 1% of a small one
 _PROBE_EVERY = 256  # rounds between looks at a deeper step than seems to pay
 
 
@@ -77,22 +78,30 @@ def _plain_work(decoding: list[Sequence], prefill: int = 0) -> Work:
     return Work(streams + bool(prefill), streams + prefill, streams, context + prefill, context + prefill**2 // 2)
 
 
+class _Verdict(NamedTuple):
+    proposal: Proposal
+    verified: int
+    accepted: int
+
+
 class AdaptiveGate:
     def __init__(self, target: Footprint, draft_model: Footprint | None, max_depth: int) -> None:
         self.step_cost = StepCost(target)
         self._draft_cost = DraftCost(draft_model) if draft_model else None
         self._max_depth = max_depth
-        self._calibrations: defaultdict[tuple[str, bool], Calibration] = defaultdict(Calibration)
+        self._calibrations: defaultdict[tuple[str, bool, bool], Calibration] = defaultdict(Calibration)
         self._ledgers: defaultdict[int, Ledger] = defaultdict(Ledger)
         self._acceptance = _PRIOR_ACCEPTANCE  # of the draft model's first token
+        self._trust = Trust()
         self._probing = False
-        self._rounds = 0
+        self._rounds = self._repeats = 0
+        self._last_shape: tuple[int, ...] = ()
 
     def _ledger(self, decoding: list[Sequence]) -> Ledger:
         return self._ledgers[len(decoding).bit_length()]
 
-    def _calibration(self, source: str, sequence: Sequence) -> Calibration:
-        return self._calibrations[source, sequence.request.sampling.greedy]
+    def _calibration(self, source: str, sequence: Sequence, from_prompt: bool = False) -> Calibration:
+        return self._calibrations[source, from_prompt, sequence.request.sampling.greedy]
 
     def ask(self, decoding: list[Sequence]) -> tuple[list[Ask], float]:
         eligible = [sequence for sequence in decoding if sequence.draft_limit > 0]
@@ -164,8 +173,9 @@ class AdaptiveGate:
         """Every draft slot's chance of surviving, best first. A request's slots stay in their order."""
         sequences, slots = {sequence.id: sequence for sequence in decoding}, []
         for proposal in proposals:
-            curve = self._calibration(proposal.source, sequences[proposal.request_id]).curve(proposal.request_id)
-            survival = 1.0
+            calibration = self._calibration(proposal.source, sequences[proposal.request_id], proposal.from_prompt)
+            curve = calibration.curve(proposal.request_id)
+            survival = self._trust.weight(proposal.request_id) if proposal.source == COPIED else 1.0
             for confidence in proposal.confidences:
                 survival *= curve.chance(confidence)
                 if survival < _HOPELESS:
@@ -175,61 +185,63 @@ class AdaptiveGate:
 
     def observe(self, played: Round) -> None:
         work, drafted = Work.of(played.plan), played.drafted
-        self.step_cost.observe(work, played.result.experts, played.step_seconds)
+        self._repeats = self._repeats + 1 if work[:3] == self._last_shape else 0
+        self._last_shape = work[:3]
+        if self._repeats % _REPEATS_A_LESSON == 0:
+            self.step_cost.observe(work, played.result.experts, played.step_seconds)
         if self._draft_cost and drafted.passes:
             self._draft_cost.observe(drafted.passes, drafted.rows, played.draft_seconds)
         self._acceptance += (_PRIOR_ACCEPTANCE - self._acceptance) / 4000  # old verdicts fade
         if played.decoding:
-            self._settle(played, work, *self._calibrate(played))
+            self._settle(played, work, self._calibrate(played))
 
-    def _calibrate(self, played: Round) -> tuple[Counter[str], Counter[str]]:
-        """Returns the drafts verified and accepted, by source."""
-        verified: Counter[str] = Counter()
-        accepted: Counter[str] = Counter()
-        if not played.drafted.proposals:
-            return verified, accepted
+    def _calibrate(self, played: Round) -> list[_Verdict]:
         sequences = {sequence.id: sequence for sequence in played.decoding}
         sampled = (segment.request_id for segment in played.plan.segments if segment.sampled)
-        verdicts = dict(zip(sampled, zip(played.plan.draws, played.result.outcomes, strict=True), strict=True))
+        outcomes = dict(zip(sampled, zip(played.plan.draws, played.result.outcomes, strict=True), strict=True))
+        verdicts = []
         for proposal in played.drafted.proposals:
-            if proposal.request_id not in verdicts:
+            if proposal.request_id not in outcomes:
                 continue  # preempted
-            draw, outcome = verdicts[proposal.request_id]
-            verified[proposal.source] += len(draw.drafts)
-            accepted[proposal.source] += len(outcome.tokens) - 1
+            draw, outcome = outcomes[proposal.request_id]
+            verdicts.append(_Verdict(proposal, len(draw.drafts), len(outcome.tokens) - 1))
             # The target's own token also judges the first draft that wasn't verified, at no cost.
             judged = outcome.tokens if proposal.probabilities is None else outcome.tokens[: len(draw.drafts)]
             hits = [ours == theirs for ours, theirs in zip(proposal.tokens, judged, strict=False)]
-            calibration = self._calibration(proposal.source, sequences[proposal.request_id])
+            calibration = self._calibration(proposal.source, sequences[proposal.request_id], proposal.from_prompt)
             calibration.record(proposal.request_id, proposal.confidences[: len(hits)], sum(hits))
             if hits and proposal.source == MODELLED:
                 self._acceptance += 0.03 * (hits[0] - self._acceptance)
-        return verified, accepted
+        return verdicts
 
-    def _settle(self, played: Round, work: Work, verified: Counter[str], accepted: Counter[str]) -> None:
+    def _settle(self, played: Round, work: Work, verdicts: list[_Verdict]) -> None:
         """Books what the round saved and cost, in plain decode steps."""
         ledger, drafted, streams = self._ledger(played.decoding), played.drafted, len(played.decoding)
-        plain, count = self.step_cost.predict(_plain_work(played.decoding)), verified.total()
-        verifying = 0.0
-        if count:
+        plain = self.step_cost.predict(_plain_work(played.decoding))
+        verifying, drafting = 0.0, played.draft_seconds / plain
+        if count := sum(verdict.verified for verdict in verdicts):
             undrafted = work.with_drafts(-count, -sum(len(draw.drafts) * draw.position for draw in played.plan.draws))
-            verifying = (
-                self.step_cost.predict(work, played.result.experts) - self.step_cost.predict(undrafted)
-            ) / plain
-        drafting = played.draft_seconds / plain
+            added = self.step_cost.predict(work, played.result.experts) - self.step_cost.predict(undrafted)
+            verifying = added / plain
         if self._draft_cost and drafted.backlog and not self._probing:
             reading = min(drafted.backlog * self._draft_cost.row_seconds / plain, drafting)
             ledger.modelling.defer(reading)
             drafting -= reading
-        payer = MODELLED if drafted.passes or (self._draft_cost and not drafted.answered) else COPIED
+        gains = {COPIED: 0.0, MODELLED: 0.0}
+        gains[MODELLED if drafted.passes or (self._draft_cost and not drafted.answered) else COPIED] -= drafting
+        for proposal, verified, accepted in verdicts:
+            gain = accepted / streams - verifying * verified / max(count, 1)
+            gains[proposal.source] += gain
+            if proposal.source == COPIED:
+                self._trust.add(proposal.request_id, gain * streams)
         for source, account in ((COPIED, ledger.copying), (MODELLED, ledger.modelling)):
-            cost = verifying * verified[source] / max(count, 1) + (drafting if source == payer else 0.0)
-            account.add(accepted[source] / streams - cost)
+            account.add(gains[source])
             account.accrue(played.step_seconds / plain)
-        if verified[MODELLED]:
+        if any(verdict.verified and verdict.proposal.source == MODELLED for verdict in verdicts):
             ledger.modelling.pay_instalment()
-        ledger.record(1 + accepted.total() / streams, 1 + max(verifying, 0.0) + drafting)
+        ledger.record(1 + sum(verdict.accepted for verdict in verdicts) / streams, 1 + max(verifying, 0.0) + drafting)
 
     def forget(self, request_id: str) -> None:
+        self._trust.forget(request_id)
         for calibration in self._calibrations.values():
             calibration.forget(request_id)

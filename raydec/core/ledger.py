@@ -4,6 +4,7 @@ _ALLOWANCE = 0.015  # of all time, to spend on finding out whether drafting pays
 _OPENING, _MOST, _LEAST = 6.0, 12.0, -8.0
 _INSTALMENT = 1 / 128
 _RECENCY = 0.01
+_DISTRUST, _FADING, _MOST_TRUST = 0.3, 0.98, 8.0
 
 
 class Account:
@@ -55,3 +56,23 @@ class Ledger:
     def record(self, tokens_a_stream: float, steps: float) -> None:
         self._tokens += _RECENCY * (tokens_a_stream - self._tokens)
         self._steps += _RECENCY * (steps - self._steps)
+
+
+class Trust:
+    """What each request's copies have gained or lost, in tokens.
+
+    A deep copy is a gamble of several steps, and an answer is too short for luck to even out. So until a request's
+    copies have gained something, and all the more after a loss, they must look better before they are verified.
+    """
+
+    def __init__(self) -> None:
+        self._balances: dict[str, float] = {}
+
+    def weight(self, request_id: str) -> float:
+        return 1 / (1 + _DISTRUST * max(1 - self._balances.get(request_id, 0.0), 0.0))
+
+    def add(self, request_id: str, tokens: float) -> None:
+        self._balances[request_id] = min(self._balances.get(request_id, 0.0) * _FADING + tokens, _MOST_TRUST)
+
+    def forget(self, request_id: str) -> None:
+        self._balances.pop(request_id, None)

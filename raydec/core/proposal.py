@@ -1,6 +1,6 @@
 """The plain values that pass between the gate and a drafter."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from raydec.core.calibration import Curve
 from raydec.core.sampling import SamplingParams
@@ -44,11 +44,10 @@ class Proposal:
     # float32 [len(tokens), V], when tokens were drawn for the rejection rule. Confidences then
     # depend only on what was known before each draw.
     probabilities: bytes | None = None
+    from_prompt: bool = False  # a copy of the prompt fares differently from a copy of the answer's own text
 
     def first(self, depth: int) -> "Proposal":
-        return Proposal(
-            self.request_id, self.length, self.source, self.tokens[:depth], self.confidences[:depth], self.probabilities
-        )
+        return replace(self, tokens=self.tokens[:depth], confidences=self.confidences[:depth])
 
 
 @dataclass(frozen=True, slots=True)

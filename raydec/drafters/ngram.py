@@ -7,7 +7,8 @@ from raydec.drafters.suffix_index import Copy, SuffixIndex
 
 
 def propose_copy(ask: Ask, copy: Copy) -> Proposal:
-    return Proposal(ask.request_id, len(ask.tokens), COPIED, copy.tokens, copy.confidences)
+    from_prompt = copy.source < ask.prompt_length
+    return Proposal(ask.request_id, len(ask.tokens), COPIED, copy.tokens, copy.confidences, from_prompt=from_prompt)
 
 
 class NgramDrafter:

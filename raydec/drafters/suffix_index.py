@@ -14,6 +14,7 @@ class Copy(NamedTuple):
     tokens: list[int]
     confidences: list[float]
     matched: int  # tokens of context that agree with the place copied from
+    source: int  # that place
 
 
 def _strength(matched: float) -> float:
@@ -47,10 +48,10 @@ class SuffixIndex:
         """Continues `tokens`, which are the indexed ones and perhaps some drafts, from their best match."""
         matches, length = self._matches(tokens), len(tokens)
         if not matches:
-            return Copy([], [], 0)
-        copy = Copy([], [], self._matched(tokens, matches[0][1]))
+            return Copy([], [], 0, 0)
+        copy = Copy([], [], self._matched(tokens, matches[0][1]), matches[0][1])
         if copy.matched >= _PLACE_MATCH and length == self._indexed:
-            self._place = matches[0][1], length
+            self._place = copy.source, length
         for step in range(depth):
             # A copy that reaches the end goes on into itself, as a repeating pattern does.
             votes = [tokens[at] if (at := end + step) < length else copy.tokens[at - length] for _, end in matches]

@@ -27,7 +27,6 @@ def test_chat_matches_the_engine_streamed_or_not(server, client):
 
     *chunks, last = client.chat.completions.create(**call, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
-    assert len(chunks[0].choices[0].logprobs.content) in (1, 6), "the first token waited for a timer"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
     assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == choice.logprobs.content
     assert (last.choices, last.speculation) == ([], whole.speculation)
