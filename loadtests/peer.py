@@ -73,10 +73,8 @@ def _granite(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, 
         report.at_least("granite, speculation off, to the peer", off / speeds[plain.name]["mean"], 1.0)
         report.at_least("granite, editing, to the peer", editing / _best_peer(speeds, "editing"), 1.5)
         stage.wake(server)
-        drafting = server.metric("engine_seconds_total", phase="draft") / server.metric("engine_steps_total")
-        report.note(
-            "granite, ms a step spent on the drafter actor, half of the answers being undrafted", 1000 * drafting
-        )
+        asking = server.metric("engine_seconds_total", phase="draft") / server.metric("engine_steps_total")
+        report.note("granite, ms a step spent on the drafter actor, half of the answers being undrafted", 1000 * asking)
         limit = bandwidth / step_bytes(GRANITE)
         report.note("granite, share of plain decoding's limit", {"off": off / limit, "editing": editing / limit})
 
