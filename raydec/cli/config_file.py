@@ -14,7 +14,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(read_text(path).replace("\xa0", " "), yaml.SafeLoader)  # as pasted from a web page
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold the API key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None

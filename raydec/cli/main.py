@@ -1,5 +1,6 @@
 """The entry point. Commands import torch and Ray only when they run, so that help is quick."""
 
+import io
 import os
 import sys
 
@@ -23,6 +24,8 @@ for command in (serve, generate, bench, status):
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
         app(prog_name="raydec")
     except (SetupError, RequestError) as error:

@@ -32,6 +32,12 @@ def test_generate(tiny, entry):
     assert "5 of 5 drafts accepted" in done.stderr
 
 
+def test_generate_to_an_ascii_terminal(tiny, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = raydec("generate", tiny(), "hello", "--max-tokens", "30")
+    assert (done.returncode, "?" in done.stdout) == (0, True)
+
+
 def test_a_port_in_use(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

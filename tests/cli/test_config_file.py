@@ -19,10 +19,11 @@ def read(tmp_path, content, kind=ServeSettings, **flags):
         CLEAN,
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0"),
         ("# café\n" + CLEAN).encode("cp1252"),
         "---\n" + CLEAN.replace("max_replicas: 3", "max-replicas: '3'  # most").replace("false", "No") + "tp:\n",
     ],
-    ids=["clean", "windows", "utf-16", "cp1252", "by hand"],
+    ids=["clean", "windows", "utf-16", "pasted", "cp1252", "by hand"],
 )
 def test_a_file_as_people_save_it(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
