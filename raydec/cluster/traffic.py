@@ -151,9 +151,9 @@ class Traffic:
         self._withdraw(stream, still_running=True)
         if cause != MISDIRECTED:
             stream.lost = stream.lost or (stream.heard_at, replica, cause)
-            if not self.dispatcher.blame(stream.ticket):
+            if not self.dispatcher.blame(stream.ticket, replica):
                 message = (
-                    f"{stream.ticket.attempts} replicas failed while serving this request; the last because {cause}"
+                    f"{len(stream.ticket.lost_on)} replicas failed while serving this request; the last because {cause}"
                 )
                 stream.answer.fail(ApiError(500, "replica_lost", message))
                 return

@@ -28,6 +28,7 @@ class Ticket:
     attempts: int = 0
     strikes: int = 0  # replicas lost in a row with little progress between
     failed_trials: int = 0
+    lost_on: set[str] = field(default_factory=set)
     produced_before: int = 0  # this attempt
     digests: list[bytes] = field(default_factory=list)
 
@@ -123,15 +124,17 @@ class Dispatcher:
                 book.on_trial = None
         ticket.replica = None
 
-    def blame(self, ticket: Ticket) -> bool:
+    def blame(self, ticket: Ticket, replica: str) -> bool:
         """Its replica died. Returns whether it may be tried again.
 
         Bystanders die with a request that kills replicas, so only a suspect can be convicted, and a
         replica runs one suspect at a time.
         """
         ticket.attempts += 1
-        ticket.failed_trials += ticket.suspect
-        ticket.strikes += 1
+        if replica not in ticket.lost_on:  # a dead replica may be offered again before the fleet knows
+            ticket.lost_on.add(replica)
+            ticket.failed_trials += ticket.suspect
+            ticket.strikes += 1
         return ticket.failed_trials < _GUILTY_AFTER and ticket.attempts < _MOST_ATTEMPTS
 
     def _has_room(self, book: _Book, needed: int) -> bool:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loadtests.server import Server
+from loadtests.server import Server, wait_for
 from raydec import LLM, SamplingParams
 from tests.clients import client_of, gather
 
@@ -40,9 +40,10 @@ def test_an_moe_on_four_ranks_keeps_promise_one(tiny):
 
 
 @pytest.mark.parametrize("mode", ["actor", "inline"])
-def test_two_ranks_under_the_rejection_rule(tiny, mode):
+def test_two_ranks_and_two_routers_under_the_rejection_rule(tiny, mode):
     model = tiny("granitemoe")
-    with Server(model, tp=2, drafter=model, drafter_mode=mode, depth=3, verifier="rejection") as server:
+    with Server(model, tp=2, drafter=model, drafter_mode=mode, depth=3, verifier="rejection", routers=2) as server:
         assert len(server.replicas()[0]["drafters"]) == (mode == "actor")
         assert_like_one_rank(server, [gather([answer(server, prompt, 0, 3)])[0] for prompt in PROMPTS])
         assert answer(server, PROMPTS[1], 1, 3).speculation["acceptance_length"] > 3
+        wait_for(lambda: server.metric("request_success_total") == 4, "both routers' counts", 20)

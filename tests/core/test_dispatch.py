@@ -56,9 +56,16 @@ def test_a_request_that_kills_replicas_fails_alone():
             if not deadly:
                 dispatcher.progress(ticket, TRIAL_TOKENS)
             dispatcher.withdraw(ticket)
-            if deadly and dispatcher.blame(ticket):
+            if deadly and dispatcher.blame(ticket, f"replica {deaths}"):
                 dispatcher.enqueue(ticket)
             else:
                 tickets.remove(ticket)
                 failed += [ticket] * deadly
     assert (failed, deaths) == ([killer], 4)
+
+
+def test_being_sent_again_to_the_same_dead_replica_is_no_evidence():
+    dispatcher = fleet()
+    ticket = place(dispatcher, [1])
+    assert all(dispatcher.blame(ticket, "a") for _ in range(10))
+    assert not ticket.suspect
