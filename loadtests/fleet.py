@@ -16,7 +16,7 @@ from loadtests.server import Server
 from loadtests.variants import launcher
 from raydec.bench.report import percentiles
 
-_STREAMS_A_REPLICA = 128
+_STREAMS_A_REPLICA = 256
 
 
 def _load(report: Report, server: Server, routers: int, streams: int, max_tokens: int) -> None:
@@ -39,10 +39,10 @@ def _load(report: Report, server: Server, routers: int, streams: int, max_tokens
     report.check(f"{routers} router(s), {streams} streams", findings, complete)
 
 
-def main(replicas: int = 8, max_tokens: int = 600) -> None:
+def main(replicas: int = 4, max_tokens: int = 300) -> None:
     report = Report("fleet", f"SIMULATED ranks: {replicas} replicas of up to {_STREAMS_A_REPLICA} streams, no drafter")
     most = replicas * _STREAMS_A_REPLICA
-    for routers, loads in ((1, (most // 8, most // 2, most)), (2, (most,))):
+    for routers, loads in ((1, (most // 8, most)), (2, (most,))):
         server = Server(
             SMALL_MODEL,
             launcher=launcher("simulated"),

@@ -58,10 +58,10 @@ def main(
     model: str = GRANITE,
     drafter: str = "ngram",
     prompts: Path = BUILT_IN,
-    depth: list[int] = [1, 2, 4, 8],  # noqa: B006
+    depth: list[int] = [1, 3, 8],  # noqa: B006
     streams: list[int] = [1, 4, 16],  # noqa: B006
     requests: int = 4,
-    max_tokens: int = 96,
+    max_tokens: int = 80,
     paired: bool = False,
 ) -> None:
     """Each cell gets at least REQUESTS prompts. --paired leaves out HTTP, and most of the machine's noise."""

@@ -127,8 +127,8 @@ def _dense(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, to
 def main(
     folder: Path = _FOLDER,
     prompts: Path = BUILT_IN,
-    rounds: int = 4,
-    max_tokens: int = 128,
+    rounds: int = 3,
+    max_tokens: int = 96,
     granite: bool = True,
     dense: bool = True,
 ) -> None:

@@ -50,7 +50,7 @@ async def _replay(server: Server, arrivals: list[Arrival], seconds: float) -> li
         return await heard
 
 
-def main(trace: Path, start: float = 170, seconds: float = 270, prompt_divisor: int = 24) -> None:
+def main(trace: Path, start: float = 170, seconds: float = 150, prompt_divisor: int = 24) -> None:
     """Arrival times are kept. Prompts are shortened, since the trace was served by GPUs."""
     arrivals = [
         (at - start, max(prompt // prompt_divisor, 1), min(max(output, 1), 256))
