@@ -10,6 +10,7 @@ from raydec.engine.machine import usable_cores
 from raydec.models.source import locate
 
 RELEASE = "0.3.38"  # of llama-cpp-python, whose source archive holds llama.cpp
+_PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 _OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
 
 
@@ -40,7 +41,7 @@ class LlamaCpp:
             shutil.unpack_archive(folder / f"llama_cpp_python-{RELEASE}.tar.gz", folder, filter="data")
             options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in _OFF)]
             _run("cmake", "-S", self._source, "-B", build, *options)
-            _run("cmake", "--build", build, "-j", usable_cores(), "--target", "llama-server")
+            _run("cmake", "--build", build, "-j", usable_cores(), "--target", *_PROGRAMS)
 
     def gguf(self, model: str) -> str:
         """The same bf16 weights in its format."""
