@@ -12,7 +12,7 @@ from raydec.engine.machine import usable_cores
 from raydec.models.config import read_spec
 from raydec.models.sizes import footprint
 from raydec.models.source import locate
-from raydec_kernels.cpu.packing import Arena
+from raydec_kernels.cpu.arena import Arena
 
 
 @numba.njit(nogil=True)

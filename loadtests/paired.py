@@ -56,7 +56,7 @@ class Paired:
         self._engines = {}
         for name, depth in depths.items():
             blueprint = replace(self._blueprint, settings=replace(self._blueprint.settings, depth=depth))
-            executor = RankExecutor(Runner(decoder, blueprint.pages))
+            executor = RankExecutor(Runner(decoder, blueprint.target.capacity))
             self._engines[name] = (
                 blueprint.settings,
                 build_engine(blueprint, executor, build_drafter(blueprint, kernels)),

@@ -114,7 +114,9 @@ class Server(ServerProcess):
         **flags: object,
     ) -> None:
         self.model, flags = model, {"host": "127.0.0.1", "port": free_port()} | flags
-        words = [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+        words = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags.items()
+        ]
         super().__init__([*launcher, model, *words], f"http://{flags['host']}:{flags['port']}", environment)
 
     def replicas(self, state: str | None = None) -> list[dict[str, Any]]:

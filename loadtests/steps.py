@@ -27,9 +27,8 @@ from raydec.core.settings import EngineSettings
 from raydec.engine.assemble import build_local_engine
 from raydec.engine.engine import Engine
 from raydec.engine.prepare import prepare
-from raydec.models.sizes import footprint
 from raydec_kernels import PAGE_SIZE
-from raydec_kernels.cpu import attention, embedding, matmul, norms, sampling
+from raydec_kernels.cpu import attention, embedding, experts, matmul, norms, sampling
 from raydec_kernels.cpu.jit import ENTRY_POINTS
 
 _TOKENS, _CONTEXT, _PAGES, _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16), 48, 8, 16
@@ -90,7 +89,7 @@ def _kernel_clock() -> Iterator[list[float]]:
         return call
 
     with ExitStack() as patches:
-        for module in (attention, embedding, matmul, norms, sampling):
+        for module in (attention, embedding, experts, matmul, norms, sampling):
             for name, value in list(vars(module).items()):
                 if any(value is entry for entry in ENTRY_POINTS):
                     patches.enter_context(patch.object(module, name, timed(value)))
@@ -115,7 +114,7 @@ def _context(report: Report, subject: _Subject, bandwidth: float) -> None:
     text, lengths = [token for text in subject.texts for token in text] * 8, (1024, 2048, 5120, 10240)
     steps = {length: 1000 * _decode(subject.engine, text[:length], 0)[0] for length in lengths}
     report.note("granite, ms a token by context", steps)
-    reading = 1000 * (lengths[-1] - lengths[0]) * footprint(subject.blueprint.target.spec).kv_bytes / bandwidth
+    reading = 1000 * (lengths[-1] - lengths[0]) * subject.blueprint.target.footprint.kv_bytes / bandwidth
     growth = steps[lengths[-1]] - steps[lengths[0]]
     report.note("granite, 1K to 10K of context: ms added, and ms to read the added cache", [growth, reading])
 

@@ -36,7 +36,7 @@ def main(variant: str, model: str, **flags: Any) -> None:
     if variant not in ("simulated", "serve-policy"):
         raise typer.BadParameter(f"there is no variant {variant!r}")
     if variant == "simulated":  # its ranks hold neither weights nor a cache
-        patch("raydec.engine.prepare.available_memory", return_value=1 << 50).start()
+        patch("raydec.engine.memory_budget.available_memory", return_value=1 << 50).start()
     run_server(merge_settings(ServeSettings, None, flags | {"model": model}), partial(_build, variant))
 
 

@@ -1,10 +1,13 @@
 """Small random models, saved by transformers as real ones are."""
 
+import copy
+import json
 import string
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB, EOS = 323, 0
@@ -24,6 +27,23 @@ _SHARED = {
     "bos_token_id": None,
     "pad_token_id": None,
 }
+_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+_HYBRID = {
+    "head_dim": 24,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [1, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16}
 FAMILIES = {
     "llama": {"head_dim": 12, "attention_bias": True, "mlp_bias": True},
     "qwen2": {"hidden_size": 80, "tie_word_embeddings": True},
@@ -45,7 +65,52 @@ FAMILIES = {
         "moe_intermediate_size": 36,
         "mlp_only_layers": [1],
     },
+    "deepseek_v3": {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 8,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 40,
+        "kv_lora_rank": 28,
+        "qk_nope_head_dim": 12,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 10,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "moe_intermediate_size": 20,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "gpt_oss": {
+        "head_dim": 12,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "sliding_window": 21,
+        "swiglu_limit": 1.5,  # low enough to be reached
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "laguna": {
+        "head_dim": 16,
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+        "num_attention_heads_per_layer": [8, 16, 16],
+        "sliding_window": 24,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 20,
+        "shared_expert_intermediate_size": 28,
+        "moe_routed_scaling_factor": 2.5,
+        "rope_parameters": {
+            "full_attention": _YARN | {"partial_rotary_factor": 0.5, "attention_factor": 1.3, "beta_fast": 64.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 1.0},
+        },
+    },
+    "qwen3_5_text": _HYBRID | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": _HYBRID
+    | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 28},
 }
+FRONTIER = ["deepseek_v3", "gpt_oss", "laguna", "qwen3_5_moe_text"]
+WRAPPERS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 
 
 def save_tokenizer(folder, controls=("<|end|>", "<|start|>", "<|tool|>")):
@@ -61,18 +126,56 @@ def save_tokenizer(folder, controls=("<|end|>", "<|start|>", "<|tool|>")):
     )
 
 
-def save_model(folder, family, seed=0, dtype=torch.bfloat16, shard_size="1GB", **changes) -> Path:
+def _model_class(family):
+    return transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
+
+
+def oracle(folder, family=None):
+    return _model_class(family).from_pretrained(folder, dtype=torch.float32)
+
+
+def edit_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def save_model(
+    folder,
+    family,
+    seed=0,
+    dtype=torch.bfloat16,
+    shard_size="1GB",
+    original_names=True,
+    published_layers=True,
+    **changes,
+) -> Path:
     """Norms and biases are random too: left at 1 and 0, they would hide a loader that ignored them."""
-    config = transformers.AutoConfig.for_model(family, **_SHARED | FAMILIES[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    inner = WRAPPERS.get(family, family)
+    config = transformers.AutoConfig.for_model(inner, **copy.deepcopy(_SHARED | FAMILIES[inner] | changes))
+    if family in WRAPPERS:
+        layers = (
+            {"num_hidden_layers": 1, "num_attention_heads": 2} if "kimi" in family else {"depth": 1, "num_heads": 2}
+        )
+        config = transformers.AutoConfig.for_model(
+            family, text_config=config, vision_config=_VISION | layers, tie_word_embeddings=config.tie_word_embeddings
+        )
+    model = _model_class(family).from_config(config)
     torch.manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    corrections = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
+    for name, parameter in [*model.named_parameters(), *corrections]:
         if "norm" in name:
-            parameter.data.normal_(1, 0.3)
+            parameter.data.normal_(float(parameter.data.mean()), 0.3)  # about 1, or 0 where a family adds 1
+        elif "A_log" in name:  # slow decay, so that the state remembers
+            parameter.data.normal_(-3, 1)
         elif parameter.dim() == 1:
             parameter.data.normal_(0, 0.3)
         else:
             parameter.data.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_names)
+    if family == "kimi_k25" and published_layers:  # transformers saves them as blocks
+        path = Path(folder, "model.safetensors")
+        save_file(
+            {name.replace("model.blocks.", "model.layers."): t.clone() for name, t in load_file(path).items()}, path
+        )
     save_tokenizer(folder)
     return Path(folder)

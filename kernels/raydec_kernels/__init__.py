@@ -2,9 +2,21 @@
 
 from importlib.util import find_spec
 
-from raydec_kernels.interface import PAGE_SIZE, Kernels, KVCache, Ragged, Weight
+from raydec_kernels.interface import (
+    PAGE_SIZE,
+    DeltaRule,
+    DeltaState,
+    Kernels,
+    KVCache,
+    Piece,
+    Ragged,
+    Router,
+    Weight,
+)
 
-__all__ = ["PAGE_SIZE", "KVCache", "Kernels", "Ragged", "Weight", "load_kernels"]
+__all__ = [
+    "PAGE_SIZE", "DeltaRule", "DeltaState", "KVCache", "Kernels", "Piece", "Ragged", "Router", "Weight", "load_kernels",
+]  # fmt: skip
 
 
 def load_kernels(name: str, threads: int) -> Kernels:

@@ -5,28 +5,58 @@ Activations are float32 and indices int64. Every operation is batch-invariant: t
 row don't depend on which other rows are in the call.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from raydec_kernels.quantized import Matrix
+
 PAGE_SIZE = 16
+GATES = ("sigmoid", "softplus", "silu")
+Clamp = tuple[float, float]  # alpha and limit: (clip(up) + 1) * g * sigmoid(alpha * g), where g = min(gate, limit)
 
 
-@dataclass(frozen=True, slots=True)
-class Weight:
-    """A matrix [outputs, inputs], or a stack of E of them, in its back end's own layout."""
+class Piece(NamedTuple):
+    """One matrix [outputs, inputs] to pack.
 
-    data: Tensor
-    outputs: int
-    inputs: int
-    gated: bool = False  # holds a gate and an up matrix, and yields silu(gate x) * (up x)
+    With `up`, `matrix` is the gate of a SwiGLU pair, and `bias` is the gate's followed by up's.
+    """
+
+    matrix: Matrix
+    up: Matrix | None = None
     bias: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
+class Weight:
+    """`count` pieces, in their back end's own layout."""
+
+    data: Any
+    count: int
+    outputs: int
+    inputs: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    """How rows choose experts. Shares come from a softmax, unless there are `corrections`."""
+
+    weight: Weight
+    top_k: int
+    normalize: bool  # the chosen experts' shares sum to 1, before `scale`
+    corrections: Tensor | None = None  # [E] added to sigmoid scores, for the choice only
+    groups: int = 1
+    top_groups: int = 1  # experts come from the groups whose two best add up to most
+    scale: float = 1.0
+    softcap: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class KVCache:
-    """One layer's pages, in its back end's own layout."""
+    """One layer's pages, as [pages, heads, ...] and then its back end's own layout. A latent's keys are its values."""
 
     keys: Tensor
     values: Tensor
@@ -43,33 +73,56 @@ class Ragged:
     """
 
     positions: Tensor  # [T]
+    places: Tensor  # [T] the position, less the tokens whose pages the table leaves out
     slots: Tensor  # [T] page * PAGE_SIZE + offset, where the row's key and value go
     starts: Tensor  # [S + 1] each sequence's first row
-    page_table: Tensor  # [S, most pages]
+    page_table: Tensor  # [S, most pages]; a place past its end wraps around, which makes a ring
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """A Gated DeltaNet layer's small parameters. Its input rows are queries, keys, values, b and a: C in all."""
+
+    key_heads: int
+    convolution: Tensor  # [taps, channels of the queries, keys and values]
+    decay_rates: Tensor  # [value heads] exp(A_log)
+    step_biases: Tensor  # [value heads]
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaState:
+    """`matrices` take in only rows that are sure to stay. Later rows wait in `log`, so undoing them is free."""
+
+    matrices: Tensor  # [slots, value heads, key size, value size]
+    log: Tensor  # [slots, rows, C] the latest input rows, at position % rows
 
 
 class Kernels(Protocol):
     name: str
 
     def compile(self) -> None:
-        """Compiles every kernel, or loads it from the cache, so that no request waits for one."""
+        """Compiles the kernels that every model uses, or loads them from the cache. The rest wait for a warm-up."""
 
-    def pack(self, matrix: Tensor, up: Tensor | None = None, bias: Tensor | None = None) -> Weight:
-        """Lays out [outputs, inputs] or [E, outputs, inputs], keeping its precision.
+    def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
+        """Lays out `count` pieces of one form, a piece at a time, keeping their precision."""
 
-        With `up`, `matrix` is the gate of a SwiGLU pair, and `bias` is the gate's followed by up's.
-        """
+    def new_cache(self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False) -> KVCache:
+        """With `fp8`, elements are rounded to E4M3, and held within its range of 448."""
 
-    def new_cache(self, pages: int, heads: int, head_dim: int) -> KVCache: ...
+    def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
+        """[len(pages), heads, PAGE_SIZE, D]."""
 
     def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
-        """Rows of the table [V, H], scaled: [T, H]."""
+        """Rows of the unquantised table [V, H], scaled: [T, H]."""
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        """[T, inputs] to [T, outputs]."""
+        """[count * T, inputs] to [count * T, outputs]: each piece has T rows of its own."""
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         """Adds `scale * delta` to `residual` [T, H] in place, and returns its RMS norm."""
+
+    def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
+        """x [T, N] times one of GATES of `logits` [T, G], each of which covers N / G neighbours."""
 
     def rope_store(
         self,
@@ -82,20 +135,36 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Rotates queries and keys, caches keys and values, and returns the queries [T, heads * D].
 
-        `qkv` is [T, (heads + 2 * KV heads) * D]. `rotations` is [positions, D]: cosines, then sines.
-        `head_gains` [2, D] asks for an RMS norm of each query and key head first. `qkv` may be overwritten.
+        `qkv` is [T, (heads + 2 * KV heads) * D], without the values for a latent. It may be overwritten.
+        `rotations` is [positions, N]: cosines, then sines, for the first N values of a head.
+        `head_gains` [2, D] asks for an RMS norm of each query and key head first.
         """
 
-    def attend(self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float) -> Tensor:
-        """Causal attention of each row over its own sequence's pages: [T, heads * D]."""
+    def attend(
+        self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float, window: int = 0, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention of each row over its own sequence's pages: [T, heads * D].
 
-    def route(self, x: Tensor, router: Weight, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        """Each row's best experts [T, top_k], lowest id first among ties, and their softmax shares."""
+        With a `window`, a row sees that many keys, its own included. `sinks` [heads] are logits that have no value.
+        """
+
+    def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
+        """The convolution and the gated delta rule: [T, C] to [T, value heads * value size].
+
+        `spans` is [S, 3]: a sequence's slot, the tokens that its matrices have taken in, and the tokens that they
+        are to have taken in afterwards. Those before its first row come from the log.
+        """
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        """Each row's best experts [T, top_k], lowest id first among ties, and their shares."""
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, touched: Tensor
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor
     ) -> Tensor:
-        """Sums the chosen experts' outputs [T, H]. Adds the number of distinct experts to `touched`."""
+        """Sums the outputs [T, H] of the chosen experts among the `held` ones, whose weights are given.
+
+        Adds the number of distinct experts chosen, held or not, to `touched`.
+        """
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
         """The distribution to sample from [R, V].

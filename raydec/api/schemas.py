@@ -91,8 +91,10 @@ class Message(_Strict):
         if content is None and self.role != "assistant":
             raise RequestError(f"{field}.content", "is missing")
         if isinstance(content, list):
-            if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in content):
-                raise RequestError(f"{field}.content", "only text parts are supported")
+            for part in content:
+                if part.get("type") != "text" or not isinstance(part.get("text"), str):
+                    kind = str(part.get("type"))[:40]
+                    raise RequestError(f"{field}.content", f"only parts with text are supported, not this {kind!r} one")
             content = "\n".join(part["text"] for part in content)
         message = {"role": "system" if self.role == "developer" else self.role, "content": content or ""}
         return message | ({"name": self.name} if self.name else {})

@@ -95,7 +95,7 @@ def bench(
         from raydec.bench.forced import forced_contenders
 
         settings = merge_settings(EngineSettings, config, {"model": model})
-        if url or max_depth or body != "{}" or settings.tp != 1:
+        if url or max_depth or body != "{}" or settings.ranks != 1:
             raise SetupError(
                 "forced acceptance runs one greedy rank here: it takes no --url, --max-depth, --body or tp"
             )

@@ -47,7 +47,7 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
     export_protocol()
     if not settings.address:
         _check_port(settings.host, settings.port)
-        if (settings.ranks_per_host or settings.tp) != settings.tp:
+        if (settings.ranks_per_host or settings.ranks) != settings.ranks:
             raise SetupError("ranks_per_host spreads a replica over several hosts, so it needs a cluster's --address")
         if settings.router_resource:
             raise SetupError("router_resource marks a cluster's nodes, so it needs a cluster's --address")

@@ -17,8 +17,8 @@ LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 def bundles(deployment: Deployment) -> list[dict[str, float]]:
     """One a host, so that a host's ranks stay together. The replica and the drafter use the first."""
-    tp, most = deployment.settings.tp, deployment.ranks_per_host
-    return [{"CPU": round(deployment.rank_cpus * min(most, tp - first), 4)} for first in range(0, tp, most)]
+    ranks, most = deployment.settings.ranks, deployment.ranks_per_host
+    return [{"CPU": round(deployment.rank_cpus * min(most, ranks - first), 4)} for first in range(0, ranks, most)]
 
 
 def autoscaling(deployment: Deployment) -> AutoscalingConfig:

@@ -54,7 +54,7 @@ class Crew:
         self._group = ray.util.get_current_placement_group()
         self._ranks = [
             self._spawn(rank, index // deployment.ranks_per_host, deployment.rank_cpus, deployment, index, secret)
-            for index in range(deployment.settings.tp)
+            for index in range(deployment.settings.ranks)
         ]
         self._drafter = self._spawn_drafter() if deployment.has_drafter_actor else None
 

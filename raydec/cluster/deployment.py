@@ -21,7 +21,7 @@ class Deployment:
 
     @property
     def ranks_per_host(self) -> int:
-        return self.settings.ranks_per_host or self.settings.tp
+        return self.settings.ranks_per_host or self.settings.ranks
 
     @property
     def rank_cpus(self) -> float:

@@ -11,7 +11,6 @@ from raydec.core.scaling import ServiceMeter
 from raydec.core.timeline import Timeline, Window
 from raydec.engine.blueprint import Blueprint
 from raydec.engine.engine import Engine
-from raydec.models.sizes import footprint
 
 _DECISIONS = ("no_draft", "declined", "trimmed", "whole")
 
@@ -19,7 +18,7 @@ _DECISIONS = ("no_draft", "declined", "trimmed", "whole")
 class EngineWatch:
     def __init__(self, blueprint: Blueprint, engine: Engine) -> None:
         self._engine = engine
-        self._meter = ServiceMeter(footprint(blueprint.target.spec), engine.scheduler.max_running)
+        self._meter = ServiceMeter(blueprint.target.footprint, engine.scheduler.max_running)
         self._totals = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _DECISIONS})
         self._timelines: dict[str, Timeline] = {}
 

@@ -11,12 +11,11 @@ from raydec.core.plan import Segment
 from raydec.engine.assemble import build_drafter, build_engine, build_kernels, build_runner
 from raydec.engine.protocols import Drafter, Executor
 from raydec.engine.read_ahead import read_ahead
-from raydec.models.sharding import Shard
 
 
 class Rank:
     def __init__(self, deployment: Deployment, index: int, secret: bytes) -> None:
-        self._deployment, self._shard = deployment, Shard(index, deployment.settings.tp)
+        self._deployment, self._index, self._shard = deployment, index, deployment.blueprint.shards[index]
         self._vitals = Vitals()
         host = self._vitals.host
         self._inbox: Inbox = Inbox(host, secret, list[Segment] if index else Submit | Cancel | DrafterLost)
@@ -33,7 +32,7 @@ class Rank:
         """Rank 0 of several returns where the ranks meet."""
         with self._vitals.phase("import"):
             set_preempting(True)  # for the kernels' threads
-            if self._shard.rank % self._deployment.ranks_per_host == 0:
+            if self._index % self._deployment.ranks_per_host == 0:
                 read_ahead(self._deployment.blueprint.target)
             import torch
 
@@ -43,7 +42,7 @@ class Rank:
             self._kernels = build_kernels(blueprint, self._deployment.ranks_per_host)
             if self._kernels.name != "reference":
                 torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
-        if self._shard.rank or self._shard.size == 1:
+        if self._index or self._deployment.settings.ranks == 1:
             return None
         self._store = open_store(self._vitals.host)
         return self._vitals.host, self._store.port
@@ -89,4 +88,4 @@ class Rank:
         with torch.inference_mode():
             while True:
                 if segments := self._inbox.receive(1.0):
-                    self._runner.hidden_states(segments)
+                    self._runner.run(segments)

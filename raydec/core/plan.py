@@ -7,6 +7,18 @@ from raydec.core.sampling import SamplingParams
 
 
 @dataclass(frozen=True, slots=True)
+class StateMove:
+    """What a pass does with a sequence's slot."""
+
+    slot: int
+    absorbed: int  # tokens that its recurrent state has taken in
+    to_absorb: int  # and will have afterwards; later ones can still be undone
+    fresh: bool  # the slot's first pass for this sequence
+    restore: int | None = None  # a snapshot to copy in first
+    save: int | None = None  # where to copy it afterwards, as a snapshot at `to_absorb`
+
+
+@dataclass(frozen=True, slots=True)
 class Segment:
     """One request's rows in a forward pass."""
 
@@ -15,6 +27,8 @@ class Segment:
     start: int  # the first one's position
     pages: list[int]
     sampled: int  # how many of the last rows need logits
+    state: StateMove | None = None
+    skipped: int = 0  # tokens after the first page that `pages` no longer covers
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from raydec.core.calibration import Curve
 from raydec.core.sampling import SamplingParams
 
 COPIED, MODELLED = "copied", "modelled"  # a draft's source
+BACKLOG_A_ROUND = 384  # tokens; a draft model reads a longer prompt over several rounds, which copy meanwhile
 
 
 @dataclass(frozen=True, slots=True)

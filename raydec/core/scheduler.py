@@ -12,8 +12,8 @@ from raydec.core.sequence import Sequence
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_batch_tokens: int, max_running: int) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, max_batch_tokens: int, max_running: int, stages: int = 1) -> None:
+        self.pool, self.stages = pool, stages
         self.max_batch_tokens = max_batch_tokens
         self.max_running = min(max_running, max_batch_tokens)  # so that every decode fits every step
         self.running: dict[str, Sequence] = {}
@@ -43,8 +43,9 @@ class Scheduler:
                 self._remove(sequence)
 
     def decoding(self) -> list[Sequence]:
-        """The sequences that the next plan can verify drafts for."""
-        return [sequence for sequence in self.running.values() if sequence.decoding and not sequence.in_flight]
+        """The sequences that the next plan can verify drafts for: a share, so that every stage has a batch."""
+        decoding = [sequence for sequence in self.running.values() if sequence.decoding]
+        return [sequence for sequence in decoding if not sequence.in_flight][: -(-len(decoding) // self.stages)]
 
     def prefill_tokens(self) -> int:
         """Prompt tokens yet to be read, the queue's too."""
@@ -72,7 +73,9 @@ class Scheduler:
         while budget and (prefills or self.preemptions == preemptions):
             if (chosen := prefills.pop(0) if prefills else self._admit()) is None:
                 break
-            count = min(budget, len(chosen.tokens) - chosen.computed)
+            count = (
+                self.pool.chunk_end(chosen.holding, min(chosen.computed + budget, len(chosen.tokens))) - chosen.computed
+            )
             self._append(plan, chosen, count, None)
             budget -= count
         return plan
@@ -118,7 +121,7 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
-        self.pool.shrink(sequence.holding, 0)
+        self.pool.close(sequence.holding)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempts from the back of the line until the next token fits, or `sequence` itself has gone."""
@@ -146,7 +149,8 @@ class Scheduler:
         drafts = proposal.tokens if proposal else []
         sampled = len(drafts) + 1 if end == len(sequence.tokens) else 0
         tokens = sequence.tokens[sequence.computed : end] + drafts
-        plan.segments.append(Segment(sequence.id, tokens, sequence.computed, list(sequence.holding.pages), sampled))
+        pages, state = list(sequence.holding.pages), self.pool.move(sequence.holding, end)
+        plan.segments.append(Segment(sequence.id, tokens, sequence.computed, pages, sampled, state))
         if sampled:
             history = list(sequence.tokens) if request.sampling.penalized else []
             probabilities = proposal.probabilities if proposal else None

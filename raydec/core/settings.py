@@ -45,9 +45,14 @@ def _convert(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
 class EngineSettings:
     model: str = _setting("", str, "A hub id or a folder.")
     revision: str | None = _setting(None, str, "The hub branch, tag or commit.")
-    tp: int = _setting(1, int, "Tensor-parallel ranks a replica.")
-    pp: int = _setting(1, int, "Pipeline stages. Only 1 is supported.")
+    tp: int = _setting(1, int, "Tensor-parallel ranks a pipeline stage.")
+    pp: int = _setting(1, int, "Pipeline stages a replica.")
+    expert_parallel: bool = _setting(False, bool, "Give each rank whole experts, instead of a slice of each.")
+    quantize: str = _setting(
+        "none", str, "int4 quantises a checkpoint's float layers on loading.", words=("none", "int4")
+    )
     drafter: str = _setting("ngram", str, "ngram, none, or the hub id or folder of a draft model.")
+    draft_context: int = _setting(4096, int, "The latest tokens that a draft model attends to.", low=32)
     depth: int | str = _setting(
         "auto",
         int,
@@ -65,13 +70,22 @@ class EngineSettings:
         None, int, "The longest prompt and answer together. By default the model's, or what the KV cache holds.", low=2
     )
     kv_cache_tokens: int | None = _setting(None, int, "The KV cache's size. By default up to 4 GB of tokens.", low=2)
+    kv_cache_dtype: str = _setting("float32", str, "fp8 takes a quarter of the memory.", words=("float32", "fp8"))
+    resident_tokens: int | None = _setting(
+        None, int, "Attend to only this many tokens of a stream. Approximate: it waives the same tokens.", low=64
+    )
     max_batch_tokens: int = _setting(512, int, "Tokens in one step, and so the prefill chunk.")
     max_running: int = _setting(64, int, "Requests that one replica runs at a time.")
     prefix_cache: bool = _setting(True, bool, "Reuse the keys and values of prompts seen before.")
+    state_snapshots: int = _setting(
+        16, int, "Prefixes that a model with sliding or recurrent layers can resume from.", low=0
+    )
     kernels: str = _setting(
         "auto", str, "cpu, reference (plain torch, slow), or auto.", words=("auto", "cpu", "reference")
     )
-    threads: int | None = _setting(None, int, "Threads a rank. By default, the cores divided by --tp.", high=1024)
+    threads: int | None = _setting(
+        None, int, "Threads a rank. By default, the cores divided among the ranks.", high=1024
+    )
 
     def __post_init__(self) -> None:
         if not self.model:
@@ -83,9 +97,11 @@ class EngineSettings:
         if self.drafter.lower() in ("ngram", "none", "mtp"):
             object.__setattr__(self, "drafter", self.drafter.lower())
         if self.drafter == "mtp":
-            raise SetupError("drafter mtp is not supported: no supported family has an MTP layer")
-        if self.pp != 1:
-            raise SetupError("pipeline stages are not supported: pp must be 1")
+            raise SetupError("drafter mtp is not supported: a checkpoint's MTP layer is skipped")
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
 
     @classmethod
     def from_mapping(cls, values: Mapping[Any, Any]) -> Self:
@@ -128,8 +144,8 @@ class ServeSettings(EngineSettings):
         super().__post_init__()
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:
             raise SetupError(f"max_replicas ({self.max_replicas}) is below min_replicas ({self.min_replicas})")
-        if (self.ranks_per_host or 0) > self.tp:
-            raise SetupError(f"ranks_per_host ({self.ranks_per_host}) is above tp ({self.tp})")
+        if (self.ranks_per_host or 0) > self.ranks:
+            raise SetupError(f"ranks_per_host ({self.ranks_per_host}) is above tp times pp ({self.ranks})")
 
     @property
     def most_replicas(self) -> int:

@@ -2,6 +2,8 @@
 
 A long match is copied, and costs no pass. A short one is a guess at the draft model's own next tokens,
 which the same pass checks: the draft is what it would have been, in fewer passes.
+
+A request keeps its first page and its last `context` tokens. Older pages are reused, as in a ring.
 """
 
 from dataclasses import dataclass, field
@@ -12,13 +14,12 @@ from torch.nn.functional import pad
 
 from raydec.core.pages import Holding, PagePool
 from raydec.core.plan import Draw, Segment
-from raydec.core.proposal import MODELLED, Ask, Drafted, Effort, Proposal, worth_another_pass
+from raydec.core.proposal import BACKLOG_A_ROUND, MODELLED, Ask, Drafted, Effort, Proposal, worth_another_pass
 from raydec.drafters.ngram import NgramDrafter, propose_copy
 from raydec.worker.runner import Runner
 from raydec.worker.sampler import adjust, draw_key, filters, row_spans
 
 _LONG_MATCH = 10
-_BACKLOG_A_ROUND = 384  # tokens; a longer prompt is read over several rounds, which copy meanwhile
 _FREE_ROWS = 6  # a pass this small is bound by memory, so guesses may fill it
 _UNFILTERED = (1, 0, 1, 0)
 
@@ -63,17 +64,20 @@ class _Draft:
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, pool: PagePool, max_length: int, vocab_size: int, rejection: bool) -> None:
+    def __init__(
+        self, runner: Runner, pool: PagePool, max_length: int, context: int, vocab_size: int, rejection: bool
+    ) -> None:
         """`vocab_size` is the target's, which may be padded differently."""
         self.pool = pool
         self._runner, self._max_length, self._vocab_size, self._rejection = runner, max_length, vocab_size, rejection
         self._shared_vocab = min(vocab_size, runner.model.spec.vocab_size)
+        self._context, self._may_skip = context, not runner.model.spec.stateful
         self._copier = NgramDrafter()
         self._caches: dict[str, _Cache] = {}
 
     @torch.inference_mode()
     def propose(self, asks: list[Ask], patience: float) -> Drafted:
-        proposals, drafts, reading, allowance = [], [], [], _BACKLOG_A_ROUND
+        proposals, drafts, reading, allowance = [], [], [], BACKLOG_A_ROUND
         for ask in asks:
             copy = self._copier.copy(ask)
             draft = self._begin(ask) if copy.matched < _LONG_MATCH else None
@@ -91,7 +95,7 @@ class DraftModel:
             passes, rows, reading = passes + 1, rows + self._advance(active, reading), []
             active = [draft for draft in active if not draft.finished]
         proposals += [draft.proposal() for draft in drafts]
-        return Drafted(proposals, passes, rows, _BACKLOG_A_ROUND - allowance)
+        return Drafted(proposals, passes, rows, BACKLOG_A_ROUND - allowance)
 
     def release(self, request_id: str) -> None:
         self._copier.release(request_id)
@@ -99,33 +103,42 @@ class DraftModel:
 
     def _drop(self, request_id: str) -> None:
         if cache := self._caches.pop(request_id, None):
-            self.pool.shrink(cache.holding, 0)
+            self.pool.close(cache.holding)
 
     def _begin(self, ask: Ask) -> _Draft | None:
         """None where the model isn't wanted, has no room, or is too far behind to be worth it."""
         length = len(ask.tokens)
-        if length > self._max_length:
+        cache = self._caches.get(ask.request_id)
+        if length > self._max_length or (cache and cache.holding.restore is not None):  # its snapshot may have gone
             self._drop(ask.request_id)
         if ask.effort is None or length > self._max_length:
             return None
         if (cache := self._caches.get(ask.request_id)) is None:
             cache = _Cache()
-            if (cached := self.pool.open(cache.holding, ask.tokens)) is None:
+            if (cached := self.pool.open(cache.holding, ask.tokens[: self._context])) is None:
                 return None
             cache.settled, self._caches[ask.request_id] = cached, cache
         cache.reconcile(ask.tokens)
         self.pool.publish(cache.holding, ask.tokens, cache.settled)
-        depth = min(ask.depth, min(self._max_length, self.pool.room(cache.holding)) - length + 1)
-        if depth < 1 or length - cache.settled > ask.effort.max_backlog:
+        resume = max(cache.settled, length - self._context) if self._may_skip else cache.settled
+        if length - resume > ask.effort.max_backlog:
             return None
-        self.pool.grow(cache.holding, length + depth - 1)
+        if cache.settled >= self.pool.page_size:
+            self.pool.slide(cache.holding, (length if self._may_skip else cache.settled) - self._context)
+            cache.settled = max(cache.settled, self.pool.page_size + cache.holding.skipped)
+        reach = min(length, cache.settled + BACKLOG_A_ROUND + 2)
+        depth = min(ask.depth, self._max_length - length + 1, self.pool.room(cache.holding) - reach + 1)
+        if depth < 1:
+            return None
+        self.pool.grow(cache.holding, reach + depth - 1)
         return _Draft(ask, ask.effort, cache, depth)
 
     def _segment(self, ask: Ask, cache: _Cache, tokens: list[int], sampled: int) -> Segment:
         start = cache.settled + len(cache.tentative)
         cache.tentative += tokens
         known = [token if token < self._shared_vocab else 0 for token in tokens]  # the target's padding ids
-        return Segment(ask.request_id, known, start, cache.holding.pages, sampled)
+        state = self.pool.move(cache.holding, min(start + len(tokens), len(ask.tokens) - 1))
+        return Segment(ask.request_id, known, start, cache.holding.pages, sampled, state, cache.holding.skipped)
 
     def _guess(self, draft: _Draft, context: list[int], rows: int) -> list[int]:
         depth = min(rows, draft.depth - len(draft.tokens)) - 1
@@ -141,8 +154,8 @@ class DraftModel:
             segments.append(self._segment(ask, cache, new + guess, len(guess) + 1))
             history = context if ask.sampling.penalized else []
             draws.append(Draw(ask.sampling, ask.choice, ask.prompt_length, len(context), history, guess))
-        logits, _ = self._runner.logits(segments)
-        if drafts:
+        logits, _ = self._runner.run(segments)
+        if logits is not None:
             self._sample(logits, drafts, draws)
         return sum(len(segment.tokens) for segment in segments)
 

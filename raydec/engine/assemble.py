@@ -12,14 +12,15 @@ from raydec.core.plan import Draw, Plan, Segment
 from raydec.core.proposal import Ask, Effort
 from raydec.core.sampling import SamplingParams
 from raydec.core.scheduler import Scheduler
+from raydec.core.slots import SlotPool
 from raydec.drafters.ngram import NgramDrafter
 from raydec.engine.blueprint import Blueprint, Model
 from raydec.engine.engine import Engine
 from raydec.engine.machine import usable_cores
 from raydec.engine.protocols import Drafter, Executor
 from raydec.engine.read_ahead import read_ahead
+from raydec.models.capacity import PAGE_SIZE
 from raydec.models.sharding import Shard
-from raydec.models.sizes import footprint
 
 if TYPE_CHECKING:
     from raydec.models.decoder import Group
@@ -49,18 +50,18 @@ def build_runner(
 ) -> "Runner":
     from raydec.models.checkpoint import Checkpoint
     from raydec.models.loader import load_decoder
+    from raydec.models.tensor_files import TensorFiles
     from raydec.worker.runner import Runner
 
-    checkpoint = Checkpoint(model.source.name, model.source.weight_files())
+    checkpoint = Checkpoint(model.source.name, model.spec, TensorFiles(model.source.weight_files()))
     positions = min(blueprint.limits.max_model_len, model.spec.max_positions)
-    decoder = load_decoder(checkpoint, model.spec, kernels, positions, shard or Shard(), group, progress)
-    return Runner(decoder, blueprint.pages)
+    return Runner(load_decoder(checkpoint, kernels, positions, shard or Shard(), group, progress), model.capacity)
 
 
-def _build_pool(blueprint: Blueprint) -> PagePool:
-    from raydec_kernels import PAGE_SIZE
-
-    return PagePool(blueprint.pages, PAGE_SIZE, blueprint.settings.prefix_cache)
+def _build_pool(blueprint: Blueprint, model: Model) -> PagePool:
+    capacity, stateful = model.capacity, model.spec.stateful
+    slots = SlotPool(capacity.streams, capacity.snapshots, stateful) if stateful or capacity.residency else None
+    return PagePool(capacity.pages, PAGE_SIZE, blueprint.settings.prefix_cache, slots)
 
 
 def build_drafter(
@@ -70,10 +71,14 @@ def build_drafter(
         return NgramDrafter() if blueprint.settings.drafter == "ngram" else None
     from raydec.drafters.draft_model import DraftModel
 
-    runner = build_runner(blueprint, blueprint.draft_model, kernels or build_kernels(blueprint), progress=progress)
-    rejection = blueprint.settings.verifier == "rejection"
+    model, settings, limits = blueprint.draft_model, blueprint.settings, blueprint.limits
     drafter = DraftModel(
-        runner, _build_pool(blueprint), len(runner.model.rotations), blueprint.limits.vocab_size, rejection
+        build_runner(blueprint, model, kernels or build_kernels(blueprint), progress=progress),
+        _build_pool(blueprint, model),
+        min(limits.max_model_len, model.spec.max_positions),
+        settings.draft_context,
+        limits.vocab_size,
+        settings.verifier == "rejection",
     )
     drafter.propose([Ask("warm-up", [0], 1, SamplingParams(seed=0), 0, 1, Effort())], 0.0)
     drafter.release("warm-up")
@@ -100,15 +105,16 @@ def build_gate(blueprint: Blueprint) -> Gate:
         return FixedGate(0)
     if isinstance(settings.depth, int):
         return FixedGate(settings.depth)
-    draft_model = footprint(blueprint.draft_model.spec) if blueprint.draft_model else None
-    return AdaptiveGate(footprint(blueprint.target.spec), draft_model, settings.max_depth)
+    draft_model = blueprint.draft_model.footprint if blueprint.draft_model else None
+    return AdaptiveGate(blueprint.target.footprint, draft_model, settings.max_depth)
 
 
 def build_engine(blueprint: Blueprint, executor: Executor, drafter: Drafter | None) -> Engine:
     settings, gate = blueprint.settings, build_gate(blueprint)
     _warm_up(blueprint, executor, gate)
+    pool = _build_pool(blueprint, blueprint.target)
     return Engine(
-        Scheduler(_build_pool(blueprint), settings.max_batch_tokens, settings.max_running), executor, gate, drafter
+        Scheduler(pool, settings.max_batch_tokens, settings.max_running, settings.pp), executor, gate, drafter
     )
 
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from raydec.core.cost import Footprint
 from raydec.core.request import Limits
 from raydec.core.settings import EngineSettings
+from raydec.models.capacity import Capacity
+from raydec.models.sharding import Shard, all_shards
 from raydec.models.source import Source
 from raydec.models.spec import ModelSpec
 
@@ -12,6 +15,8 @@ from raydec.models.spec import ModelSpec
 class Model:
     source: Source
     spec: ModelSpec
+    capacity: Capacity
+    footprint: Footprint
 
 
 @dataclass(frozen=True)
@@ -20,5 +25,8 @@ class Blueprint:
     target: Model
     draft_model: Model | None
     limits: Limits
-    pages: int
     cache_tokens: int
+
+    @property
+    def shards(self) -> list[Shard]:
+        return all_shards(self.settings.tp, self.settings.pp, self.settings.expert_parallel)

@@ -1,13 +1,27 @@
 """The step loop."""
 
+from collections import deque
 from collections.abc import Callable
 from time import perf_counter
+from typing import NamedTuple
 
 from raydec.core.gate import Gate, Round
+from raydec.core.plan import Plan
 from raydec.core.proposal import Drafted
 from raydec.core.request import Request, Update
 from raydec.core.scheduler import Scheduler
+from raydec.core.sequence import Sequence
 from raydec.engine.protocols import Drafter, Executor
+
+
+class _Flight(NamedTuple):
+    """A plan that has been submitted, and not yet collected."""
+
+    decoding: list[Sequence]
+    drafted: Drafted
+    draft_seconds: float
+    plan: Plan
+    planned: float
 
 
 class Engine:
@@ -21,7 +35,8 @@ class Engine:
     ) -> None:
         self.scheduler, self.executor, self.gate, self.drafter = scheduler, executor, gate, drafter
         self.last_round: Round | None = None
-        self._clock = clock
+        self._clock, self._collected = clock, clock()
+        self._flights: deque[_Flight] = deque()
 
     @property
     def busy(self) -> bool:
@@ -35,6 +50,24 @@ class Engine:
         self._forget(request_id)
 
     def step(self) -> list[Update]:
+        """Fills the pipeline, then takes in its oldest batch."""
+        while len(self._flights) < self.scheduler.stages and (launched := self._launch()):
+            self._flights.append(launched)
+        if not self._flights:
+            self.last_round = None
+            return []
+        decoding, drafted, draft_seconds, plan, planned = self._flights.popleft()
+        result = self.executor.collect()
+        left = [s.request_id for s in plan.segments if self.scheduler.running[s.request_id].cancelled]
+        updates = self.scheduler.commit(plan, result)
+        began, self._collected = max(planned, self._collected), self._clock()
+        self.last_round = Round(decoding, drafted, draft_seconds, plan, result, self._collected - began)
+        self.gate.observe(self.last_round)
+        for request_id in left + [update.request_id for update in updates if update.finish_reason]:
+            self._forget(request_id)
+        return updates
+
+    def _launch(self) -> _Flight | None:
         decoding = self.scheduler.decoding()
         asks, patience = self.gate.ask(decoding)
         asked = self._clock()
@@ -42,17 +75,9 @@ class Engine:
         answered = self._clock()
         plan = self.scheduler.plan(self.gate.choose(decoding, drafted.proposals, self.scheduler.next_prefill()))
         if not plan.segments:
-            self.last_round = None
-            return []
+            return None
         self.executor.submit(plan)
-        result = self.executor.collect()
-        updates = self.scheduler.commit(plan, result)
-        self.last_round = Round(decoding, drafted, answered - asked, plan, result, self._clock() - answered)
-        self.gate.observe(self.last_round)
-        for update in updates:
-            if update.finish_reason:
-                self._forget(update.request_id)
-        return updates
+        return _Flight(decoding, drafted, answered - asked, plan, answered)
 
     def _forget(self, request_id: str) -> None:
         self.gate.forget(request_id)

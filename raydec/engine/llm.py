@@ -38,8 +38,8 @@ class LLM:
     ) -> None:
         """`progress` is told the share of the weights that is loaded."""
         chosen = EngineSettings.from_mapping({"model": os.fspath(model), **settings})
-        if chosen.tp != 1:
-            raise SetupError("an in-process engine has one rank; use `raydec serve` for tp above 1")
+        if chosen.ranks != 1:
+            raise SetupError("an in-process engine has one rank; use `raydec serve` for tp or pp above 1")
         self._blueprint, self._tokenizer = prepare(chosen)
         self._engine = build_local_engine(self._blueprint, progress)
         self._ids = itertools.count()

@@ -1,55 +1,112 @@
-"""Reads slices of tensors from safetensors files."""
+"""Checks a checkpoint against its config, and reads a rank's parts of it in the form that kernels pack."""
 
-from pathlib import Path
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from raydec.core.errors import SetupError
-from raydec.models.layout import Part, all_parts
+from raydec.models.layout import all_parts
+from raydec.models.parts import Part, Stored, stored_as
+from raydec.models.schemes import Scheme
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
+from raydec.models.tensor_files import Entry
+from raydec_kernels.quantized import Matrix, Quantized
 
-_FLOATS = ("BF16", "F16", "F32")
+# A buffer that old files saved, a packed matrix's shape, and scales for rounding activations, which stay float32.
+_UNUSED = (
+    "rotary_emb.inv_freq",
+    "_shape",
+    "input_scale",
+    "input_global_scale",
+    "activation_scale",
+    "k_scale",
+    "v_scale",
+)
+
+
+class Tensors(Protocol):
+    entries: dict[str, Entry]
+
+    def read(self, name: str, index: int | None, rows: range, columns: range | None = None) -> Tensor: ...
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 class Checkpoint:
-    def __init__(self, name: str, files: list[Path]) -> None:
-        self._name = name
-        self.tensors: dict[str, tuple[Path, tuple[int, ...], str]] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118
-                        header = file.get_slice(key)
-                        self.tensors[key] = (path, tuple(header.get_shape()), header.get_dtype())
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"{path} is cut off or is not a safetensors file: {error}") from error
+    def __init__(self, name: str, spec: ModelSpec, tensors: Tensors) -> None:
+        self._name, self.spec, self._tensors, self.entries = name, spec, tensors, tensors.entries
 
-    def check(self, spec: ModelSpec) -> None:
+    def _fault(self, name: str, stored: Stored) -> str | None:
+        name += stored.suffix
+        if (entry := self.entries.get(name)) is None:
+            return f"tensor {name} is missing"
+        if entry.type not in stored.types:
+            return f"tensor {name} is {entry.type}; the config implies {' or '.join(stored.types)}"
+        scalar = not _squeezed(stored.shape[-2:])  # libraries save one as [], [1] or [1, 1]
+        if entry.shape != stored.shape and not (scalar and _squeezed(entry.shape) == _squeezed(stored.shape)):
+            return f"tensor {name} has shape {list(entry.shape)}; the config implies {list(stored.shape)}"
+        return None
+
+    def _scheme(self, part: Part) -> Scheme | None:
+        """The config's choice if the tensors bear it out. Exclusion lists leave out what their tools never touch."""
+        name, quantization = part.name_of(part.experts[0] if part.experts else None), self.spec.quantization
+        expected = quantization.scheme_of(name) if part.linear else None
+        for scheme in [expected, None, *(quantization.schemes if len(part.shape) == 2 else ())]:
+            if not any(self._fault(name, stored) for stored in stored_as(part, scheme)):
+                return scheme
+        return expected
+
+    def check(self) -> None:
         """From the headers alone: a missing, misshapen or extra tensor is an error."""
-        wanted = {part.name: part.shape for part in all_parts(spec, Shard(), self.tensors)}
-        for name, shape in wanted.items():
-            if name not in self.tensors:
-                raise SetupError(f"{self._name}: tensor {name} is missing")
-            _, found, dtype = self.tensors[name]
-            if found != shape:
+        wanted = set()
+        for part in all_parts(self.spec, Shard(), self.entries):
+            forms = stored_as(part, self._scheme(part))
+            for name in dict.fromkeys(map(part.name_of, part.experts or [0])):
+                for stored in forms:
+                    if fault := self._fault(name, stored):
+                        raise SetupError(f"{self._name}: {fault}")
+                    wanted.add(name + stored.suffix)
+        for name in self.entries:
+            if name not in wanted and not name.endswith(_UNUSED) and not name.startswith(self.spec.names.skipped):
                 raise SetupError(
-                    f"{self._name}: tensor {name} has shape {list(found)}; the config implies {list(shape)}"
+                    f"{self._name}: tensor {name} is not part of the {self.spec.family} model in its config"
                 )
-            if dtype not in _FLOATS:
-                raise SetupError(f"{self._name}: tensor {name} is {dtype}; supported are {', '.join(_FLOATS)}")
-        for name in self.tensors:
-            if name not in wanted and not name.endswith("rotary_emb.inv_freq"):  # old files saved this buffer
-                raise SetupError(f"{self._name}: tensor {name} is not part of the {spec.family} model in its config")
 
-    def read(self, parts: list[Part]) -> torch.Tensor:
-        pieces = [self._read(part) for part in parts]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    def read(self, part: Part, expert: int | None = None) -> Matrix:
+        name, index, scheme = part.name_of(expert), expert if part.stacked else None, self._scheme(part)
+        if scheme is not None:
+            return self._read_quantized(part, scheme, name, index)
+        if part.transposed:
+            return self._tensors.read(name, index, part.columns, part.rows).T
+        return self._tensors.read(name, index, part.rows, part.columns)
 
-    def _read(self, part: Part) -> torch.Tensor:
-        # A mapping that stayed open would keep the whole file resident beside its packed copy.
-        with safe_open(self.tensors[part.name][0], "pt") as file:
-            if part.span is None:
-                return file.get_tensor(part.name)
-            return file.get_slice(part.name)[(*[slice(None)] * part.axis, slice(part.span.start, part.span.stop))]
+    def _read_quantized(self, part: Part, scheme: Scheme, name: str, index: int | None) -> Quantized:
+        read, rows, columns, group = self._tensors.read, part.rows, part.columns, part.group(scheme)
+        packed = {"int4": 8, "fp4": 2, "fp8": 1}[scheme.kind]
+        codes = read(name + scheme.codes, index, rows, range(columns.start // packed, columns.stop // packed))
+        height, width = (block or size for block, size in zip(scheme.block, part.shape, strict=True))
+
+        def by_group(suffix: str, height: int) -> Tensor:
+            """[rows, groups], from a grid whose cells cover `height` rows."""
+            if height == 1 and width == group:
+                return read(name + suffix, index, rows, range(columns.start // group, columns.stop // group))
+            grid = read(name + suffix, index, range(rows[0] // height, rows[-1] // height + 1))
+            down = torch.arange(rows.start, rows.stop, rows.step) // height - rows[0] // height
+            return grid[down[:, None], torch.arange(columns.start, columns.stop, group) // width]
+
+        scales = by_group(scheme.scales, height)
+        if scales.dtype == torch.float16 or scheme.kind == "fp8":
+            scales = scales.float()
+        factors = torch.ones(len(rows), device=codes.device)
+        if scheme.factor:
+            factor = read(name + scheme.factor, index, range(1)).float()[0]
+            factors = factors / factor if scheme.divides else factors * factor
+        zeros = None
+        if scheme.zeros:  # eight rows to a word
+            shifts = torch.arange(rows.start, rows.stop, rows.step) % 8 * 4
+            zeros = (by_group(scheme.zeros, 8) >> shifts[:, None] & 15).to(torch.uint8)
+        return Quantized(scheme.kind, codes.view(torch.uint8), scales, factors, zeros)

@@ -1,36 +1,31 @@
 """The forward pass of one rank, over a flat batch."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from raydec.models.spec import Experts, ModelSpec
-from raydec_kernels import Kernels, KVCache, Ragged, Weight
+from raydec.models.batch import Batch
+from raydec.models.mixers import Attention, DeltaNet, LatentAttention
+from raydec.models.sharding import Shard
+from raydec.models.spec import ModelSpec
+from raydec_kernels import Kernels, Router, Weight
 
 
 class Group(Protocol):
-    """The tensor-parallel ranks."""
+    """The other ranks of a replica."""
 
     def sum(self, partial: Tensor) -> Tensor:
-        """Added in rank order, so that a row's bits don't depend on its batch."""
+        """Over this stage, added in rank order, so that a row's bits don't depend on its batch."""
 
+    def gather(self, columns: Tensor, width: int) -> Tensor:
+        """Gives the stage's rank 0 every rank's share of `width` columns, side by side. The others keep their own."""
 
-@dataclass(frozen=True)
-class Attention:
-    spec: ModelSpec
-    qkv: Weight
-    output: Weight
-    head_gains: Tensor | None
-    kv_heads: int
+    def receive(self, rows: int, width: int) -> Tensor:
+        """From the stage before."""
 
-    def new_cache(self, kernels: Kernels, pages: int) -> KVCache:
-        return kernels.new_cache(pages, self.kv_heads, self.spec.head_dim)
-
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Ragged, rotations: Tensor, cache: KVCache) -> Tensor:
-        qkv = kernels.matmul(x, self.qkv)
-        queries = kernels.rope_store(qkv, batch, rotations, self.head_gains, self.spec.norm_eps, cache)
-        return kernels.matmul(kernels.attend(queries, batch, cache, self.spec.attention_scale), self.output)
+    def send(self, residual: Tensor) -> None:
+        """To the next stage, without waiting for it."""
 
 
 @dataclass(frozen=True)
@@ -44,47 +39,73 @@ class Mlp:
 
 @dataclass(frozen=True)
 class ExpertMlp:
-    spec: Experts
-    router: Weight
+    router: Router
     gate_up: Weight
     down: Weight
+    held: range
+    shared: Mlp | None
+    shared_gate: Weight | None
 
     def __call__(self, kernels: Kernels, x: Tensor, touched: Tensor) -> Tensor:
-        chosen, shares = kernels.route(x, self.router, self.spec.top_k, self.spec.normalize)
-        return kernels.experts(x, chosen, shares, self.gate_up, self.down, touched)
+        routed = kernels.experts(x, *kernels.route(x, self.router), self.gate_up, self.down, self.held, touched)
+        if self.shared is None:
+            return routed
+        shared = self.shared(kernels, x, touched)
+        if self.shared_gate:
+            shared = kernels.gate(shared, kernels.matmul(x, self.shared_gate), "sigmoid")
+        return routed.add_(shared)
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_gain: Tensor
-    attention: Attention
+    mixer_gain: Tensor
+    mixer: Attention | LatentAttention | DeltaNet
     mlp_gain: Tensor
     mlp: Mlp | ExpertMlp
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A stage's layers. The first stage has the embedding, and the last has the head."""
+
     spec: ModelSpec
     kernels: Kernels
+    shard: Shard
     group: Group | None
-    embedding: Weight
-    rotations: Tensor  # [positions, D]
+    embedding: Weight | None
     layers: list[Layer]
-    final_gain: Tensor  # with the logit scale folded in
-    head: Weight
+    final_gain: Tensor | None  # with the logit scale folded in
+    head: Weight | None
 
-    def forward(self, tokens: Tensor, batch: Ragged, caches: list[KVCache], touched: Tensor) -> Tensor:
-        """The final hidden states [T, H]. Adds each layer's count of distinct experts to `touched`."""
+    def _input(self, tokens: Tensor) -> Tensor:
+        if self.embedding is None:
+            assert self.group
+            return self.group.receive(len(tokens), self.spec.hidden)
+        if self.group is None:
+            return self.kernels.embed(tokens, self.embedding, self.spec.embedding_scale)
+        rows = tokens - self.shard.part(self.spec.vocab_size).start
+        held = (rows >= 0) & (rows < self.embedding.outputs)
+        return self.group.sum(
+            self.kernels.embed(rows * held, self.embedding, self.spec.embedding_scale) * held[:, None]
+        )
+
+    def forward(self, batch: Batch, caches: list[Any], touched: Tensor) -> Tensor | None:
+        """The last stage returns the final hidden states [T, H]. Adds each layer's distinct experts to `touched`."""
         kernels, group, scale, eps = self.kernels, self.group, self.spec.residual_scale, self.spec.norm_eps
-        residual = kernels.embed(tokens, self.embedding, self.spec.embedding_scale)
-        delta = None
+        residual, delta = self._input(batch.tokens), None
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = kernels.add_norm(residual, delta, scale, layer.attention_gain, eps)
-            delta = layer.attention(kernels, x, batch, self.rotations, cache)
+            x = kernels.add_norm(residual, delta, scale, layer.mixer_gain, eps)
+            delta = layer.mixer(kernels, x, batch, cache)
             x = kernels.add_norm(residual, group.sum(delta) if group else delta, scale, layer.mlp_gain, eps)
             delta = layer.mlp(kernels, x, touched)
             delta = group.sum(delta) if group else delta
-        return kernels.add_norm(residual, delta, scale, self.final_gain, eps)
+        if self.final_gain is not None:
+            return kernels.add_norm(residual, delta, scale, self.final_gain, eps)
+        assert group and delta is not None
+        group.send(residual + delta * scale)
+        return None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.matmul(hidden, self.head)
+        assert self.head
+        logits = self.kernels.matmul(hidden, self.head)
+        return self.group.gather(logits, self.spec.vocab_size) if self.group else logits

@@ -1,102 +1,193 @@
-"""Where each of a rank's parameters lies in a checkpoint. Checking, counting and loading all follow this."""
+"""Where each of a rank's parameters lies in a checkpoint. Checking, counting and loading all follow this.
 
-import math
-from collections.abc import Container
-from dataclasses import dataclass
+`present` is the checkpoint's tensor names, which settle its spellings. Without them, the published ones are taken.
+"""
 
-from raydec.models.sharding import Shard
-from raydec.models.spec import Experts, ModelSpec
+from collections.abc import Container, Iterable
+from dataclasses import replace
 
+from raydec.models.parts import Part, part
+from raydec.models.sharding import Shard, spread
+from raydec.models.spec import Attention, DeltaNet, Experts, Latent, Mlp, ModelSpec
 
-@dataclass(frozen=True)
-class Part:
-    """A checkpoint's tensor, or the `span` of its `axis` that this rank reads."""
-
-    name: str
-    shape: tuple[int, ...]
-    axis: int = 0
-    span: range | None = None
-
-    @property
-    def elements(self) -> int:
-        whole = math.prod(self.shape)
-        return whole if self.span is None else whole // self.shape[self.axis] * len(self.span)
+Layout = dict[str, list[Part]]  # a parameter is its parts, one above another
 
 
-Layout = dict[str, list[Part]]  # a parameter is its parts, joined along their first axis
+def _is_present(name: str, present: Container[str]) -> bool:
+    return any(name + suffix in present for suffix in ("", "_packed", "_blocks"))
 
 
-def _attention(spec: ModelSpec, shard: Shard, prefix: str) -> Layout:
-    def columns(heads: range) -> range:
-        return range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
+def _spelling(names: Iterable[str], present: Container[str], suffix: str = "") -> str:
+    names = list(names)
+    return next((name for name in names if _is_present(name + suffix, present)), names[0])
 
-    queries, keys = columns(shard.part(spec.heads)), columns(shard.kv_heads(spec))
-    wide, narrow = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    projections = [("q", wide, queries), ("k", narrow, keys), ("v", narrow, keys)]
-    layout = {
-        "qkv": [Part(f"{prefix}{x}_proj.weight", (rows, spec.hidden), 0, span) for x, rows, span in projections],
-        "output": [Part(f"{prefix}o_proj.weight", (spec.hidden, wide), 1, queries)],
-    }
+
+def _linear(name: str, outputs: int, inputs: int, rows: range | None = None, columns: range | None = None) -> Part:
+    return part(f"{name}.weight", outputs, inputs, rows=rows, columns=columns, linear=True)
+
+
+def _biases(matrices: list[Part]) -> list[Part]:
+    return [part(matrix.name.removesuffix("weight") + "bias", matrix.shape[0], rows=matrix.rows) for matrix in matrices]
+
+
+def _output(matrix: Part, bias: bool, shard: Shard, key: str = "output") -> Layout:
+    """The ranks' outputs are summed, so only one adds the bias."""
+    return {key: [matrix]} | ({f"{key}_bias": _biases([matrix])} if bias and shard.rank == 0 else {})
+
+
+def _attention(spec: Attention, hidden: int, shard: Shard, prefix: str) -> Layout:
+    heads, size, wide = shard.part(spec.heads), spec.head_dim, spec.heads * spec.head_dim
+    queries, layout = [_linear(f"{prefix}q_proj", wide, hidden, spread(heads, size))], {}
+    if spec.gate == "sigmoid":
+        halves = [range(half * size, (half + 1) * size) for half in spread(heads, 2)]
+        both = [_linear(f"{prefix}q_proj", 2 * wide, hidden, rows) for rows in halves]
+        queries, layout["output_gate"] = both[::2], both[1::2]
+        layout |= {"output_gate_bias": _biases(both[1::2])} if spec.qkv_bias else {}
+    elif spec.gate:
+        rows = spread(heads, spec.gate_width)
+        layout["output_gate"] = [_linear(f"{prefix}g_proj", spec.heads * spec.gate_width, hidden, rows)]
+    keys = spread(shard.kv_heads(spec), size)
+    layout["qkv"] = [*queries, *(_linear(f"{prefix}{x}_proj", spec.kv_heads * size, hidden, keys) for x in "kv")]
     if spec.qkv_bias:
-        layout["qkv_bias"] = [Part(f"{prefix}{x}_proj.bias", (rows,), 0, span) for x, rows, span in projections]
-    if spec.output_bias and shard.rank == 0:  # the ranks' outputs are summed, so only one adds it
-        layout["output_bias"] = [Part(f"{prefix}o_proj.bias", (spec.hidden,))]
+        layout["qkv_bias"] = _biases(layout["qkv"])
     if spec.qk_norm:
-        layout["head_gains"] = [Part(f"{prefix}{x}_norm.weight", (spec.head_dim,)) for x in "qk"]
-    return layout
+        layout["head_gains"] = [part(f"{prefix}{x}_norm.weight", size) for x in "qk"]
+    if spec.sinks:
+        layout["sinks"] = [part(f"{prefix}sinks", spec.heads, rows=heads)]
+    return layout | _output(
+        _linear(f"{prefix}o_proj", hidden, wide, None, spread(heads, size)), spec.output_bias, shard
+    )
 
 
-def _mlp(spec: ModelSpec, shard: Shard, prefix: str) -> Layout:
-    width, span = spec.mlp_width, shard.part(spec.mlp_width)
-    layout = {x: [Part(f"{prefix}{x}_proj.weight", (width, spec.hidden), 0, span)] for x in ("gate", "up")}
-    layout["down"] = [Part(f"{prefix}down_proj.weight", (spec.hidden, width), 1, span)]
-    if spec.mlp_bias:
-        layout["gate_up_bias"] = [Part(f"{prefix}{x}_proj.bias", (width,), 0, span) for x in ("gate", "up")]
-        if shard.rank == 0:
-            layout["down_bias"] = [Part(f"{prefix}down_proj.bias", (spec.hidden,))]
-    return layout
-
-
-def _experts(hidden: int, experts: Experts, shard: Shard, prefix: str, present: Container[str]) -> Layout:
-    names = next((n for n in experts.names if prefix + n.down.format(0) in present), experts.names[0])
-    count, width, span = experts.count, experts.width, shard.part(experts.width)
-    layout = {"router": [Part(prefix + names.router, (count, hidden))]}
-    if names.gate_up:
-        fused = (prefix + names.gate_up, (count, 2 * width, hidden), 1)
-        layout["gate"] = [Part(*fused, span)]
-        layout["up"] = [Part(*fused, range(width + span.start, width + span.stop))]
-        layout["down"] = [Part(prefix + names.down, (count, hidden, width), 2, span)]
-    else:
-        assert names.gate and names.up
-        layout["gate"] = [Part(prefix + names.gate.format(e), (width, hidden), 0, span) for e in range(count)]
-        layout["up"] = [Part(prefix + names.up.format(e), (width, hidden), 0, span) for e in range(count)]
-        layout["down"] = [Part(prefix + names.down.format(e), (hidden, width), 1, span) for e in range(count)]
-    return layout
-
-
-def layer_layout(spec: ModelSpec, shard: Shard, layer: int, present: Container[str] = ()) -> Layout:
-    """`present` is the checkpoint's tensor names, which settle how it spells its experts."""
-    prefix, experts = f"model.layers.{layer}.", spec.experts_in(layer)
-    return {
-        "attention_gain": [Part(f"{prefix}input_layernorm.weight", (spec.hidden,))],
-        "mlp_gain": [Part(f"{prefix}post_attention_layernorm.weight", (spec.hidden,))],
-        **_attention(spec, shard, f"{prefix}self_attn."),
-        **(_experts(spec.hidden, experts, shard, prefix, present) if experts else _mlp(spec, shard, f"{prefix}mlp.")),
+def _latent(spec: Latent, hidden: int, shard: Shard, prefix: str) -> Layout:
+    heads, query, pair = shard.part(spec.heads), spec.plain_dim + spec.rope_dim, spec.plain_dim + spec.value_dim
+    source = ("q_b_proj", spec.query_rank) if spec.query_rank else ("q_proj", hidden)
+    layout = {
+        "compress": [_linear(f"{prefix}kv_a_proj_with_mqa", spec.head_dim, hidden)],
+        "latent_gain": [part(f"{prefix}kv_a_layernorm.weight", spec.rank)],
+        "queries": [_linear(prefix + source[0], spec.heads * query, source[1], spread(heads, query))],
+        "expand": [_linear(f"{prefix}kv_b_proj", spec.heads * pair, spec.rank, spread(heads, pair))],
     }
+    if spec.query_rank:
+        layout["compress"].append(_linear(f"{prefix}q_a_proj", spec.query_rank, hidden))
+        layout["query_gain"] = [part(f"{prefix}q_a_layernorm.weight", spec.query_rank)]
+    if spec.bias:
+        layout["compress_bias"] = _biases(layout["compress"])
+    output = _linear(f"{prefix}o_proj", hidden, spec.heads * spec.value_dim, None, spread(heads, spec.value_dim))
+    return layout | _output(output, spec.bias, shard)
+
+
+def _delta_net(spec: DeltaNet, hidden: int, shard: Shard, prefix: str) -> Layout:
+    keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
+    key_heads, heads, channels = shard.part(spec.key_heads), shard.part(spec.heads), 2 * keys + values
+    spans = [spread(key_heads, spec.key_dim, at) for at in (0, keys)] + [spread(heads, spec.value_dim, 2 * keys)]
+    return {
+        "inputs": [
+            *(_linear(f"{prefix}in_proj_qkv", channels, hidden, rows) for rows in spans),
+            *(_linear(f"{prefix}in_proj_{x}", spec.heads, hidden, heads) for x in "ba"),
+        ],
+        "output_gate": [_linear(f"{prefix}in_proj_z", values, hidden, spread(heads, spec.value_dim))],
+        "convolution": [part(f"{prefix}conv1d.weight", channels, 1, spec.taps, rows=rows) for rows in spans],
+        "log_rates": [part(f"{prefix}A_log", spec.heads, rows=heads)],
+        "step_biases": [part(f"{prefix}dt_bias", spec.heads, rows=heads)],
+        "output_gain": [part(f"{prefix}norm.weight", spec.value_dim)],
+        "output": [_linear(f"{prefix}out_proj", hidden, values, None, spread(heads, spec.value_dim))],
+    }
+
+
+def _mlp(spec: Mlp, hidden: int, shard: Shard, prefix: str) -> Layout:
+    span = shard.columns(spec.width)
+    layout = {x: [_linear(f"{prefix}{x}_proj", spec.width, hidden, span)] for x in ("gate", "up")}
+    if spec.bias:
+        layout["gate_bias"] = _biases(layout["gate"] + layout["up"])
+    return layout | _output(_linear(f"{prefix}down_proj", hidden, spec.width, None, span), spec.bias, shard, "down")
+
+
+def _experts(spec: Experts, hidden: int, shard: Shard, prefix: str, present: Container[str]) -> Layout:
+    names = next((n for n in spec.names if _is_present(prefix + n.down.format(0), present)), spec.names[0])
+    width, span = spec.width, range(spec.width) if shard.whole_experts else shard.columns(spec.width)
+
+    def each(name: str | None, *shape: int, rows: range | None = None, columns: range | None = None) -> list[Part]:
+        one, stacked = part(f"{prefix}{name}", *shape, rows=rows, columns=columns), spec.count if names.gate_up else 0
+        matrix = len(shape) == 2
+        return [
+            replace(
+                one,
+                linear=matrix,
+                experts=shard.experts(spec),
+                stacked=stacked,
+                transposed=matrix and names.interleaved,
+            )
+        ]
+
+    gate = up = span
+    if names.interleaved:
+        gate, up = (range(2 * span.start + half, 2 * span.stop, 2) for half in (0, 1))
+    elif names.gate_up:
+        up = spread(span, 1, width)
+    outputs = 2 * width if names.gate_up else width
+    layout = {
+        "router": [part(prefix + names.router, spec.count, hidden)],
+        "expert_gate": each(names.gate_up or names.gate, outputs, hidden, rows=gate),
+        "expert_up": each(names.gate_up or names.up, outputs, hidden, rows=up),
+        "expert_down": each(names.down, hidden, width, columns=span),
+    }
+    if spec.bias:
+        layout["router_bias"] = _biases(layout["router"])
+        layout["expert_gate_bias"] = [
+            p for rows in (gate, up) for p in each(f"{names.gate_up}_bias", outputs, rows=rows)
+        ]
+        layout |= (
+            {"expert_down_bias": each(f"{names.down}_bias", hidden)} if shard.whole_experts or not shard.rank else {}
+        )
+    if spec.corrections:
+        layout["corrections"] = [part(_spelling((prefix + name for name in spec.corrections), present), spec.count)]
+    if spec.shared_width:
+        spellings = (f"{prefix}mlp.{name}." for name in spec.shared_names)
+        layout |= _mlp(Mlp(spec.shared_width), hidden, shard, _spelling(spellings, present, "down_proj.weight"))
+    if spec.shared_gate:
+        layout["shared_gate"] = [part(f"{prefix}mlp.shared_expert_gate.weight", 1, hidden)]
+    return layout
+
+
+def _prefix(spec: ModelSpec, present: Container[str]) -> str:
+    return _spelling(spec.names.prefixes, present, "embed_tokens.weight")
+
+
+def layer_layout(spec: ModelSpec, shard: Shard, index: int, present: Container[str] = ()) -> Layout:
+    spellings = (f"{_prefix(spec, present)}{name}.{index}." for name in spec.names.layers)
+    prefix, hidden = _spelling(spellings, present, "input_layernorm.weight"), spec.hidden
+    mixer, mlp = spec.layers[index].mixer, spec.layers[index].mlp
+    layout = {
+        "mixer_gain": [part(f"{prefix}input_layernorm.weight", hidden)],
+        "mlp_gain": [part(f"{prefix}post_attention_layernorm.weight", hidden)],
+    }
+    if isinstance(mixer, Attention):
+        layout |= _attention(mixer, hidden, shard, f"{prefix}self_attn.")
+    elif isinstance(mixer, Latent):
+        layout |= _latent(mixer, hidden, shard, f"{prefix}self_attn.")
+    else:
+        layout |= _delta_net(mixer, hidden, shard, f"{prefix}linear_attn.")
+    if isinstance(mlp, Experts):
+        return layout | _experts(mlp, hidden, shard, prefix, present)
+    return layout | _mlp(mlp, hidden, shard, f"{prefix}mlp.")
 
 
 def outer_layout(spec: ModelSpec, shard: Shard, present: Container[str] = ()) -> Layout:
-    table = (spec.vocab_size, spec.hidden)
-    layout = {
-        "embedding": [Part("model.embed_tokens.weight", table)],
-        "final_gain": [Part("model.norm.weight", (spec.hidden,))],
-    }
-    if shard.rank == 0 and (not spec.tied_head or "lm_head.weight" in present):  # only rank 0 samples
-        layout["head"] = [Part("lm_head.weight", table)]
+    """Each rank has a share of the vocabulary. A tied head is left out where the embedding is at hand."""
+    prefix, head = _prefix(spec, present), _spelling(spec.names.heads, present)
+    table = part(f"{prefix}embed_tokens.weight", spec.vocab_size, spec.hidden, rows=shard.part(spec.vocab_size))
+    layout = {"embedding": [table]} if shard.first else {}
+    if shard.last:
+        layout["final_gain"] = [part(f"{prefix}norm.weight", spec.hidden)]
+        if not spec.tied_head or _is_present(head, present):
+            layout["head"] = [replace(table, name=head, linear=True)]
+        elif not shard.first:
+            layout["head"] = [table]
     return layout
 
 
 def all_parts(spec: ModelSpec, shard: Shard, present: Container[str] = ()) -> list[Part]:
     layouts = [outer_layout(spec, shard, present)]
-    layouts += [layer_layout(spec, shard, layer, present) for layer in range(spec.layers)]
+    layouts += [layer_layout(spec, shard, index, present) for index in shard.layers(spec)]
     return [part for layout in layouts for parts in layout.values() for part in parts]

@@ -1,79 +1,122 @@
-"""Streams a rank's slice of a checkpoint into a Decoder, a layer at a time."""
+"""Streams a rank's slice of a checkpoint into a Decoder, a parameter at a time."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from raydec.models import spec
 from raydec.models.checkpoint import Checkpoint
-from raydec.models.decoder import Attention, Decoder, ExpertMlp, Group, Layer, Mlp
+from raydec.models.decoder import Decoder, ExpertMlp, Group, Layer, Mlp
 from raydec.models.layout import layer_layout, outer_layout
+from raydec.models.mixers import Attention, DeltaNet, LatentAttention
+from raydec.models.parameters import Parameters
 from raydec.models.sharding import Shard
-from raydec.models.spec import ModelSpec, Rope
-from raydec_kernels import Kernels
+from raydec_kernels import DeltaRule, Kernels, Piece, Router
 
 Progress = Callable[[float], None]  # takes the share that is done
 
 
-def _gain(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float32, copy=True)  # a view would keep its file mapped
-
-
-def _rotations(rope: Rope, positions: int) -> Tensor:
-    angles = torch.arange(positions, dtype=torch.float32)[:, None] * torch.tensor(rope.frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
-
-
-def _load_layer(checkpoint: Checkpoint, spec: ModelSpec, shard: Shard, kernels: Kernels, index: int) -> Layer:
-    layout = layer_layout(spec, shard, index, checkpoint.tensors)
-
-    def read(name: str) -> Tensor:
-        return checkpoint.read(layout[name])
-
-    def optional(name: str) -> Tensor | None:
-        return read(name) if name in layout else None
-
-    attention = Attention(
-        spec,
-        kernels.pack(read("qkv"), bias=optional("qkv_bias")),
-        kernels.pack(read("output"), bias=optional("output_bias")),
-        _gain(read("head_gains")).view(2, -1) if spec.qk_norm else None,
-        len(shard.kv_heads(spec)),
+def _attention(sizes: spec.Attention, found: Parameters, shard: Shard, rotations: Tensor, eps: float) -> Attention:
+    return Attention(
+        spec=sizes,
+        eps=eps,
+        kv_heads=len(shard.kv_heads(sizes)),
+        rotations=rotations,
+        qkv=found.linear("qkv"),
+        output=found.linear("output"),
+        output_gate=found.linear("output_gate"),
+        head_gains=found.gain("head_gains").view(2, -1) if sizes.qk_norm else None,
+        sinks=found.optional("sinks"),
     )
-    mlp: Mlp | ExpertMlp
-    if experts := spec.experts_in(index):
-        inward, outward = (experts.count, -1, spec.hidden), (experts.count, spec.hidden, -1)
-        mlp = ExpertMlp(
-            experts,
-            kernels.pack(read("router")),
-            kernels.pack(read("gate").reshape(inward), read("up").reshape(inward)),
-            kernels.pack(read("down").reshape(outward)),
-        )
-    else:
-        mlp = Mlp(
-            kernels.pack(read("gate"), read("up"), optional("gate_up_bias")),
-            kernels.pack(read("down"), bias=optional("down_bias")),
-        )
-    return Layer(_gain(read("attention_gain")), attention, _gain(read("mlp_gain")), mlp)
+
+
+def _latent(sizes: spec.Latent, found: Parameters, kernels: Kernels, rotations: Tensor) -> LatentAttention:
+    heads = found.floats("expand").split(sizes.plain_dim + sizes.value_dim)
+    return LatentAttention(
+        spec=sizes,
+        rotations=rotations,
+        compress=found.linear("compress"),
+        latent_gain=found.gain("latent_gain"),
+        query_gain=found.gain("query_gain") if sizes.query_rank else None,
+        queries=found.linear("queries"),
+        into_latent=kernels.pack((Piece(head[: sizes.plain_dim].T) for head in heads), len(heads)),
+        out_of_latent=kernels.pack((Piece(head[sizes.plain_dim :]) for head in heads), len(heads)),
+        output=found.linear("output"),
+    )
+
+
+def _delta_net(sizes: spec.DeltaNet, found: Parameters, shard: Shard, eps: float) -> DeltaNet:
+    filters = found.floats("convolution").float().T.contiguous()
+    return DeltaNet(
+        spec=sizes,
+        eps=eps,
+        inputs=found.linear("inputs"),
+        rule=DeltaRule(
+            sizes.key_heads // shard.size, filters, found.vector("log_rates").exp(), found.vector("step_biases")
+        ),
+        output_gate=found.linear("output_gate"),
+        output_gain=found.vector("output_gain"),  # the one norm that takes no offset
+        output=found.linear("output"),
+    )
+
+
+def _mlp(found: Parameters) -> Mlp:
+    return Mlp(found.weight("gate", "up"), found.weight("down"))
+
+
+def _experts(sizes: spec.Experts, found: Parameters, shard: Shard) -> ExpertMlp:
+    router = Router(
+        found.weight("router"), sizes.top_k, sizes.normalize, found.optional("corrections"),
+        sizes.groups, sizes.top_groups, sizes.scale, sizes.softcap,
+    )  # fmt: skip
+    return ExpertMlp(
+        router,
+        found.weight("expert_gate", "expert_up", sizes.clamp),
+        found.weight("expert_down"),
+        shard.experts(sizes),
+        _mlp(found) if sizes.shared_width else None,
+        found.weight("shared_gate") if sizes.shared_gate else None,
+    )
 
 
 def load_decoder(
     checkpoint: Checkpoint,
-    spec: ModelSpec,
     kernels: Kernels,
     positions: int,
     shard: Shard,
     group: Group | None = None,
     progress: Progress | None = None,
 ) -> Decoder:
-    checkpoint.check(spec)
-    outer = outer_layout(spec, shard, checkpoint.tensors)
-    embedding = kernels.pack(checkpoint.read(outer["embedding"]))
-    head = kernels.pack(checkpoint.read(outer["head"])) if "head" in outer else embedding
+    model = checkpoint.spec
+
+    @cache
+    def rotations(rope: spec.Rope) -> Tensor:
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * torch.tensor(rope.frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+
+    def load_layer(index: int) -> Layer:
+        layout, sizes = layer_layout(model, shard, index, checkpoint.entries), model.layers[index]
+        found = Parameters(checkpoint, layout, kernels, model.quantization.on_load)
+        mixer: Attention | LatentAttention | DeltaNet
+        if isinstance(sizes.mixer, spec.Attention):
+            mixer = _attention(sizes.mixer, found, shard, rotations(sizes.mixer.rope), model.norm_eps)
+        elif isinstance(sizes.mixer, spec.Latent):
+            mixer = _latent(sizes.mixer, found, kernels, rotations(sizes.mixer.rope))
+        else:
+            mixer = _delta_net(sizes.mixer, found, shard, model.norm_eps)
+        mlp = _experts(sizes.mlp, found, shard) if isinstance(sizes.mlp, spec.Experts) else _mlp(found)
+        return Layer(found.gain("mixer_gain"), mixer, found.gain("mlp_gain"), mlp)
+
+    checkpoint.check()
+    outer = Parameters(checkpoint, outer_layout(model, shard, checkpoint.entries), kernels)
+    embedding = kernels.pack([Piece(outer.floats("embedding"))]) if shard.first else None
+    head = outer.weight("head") if "head" in outer else embedding if shard.last else None
     layers = []
-    for index in range(spec.layers):
-        layers.append(_load_layer(checkpoint, spec, shard, kernels, index))
+    for index in shard.layers(model):
+        layers.append(load_layer(index))
         if progress:
-            progress(len(layers) / spec.layers)
-    final_gain = _gain(checkpoint.read(outer["final_gain"])) * spec.logit_scale
-    return Decoder(spec, kernels, group, embedding, _rotations(spec.rope, positions), layers, final_gain, head)
+            progress(len(layers) / len(shard.layers(model)))
+    final_gain = outer.gain("final_gain") * model.logit_scale if shard.last else None
+    return Decoder(model, kernels, shard, group, embedding, layers, final_gain, head)

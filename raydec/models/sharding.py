@@ -1,34 +1,79 @@
-"""Which heads and MLP columns a tensor-parallel rank holds."""
+"""Which layers, heads, columns and experts a rank holds."""
 
 from dataclasses import dataclass
 
 from raydec.core.errors import SetupError
-from raydec.models.spec import ModelSpec
+from raydec.models.spec import Attention, DeltaNet, Experts, Layer, ModelSpec
+
+
+def _share(count: int, index: int, among: int) -> range:
+    return range(count * index // among, count * (index + 1) // among)
 
 
 @dataclass(frozen=True)
 class Shard:
-    rank: int = 0
+    rank: int = 0  # among the tensor-parallel ranks of its stage
     size: int = 1
+    stage: int = 0
+    stages: int = 1
+    whole_experts: bool = False  # expert parallelism, instead of a slice of each
+
+    @property
+    def first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def last(self) -> bool:
+        return self.stage == self.stages - 1
 
     def part(self, count: int) -> range:
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        return _share(count, self.rank, self.size)
 
-    def kv_heads(self, spec: ModelSpec) -> range:
+    def columns(self, width: int) -> range:
+        """Cut between quantisation groups where there are enough, even if ranks then differ by one."""
+        unit = next(unit for unit in (32, 16, 8, 1) if unit == 1 or (width % unit == 0 and width >= unit * self.size))
+        return spread(self.part(width // unit), unit)
+
+    def kv_heads(self, attention: Attention) -> range:
         """Those that this rank's query heads use: with 8 and 2 heads on 4 ranks, 0, 0, 1 and 1."""
-        queries, group = self.part(spec.heads), spec.heads // spec.kv_heads
+        queries, group = self.part(attention.heads), attention.heads // attention.kv_heads
         return range(queries[0] // group, queries[-1] // group + 1)
 
+    def layers(self, spec: ModelSpec) -> range:
+        return _share(len(spec.layers), self.stage, self.stages)
 
-def check_tp(spec: ModelSpec, size: int) -> None:
-    narrowest = min(spec.mlp_width, spec.experts.width if spec.experts else spec.mlp_width)
-    working = [
-        tp
-        for tp in range(1, min(spec.heads, narrowest) + 1)
-        if spec.heads % tp == 0 and (spec.kv_heads % tp == 0 or tp % spec.kv_heads == 0)
-    ]
-    if size not in working:
-        raise SetupError(
-            f"tp {size} doesn't divide this model's {spec.heads} query heads and {spec.kv_heads} KV heads; "
-            f"sizes that do: {', '.join(map(str, working))}"
-        )
+    def experts(self, experts: Experts) -> range:
+        return self.part(experts.count) if self.whole_experts else range(experts.count)
+
+
+def spread(heads: range, size: int, offset: int = 0) -> range:
+    """The values of those heads."""
+    return range(offset + heads.start * size, offset + heads.stop * size)
+
+
+def all_shards(tp: int, pp: int, whole_experts: bool) -> list[Shard]:
+    """The last stage comes first, so that rank 0, which runs the engine, has the logits."""
+    return [Shard(rank, tp, stage, pp, whole_experts) for stage in reversed(range(pp)) for rank in range(tp)]
+
+
+def _splits(layer: Layer, tp: int, whole_experts: bool) -> bool:
+    mixer, mlp = layer.mixer, layer.mlp
+    heads = mixer.key_heads if isinstance(mixer, DeltaNet) else mixer.heads
+    kv_heads = mixer.kv_heads if isinstance(mixer, Attention) else 1
+    widths = [mlp.width]
+    if isinstance(mlp, Experts):
+        widths = [mlp.count if whole_experts else mlp.width, mlp.shared_width or tp]
+    return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0) and tp <= min(widths)
+
+
+def check_layout(spec: ModelSpec, tp: int, pp: int, whole_experts: bool) -> None:
+    layers = set(spec.layers)
+    if whole_experts and not any(isinstance(layer.mlp, Experts) for layer in layers):
+        raise SetupError("expert_parallel needs a model with experts, and this one has none")
+    if pp > len(spec.layers):
+        raise SetupError(f"pp {pp} is more than this model's {len(spec.layers)} layers")
+    most = max(layer.mixer.heads for layer in layers)
+    working = [size for size in range(1, most + 1) if all(_splits(layer, size, whole_experts) for layer in layers)]
+    if tp not in working:
+        parts = "heads and experts" if whole_experts else "heads"
+        raise SetupError(f"tp {tp} doesn't divide this model's {parts}; sizes that do: {', '.join(map(str, working))}")

@@ -1,33 +1,103 @@
 """A model's memory and work, counted from the layout that the loader follows."""
 
-from raydec.core.cost import Footprint
-from raydec.models.layout import all_parts
-from raydec.models.sharding import Shard
-from raydec.models.spec import ModelSpec
+import math
+from collections.abc import Iterator
 
-_KV_ELEMENT_BYTES = 4
+from raydec.core.cost import Footprint
+from raydec.models.capacity import PAGE_SIZE, Capacity
+from raydec.models.layout import layer_layout, outer_layout
+from raydec.models.parts import ON_LOAD_GROUP, Part
+from raydec.models.sharding import Shard
+from raydec.models.spec import Attention, DeltaNet, Experts, Latent, Mixer, ModelSpec
+
+
+def _bytes(spec: ModelSpec, key: str, part: Part) -> int:
+    scheme = spec.quantization.scheme_of(part.name_of(0)) if part.linear else None
+    if scheme and key == "expand":  # it is turned on its side, which its scales can't follow
+        return part.elements * 4
+    if scheme:
+        return part.packed_bytes(scheme, spec.float_bytes)
+    if spec.quantization.on_load and part.linear and key not in ("head", "expand") and len(part.columns) % 8 == 0:
+        group = math.gcd(ON_LOAD_GROUP, len(part.columns))
+        return part.elements // 2 + part.elements // group * 2 + part.copies * len(part.rows) * 4
+    return part.elements * (spec.float_bytes if len(part.shape) == 2 else 4)
+
+
+def _parameters(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, Part]]:
+    for layout in (outer_layout(spec, shard), *(layer_layout(spec, shard, index) for index in shard.layers(spec))):
+        yield from ((key, part) for key, parts in layout.items() for part in parts)
+
+
+def parameter_count(spec: ModelSpec) -> int:
+    return sum(part.elements for _, part in _parameters(spec, Shard()))
 
 
 def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
-    return sum(part.elements for part in all_parts(spec, shard)) * spec.weight_bytes
+    return sum(_bytes(spec, *parameter) for parameter in _parameters(spec, shard))
 
 
-def kv_bytes_per_token(spec: ModelSpec, shard: Shard) -> int:
-    return 2 * spec.layers * len(shard.kv_heads(spec)) * spec.head_dim * _KV_ELEMENT_BYTES
+def _mixers(spec: ModelSpec, shard: Shard) -> list[Mixer]:
+    return [spec.layers[index].mixer for index in shard.layers(spec)]
 
 
-def footprint(spec: ModelSpec) -> Footprint:
-    table, experts = spec.vocab_size * spec.hidden, spec.experts
-    count, top_k = (experts.count, experts.top_k) if experts else (0, 0)
-    expert = 3 * spec.hidden * experts.width * len(experts.layers) if experts else 0
-    layers = weight_bytes(spec, Shard()) // spec.weight_bytes - table * (1 if spec.tied_head else 2) - count * expert
+def _token_elements(mixer: Attention | Latent, shard: Shard) -> int:
+    return mixer.head_dim * (1 if isinstance(mixer, Latent) else 2 * len(shard.kv_heads(mixer)))
+
+
+def _paged(spec: ModelSpec, shard: Shard) -> list[Attention | Latent]:
+    attending = [mixer for mixer in _mixers(spec, shard) if not isinstance(mixer, DeltaNet)]
+    return [mixer for mixer in attending if isinstance(mixer, Latent) or not mixer.window]
+
+
+def kv_bytes_per_token(spec: ModelSpec, shard: Shard, fp8: bool = False) -> int:
+    """Of the layers whose cache grows with the context."""
+    return sum(_token_elements(mixer, shard) for mixer in _paged(spec, shard)) * (1 if fp8 else 4)
+
+
+def page_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
+    """Under a resident budget a page also has bounds on its keys, to score it by."""
+    bounds = sum(_token_elements(m, shard) * (8 if isinstance(m, Latent) else 4) for m in _paged(spec, shard))
+    return PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.fp8) + (bounds if capacity.residency else 0)
+
+
+def state_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
+    """What all of the slots take, however long the context: rings, recurrent state and resident pages."""
+    slot = 0
+    for mixer in _mixers(spec, shard):
+        if isinstance(mixer, DeltaNet):
+            row = 2 * mixer.key_heads * mixer.key_dim + mixer.heads * (mixer.value_dim + 2)
+            slot += (
+                4 * (mixer.heads * mixer.key_dim * mixer.value_dim + capacity.log_rows(mixer.taps) * row) // shard.size
+            )
+        elif isinstance(mixer, Attention) and mixer.window:
+            slot += (
+                capacity.ring_pages(spec.window)
+                * PAGE_SIZE
+                * _token_elements(mixer, shard)
+                * (1 if capacity.fp8 else 4)
+            )
+    resident = capacity.resident_pages * PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.fp8)
+    return capacity.slots * slot + capacity.streams * resident
+
+
+def footprint(spec: ModelSpec, fp8: bool = False) -> Footprint:
+    routed = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
+    count, top_k = (routed[0].count, routed[0].top_k) if routed else (0, 0)
+    dense_bytes = expert_bytes = elements = 0.0
+    for key, part in _parameters(spec, Shard()):
+        if part.experts:
+            expert_bytes += _bytes(spec, key, part) / count
+            elements += part.elements * top_k / count
+        elif key != "embedding" or spec.tied_head:
+            dense_bytes += _bytes(spec, key, part)
+            elements += part.elements * (key not in ("embedding", "head"))
     return Footprint(
-        dense_bytes=(layers + table) * spec.weight_bytes,
-        token_flops=2 * (layers + top_k * expert),
-        head_flops=2 * table,
-        kv_bytes=kv_bytes_per_token(spec, Shard()),
-        attention_flops=4 * spec.layers * spec.heads * spec.head_dim,
-        expert_bytes=expert * spec.weight_bytes,
+        dense_bytes=dense_bytes,
+        token_flops=2 * elements,
+        head_flops=2 * spec.vocab_size * spec.hidden,
+        kv_bytes=kv_bytes_per_token(spec, Shard(), fp8),
+        attention_flops=sum(4 * mixer.heads * mixer.head_dim for mixer in _paged(spec, Shard())),
+        expert_bytes=expert_bytes,
         experts=count,
         top_k=top_k,
     )

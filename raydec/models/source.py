@@ -9,7 +9,7 @@ from typing import Any
 from raydec.core.errors import SetupError
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from raydec.core.errors import RequestError, SetupError
 from raydec.text.files import as_plain_utf8
+from raydec.text.tiktoken_model import RANKS_FILE, read_tiktoken
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
 # Arguments of `apply_chat_template` itself, which a template's variables must not reach.
 _RESERVED = frozenset((
     "self", "conversation", "conversations", "messages", "chat_template", "tokenize", "padding", "truncation",
@@ -38,8 +39,11 @@ class Tokenizer:
         if not has_tokenizer(folder):
             raise SetupError(f"{folder} has no tokenizer: none of {', '.join(_FILES)}")
         try:
-            with as_plain_utf8(folder) as readable:
-                self._inner = AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=False)
+            if (folder / RANKS_FILE).exists():
+                self._inner = read_tiktoken(folder)
+            else:
+                with as_plain_utf8(folder) as readable:
+                    self._inner = AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=False)
             self._backend = self._inner.backend_tokenizer
         except Exception as error:  # each file format has its own errors
             raise SetupError(f"the tokenizer in {folder} can't be read: {' '.join(str(error).split())}") from error

@@ -1,7 +1,10 @@
-"""Sums across tensor-parallel ranks, over torch.distributed."""
+"""What ranks exchange within a stage and between stages, over torch.distributed."""
 
 import socket
+from collections import deque
+from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,19 +29,44 @@ def join_store(host: str, port: int) -> dist.TCPStore:
 
 
 class GlooGroup:
+    """Ranks are numbered as `all_shards` lists them, from the last stage to the first."""
+
     def __init__(self, store: dist.Store, shard: Shard, host: str) -> None:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = _TIMEOUT
-        self._group = dist.ProcessGroupGloo(store, shard.rank, shard.size, options)
-        self._shard = shard
-        self._peers = [rank for rank in range(shard.size) if rank != shard.rank]
+        self._shard, self._leader = shard, (shard.stages - 1 - shard.stage) * shard.size
+        self._own = self._leader + shard.rank
+        self._stage = range(self._leader, self._leader + shard.size)
+        self._group: Any = dist.ProcessGroupGloo(store, self._own, shard.size * shard.stages, options)
+        self._sending: deque[Any] = deque()
 
     def sum(self, partial: Tensor) -> Tensor:
         """Gathers, then adds in rank order: an all-reduce's order depends on an element's place in the batch."""
-        parts = [partial if rank == self._shard.rank else torch.empty_like(partial) for rank in range(self._shard.size)]
-        transfers = [self._group.recv([parts[peer]], peer, 0) for peer in self._peers]  # type: ignore[attr-defined]
-        transfers += [self._group.send([partial], peer, 0) for peer in self._peers]  # type: ignore[attr-defined]
-        for transfer in transfers:
+        parts = {rank: partial if rank == self._own else torch.empty_like(partial) for rank in self._stage}
+        peers = [rank for rank in self._stage if rank != self._own]
+        transfers = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
+        for transfer in transfers + [self._group.send([partial], peer, 0) for peer in peers]:
             transfer.wait()
-        return sum(parts[1:], parts[0])
+        first, *others = parts.values()
+        return sum(others, first)
+
+    def gather(self, columns: Tensor, width: int) -> Tensor:
+        if self._own != self._leader:
+            self._group.send([columns], self._leader, 0).wait()
+            return columns
+        shares = [replace(self._shard, rank=rank).part(width) for rank in range(1, self._shard.size)]
+        parts = [columns.new_empty(len(columns), len(share)) for share in shares]
+        for transfer in [self._group.recv([part], peer, 0) for part, peer in zip(parts, self._stage[1:], strict=True)]:
+            transfer.wait()
+        return torch.cat([columns, *parts], dim=1) if parts else columns
+
+    def receive(self, rows: int, width: int) -> Tensor:
+        residual = torch.empty(rows, width)
+        self._group.recv([residual], self._own + self._shard.size, 0).wait()
+        return residual
+
+    def send(self, residual: Tensor) -> None:
+        self._sending.append(self._group.send([residual], self._own - self._shard.size, 0))
+        if len(self._sending) > self._shard.stages:  # no more batches than that are in flight, so it has arrived
+            self._sending.popleft().wait()

@@ -11,7 +11,7 @@ from raydec.worker.verify import verify
 
 
 class RankExecutor:
-    """`announce` hands each plan's segments to the other ranks, which join the pass in its collectives."""
+    """`announce` hands each plan's segments to the other ranks, so earlier stages start on it at once."""
 
     def __init__(self, runner: Runner, announce: Callable[[list[Segment]], None] | None = None) -> None:
         self.runner = runner
@@ -27,7 +27,5 @@ class RankExecutor:
     def collect(self) -> StepResult:
         """A CPU has no queue of its own, so the work happens here."""
         plan = self._submitted.popleft()
-        if not plan.draws:
-            return StepResult([], self.runner.hidden_states(plan.segments)[1])
-        logits, experts = self.runner.logits(plan.segments)
-        return StepResult(verify(self.runner.model.kernels, logits, plan.draws), experts)
+        logits, experts = self.runner.run(plan.segments)
+        return StepResult([] if logits is None else verify(self.runner.model.kernels, logits, plan.draws), experts)

@@ -12,6 +12,7 @@ from raydec.core.plan import Outcome, StepResult
 from raydec.core.proposal import COPIED, Proposal
 from raydec.core.request import Request
 from raydec.core.scheduler import Scheduler
+from raydec.core.slots import SlotPool
 from raydec.worker.verify import coupled
 
 PAGE, STOP = 2, 4
@@ -29,9 +30,18 @@ def continuation(tokens, count):
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    @initialize(pages=st.integers(12, 20), budget=st.integers(1, 24), running=st.integers(1, 6), cache=st.booleans())
-    def start(self, pages, budget, running, cache):
-        self.scheduler = Scheduler(PagePool(pages, PAGE, cache), budget, running)
+    @initialize(
+        pages=st.integers(12, 20),
+        budget=st.integers(1, 24),
+        running=st.integers(1, 6),
+        cache=st.booleans(),
+        snapshots=st.sampled_from([None, 0, 1, 3]),
+        stages=st.integers(1, 2),
+    )
+    def start(self, pages, budget, running, cache, snapshots, stages):
+        slots = None if snapshots is None else SlotPool(running, snapshots)
+        self.scheduler = Scheduler(PagePool(pages, PAGE, cache, slots), budget, running, stages)
+        self.states = {}  # a slot -> the tokens that its recurrent state has taken in
         self.slots = {}  # (page, offset) -> the tokens that its key and value were computed from
         self.owed, self.in_flight, self.count = {}, deque(), 0
 
@@ -71,7 +81,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule()
     def collect(self):
         plan, outcomes = self.in_flight.popleft(), []
-        draws = iter(plan.draws)
+        draws, moves = iter(plan.draws), [segment.state for segment in plan.segments if segment.state]
+        self.states |= {move.slot: self.states[move.restore] for move in moves if move.restore is not None}
         for segment in plan.segments:
             seen = self.scheduler.running[segment.request_id].tokens[: segment.start] + segment.tokens
             for position in range(len(seen)):
@@ -79,6 +90,11 @@ class SchedulerMachine(RuleBasedStateMachine):
                 if position >= segment.start:
                     self.slots[slot] = seen[: position + 1]
                 assert self.slots[slot] == seen[: position + 1]
+            if move := segment.state:
+                assert not move.absorbed or self.states[move.slot] == seen[: move.absorbed]
+                assert move.absorbed <= segment.start <= move.to_absorb <= len(seen) - max(segment.sampled - 1, 0)
+                assert len(seen) - move.to_absorb <= PAGE + 4
+                self.states[move.slot] = self.states[move.save] = seen[: move.to_absorb]
             if segment.sampled:
                 samples = [next_token(seen[:end]) for end in range(len(seen) - segment.sampled + 1, len(seen) + 1)]
                 outcomes.append(Outcome(coupled(next(draws).drafts, samples), []))

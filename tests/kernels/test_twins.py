@@ -1,34 +1,18 @@
 """Each CPU kernel against its torch twin, on sizes that miss the tiles, and both for batch invariance."""
 
-import itertools
 import math
 
 import pytest
 import torch
 
-from raydec_kernels import PAGE_SIZE, Ragged, load_kernels
-
-CPU, TWIN = load_kernels("cpu", 3), load_kernels("reference", 1)
-both = pytest.mark.parametrize("kernels", [CPU, TWIN], ids=["cpu", "reference"])
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+from raydec_kernels import Piece, Router
+from raydec_kernels.interface import GATES
+from raydec_kernels.quantized import FP4, FP8, INT4, Quantized
+from tests.kernels.twins import CPU, TWIN, assert_close, both, matrix, strided
 
 
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
-
-
-def strided(*shape):
-    """Random values in a view whose gaps hold NaN."""
-    view = torch.full((*shape, 2), math.nan)[..., 0]
-    return view.copy_(torch.randn(shape))
-
-
-def matrix(*shape, dtype=torch.bfloat16):
-    return (torch.randn(shape) / shape[-1] ** 0.5).to(dtype)
+def pack(kernels, *piece):
+    return kernels.pack([Piece(*piece)])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -38,23 +22,23 @@ def test_matmul(rows, outputs, inputs, gated, dtype):
     x, first = strided(rows, inputs), matrix(outputs, inputs, dtype=dtype)
     up = matrix(outputs, inputs, dtype=dtype) if gated else None
     for bias in (None, torch.randn(outputs * (1 + gated))):
-        assert_close(*(k.matmul(x, k.pack(first, up, bias)) for k in (CPU, TWIN)))
+        assert_close(*(k.matmul(x, pack(k, first, up, bias)) for k in (CPU, TWIN)))
 
 
 def test_bfloat16_weights_stay_two_bytes_each():
-    assert CPU.pack(matrix(64, 100)).data.nbytes == 64 * 100 * 2
+    assert pack(CPU, matrix(64, 100)).nbytes == 64 * 100 * 2
 
 
 @both
 def test_matmul_rows_ignore_their_neighbours(kernels):
-    x, weight = torch.randn(41, 259), kernels.pack(matrix(75, 259), matrix(75, 259))
+    x, weight = torch.randn(41, 259), pack(kernels, matrix(75, 259), matrix(75, 259))
     whole = kernels.matmul(x, weight)
     for count in range(1, 20):
         assert torch.equal(kernels.matmul(x[5 : 5 + count], weight), whole[5 : 5 + count])
 
 
 def test_wrong_arguments_are_refused_before_any_address_is_taken():
-    weight = CPU.pack(matrix(8, 8))
+    weight = pack(CPU, matrix(8, 8))
     with pytest.raises(TypeError, match="float32"):
         CPU.matmul(torch.ones(1, 8, dtype=torch.bfloat16), weight)
     with pytest.raises(ValueError, match="rows of 8"):
@@ -67,7 +51,7 @@ def test_wrong_arguments_are_refused_before_any_address_is_taken():
 def test_embed(dtype):
     table, tokens = matrix(77, 19, dtype=dtype), torch.randperm(77)
     table[3] *= 1e-5  # subnormal in float16
-    assert torch.equal(*(k.embed(tokens, k.pack(table), 12.0) for k in (CPU, TWIN)))
+    assert torch.equal(*(k.embed(tokens, pack(k, table), 12.0) for k in (CPU, TWIN)))
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 5), (35, 100)])
@@ -79,11 +63,82 @@ def test_add_norm(rows, size, with_delta):
     assert_close(ours, theirs)
 
 
-def run_experts(kernels, x, router, gate, up, down, normalize=True):
+@pytest.mark.parametrize("function", GATES)
+@pytest.mark.parametrize("gates", [1, 3, 21])
+def test_gate(function, gates):
+    x, logits = strided(5, 21), 15 * strided(5, gates)
+    assert_close(CPU.gate(x, logits, function), TWIN.gate(x, logits, function))
+
+
+def test_each_piece_has_rows_of_its_own():
+    x, pieces = torch.randn(3 * 29, 4099), [Piece(each, None, torch.randn(33)) for each in matrix(3, 33, 4099)]
+    assert_close(*(k.matmul(x, k.pack(pieces, 3)) for k in (CPU, TWIN)))
+
+
+def quantized(kind, scale_type, with_zeros, outputs=75, inputs=120, group=24):
+    codes = torch.randint(256, (outputs, inputs if kind == FP8 else inputs // 2), dtype=torch.uint8)
+    codes[(codes & 127 == 127) & (kind == FP8)] = 0  # NaN in E4M3
+    grid = (outputs, inputs // group)
+    scales = (torch.randint(123, 128, grid) if scale_type == torch.uint8 else torch.randn(grid)).to(scale_type)
+    zeros = torch.randint(16, grid, dtype=torch.uint8) if with_zeros else None
+    return Quantized(kind, codes, scales, torch.rand(outputs) / (1000 if kind == FP8 else 40), zeros)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        (INT4, torch.bfloat16, False),
+        (INT4, torch.float32, True),
+        (FP4, torch.float8_e4m3fn, False),
+        (FP4, torch.uint8, False),
+        (FP8, torch.float32, False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("gated", [False, True])
+def test_quantized_matmul_stays_packed_and_ignores_its_neighbours(form, gated):
+    x, piece = strided(41, 120), Piece(quantized(*form), quantized(*form) if gated else None, torch.randn(75 << gated))
+    weight = pack(CPU, *piece)
+    whole = CPU.matmul(x, weight)
+    assert_close(whole, TWIN.matmul(x, pack(TWIN, *piece)))
+    assert whole.std() > 0.1
+    assert weight.nbytes <= (piece.matrix.nbytes << gated) * 96 / 75
+    for count in range(1, 20):
+        assert torch.equal(CPU.matmul(x[5 : 5 + count], weight), whole[5 : 5 + count])
+
+
+def test_pieces_of_different_forms_are_refused():
+    with pytest.raises(ValueError, match="differ in shape or in format"):
+        pack(CPU, quantized(INT4, torch.bfloat16, False), matrix(75, 120))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("groups", "top_groups", "softcap"), [(1, 1, 0.0), (4, 2, 0.0), (1, 1, 1.5)])
+def test_sigmoid_routing(normalize, groups, top_groups, softcap):
+    x, weights, corrections = torch.randn(50, 45), matrix(20, 45), torch.randn(20) / 4
+    (ours, shares), (theirs, their_shares) = (
+        k.route(x, Router(pack(k, weights), 3, normalize, corrections, groups, top_groups, 2.5, softcap))
+        for k in (CPU, TWIN)
+    )
+    assert torch.equal(ours, theirs)
+    assert_close(shares, their_shares)
+
+
+def run_experts(kernels, x, router, gate, up, down, normalize=True, held=range(7), clamp=None):
     touched = torch.zeros(1, dtype=torch.int64)
-    chosen, shares = kernels.route(x, kernels.pack(router), 3, normalize)
-    out = kernels.experts(x, chosen, shares, kernels.pack(gate, up), kernels.pack(down), touched)
-    return out, chosen, int(touched)
+    chosen, shares = kernels.route(x, Router(pack(kernels, router), 3, normalize))
+    gate_up = kernels.pack([Piece(gate[e], up[e], gate[e, :2, :21].flatten()) for e in held], len(held), clamp)
+    down = kernels.pack([Piece(down[e], None, down[e, :, 0]) for e in held], len(held))
+    return kernels.experts(x, chosen, shares, gate_up, down, held, touched), chosen, int(touched)
+
+
+@both
+def test_ranks_with_whole_experts_add_up(kernels):
+    x, weights, clamp = torch.randn(2, 45), expert_weights(), (1.7, 0.8)
+    parts = [run_experts(kernels, x, *weights, held=range(e, e + 1), clamp=clamp) for e in range(7)]
+    whole, _, touched = run_experts(TWIN, x, *weights, clamp=clamp)
+    assert_close(sum(out for out, *_ in parts), whole)
+    assert {count for *_, count in parts} == {touched}
 
 
 def expert_weights():
@@ -111,48 +166,6 @@ def test_expert_rows_ignore_their_neighbours(kernels):
     whole = run_experts(kernels, x, *weights)[0]
     for count in (1, 2, 9):
         assert torch.equal(run_experts(kernels, x[7 : 7 + count], *weights)[0], whole[7 : 7 + count])
-
-
-def run_attention(kernels, qkv, steps, kv_heads, size, gains):
-    """Feeds each sequence of `qkv` in the given steps, over scattered pages whose unused slots hold NaN."""
-    table = torch.randperm(len(qkv) * 16, generator=torch.Generator().manual_seed(1)).view(len(qkv), 16)
-    cache = kernels.new_cache(table.numel(), kv_heads, size)
-    cache.keys.fill_(math.nan)
-    cache.values.fill_(math.nan)
-    angles = torch.arange(256)[:, None] * 0.7 ** torch.arange(size // 2)
-    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
-    done, results = [0] * len(qkv), [[] for _ in qkv]
-    for counts in steps:
-        spans = [(s, torch.arange(done[s], done[s] + count)) for s, count in enumerate(counts) if count]
-        batch = Ragged(
-            torch.cat([at for _, at in spans]),
-            torch.cat([table[s, at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for s, at in spans]),
-            torch.tensor([0, *itertools.accumulate(len(at) for _, at in spans)]),
-            table[[s for s, _ in spans]],
-        )
-        queries = kernels.rope_store(torch.cat([qkv[s][at] for s, at in spans]), batch, rotations, gains, 1e-6, cache)
-        out = kernels.attend(queries, batch, cache, size**-0.5)
-        for (s, at), rows in zip(spans, out.split([len(at) for _, at in spans]), strict=True):
-            results[s].append(rows)
-            done[s] += len(at)
-    return torch.cat([torch.cat(rows) for rows in results])
-
-
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 6), (9, 3, 64), (14, 2, 88), (4, 4, 128)])
-@pytest.mark.parametrize("normed", [False, True])
-def test_attention(heads, kv_heads, size, normed):
-    qkv = [torch.randn(length, (heads + 2 * kv_heads) * size) for length in (150, 65, 1)]
-    gains = torch.randn(2, size) if normed else None
-    steps = [(140, 64, 0), (10, 1, 1)]
-    assert_close(*(run_attention(k, qkv, steps, kv_heads, size, gains) for k in (CPU, TWIN)))
-
-
-@both
-def test_attention_rows_ignore_chunking_and_neighbours(kernels):
-    qkv, gains = [3 * torch.randn(length, 10 * 24) for length in (200, 70)], torch.randn(2, 24)
-    whole = run_attention(kernels, qkv, [(200, 70)], 2, 24, gains)
-    for steps in ([(1, 0)] * 200 + [(0, 1)] * 70, [(61, 3), (5, 60), (63, 7), (71, 0)]):
-        assert torch.equal(run_attention(kernels, qkv, steps, 2, 24, gains), whole)
 
 
 FILTERS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 5, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.1), (2, 40, 0.9, 0.05),

@@ -3,39 +3,40 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from loadtests.models import GRANITE, SMALL_MODEL
 from raydec import LLM, SamplingParams
-from raydec.core.plan import Segment
-from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_kernels, build_runner
-from raydec.engine.prepare import prepare
-from tests.checkpoints import FAMILIES, VOCAB, save_model
-
-TOKENS = torch.randint(VOCAB, (150,), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-def oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def our_logits(folder, tokens, kernels="cpu"):
-    blueprint, _ = prepare(EngineSettings(model=str(folder), kernels=kernels, kv_cache_tokens=256))
-    runner = build_runner(blueprint, blueprint.target, build_kernels(blueprint))
-    return runner.logits([Segment("a", tokens, 0, list(reversed(range(16))), len(tokens))])[0]
-
-
-@torch.no_grad()
-def assert_same_logits(folder, kernels="cpu"):
-    expected = oracle(folder)(torch.tensor([TOKENS])).logits[0]
-    assert expected.std() > 0.5
-    torch.testing.assert_close(our_logits(folder, TOKENS, kernels), expected, rtol=1e-4, atol=3e-4)
+from tests.checkpoints import FAMILIES, edit_config, oracle, save_model
+from tests.models.passes import TOKENS, assert_same_logits, our_logits, their_logits
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(tiny, family, kernels):
-    assert_same_logits(tiny(family), kernels)
+    assert_same_logits(our_logits(tiny(family), kernels=kernels), their_logits(tiny(family)))
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [
+        ("kimi_k25", ["language_model.model.layers.1.mlp.experts.0.up_proj.weight", "vision_tower.", "mm_projector."]),
+        ("qwen3_5", ["model.language_model.layers.0.linear_attn.in_proj_qkv.weight", "model.visual."]),
+        ("qwen3_5_moe", ["model.language_model.layers.0.mlp.shared_expert_gate.weight", "model.visual."]),
+    ],
+)
+def test_a_vision_tower_is_skipped(tiny, family, published):
+    names = load_file(f"{tiny(family)}/model.safetensors")
+    assert all(any(name.startswith(prefix) for name in names) for prefix in published)
+    assert_same_logits(our_logits(tiny(family)), their_logits(tiny(family), family))
+
+
+def test_kimi_k2_is_deepseek_with_one_group_and_an_mtp_layer_is_skipped(tmp_path):
+    expected = their_logits(save_model(tmp_path, "deepseek_v3", n_group=1, topk_group=1, num_hidden_layers=2))
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | {"model.layers.2.eh_proj.weight": torch.ones(2, 2)}, tmp_path / "model.safetensors")
+    edit_config(tmp_path, model_type="kimi_k2")
+    assert_same_logits(our_logits(tmp_path), expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,11 +73,20 @@ def test_greedy_tokens(tiny, family):
                 }
             },
         ),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 30}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+        ("deepseek_v3", {"attention_bias": True, "n_shared_experts": 2}),
+        ("laguna", {"gating": "per-element", "moe_router_logit_softcapping": 1.5, "attention_bias": True}),
+        ("qwen3_5_moe_text", {"original_names": False, "attention_bias": True}),
+        ("laguna", {"original_names": False}),
+        ("kimi_k25", {"published_layers": False}),
+        ("kimi_k25", {"original_names": False}),
     ],
-    ids=["shards", "float16", "float32", "sparse-step", "linear-rope", "yarn", "llama3-rope"],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )  # fmt: skip
 def test_checkpoint_variants(tmp_path, family, changes):
-    assert_same_logits(save_model(tmp_path, family, **changes))
+    assert_same_logits(our_logits(save_model(tmp_path, family, **changes)), their_logits(tmp_path, family))
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == ("shard_size" in changes)
 
 

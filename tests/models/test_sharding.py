@@ -1,41 +1,19 @@
-"""Every family's shards, on threads joined by the real collectives."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Every family's shards against transformers."""
 
 import pytest
 import torch
 
-from raydec.core.plan import Segment
-from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_kernels, build_runner
-from raydec.engine.prepare import prepare
-from raydec.models.sharding import Shard
-from raydec.worker.collectives import GlooGroup, join_store, open_store
-from tests.checkpoints import FAMILIES
+from tests.checkpoints import FAMILIES, FRONTIER
+from tests.models.passes import TOKENS, assert_same_logits, our_logits, their_logits
 
-TOKENS = list(range(5, 45))
+LAYOUTS = [(family, {"tp": tp}) for family in FAMILIES for tp in (2, 4, 8)]
+LAYOUTS += [(family, {"pp": 2}) for family in FAMILIES]
+LAYOUTS += [(family, {"tp": 4, "expert_parallel": True}) for family in [*FRONTIER, "granitemoe"]]
+LAYOUTS += [("laguna", {"tp": 2, "pp": 3}), ("qwen3_5_text", {"tp": 2, "pp": 2})]
 
 
-def sharded_logits(folder, size, chunk):
-    blueprint, _ = prepare(EngineSettings(model=folder, kv_cache_tokens=64, threads=1))
-    store = open_store("127.0.0.1")
-
-    def rank(index):
-        shard = Shard(index, size)
-        group = GlooGroup(join_store("127.0.0.1", store.port), shard, "127.0.0.1") if size > 1 else None
-        runner = build_runner(blueprint, blueprint.target, build_kernels(blueprint), shard, group)
-        pieces = [(TOKENS[at : at + chunk], at) for at in range(0, len(TOKENS), chunk)]
-        return torch.cat(
-            [runner.logits([Segment("a", *piece, [0, 1, 2], len(piece[0]))])[0] for piece in pieces]
-        ), group
-
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(rank, range(size)))[0][0]  # noqa: RUF015  # every rank must finish
-
-
-@pytest.mark.parametrize("size", [2, 4, 8])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_shards_add_up_to_the_whole_whatever_the_chunks(tiny, family, size):
-    sharded = sharded_logits(tiny(family), size, 40)
-    torch.testing.assert_close(sharded, sharded_logits(tiny(family), 1, 40), rtol=1e-4, atol=1e-4)
-    assert torch.equal(sharded, sharded_logits(tiny(family), size, 7))
+@pytest.mark.parametrize(("family", "layout"), LAYOUTS, ids=str)
+def test_shards_add_up_to_the_whole_whatever_the_chunks(tiny, family, layout):
+    sharded = our_logits(tiny(family), TOKENS[:45], **layout)
+    assert_same_logits(sharded, their_logits(tiny(family), tokens=TOKENS[:45]))
+    assert torch.equal(sharded, our_logits(tiny(family), TOKENS[:45], 7, max_batch_tokens=7, **layout))

@@ -35,13 +35,18 @@ CACHE_DIRECTORY = _cache_directory()
 ENTRY_POINTS: list[Any] = []
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def rare_kernel(function: Callable[..., Any]) -> Any:
     """An entry point that Python calls. Its code, with all that it calls, is cached on disk."""
     others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, CACHE_DIRECTORY
     try:
-        ENTRY_POINTS.append(numba.njit(cache=True, **_OPTIONS)(function))
+        return numba.njit(cache=True, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = others
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """One that most models use, and so is compiled before its first call."""
+    ENTRY_POINTS.append(rare_kernel(function))
     return ENTRY_POINTS[-1]
 
 

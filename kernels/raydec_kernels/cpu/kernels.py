@@ -1,15 +1,30 @@
 """The tensor side of the CPU kernels: checks arguments, allocates results and passes addresses."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, empty, float32, int64
 
-from raydec_kernels.cpu import attention, embedding, matmul, norms, packing, sampling
+from raydec_kernels.cpu import attention, delta, embedding, experts, gates, matmul, norms, packing, sampling
+from raydec_kernels.cpu.arena import Arena
 from raydec_kernels.cpu.jit import ENTRY_POINTS, compile_entry
-from raydec_kernels.cpu.packing import PRECISIONS, Arena
 from raydec_kernels.cpu.simd import WIDTH
 from raydec_kernels.cpu.target import ISA
 from raydec_kernels.cpu.threads import ThreadPool
-from raydec_kernels.interface import PAGE_SIZE, KVCache, Ragged, Weight
+from raydec_kernels.interface import (
+    GATES,
+    PAGE_SIZE,
+    Clamp,
+    DeltaRule,
+    DeltaState,
+    KVCache,
+    Piece,
+    Ragged,
+    Router,
+    Weight,
+)
+
+_MOST_EXPERTS = 1 << 16
 
 
 def _dense(tensor: Tensor, dtype: torch.dtype = float32) -> Tensor:
@@ -31,7 +46,7 @@ class CpuKernels:
 
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPool(threads)
-        self._pool = self._threads.address
+        self._pool, self._thread_count = self._threads.address, threads
         self._weights = Arena()
         self._scratch_bytes = self._scratch_address = 0
 
@@ -45,34 +60,38 @@ class CpuKernels:
         for entry in ENTRY_POINTS:
             compile_entry(entry)
 
-    def pack(self, matrix: Tensor, up: Tensor | None = None, bias: Tensor | None = None) -> Weight:
-        return packing.pack(self._pool, self._weights, matrix, up, bias)
+    def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
+        return packing.pack(self._pool, self._weights, pieces, count, clamp)
 
-    def new_cache(self, pages: int, heads: int, head_dim: int) -> KVCache:
+    def new_cache(self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False) -> KVCache:
         if head_dim > attention.MAX_HEAD_DIM:
             raise ValueError(f"the cpu kernels take heads of up to {attention.MAX_HEAD_DIM} values, not {head_dim}")
-        padded, arena = head_dim + -head_dim % WIDTH, Arena()
-        keys = arena.zeros((pages, heads, padded, PAGE_SIZE), float32)
-        return KVCache(keys, arena.zeros((pages, heads, PAGE_SIZE, padded), float32), heads, head_dim)
+        padded, arena, dtype = head_dim + -head_dim % WIDTH, Arena(), torch.float8_e4m3fn if fp8 else float32
+        values = arena.zeros((pages, heads, PAGE_SIZE, padded), dtype)
+        keys = values if latent else arena.zeros((pages, heads, padded, PAGE_SIZE), dtype)
+        return KVCache(keys, values, heads, head_dim)
+
+    def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
+        keys = cache.keys[pages].float()
+        return (keys if cache.keys is cache.values else keys.transpose(2, 3))[..., : cache.head_dim]
 
     def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
+        if table.data.quantized:
+            raise TypeError("an embedding table can't be quantised")
         tokens = _dense(tokens, int64)
         out = empty(len(tokens), table.inputs, dtype=float32)
         if not embedding.embed(
-            tokens.data_ptr(), table.data.data_ptr(), out.data_ptr(),
-            len(tokens), table.outputs, table.inputs, PRECISIONS[table.data.dtype], float(scale),
+            tokens.data_ptr(), table.data.strips.data_ptr(), out.data_ptr(),
+            len(tokens), table.outputs, table.inputs, table.data.precision, float(scale),
         ):  # fmt: skip
             raise IndexError(f"a token is outside the vocabulary of {table.outputs}")
         return out
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        x, tokens, data = _dense(x), _rows(x, weight.inputs), weight.data
-        out = x.new_empty(tokens, weight.outputs)
-        matmul.matmul(
-            self._pool, self._scratch(32 * tokens), x.data_ptr(), data.data_ptr(),
-            0 if weight.bias is None else weight.bias.data_ptr(), out.data_ptr(),
-            tokens, weight.outputs, weight.inputs, PRECISIONS[data.dtype], weight.gated,
-        )  # fmt: skip
+        x, rows, packed = _dense(x), _rows(x, weight.inputs), weight.data
+        out = x.new_empty(rows, weight.outputs)
+        multiply = matmul.multiply_quantized if packed.quantized else matmul.multiply_floats
+        multiply(self._pool, packed.header, self._scratch(matmul.job_bytes(rows)), x.data_ptr(), rows, out.data_ptr())
         return out
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
@@ -88,54 +107,94 @@ class CpuKernels:
             residual.copy_(stream)
         return out
 
+    def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
+        x, logits = _dense(x), _dense(logits)
+        tokens, count = logits.shape
+        out, width = torch.empty_like(x), x.shape[1] // count
+        gates.gate(
+            self._pool, x.data_ptr(), logits.data_ptr(), out.data_ptr(), tokens, count, width, GATES.index(function)
+        )
+        return out
+
     def rope_store(
         self, qkv: Tensor, batch: Ragged, rotations: Tensor, head_gains: Tensor | None, eps: float, cache: KVCache
     ) -> Tensor:
-        qkv, size = _dense(qkv), cache.head_dim
+        qkv, size, keys, values = _dense(qkv), cache.head_dim, cache.keys, cache.values
         tokens, width = qkv.shape
-        heads = width // size - 2 * cache.heads
+        heads = width // size - (1 if keys is values else 2) * cache.heads
         out = qkv.new_empty(tokens, heads * size)
         norms.rope_store(
             self._pool, qkv.data_ptr(), batch.positions.data_ptr(), batch.slots.data_ptr(), rotations.data_ptr(),
-            0 if head_gains is None else head_gains.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr(),
-            out.data_ptr(), tokens, heads, cache.heads, size, size + -size % WIDTH, eps,
+            0 if head_gains is None else head_gains.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr(),
+            tokens, heads, cache.heads, size, size + -size % WIDTH, rotations.shape[1], keys.dtype is not float32, eps,
         )  # fmt: skip
         return out
 
-    def attend(self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float) -> Tensor:
-        queries, size = _dense(queries), cache.head_dim
+    def attend(
+        self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float, window: int = 0, sinks: Tensor | None = None
+    ) -> Tensor:
+        queries, size, keys = _dense(queries), cache.head_dim, cache.keys
         tokens, width = queries.shape
         sequences, table_width = batch.page_table.shape
         out = torch.empty_like(queries)
         attention.attend(
-            self._pool, self._scratch(24 * tokens * width // size), queries.data_ptr(), batch.positions.data_ptr(),
-            batch.starts.data_ptr(), batch.page_table.data_ptr(), cache.keys.data_ptr(), cache.values.data_ptr(),
-            out.data_ptr(), sequences, table_width, width // size, cache.heads, size, size + -size % WIDTH,
-            float(scale),
+            self._pool, self._scratch(24 * tokens * width // size), queries.data_ptr(), batch.places.data_ptr(),
+            batch.starts.data_ptr(), batch.page_table.data_ptr(), keys.data_ptr(), cache.values.data_ptr(),
+            0 if sinks is None else sinks.data_ptr(), out.data_ptr(), self._thread_count, sequences, table_width,
+            width // size, cache.heads, size, size + -size % WIDTH, window, keys.dtype is not float32, float(scale),
         )  # fmt: skip
         return out
 
-    def route(self, x: Tensor, router: Weight, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        logits = self.matmul(x, router)
-        tokens, experts = logits.shape
-        chosen, shares = empty(tokens, top_k, dtype=int64), logits.new_empty(tokens, top_k)
-        matmul.choose_experts(
-            logits.data_ptr(), chosen.data_ptr(), shares.data_ptr(), tokens, experts, top_k, normalize
+    def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
+        (_, heads, key_size, size), (_, log_rows, width), taps = (
+            state.matrices.shape,
+            state.log.shape,
+            len(rule.convolution),
         )
+        if max(key_size, size) > delta.MAX_HEAD_DIM or taps > delta.MAX_TAPS:
+            raise ValueError(
+                f"the cpu kernels take DeltaNet heads of up to {delta.MAX_HEAD_DIM}, and {delta.MAX_TAPS} taps"
+            )
+        x, spans, filters = _dense(x), _dense(spans, int64), _dense(rule.convolution)
+        out = x.new_empty(_rows(x, width), heads * size)
+        delta.gated_delta(
+            self._pool, x.data_ptr(), batch.positions.data_ptr(), batch.starts.data_ptr(), spans.data_ptr(),
+            filters.data_ptr(), rule.decay_rates.data_ptr(), rule.step_biases.data_ptr(), state.matrices.data_ptr(),
+            state.log.data_ptr(), out.data_ptr(), len(spans), rule.key_heads, heads, key_size, size, taps, log_rows,
+        )  # fmt: skip
+        return out
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        logits, top_k, corrections = self.matmul(x, router.weight), router.top_k, router.corrections
+        tokens, count = logits.shape
+        if count > _MOST_EXPERTS:
+            raise ValueError(f"the cpu kernels take up to {_MOST_EXPERTS} experts, not {count}")
+        chosen, shares = empty(tokens, top_k, dtype=int64), logits.new_empty(tokens, top_k)
+        experts.choose(
+            self._scratch(8 * count), logits.data_ptr(), 0 if corrections is None else corrections.data_ptr(),
+            chosen.data_ptr(), shares.data_ptr(), tokens, count, top_k, router.groups, router.top_groups,
+            router.normalize, router.scale, router.softcap,
+        )  # fmt: skip
         return chosen, shares
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, touched: Tensor
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor
     ) -> Tensor:
         x, chosen, shares = _dense(x), _dense(chosen, int64), _dense(shares)
-        tokens, top_k, count = _rows(x, gate_up.inputs), chosen.shape[1], down.data.shape[0]
-        scratch = self._scratch(matmul.experts_scratch_bytes(tokens * top_k, count, down.outputs, down.inputs))
-        out = torch.empty_like(x)
-        matmul.run_experts(
-            self._pool, scratch, x.data_ptr(), chosen.data_ptr(), shares.data_ptr(), gate_up.data.data_ptr(),
-            down.data.data_ptr(), out.data_ptr(), touched.data_ptr(), tokens, top_k, count, down.outputs, down.inputs,
-            PRECISIONS[gate_up.data.dtype], PRECISIONS[down.data.dtype],
+        tokens, top_k, hidden, width = _rows(x, gate_up.inputs), chosen.shape[1], down.outputs, down.inputs
+        pairs, pool, out = tokens * top_k, self._pool, torch.empty_like(x)
+        job, activations = matmul.job_bytes(pairs), 8 * -(-pairs * (hidden + width) // 2)
+        results = self._scratch(activations + 2 * job + 8 * (pairs + _MOST_EXPERTS))  # [pairs, hidden]
+        inner, first_job = results + 4 * pairs * hidden, results + activations  # inner is [pairs, width]
+        second_job, places = first_job + job, first_job + 2 * job
+        experts.sort_pairs(
+            first_job, second_job, places, x.data_ptr(), inner, chosen.data_ptr(), touched.data_ptr(),
+            pairs, top_k, held.start, down.count, hidden, width,
         )  # fmt: skip
+        for packed, rows, target in ((gate_up.data, first_job, inner), (down.data, second_job, results)):
+            multiply = matmul.multiply_quantized if packed.quantized else matmul.multiply_floats
+            multiply(pool, packed.header, rows, 0, 0, target)
+        experts.combine(pool, results, places, shares.data_ptr(), out.data_ptr(), tokens, top_k, hidden)
         return out
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
 
 def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -21,7 +21,7 @@ def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 def emit_prefetch(builder: Any, address: Any, locality: int = 3) -> None:
     """Locality 3 fills L1, and 2 stops at L2. A bad address is harmless."""
-    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    pointer = builder.inttoptr(address, I8.as_pointer())
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
 
@@ -42,6 +42,7 @@ floats = _pointer_to(types.float32)
 ints = _pointer_to(types.int64)
 words = _pointer_to(types.int32)
 halves = _pointer_to(types.int16)
+octets = _pointer_to(types.uint8)
 
 
 @intrinsic(prefer_literal=True)
@@ -52,7 +53,7 @@ def stack(_: Any, size: Any) -> Any:
 
     def emit(context: Any, builder: Any, *_: Any) -> Any:
         with builder.goto_entry_block():
-            space = builder.alloca(ir.ArrayType(ir.IntType(8), size.literal_value))
+            space = builder.alloca(ir.ArrayType(I8, size.literal_value))
         space.align = 64
         return builder.ptrtoint(space, I64)
 
@@ -62,3 +63,8 @@ def stack(_: Any, size: Any) -> Any:
 @intrinsic
 def float_from_bits(_: Any, bits: Any) -> Any:
     return types.float32(types.int32), lambda context, builder, _, values: builder.bitcast(values[0], F32)
+
+
+@intrinsic
+def bits_of_float(_: Any, value: Any) -> Any:
+    return types.int32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], I32)

@@ -13,7 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from raydec_kernels.cpu.memory import F32, I32, I64, emit_call
+from raydec_kernels.cpu.memory import F32, I8, I16, I32, I64, emit_call
+from raydec_kernels.cpu.target import WIDENS_FLOAT16
 
 WIDTH = 16
 VECTOR = ir.VectorType(F32, WIDTH)
@@ -44,7 +45,7 @@ def emit_splat(builder: Any, scalar: Any, lanes: int = WIDTH) -> Any:
 
 
 def emit_load(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=2)
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
 def emit_store(builder: Any, address: Any, value: Any) -> None:
@@ -53,6 +54,25 @@ def emit_store(builder: Any, address: Any, value: Any) -> None:
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return emit_call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def emit_widen_halves(builder: Any, bits: Any) -> Any:
+    """From float16's bits. The hardware's conversion takes subnormals at full speed, which arithmetic may not."""
+    integers, halves, singles = (ir.VectorType(kind, bits.type.count) for kind in (I32, ir.HalfType(), F32))
+    if WIDENS_FLOAT16:
+        return builder.fpext(builder.bitcast(bits, halves), singles)
+    moved = builder.shl(builder.sext(bits, integers), constant(integers, 13))
+    small = builder.bitcast(builder.and_(moved, constant(integers, 0x8FFFE000)), singles)
+    return builder.fmul(small, constant(singles, 2.0**112))
+
+
+def emit_load_fp8(builder: Any, address: Any, lanes: int) -> Any:
+    """E4M3 values over 256: moved into a float16, whose exponent's bias is 8 more."""
+    shorts = ir.VectorType(I16, lanes)
+    moved = builder.shl(
+        builder.sext(emit_load(builder, address, ir.VectorType(I8, lanes)), shorts), constant(shorts, 7)
+    )
+    return emit_widen_halves(builder, builder.and_(moved, constant(shorts, 0xBF80)))
 
 
 def _emit_max(builder: Any, a: Any, b: Any) -> Any:
@@ -85,10 +105,13 @@ def _emit_fold(builder: Any, x: Any, combine: Callable[..., Any]) -> Any:
     return builder.extract_element(x, I32(0))
 
 
-def _emit_keep_first(builder: Any, x: Any, count: Any, filler: Any) -> Any:
-    limit = emit_splat(builder, builder.trunc(count, I32))
-    kept = builder.icmp_signed("<", _INTEGERS(list(range(WIDTH))), limit)
-    return builder.select(kept, x, emit_splat(builder, filler))
+def _emit_keep(comparison: str) -> Callable[..., Any]:
+    def emit(builder: Any, x: Any, count: Any, filler: Any) -> Any:
+        limit = emit_splat(builder, builder.trunc(count, I32))
+        kept = builder.icmp_signed(comparison, _INTEGERS(list(range(WIDTH))), limit)
+        return builder.select(kept, x, emit_splat(builder, filler))
+
+    return emit
 
 
 def _emit_if_at_least(builder: Any, x: Any, floor: Any, value: Any) -> Any:
@@ -123,7 +146,10 @@ exp = _operation(vec(vec), _emit_exp)
 lane_sum = _operation(_float(vec), lambda b, x: _emit_fold(b, x, ir.IRBuilder.fadd))
 lane_max = _operation(_float(vec), lambda b, x: _emit_fold(b, x, _emit_max))
 first_lane = _operation(_float(vec), lambda b, x: b.extract_element(x, I32(0)))
-keep_first = _operation(vec(vec, _int, _float), _emit_keep_first)  # later lanes become the filler
+keep_first = _operation(vec(vec, _int, _float), _emit_keep("<"))  # later lanes become the filler
+drop_first = _operation(vec(vec, _int, _float), _emit_keep(">="))
+minimum = _operation(vec(vec, vec), lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+load_fp8 = _operation(vec(_int), lambda b, address: b.fmul(emit_load_fp8(b, address, WIDTH), constant(VECTOR, 256.0)))
 if_at_least = _operation(vec(vec, vec, vec), _emit_if_at_least)  # value where x >= floor, else 0
 
 

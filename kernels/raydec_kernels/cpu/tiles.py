@@ -20,6 +20,7 @@ from raydec_kernels.interface import PAGE_SIZE
 
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
 STRIP = 2 * WIDTH  # columns of a packed matrix that one task computes
+PANELS = WIDTH // LANES  # of a strip of floats
 BLOCK_PAGES = 4
 BLOCK = BLOCK_PAGES * PAGE_SIZE  # keys between two steps of the running softmax
 assert PAGE_SIZE == WIDTH, "a page of keys is one vector wide"
@@ -27,15 +28,15 @@ assert PAGE_SIZE == WIDTH, "a page of keys is one vector wide"
 _NATIVE = ir.VectorType(F32, LANES)
 
 
-def _offset(builder: Any, address: Any, index: Any, size: int) -> Any:
+def offset(builder: Any, address: Any, index: Any, size: int) -> Any:
     return builder.add(address, builder.mul(I64(index) if isinstance(index, int) else index, I64(size)))
 
 
 def _addresses(builder: Any, array: Any, count: int) -> list[Any]:
-    return [emit_load(builder, _offset(builder, array, index, 8), I64) for index in range(count)]
+    return [emit_load(builder, offset(builder, array, index, 8), I64) for index in range(count)]
 
 
-class _Sums:
+class Sums:
     """height x span accumulators, which LLVM keeps in registers."""
 
     def __init__(self, builder: Any, rows: Any, height: int, span: int, kind: Any) -> None:
@@ -55,11 +56,11 @@ class _Sums:
     def write(self, out: Any, row_floats: int) -> None:
         for row, sums in enumerate(self.sums):
             for column, total in enumerate(sums):
-                address = _offset(self.builder, out, row * row_floats + column * WIDTH, 4)
+                address = offset(self.builder, out, row * row_floats + column * WIDTH, 4)
                 emit_store(self.builder, address, self.builder.load(total))
 
 
-def _tile(emit: Callable[..., None], tallest: int) -> Any:
+def make_tile(emit: Callable[..., None], tallest: int) -> Any:
     """`tile(height, (integers))`, with one unrolled copy of `emit` for each height."""
 
     @intrinsic
@@ -91,9 +92,9 @@ def _widen(builder: Any, address: Any, precision: int) -> list[Any]:
         return [builder.bitcast(bits, _NATIVE) for bits in both]
     if precision == FLOAT16 and WIDENS_FLOAT16:
         kind = ir.VectorType(ir.HalfType(), LANES)
-        groups = [emit_load(builder, _offset(builder, address, group, 2 * LANES), kind) for group in (0, 1)]
+        groups = [emit_load(builder, offset(builder, address, group, 2 * LANES), kind) for group in (0, 1)]
         return [builder.fpext(group, _NATIVE) for group in groups]
-    return [emit_load(builder, _offset(builder, address, group, 4 * LANES), _NATIVE) for group in (0, 1)]
+    return [emit_load(builder, offset(builder, address, group, 4 * LANES), _NATIVE) for group in (0, 1)]
 
 
 def _weight_tile(precision: int) -> Any:
@@ -101,48 +102,49 @@ def _weight_tile(precision: int) -> Any:
 
     def emit(builder: Any, height: int, rows: Any, panel: Any, depth: Any, out: Any, ahead: Any, pace: Any) -> None:
         """out[height, STRIP], prefetching from `ahead` onwards by `pace` bytes an input."""
-        sums = _Sums(builder, rows, height, 2, _NATIVE)
+        sums = Sums(builder, rows, height, 2, _NATIVE)
         with cgutils.for_range(builder, depth) as loop:
             emit_prefetch(builder, builder.add(ahead, builder.mul(loop.index, pace)), 2)
-            sums.add(loop.index, _widen(builder, _offset(builder, panel, loop.index, step), precision))
+            sums.add(loop.index, _widen(builder, offset(builder, panel, loop.index, step), precision))
         sums.write(out, STRIP)
 
-    return _tile(emit, MATMUL_ROWS)
+    return make_tile(emit, MATMUL_ROWS)
 
 
 def _emit_scores(builder: Any, height: int, rows: Any, pages: Any, depth: Any, out: Any, ahead: Any) -> None:
     """out[height, BLOCK] from ATTENTION_SPAN pages of keys [D, PAGE_SIZE], prefetching as many pages."""
-    sums = _Sums(builder, rows, height, ATTENTION_SPAN, VECTOR)
+    sums = Sums(builder, rows, height, ATTENTION_SPAN, VECTOR)
     keys, later = _addresses(builder, pages, ATTENTION_SPAN), _addresses(builder, ahead, ATTENTION_SPAN)
     with cgutils.for_range(builder, depth) as loop:
         for page in later:
-            emit_prefetch(builder, _offset(builder, page, loop.index, 4 * WIDTH), 2)
-        sums.add(loop.index, [emit_load(builder, _offset(builder, k, loop.index, 4 * WIDTH), VECTOR) for k in keys])
+            emit_prefetch(builder, offset(builder, page, loop.index, 4 * WIDTH), 2)
+        sums.add(loop.index, [emit_load(builder, offset(builder, k, loop.index, 4 * WIDTH), VECTOR) for k in keys])
     sums.write(out, BLOCK)
 
 
 def _value_tile(span: int) -> Any:
     def emit(
-        builder: Any, height: int, rows: Any, pages: Any, count: Any, column: Any, stride: Any, out: Any, ahead: Any
-    ) -> None:
-        """out[height, BLOCK]: `span` vectors, `column` bytes into each of the block's first `count` values."""
-        sums = _Sums(builder, rows, height, span, VECTOR)
-        with cgutils.for_range(builder, count) as loop:
+        builder: Any, height: int, rows: Any, pages: Any, first: Any, end: Any, column: Any, stride: Any, out: Any,
+        ahead: Any,
+    ) -> None:  # fmt: skip
+        """out[height, BLOCK]: `span` vectors, `column` bytes into each of the block's values from `first` to `end`."""
+        sums = Sums(builder, rows, height, span, VECTOR)
+        with cgutils.for_range(builder, end, start=first) as loop:
             page = builder.lshr(loop.index, I64(PAGE_SIZE.bit_length() - 1))
             within = builder.add(builder.mul(builder.and_(loop.index, I64(PAGE_SIZE - 1)), stride), column)
             value, later = (
-                builder.add(emit_load(builder, _offset(builder, table, page, 8), I64), within)
+                builder.add(emit_load(builder, offset(builder, table, page, 8), I64), within)
                 for table in (pages, ahead)
             )
             for part in range(span):
-                emit_prefetch(builder, _offset(builder, later, part, 4 * WIDTH), 2)
-            parts = [emit_load(builder, _offset(builder, value, part, 4 * WIDTH), VECTOR) for part in range(span)]
+                emit_prefetch(builder, offset(builder, later, part, 4 * WIDTH), 2)
+            parts = [emit_load(builder, offset(builder, value, part, 4 * WIDTH), VECTOR) for part in range(span)]
             sums.add(loop.index, parts)
         sums.write(out, BLOCK)
 
-    return _tile(emit, ATTENTION_ROWS)
+    return make_tile(emit, ATTENTION_ROWS)
 
 
 bfloat16_tile, float16_tile, float32_tile = map(_weight_tile, (BFLOAT16, FLOAT16, FLOAT32))
-score_tile = _tile(_emit_scores, ATTENTION_ROWS)
+score_tile = make_tile(_emit_scores, ATTENTION_ROWS)
 wide_value_tile, narrow_value_tile = _value_tile(ATTENTION_SPAN), _value_tile(1)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from raydec.models.families.common import decoder_spec
-from raydec.models.spec import ExpertNames, Experts, ModelSpec
+from raydec.models.families.common import FULL, attention, decoder_spec, layer_types
+from raydec.models.spec import ExpertNames, Experts, Layer, ModelSpec
 
 _EXPERT_NAMES = (
     ExpertNames(
@@ -20,13 +20,16 @@ _EXPERT_NAMES = (
 
 
 def describe(config: Any) -> ModelSpec:
-    layers = frozenset(range(config.num_hidden_layers))
+    experts = Experts(
+        count=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        width=config.intermediate_size,
+        names=_EXPERT_NAMES,
+    )
+    layer = Layer(attention(config, scale=float(config.attention_multiplier)), experts)
     return decoder_spec(
         config,
-        experts=Experts(
-            config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, True, layers, _EXPERT_NAMES
-        ),
-        attention_scale=float(config.attention_multiplier),
+        (layer for _ in layer_types(config, FULL)),
         embedding_scale=float(config.embedding_multiplier),
         residual_scale=float(config.residual_multiplier),
         logit_scale=1 / config.logits_scaling,

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from raydec.models.families.common import decoder_spec
-from raydec.models.spec import ModelSpec
+from raydec.models.families.common import FULL, attention, decoder_spec, layer_types
+from raydec.models.spec import Layer, Mlp, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:
-    return decoder_spec(config, mlp_bias=config.mlp_bias)
+    layer = Layer(attention(config), Mlp(config.intermediate_size, config.mlp_bias))
+    return decoder_spec(config, (layer for _ in layer_types(config, FULL)))

@@ -2,44 +2,35 @@
 
 from typing import Any
 
-from raydec.core.errors import SetupError
-from raydec.models.families.common import decoder_spec
-from raydec.models.spec import ExpertNames, Experts, ModelSpec
-
-_EXPERT_NAMES = (
-    ExpertNames(
-        router="mlp.gate.weight",
-        gate="mlp.experts.{}.gate_proj.weight",
-        up="mlp.experts.{}.up_proj.weight",
-        down="mlp.experts.{}.down_proj.weight",
-    ),
-    ExpertNames(router="mlp.gate.weight", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj"),
-)
+from raydec.models.families.common import EXPERT_NAMES, FULL, SLIDING, attention, decoder_spec, layer_types
+from raydec.models.spec import Experts, Layer, Mlp, ModelSpec
 
 
-def _qwen_spec(config: Any, **differences: Any) -> ModelSpec:
-    layer_types = getattr(config, "layer_types", None)
-    if ("sliding_attention" in layer_types) if layer_types else config.sliding_window:
-        raise SetupError("sliding-window attention (use_sliding_window) is not supported")
-    return decoder_spec(config, **differences)
+def _describe_dense(config: Any, **differences: Any) -> ModelSpec:
+    mlp, types = Mlp(config.intermediate_size), layer_types(config, FULL, SLIDING)
+    return decoder_spec(config, (Layer(attention(config, kind, **differences), mlp) for kind in types))
 
 
 def describe_qwen2(config: Any) -> ModelSpec:
-    return _qwen_spec(config, qkv_bias=True, output_bias=False)
+    return _describe_dense(config, qkv_bias=True, output_bias=False)
 
 
 def describe_qwen3(config: Any) -> ModelSpec:
-    return _qwen_spec(config, qk_norm=True)
+    return _describe_dense(config, qk_norm=True)
 
 
 def describe_qwen3_moe(config: Any) -> ModelSpec:
-    layers = frozenset(
-        layer
-        for layer in range(config.num_hidden_layers)
-        if config.num_experts and layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
-    )
     experts = Experts(
-        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob,
-        layers, _EXPERT_NAMES,
-    )  # fmt: skip
-    return _qwen_spec(config, qk_norm=True, experts=experts if layers else None)
+        count=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        width=config.moe_intermediate_size,
+        normalize=config.norm_topk_prob,
+        names=EXPERT_NAMES,
+    )
+
+    def layer(index: int, kind: str) -> Layer:
+        sparse = experts.count and index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+        return Layer(attention(config, kind, qk_norm=True), experts if sparse else Mlp(config.intermediate_size))
+
+    types = layer_types(config, SLIDING if config.sliding_window else FULL)
+    return decoder_spec(config, (layer(*each) for each in enumerate(types)))

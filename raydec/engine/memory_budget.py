@@ -1,0 +1,53 @@
+"""Sizes a replica's caches from the memory that its weights leave."""
+
+from dataclasses import replace
+
+from raydec.core.errors import SetupError
+from raydec.core.settings import EngineSettings
+from raydec.engine.blueprint import Model
+from raydec.engine.machine import available_memory
+from raydec.models.capacity import PAGE_SIZE, pages_for
+from raydec.models.sharding import Shard, all_shards
+from raydec.models.sizes import page_bytes, state_bytes, weight_bytes
+
+_DEFAULT_CACHE_BYTES = 4e9
+_PROCESS_BYTES = 0.6e9  # a rank's, besides its weights and its cache
+_LEAST_CACHE_TOKENS = 256
+
+
+def _with_pages(model: Model, pages: int) -> Model:
+    return replace(model, capacity=replace(model.capacity, pages=pages))
+
+
+def size_caches(
+    settings: EngineSettings, target: Model, drafter: Model | None, replicas_here: int
+) -> tuple[int, Model, Model | None]:
+    """The target's cache in tokens, and both models with their pages."""
+    shards = [(target, shard) for shard in all_shards(settings.tp, settings.pp, settings.expert_parallel)]
+    shards += [(drafter, Shard())] if drafter else []
+    weights, running = sum(weight_bytes(model.spec, shard) for model, shard in shards), _PROCESS_BYTES * len(shards)
+    state = sum(state_bytes(model.spec, shard, model.capacity) for model, shard in shards)
+    per_token = max(sum(page_bytes(model.spec, shard, model.capacity) for model, shard in shards) / PAGE_SIZE, 1)
+    memory = available_memory() / replicas_here if replicas_here else float("inf")
+    spare = memory - weights - running - state
+    context = settings.max_model_len or target.spec.max_positions
+    roomy = min(min(_DEFAULT_CACHE_BYTES, spare / 2) / per_token, context * settings.max_running)
+    tokens = settings.kv_cache_tokens or max(int(roomy), settings.max_model_len or min(context, _LEAST_CACHE_TOKENS))
+    cache = tokens * per_token
+    if drafter:  # its streams slide, so more pages than this would never be held
+        a_stream = pages_for(settings.draft_context + drafter.capacity.step_tokens) + 2
+        drafter = _with_pages(drafter, min(pages_for(tokens), a_stream * drafter.capacity.streams))
+        cache -= (pages_for(tokens) - drafter.capacity.pages) * page_bytes(drafter.spec, Shard(), drafter.capacity)
+    if cache > spare:
+        advice = "use a smaller model, or quantize it"
+        if spare > _LEAST_CACHE_TOKENS * per_token:
+            advice = "lower max_model_len or kv_cache_tokens"
+        elif spare + state > _LEAST_CACHE_TOKENS * per_token:
+            advice = "lower max_running or state_snapshots"
+        slots = f"{state / 1e9:.1f} GB for its streams' state, " if state else ""
+        raise SetupError(
+            f"too little memory: a replica needs {weights / 1e9:.1f} GB for weights, {slots}{cache / 1e9:.1f} GB "
+            f"for a KV cache of {tokens} tokens and {running / 1e9:.1f} GB to run, "
+            f"and {memory / 1e9:.1f} GB is available to it; {advice}"
+        )
+    return tokens, _with_pages(target, pages_for(tokens)), drafter

@@ -1,0 +1,128 @@
+"""The layers that look along a sequence: attention, latent attention and Gated DeltaNet. Each makes its own cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from raydec.models import spec
+from raydec.models.batch import Batch
+from raydec.models.caches import PagedCache, RingCache
+from raydec.models.capacity import Capacity
+from raydec.models.resident import ResidentCache
+from raydec_kernels import DeltaRule, DeltaState, Kernels, Weight
+
+Linear = list[Weight]  # side by side: several where a checkpoint's schemes differ
+_LATENT_EPS = 1e-6  # DeepSeek's inner norms don't follow the config's
+
+
+def project(kernels: Kernels, x: Tensor, linear: Linear) -> Tensor:
+    if len(linear) == 1:
+        return kernels.matmul(x, linear[0])
+    return torch.cat([kernels.matmul(x, weight) for weight in linear], dim=1)
+
+
+def _full_cache(kernels: Kernels, capacity: Capacity, heads: int, head_dim: int, latent: bool) -> PagedCache:
+    pages = kernels.new_cache(capacity.pages, heads, head_dim, capacity.fp8, latent)
+    return ResidentCache(kernels, pages, capacity) if capacity.residency else PagedCache(pages)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    spec: spec.Attention
+    eps: float
+    kv_heads: int
+    rotations: Tensor
+    qkv: Linear
+    output: Linear
+    output_gate: Linear
+    head_gains: Tensor | None
+    sinks: Tensor | None
+
+    def new_cache(self, kernels: Kernels, capacity: Capacity, ring_pages: int) -> PagedCache:
+        if not self.spec.window:
+            return _full_cache(kernels, capacity, self.kv_heads, self.spec.head_dim, latent=False)
+        pages = kernels.new_cache(capacity.slots * ring_pages, self.kv_heads, self.spec.head_dim, capacity.fp8)
+        return RingCache(pages, capacity.slots)
+
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        qkv, scale = project(kernels, x, self.qkv), self.spec.scale
+        queries = kernels.rope_store(qkv, cache.places(batch), self.rotations, self.head_gains, self.eps, cache.pages)
+        mixed = kernels.attend(queries, *cache.visible(batch, queries, scale), scale, self.spec.window, self.sinks)
+        if self.spec.gate:
+            mixed = kernels.gate(mixed, project(kernels, x, self.output_gate), self.spec.gate)
+        return project(kernels, mixed, self.output)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """Queries are carried into the latent's space and results out of it, so no head's keys are ever made."""
+
+    spec: spec.Latent
+    rotations: Tensor
+    compress: Linear  # to the latent, the rotated key, and the compressed query if there is one
+    latent_gain: Tensor
+    query_gain: Tensor | None
+    queries: Linear
+    into_latent: Weight  # for each head
+    out_of_latent: Weight
+    output: Linear
+
+    def new_cache(self, kernels: Kernels, capacity: Capacity, ring_pages: int) -> PagedCache:
+        return _full_cache(kernels, capacity, 1, self.spec.head_dim, latent=True)
+
+    def _by_head(self, kernels: Kernels, x: Tensor, weight: Weight) -> Tensor:
+        """[T, heads, inputs] to [T, heads, outputs]."""
+        return kernels.matmul(x.transpose(0, 1).flatten(0, 1), weight).view(weight.count, len(x), -1).transpose(0, 1)
+
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        sizes, tokens = self.spec, len(x)
+        latent, key, query = project(kernels, x, self.compress).tensor_split([sizes.rank, sizes.head_dim], dim=1)
+        latent = kernels.add_norm(latent, None, 0.0, self.latent_gain, _LATENT_EPS)
+        query = x if self.query_gain is None else kernels.add_norm(query, None, 0.0, self.query_gain, _LATENT_EPS)
+        heads = project(kernels, query, self.queries).view(tokens, self.into_latent.count, -1)
+        rotated = torch.cat([heads[..., sizes.plain_dim :], key[:, None]], dim=1)
+        if sizes.interleaved:
+            rotated = rotated.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        plain = torch.cat([self._by_head(kernels, heads[..., : sizes.plain_dim], self.into_latent), latent[:, None]], 1)
+        both = torch.cat([rotated, plain], dim=-1).flatten(1)  # each head's query, then the key
+        queries = kernels.rope_store(both, cache.places(batch), self.rotations, None, 0.0, cache.pages)
+        mixed = kernels.attend(queries, *cache.visible(batch, queries, sizes.scale), sizes.scale)
+        values = self._by_head(
+            kernels, mixed.view(tokens, -1, sizes.head_dim)[..., sizes.rope_dim :], self.out_of_latent
+        )
+        return project(kernels, values.flatten(1), self.output)
+
+
+@dataclass(frozen=True)
+class RecurrentCache:
+    state: DeltaState
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for tensor in (self.state.matrices, self.state.log):
+            tensor[target] = tensor[source]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    spec: spec.DeltaNet
+    eps: float
+    inputs: Linear
+    rule: DeltaRule
+    output_gate: Linear
+    output_gain: Tensor
+    output: Linear
+
+    def new_cache(self, kernels: Kernels, capacity: Capacity, ring_pages: int) -> RecurrentCache:
+        matrices = torch.empty(capacity.slots, len(self.rule.decay_rates), self.spec.key_dim, self.spec.value_dim)
+        width = sum(weight.outputs for weight in self.inputs)
+        return RecurrentCache(
+            DeltaState(matrices, torch.empty(capacity.slots, capacity.log_rows(self.spec.taps), width))
+        )
+
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, cache: RecurrentCache) -> Tensor:
+        assert batch.spans is not None
+        mixed = kernels.gated_delta(project(kernels, x, self.inputs), batch.paged, batch.spans, self.rule, cache.state)
+        normed = kernels.add_norm(mixed.view(-1, self.spec.value_dim), None, 0.0, self.output_gain, self.eps)
+        gated = kernels.gate(normed.view(len(x), -1), project(kernels, x, self.output_gate), "silu")
+        return project(kernels, gated, self.output)
