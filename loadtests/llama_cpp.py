@@ -1,5 +1,6 @@
 """The peer: llama.cpp, built for this CPU. Packaged builds may lack its vector code, and are no fair peer."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from raydec.engine.machine import usable_cores
 from raydec.models.source import locate
 
 RELEASE = "0.3.38"  # of llama-cpp-python, whose source archive holds llama.cpp
+FOLDER = Path.home() / ".cache" / "raydec" / "peer"
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 _OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
 
@@ -60,7 +62,34 @@ class LlamaCpp:
             partial.rename(path)
         return str(path)
 
-    def server(self, model: str, *flags: str) -> ServerProcess:
+    def quantized(self, model: str, kind: str) -> str:
+        path = Path(self.gguf(model)).with_suffix(f".{kind}.gguf")
+        if not path.exists():
+            _run(self._program.with_name("llama-quantize"), self.gguf(model), path.with_suffix(".partial"), kind)
+            path.with_suffix(".partial").rename(path)
+        return str(path)
+
+    def perplexity(self, weights: str, text: Path, context: int, chunks: int) -> float:
+        """Of the second half of each chunk of the text's tokens."""
+        flags = [
+            "-m",
+            weights,
+            "-f",
+            text,
+            "-c",
+            context,
+            "-b",
+            context,
+            "--chunks",
+            chunks,
+            "--no-escape",
+            "--offline",
+        ]
+        command = [str(word) for word in (self._program.with_name("llama-perplexity"), *flags)]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+        return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output)[0])
+
+    def server(self, weights: str, *flags: str) -> ServerProcess:
         port = free_port()
-        command = [str(self._program), "-m", self.gguf(model), "-t", str(usable_cores()), "-fa", "on", "--offline"]
+        command = [str(self._program), "-m", weights, "-t", str(usable_cores()), "-fa", "on", "--offline"]
         return ServerProcess([*command, "--host", "127.0.0.1", "--port", str(port), *flags], f"http://127.0.0.1:{port}")

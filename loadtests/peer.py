@@ -8,7 +8,7 @@ import psutil
 import typer
 
 from loadtests.bandwidth import read_bandwidth, step_bytes
-from loadtests.llama_cpp import LlamaCpp
+from loadtests.llama_cpp import FOLDER, LlamaCpp
 from loadtests.models import DENSE_MODEL, GRANITE, SMALL_MODEL
 from loadtests.report import Report
 from loadtests.server import Server
@@ -26,7 +26,6 @@ _OFF = {"max_depth": 0}
 _ONE_STREAM = ("-np", "1", "-c", "4096")
 _NGRAM = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m")
 _PREFILL_TOKENS = 512
-_FOLDER = Path.home() / ".cache" / "raydec" / "peer"
 
 
 def _speeds(report: Report, cells: list[Cell]) -> dict[str, dict[str, float]]:
@@ -61,10 +60,10 @@ def _granite(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, 
     with Stage() as stage:
         server = Server(GRANITE)
         ours = OnStage("granite, raydec", stage, stage.add(server))
-        plain = OnStage("granite, llama.cpp", stage, stage.add(peer.server(GRANITE, *_ONE_STREAM)))
+        plain = OnStage("granite, llama.cpp", stage, stage.add(peer.server(peer.gguf(GRANITE), *_ONE_STREAM)))
         contenders = [ours, OnStage("granite, raydec off", stage, server, speculation=_OFF), plain]
         for depth in ("8", "24"):
-            drafting = stage.add(peer.server(GRANITE, *_ONE_STREAM, *_NGRAM, depth))
+            drafting = stage.add(peer.server(peer.gguf(GRANITE), *_ONE_STREAM, *_NGRAM, depth))
             contenders.append(OnStage(f"granite, llama.cpp n-gram {depth}", stage, drafting))
         cells = summarize(run_rounds(contenders, workloads, [1], rounds, tokens))
         write_chart(cells, "Measured through HTTP", report.path("-granite.png"))
@@ -85,7 +84,7 @@ def _granite(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, 
         batch_limit = bandwidth / step_bytes(GRANITE, all_experts=True)
         report.note("granite, prefill, share of the limit", rates[0] / _PREFILL_TOKENS / batch_limit)
 
-        wide = OnStage("llama.cpp", stage, stage.add(peer.server(GRANITE, "-np", "16", "-c", "16384")))
+        wide = OnStage("llama.cpp", stage, stage.add(peer.server(peer.gguf(GRANITE), "-np", "16", "-c", "16384")))
         unseen = select({name: prompts[rounds:] for name, prompts in workloads.items()}, [MIXED])
         cells = summarize(run_rounds([ours, wide], unseen, [16], min(rounds, 2), tokens))
         totals = [cell.total_tokens_per_second for cell in cells]
@@ -110,7 +109,7 @@ def _dense(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, to
             OnStage("1.7B, raydec off", stage, server, speculation=_OFF),
         ]
         draft = ("--spec-type", "draft-simple", "-md", peer.gguf(SMALL_MODEL), "--spec-draft-n-max", "8")
-        drafting = stage.add(peer.server(DENSE_MODEL, *_ONE_STREAM, *draft, "--spec-draft-p-min", "0.6"))
+        drafting = stage.add(peer.server(peer.gguf(DENSE_MODEL), *_ONE_STREAM, *draft, "--spec-draft-p-min", "0.6"))
         contenders.append(OnStage("1.7B, llama.cpp", stage, drafting))
         cells = summarize(run_rounds(contenders, workloads, [1], rounds, tokens))
     speeds = _speeds(report, cells)
@@ -125,7 +124,7 @@ def _dense(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, to
 
 
 def main(
-    folder: Path = _FOLDER,
+    folder: Path = FOLDER,
     prompts: Path = BUILT_IN,
     rounds: int = 3,
     max_tokens: int = 96,

@@ -1,0 +1,79 @@
+"""Recall of facts from a long prompt: with full attention, under a resident budget, and with only recent pages."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import typer
+
+from loadtests.models import GRANITE
+from loadtests.report import Report
+from raydec.bench.workloads import BUILT_IN, read_workloads
+from raydec.core.request import Request
+from raydec.core.sampling import SamplingParams
+from raydec.core.settings import EngineSettings
+from raydec.engine.assemble import build_local_engine
+from raydec.engine.blueprint import Blueprint
+from raydec.engine.prepare import prepare
+from raydec.models.capacity import Residency, pages_for
+from raydec.text.tokenizer import Tokenizer
+
+_THINGS = [
+    f"{colour} {thing}"
+    for colour in ("red", "green", "silver", "wooden", "tiny", "northern")
+    for thing in ("gate", "locker", "bicycle", "suitcase", "cellar", "piano")
+]
+
+
+def _haystack(tokenizer: Tokenizer, prose: Path, tokens: int, codes: dict[str, str], chance: random.Random) -> str:
+    """The needles lie evenly through it."""
+    prompts = [chat[0]["content"] for chats in read_workloads(prose).values() for chat in chats]
+    words = tokenizer.decode(tokenizer.encode(" ".join(chance.sample(prompts, len(prompts))))[:tokens]).split(" ")
+    for index, (thing, code) in enumerate(codes.items()):
+        words[len(words) * (2 * index + 1) // (2 * len(codes))] += f"\nThe code for the {thing} is {code}.\n"
+    return " ".join(words)
+
+
+def _recalled(blueprint: Blueprint, tokenizer: Tokenizer, haystack: str, codes: dict[str, str]) -> list[bool]:
+    """The prompt is read once, and each question finds it in the prefix cache."""
+    engine, found = build_local_engine(blueprint), []
+    for thing, code in codes.items():
+        question = f"{haystack}\n\nWhat is the code for the {thing}?"
+        prompt = tokenizer.encode_chat([{"role": "user", "content": question}])
+        prompt += tokenizer.encode(f"The code for the {thing} is", add_special_tokens=False)
+        engine.add(Request(thing, prompt, SamplingParams(temperature=0, max_tokens=8, seed=0)))
+        answer: list[int] = []
+        while engine.busy:
+            answer += [token for update in engine.step() for token in update.tokens]
+        found.append(code in tokenizer.decode(answer))
+    return found
+
+
+def main(
+    model: str = GRANITE,
+    prose: Path = BUILT_IN,
+    tokens: int = 4096,
+    budget: list[int] = [512, 1024],  # noqa: B006
+    needles: int = 16,
+    seed: int = 0,
+) -> None:
+    torch.set_num_threads(1)
+    settings = EngineSettings(model=model, drafter="none", kv_cache_tokens=tokens + 2048, max_running=1)
+    (blueprint, tokenizer), chance = prepare(settings), random.Random(seed)
+    codes = {thing: str(chance.randrange(10000, 100000)) for thing in chance.sample(_THINGS, needles)}
+    haystack = _haystack(tokenizer, prose, tokens, codes, chance)
+    report = Report(
+        "needles", f"measured on {model}: {needles} five-digit codes in {len(tokenizer.encode(haystack))} tokens"
+    )
+    residencies = {"full attention": None} | {f"a budget of {each}": Residency.of(each) for each in budget}
+    residencies[f"the first page and the last {max(budget)}"] = Residency(pages_for(max(budget)) - 1, 1)
+    for name, residency in residencies.items():
+        target = replace(blueprint.target, capacity=replace(blueprint.target.capacity, residency=residency))
+        found = _recalled(replace(blueprint, target=target), tokenizer, haystack, codes)
+        report.note(name, f"{sum(found)} of {needles}, from the start: {''.join('.x'[each] for each in found)}")
+    report.finish()
+
+
+if __name__ == "__main__":
+    typer.run(main)
