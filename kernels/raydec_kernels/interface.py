@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from raydec_kernels.quantized import Matrix
@@ -69,7 +70,7 @@ class Ragged:
     """Where the rows of a flat batch belong.
 
     A decode at position 40 beside a 3-token prompt has positions [40, 0, 1, 2] and starts [0, 1, 4].
-    The tensors are contiguous.
+    The tensors are contiguous. On a GPU the table need not be, and rows and sequences may be padded.
     """
 
     positions: Tensor  # [T]
@@ -99,6 +100,8 @@ class DeltaState:
 
 class Kernels(Protocol):
     name: str
+    device: torch.device  # of every tensor that it is given, but for pieces and lists of pages
+    dtype: torch.dtype  # of its products' factors, and of its caches
 
     def compile(self) -> None:
         """Compiles the kernels that every model uses, or loads them from the cache. The rest wait for a warm-up."""
@@ -106,8 +109,13 @@ class Kernels(Protocol):
     def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
         """Lays out `count` pieces of one form, a piece at a time, keeping their precision."""
 
-    def new_cache(self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False) -> KVCache:
+    def new_cache(
+        self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False, on_host: bool = False
+    ) -> KVCache:
         """With `fp8`, elements are rounded to E4M3, and held within its range of 448."""
+
+    def copy_pages(self, source: KVCache, target: KVCache, reads: Tensor, writes: Tensor) -> None:
+        """Copies single heads of pages, each named by page * heads + head."""
 
     def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
         """[len(pages), heads, PAGE_SIZE, D]."""

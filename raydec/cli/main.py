@@ -8,6 +8,7 @@ import typer
 
 from raydec.cli.bench import bench
 from raydec.cli.generate import generate
+from raydec.cli.selftest import selftest
 from raydec.cli.serve import serve
 from raydec.cli.status import status
 from raydec.core.errors import RequestError, SetupError
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, bench, status):
+for command in (serve, generate, bench, status, selftest):
     app.command()(command)
 
 

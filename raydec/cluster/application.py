@@ -18,7 +18,9 @@ LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 def bundles(deployment: Deployment) -> list[dict[str, float]]:
     """One a host, so that a host's ranks stay together. The replica and the drafter use the first."""
     ranks, most = deployment.settings.ranks, deployment.ranks_per_host
-    return [{"CPU": round(deployment.rank_cpus * min(most, ranks - first), 4)} for first in range(0, ranks, most)]
+    each = {"CPU": deployment.rank_cpus} | ({"GPU": 1.0} if deployment.blueprint.on_gpu else {})
+    hosts = [min(most, ranks - first) for first in range(0, ranks, most)]
+    return [{name: round(amount * count, 4) for name, amount in each.items()} for count in hosts]
 
 
 def autoscaling(deployment: Deployment) -> AutoscalingConfig:

@@ -53,21 +53,29 @@ class Crew:
         self._deployment, self._note = deployment, note
         self._group = ray.util.get_current_placement_group()
         self._ranks = [
-            self._spawn(rank, index // deployment.ranks_per_host, deployment.rank_cpus, deployment, index, secret)
+            self._spawn(
+                rank,
+                index // deployment.ranks_per_host,
+                deployment.rank_cpus,
+                deployment.rank_gpus(index),
+                deployment,
+                index,
+                secret,
+            )
             for index in range(deployment.settings.ranks)
         ]
         self._drafter = self._spawn_drafter() if deployment.has_drafter_actor else None
 
-    def _spawn(self, kind: type, bundle: int, cpus: float, *arguments: Any) -> Any:
+    def _spawn(self, kind: type, bundle: int, cpus: float, gpus: float, *arguments: Any) -> Any:
         assert self._group
         strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
         # One thread runs the standing loop, and another answers for its vitals.
         actor: Any = ray.remote(kind)
         options = {"num_cpus": cpus, "scheduling_strategy": strategy, "max_concurrency": 2, "enable_task_events": False}
-        return actor.options(**options).remote(*arguments)
+        return actor.options(num_gpus=gpus, **options).remote(*arguments)
 
     def _spawn_drafter(self) -> Any:
-        drafter = self._spawn(DrafterActor, 0, 0, self._deployment)
+        drafter = self._spawn(DrafterActor, 0, 0, self._deployment.drafter_gpus, self._deployment)
         self._drafter_loaded = drafter.load.remote()
         return drafter
 
@@ -84,6 +92,8 @@ class Crew:
         spawning = time.monotonic() - began
         addresses = await asyncio.gather(*(rank.addresses.remote() for rank in self._ranks))
         meeting, *_ = await asyncio.gather(*(rank.import_modules.remote() for rank in self._ranks))
+        if self._deployment.drafter_gpus:  # rank 0 takes the memory that the drafter leaves
+            await self._drafter_loaded
         await asyncio.gather(*(rank.load.remote(meeting) for rank in self._ranks))
         inbox, self._drafter_address = addresses[0]
         if self._drafter:

@@ -29,5 +29,13 @@ class Deployment:
         return self.settings.threads if self.settings.threads and self.settings.address else 0.05
 
     @property
+    def drafter_gpus(self) -> float:
+        """A draft model's share of rank 0's GPU. Ray fills a partly taken GPU first, so the two end up together."""
+        return 0.25 if self.blueprint.on_gpu and self.blueprint.draft_model and self.has_drafter_actor else 0.0
+
+    def rank_gpus(self, index: int) -> float:
+        return float(self.blueprint.on_gpu) - (0.0 if index else self.drafter_gpus)
+
+    @property
     def has_drafter_actor(self) -> bool:
         return self.settings.drafter != "none" and self.settings.drafter_mode == "actor"

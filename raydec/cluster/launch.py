@@ -31,13 +31,13 @@ def make_deployment(blueprint: Blueprint, api_key: str | None) -> Deployment:
     return Deployment(secrets.token_hex(6), keyless, key_digest(api_key) if api_key else None)
 
 
-def start_local_ray(cpus: int, **options: Any) -> None:
+def start_local_ray(cpus: int, gpus: int = 0, **options: Any) -> None:
     set_preempting(False)  # Ray's processes inherit it
     # Ray's API server asks cloud metadata addresses where it is, even with the dashboard and usage reports
     # off. Nothing here needs it, and Ray has no switch for it.
     with patch("ray._private.node.Node.start_api_server"):
         ray.init(
-            "local", num_cpus=cpus, num_gpus=0, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES,
+            "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR, **options,
         )  # fmt: skip
 
@@ -58,7 +58,7 @@ def _ray_session(deployment: Deployment) -> Iterator[None]:
             _join(deployment)
         else:
             needed = sum(bundle["CPU"] for bundle in bundles(deployment)) * (settings.most_replicas + 2)
-            start_local_ray(int(needed) + 1)
+            start_local_ray(int(needed) + 1, settings.ranks * settings.most_replicas * deployment.blueprint.on_gpu)
         yield
     finally:
         started = set(psutil.Process().children(recursive=True)) - ours

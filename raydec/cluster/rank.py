@@ -1,5 +1,8 @@
 """The rank actor: one shard of the target. Rank 0 runs the engine, and the others follow its plans."""
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from raydec.cluster.channel import Address, Inbox, Outbox
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.engine_loop import EngineLoop
@@ -12,11 +15,15 @@ from raydec.engine.assemble import build_drafter, build_engine, build_kernels, b
 from raydec.engine.protocols import Drafter, Executor
 from raydec.engine.read_ahead import read_ahead
 
+if TYPE_CHECKING:
+    from raydec.models.decoder import Group
+
 
 class Rank:
     def __init__(self, deployment: Deployment, index: int, secret: bytes) -> None:
         self._deployment, self._index, self._shard = deployment, index, deployment.blueprint.shards[index]
         self._vitals = Vitals()
+        self._pages: int | None = None
         host = self._vitals.host
         self._inbox: Inbox = Inbox(host, secret, list[Segment] if index else Submit | Cancel | DrafterLost)
         self._drafter = RemoteDrafter(host, secret) if index == 0 and deployment.has_drafter_actor else None
@@ -47,17 +54,26 @@ class Rank:
         self._store = open_store(self._vitals.host)
         return self._vitals.host, self._store.port
 
-    def load(self, meeting: tuple[str, int] | None) -> None:
-        from raydec.worker.collectives import GlooGroup, join_store
+    def _join(self, host: str, port: int) -> tuple["Group", Callable[[int], int]]:
+        from raydec.worker.collectives import GlooGroup, join_store, least_among
+        from raydec.worker.nccl import NcclGroup
 
+        store = join_store(host, port)
+        least = least_among(store, self._index, self._deployment.settings.ranks)
+        if self._deployment.blueprint.on_gpu:
+            return NcclGroup(store, self._shard, self._kernels.device), least
+        return GlooGroup(store, self._shard, self._vitals.host), least
+
+    def load(self, meeting: tuple[str, int] | None) -> None:
         blueprint, vitals = self._deployment.blueprint, self._vitals
         with vitals.phase("compile"):
             self._kernels.compile()
         with vitals.phase("load"):
-            group = meeting and GlooGroup(join_store(*meeting), self._shard, vitals.host)
+            group, least = self._join(*meeting) if meeting else (None, int)
             self._runner = build_runner(
-                blueprint, blueprint.target, self._kernels, self._shard, group, vitals.set_progress
+                blueprint, blueprint.target, self._kernels, self._shard, group, vitals.set_progress, least
             )
+            self._pages = self._runner.capacity.pages
         settle_memory()
 
     def _executor(self, followers: list[Address]) -> Executor:
@@ -77,7 +93,7 @@ class Rank:
             drafter: Drafter | None = self._drafter
             if not drafter and blueprint.settings.drafter != "none":
                 drafter = build_drafter(blueprint, self._kernels)
-            engine = build_engine(blueprint, self._executor(followers), drafter)
+            engine = build_engine(blueprint, self._executor(followers), drafter, self._pages)
         set_preempting(True)
         EngineLoop(self._deployment, engine, self._inbox, Outbox(replica), self._vitals).run()
 

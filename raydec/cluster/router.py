@@ -39,9 +39,7 @@ class Router:
         blueprint = deployment.blueprint
         self._tokenizer = load_tokenizer(blueprint.target.source)
         self._inbox: Inbox[Tokens] = Inbox(ray.util.get_node_ip_address(), new_secret(), Tokens)
-        self._traffic = Traffic(
-            deployment.settings, blueprint.cache_tokens, self._tokenizer, self._send, self._inbox.has_mail
-        )
+        self._traffic = Traffic(deployment.settings, self._tokenizer, self._send, self._inbox.has_mail)
         self._inbox.listen(self._traffic.hear)
         self._fleet, self._board = Fleet(deployment.id), Board(deployment.id, RouterNote)
         self._peers: dict[str, RouterNote] = {}

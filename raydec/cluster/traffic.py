@@ -26,13 +26,11 @@ _LAST_TOKENS_SECONDS = 10  # they travel apart from the call's result, and may c
 
 
 class Traffic:
-    def __init__(
-        self, settings: ServeSettings, cache_tokens: int, tokenizer: Tokenizer, send: Send, behind: Callable[[], bool]
-    ) -> None:
+    def __init__(self, settings: ServeSettings, tokenizer: Tokenizer, send: Send, behind: Callable[[], bool]) -> None:
         """`behind` says whether tokens have arrived that haven't been heard yet."""
         self._behind = behind
         self._settings, self._tokenizer, self._send = settings, tokenizer, send
-        self.dispatcher = Dispatcher(settings.max_running, settings.max_batch_tokens, cache_tokens)
+        self.dispatcher = Dispatcher(settings.max_running, settings.max_batch_tokens)
         self._meter = DemandMeter()
         self._streams: dict[Ticket, Stream] = {}
         self._attempts: dict[str, Stream] = {}

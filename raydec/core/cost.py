@@ -4,12 +4,21 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from raydec.core.buckets import bucket_of
 from raydec.core.estimator import Estimator
 from raydec.core.plan import Plan
 
-# The prior is a roofline of a modest CPU. Only their ratio matters: the first timing sets the scale.
-_BYTES_PER_SECOND, _FLOPS_PER_SECOND = 35e9, 250e9
-_STEP_SECONDS, _SEQUENCE_SECONDS, _ROW_SECONDS, _CALL_SECONDS = 1e-3, 3e-5, 5e-5, 3e-4
+
+class _Prior(NamedTuple):
+    """A roofline. Only the ratios matter: the first timing sets the scale."""
+
+    bytes: float  # a second
+    flops: float
+    row_seconds: float
+
+
+_CPU, _GPU = _Prior(35e9, 250e9, 5e-5), _Prior(5e12, 5e14, 5e-6)
+_STEP_SECONDS, _SEQUENCE_SECONDS, _CALL_SECONDS = 1e-3, 3e-5, 3e-4
 # Arithmetic hides behind the reading of weights at first: each knee uncovers another share of it.
 _KNEES, _SHARES = (0, 4, 8, 32), (0.1, 0.2, 0.4, 0.3)
 
@@ -26,6 +35,11 @@ class Footprint:
     expert_bytes: float = 0.0  # one expert in every layer
     experts: int = 0
     top_k: int = 0
+    on_gpu: bool = False  # where steps are padded to buckets
+
+    @property
+    def prior(self) -> _Prior:
+        return _GPU if self.on_gpu else _CPU
 
 
 class Work(NamedTuple):
@@ -78,23 +92,23 @@ class ExpertSpread:
 
 class StepCost:
     def __init__(self, model: Footprint) -> None:
-        self._spread = ExpertSpread(model.experts, model.top_k)
+        self._spread, self._padded = ExpertSpread(model.experts, model.top_k), model.on_gpu
         self._seconds = Estimator(
             [
-                _STEP_SECONDS + model.dense_bytes / _BYTES_PER_SECOND,
-                model.expert_bytes / _BYTES_PER_SECOND,
+                _STEP_SECONDS + model.dense_bytes / model.prior.bytes,
+                model.expert_bytes / model.prior.bytes,
                 _SEQUENCE_SECONDS,
-                _ROW_SECONDS,
-                model.head_flops / _FLOPS_PER_SECOND,
-                model.kv_bytes / _BYTES_PER_SECOND,
-                model.attention_flops / _FLOPS_PER_SECOND,
-                *(share * model.token_flops / _FLOPS_PER_SECOND for share in _SHARES),
+                model.prior.row_seconds,
+                model.head_flops / model.prior.flops,
+                model.kv_bytes / model.prior.bytes,
+                model.attention_flops / model.prior.flops,
+                *(share * model.token_flops / model.prior.flops for share in _SHARES),
             ]
         )
 
-    @staticmethod
-    def _amounts(work: Work, experts: float) -> list[float]:
+    def _amounts(self, work: Work, experts: float) -> list[float]:
         sequences, tokens, sampled, context, pairs = work
+        tokens = bucket_of(tokens) if self._padded else tokens
         past_knees = [max(tokens - knee, 0) for knee in _KNEES]
         return [1, experts, sequences, sampled, max(sampled - 8, 0), context, pairs, *past_knees]
 
@@ -111,8 +125,8 @@ class DraftCost:
 
     def __init__(self, model: Footprint) -> None:
         weights = model.dense_bytes + model.top_k * model.expert_bytes
-        row = (model.token_flops + model.head_flops) / _FLOPS_PER_SECOND
-        self._seconds = Estimator([_CALL_SECONDS, _STEP_SECONDS + weights / _BYTES_PER_SECOND, row], spread=0.4)
+        row = (model.token_flops + model.head_flops) / model.prior.flops
+        self._seconds = Estimator([_CALL_SECONDS, _STEP_SECONDS + weights / model.prior.bytes, row], spread=0.4)
 
     @staticmethod
     def _amounts(passes: float, rows: float) -> list[float]:

@@ -57,8 +57,9 @@ class _Book:
 
 
 class Dispatcher:
-    def __init__(self, max_running: int, max_batch_tokens: int, cache_tokens: int) -> None:
-        self._max_running, self._cache_tokens = max_running, cache_tokens
+    def __init__(self, max_running: int, max_batch_tokens: int) -> None:
+        self._max_running = max_running
+        self._cache_tokens = 1  # the most that any replica has had free: on a GPU, only its ranks know the size
         self._most_unread = 2 * max_batch_tokens  # enough to keep the next step full
         self._books: dict[str, _Book] = {}
         self._queue: list[Ticket] = []
@@ -75,6 +76,7 @@ class Dispatcher:
         self._books = {name: self._books.get(name) or _Book(0) for name in loads}
         for name, book in self._books.items():
             book.free_tokens, book.foreign_streams = loads[name]
+            self._cache_tokens = max(self._cache_tokens, book.free_tokens)
 
     def drop_replica(self, name: str) -> None:
         self._books.pop(name, None)

@@ -67,10 +67,14 @@ class EngineSettings:
         words=("coupled", "rejection"),
     )  # fmt: skip
     max_model_len: int | None = _setting(
-        None, int, "The longest prompt and answer together. By default the model's, or what the KV cache holds.", low=2
+        None, int, "The longest prompt and answer together. By default the model's, or what a CPU's cache holds.", low=2
     )
-    kv_cache_tokens: int | None = _setting(None, int, "The KV cache's size. By default up to 4 GB of tokens.", low=2)
-    kv_cache_dtype: str = _setting("float32", str, "fp8 takes a quarter of the memory.", words=("float32", "fp8"))
+    kv_cache_tokens: int | None = _setting(
+        None, int, "The KV cache's size. By default up to 4 GB, or what a GPU has free.", low=2
+    )
+    kv_cache_dtype: str = _setting(
+        "auto", str, "auto is float32 on a CPU and bf16 on a GPU. fp8 takes a byte.", words=("auto", "fp8")
+    )
     resident_tokens: int | None = _setting(
         None, int, "Attend to only this many tokens of a stream. Approximate: it waives the same tokens.", low=64
     )
@@ -81,7 +85,7 @@ class EngineSettings:
         16, int, "Prefixes that a model with sliding or recurrent layers can resume from.", low=0
     )
     kernels: str = _setting(
-        "auto", str, "cpu, reference (plain torch, slow), or auto.", words=("auto", "cpu", "reference")
+        "auto", str, "gpu, cpu, reference (plain torch, slow), or auto.", words=("auto", "gpu", "cpu", "reference")
     )
     threads: int | None = _setting(
         None, int, "Threads a rank. By default, the cores divided among the ranks.", high=1024

@@ -17,7 +17,7 @@ from raydec.core.plan import Draw, Segment
 from raydec.core.proposal import BACKLOG_A_ROUND, MODELLED, Ask, Drafted, Effort, Proposal, worth_another_pass
 from raydec.drafters.ngram import NgramDrafter, propose_copy
 from raydec.worker.runner import Runner
-from raydec.worker.sampler import adjust, draw_key, filters, row_spans
+from raydec.worker.sampler import adjust, draw_key, filters, row_spans, upload
 
 _LONG_MATCH = 10
 _FREE_ROWS = 6  # a pass this small is bound by memory, so guesses may fill it
@@ -57,7 +57,7 @@ class _Draft:
         return ended or len(self.tokens) >= self.depth or (bool(self.tokens) and self.survival <= self.effort.floor)
 
     def proposal(self) -> Proposal:
-        probabilities = torch.stack(self.distributions).numpy().tobytes() if self.distributions else None
+        probabilities = torch.stack(self.distributions).cpu().numpy().tobytes() if self.distributions else None
         return Proposal(
             self.ask.request_id, len(self.ask.tokens), MODELLED, self.tokens, self.confidences, probabilities
         )
@@ -164,7 +164,7 @@ class DraftModel:
         if logits.shape[1] != self._vocab_size:
             logits = pad(logits, (0, self._vocab_size - logits.shape[1]), value=-torch.inf)
         adjust(logits, draws)
-        probabilities = kernels.probabilities(logits, filters(draws, greedy=_UNFILTERED))
+        probabilities = kernels.probabilities(logits, upload(filters(draws, greedy=_UNFILTERED), kernels.device))
         peaks, favourites = (column.tolist() for column in probabilities.max(dim=1))
         samples, leads = favourites, peaks
         if not all(draw.sampling.greedy for draw in draws):
@@ -174,7 +174,9 @@ class DraftModel:
                 for draft, draw in zip(drafts, draws, strict=True)
                 for row in range(len(draw.drafts) + 1)
             ]
-            samples, leads = (column.tolist() for column in kernels.draw(probabilities, torch.tensor(keys)))
+            samples, leads = (
+                column.tolist() for column in kernels.draw(probabilities, upload(torch.tensor(keys), kernels.device))
+            )
         for draft, (draw, rows) in zip(drafts, row_spans(draws), strict=True):
             for row, guessed in zip(range(rows.start, rows.stop), [*draw.drafts, None], strict=True):
                 token, confidence = favourites[row], peaks[row]

@@ -1,6 +1,7 @@
 """Builds an engine's parts from a blueprint. torch is imported only by the parts that need it."""
 
 import random
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -34,8 +35,9 @@ _WARM_UP_TOKENS = (1, 1, 4, 8, 2, 16, 1)  # the first compiles, and the rest see
 def build_kernels(blueprint: Blueprint, sharers: int = 1) -> "Kernels":
     from raydec_kernels import load_kernels
 
+    name = "gpu" if blueprint.on_gpu else blueprint.settings.kernels
     try:
-        return load_kernels(blueprint.settings.kernels, blueprint.settings.threads or max(usable_cores() // sharers, 1))
+        return load_kernels(name, blueprint.settings.threads or max(usable_cores() // sharers, 1))
     except ValueError as error:
         raise SetupError(str(error)) from error
 
@@ -47,7 +49,10 @@ def build_runner(
     shard: Shard | None = None,
     group: "Group | None" = None,
     progress: "Progress | None" = None,
+    least: Callable[[int], int] = int,
 ) -> "Runner":
+    """`least` agrees a value with the replica's other ranks."""
+    from raydec.engine.gpu_start import check_kernels, start_on_device
     from raydec.models.checkpoint import Checkpoint
     from raydec.models.loader import load_decoder
     from raydec.models.tensor_files import TensorFiles
@@ -55,13 +60,18 @@ def build_runner(
 
     checkpoint = Checkpoint(model.source.name, model.spec, TensorFiles(model.source.weight_files()))
     positions = min(blueprint.limits.max_model_len, model.spec.max_positions)
-    return Runner(load_decoder(checkpoint, kernels, positions, shard or Shard(), group, progress), model.capacity)
+    if blueprint.on_gpu:
+        check_kernels(kernels, model)
+    decoder = load_decoder(checkpoint, kernels, positions, shard or Shard(), group, progress)
+    if kernels.name.startswith("gpu"):
+        return start_on_device(blueprint, model, decoder, least)
+    return Runner(decoder, model.capacity)
 
 
-def _build_pool(blueprint: Blueprint, model: Model) -> PagePool:
+def _build_pool(blueprint: Blueprint, model: Model, pages: int | None = None) -> PagePool:
     capacity, stateful = model.capacity, model.spec.stateful
     slots = SlotPool(capacity.streams, capacity.snapshots, stateful) if stateful or capacity.residency else None
-    return PagePool(capacity.pages, PAGE_SIZE, blueprint.settings.prefix_cache, slots)
+    return PagePool(pages or capacity.pages, PAGE_SIZE, blueprint.settings.prefix_cache, slots)
 
 
 def build_drafter(
@@ -109,10 +119,11 @@ def build_gate(blueprint: Blueprint) -> Gate:
     return AdaptiveGate(blueprint.target.footprint, draft_model, settings.max_depth)
 
 
-def build_engine(blueprint: Blueprint, executor: Executor, drafter: Drafter | None) -> Engine:
+def build_engine(blueprint: Blueprint, executor: Executor, drafter: Drafter | None, pages: int | None = None) -> Engine:
+    """`pages` is how many the ranks found room for."""
     settings, gate = blueprint.settings, build_gate(blueprint)
     _warm_up(blueprint, executor, gate)
-    pool = _build_pool(blueprint, blueprint.target)
+    pool = _build_pool(blueprint, blueprint.target, pages)
     return Engine(
         Scheduler(pool, settings.max_batch_tokens, settings.max_running, settings.pp), executor, gate, drafter
     )
@@ -125,4 +136,4 @@ def build_local_engine(blueprint: Blueprint, progress: "Progress | None" = None)
     read_ahead(blueprint.target)
     kernels = build_kernels(blueprint)
     runner = build_runner(blueprint, blueprint.target, kernels, progress=progress)
-    return build_engine(blueprint, RankExecutor(runner), build_drafter(blueprint, kernels))
+    return build_engine(blueprint, RankExecutor(runner), build_drafter(blueprint, kernels), runner.capacity.pages)

@@ -25,7 +25,10 @@ class Blueprint:
     target: Model
     draft_model: Model | None
     limits: Limits
-    cache_tokens: int
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.target.capacity.on_gpu
 
     @property
     def shards(self) -> list[Shard]:

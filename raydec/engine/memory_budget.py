@@ -28,16 +28,20 @@ def size_caches(
     weights, running = sum(weight_bytes(model.spec, shard) for model, shard in shards), _PROCESS_BYTES * len(shards)
     state = sum(state_bytes(model.spec, shard, model.capacity) for model, shard in shards)
     per_token = max(sum(page_bytes(model.spec, shard, model.capacity) for model, shard in shards) / PAGE_SIZE, 1)
-    memory = available_memory() / replicas_here if replicas_here else float("inf")
+    on_gpu = target.capacity.on_gpu  # where this is only a bound, and the ranks measure what fits
+    memory = available_memory() / replicas_here if replicas_here and not on_gpu else float("inf")
     spare = memory - weights - running - state
     context = settings.max_model_len or target.spec.max_positions
     roomy = min(min(_DEFAULT_CACHE_BYTES, spare / 2) / per_token, context * settings.max_running)
+    roomy = context * settings.max_running if on_gpu and not target.capacity.residency else roomy
     tokens = settings.kv_cache_tokens or max(int(roomy), settings.max_model_len or min(context, _LEAST_CACHE_TOKENS))
     cache = tokens * per_token
     if drafter:  # its streams slide, so more pages than this would never be held
         a_stream = pages_for(settings.draft_context + drafter.capacity.step_tokens) + 2
-        drafter = _with_pages(drafter, min(pages_for(tokens), a_stream * drafter.capacity.streams))
-        cache -= (pages_for(tokens) - drafter.capacity.pages) * page_bytes(drafter.spec, Shard(), drafter.capacity)
+        a_page = max(page_bytes(drafter.spec, Shard(), drafter.capacity), 1)
+        affordable = max(int(_DEFAULT_CACHE_BYTES / a_page), a_stream) if on_gpu else pages_for(tokens)
+        drafter = _with_pages(drafter, min(pages_for(tokens), a_stream * drafter.capacity.streams, affordable))
+        cache -= (pages_for(tokens) - drafter.capacity.pages) * a_page
     if cache > spare:
         advice = "use a smaller model, or quantize it"
         if spare > _LEAST_CACHE_TOKENS * per_token:

@@ -7,6 +7,7 @@ from raydec.core.proposal import BACKLOG_A_ROUND
 from raydec.core.request import Limits
 from raydec.core.settings import EngineSettings
 from raydec.engine.blueprint import Blueprint, Model
+from raydec.engine.gpu_start import check_gpu_count, wants_gpu
 from raydec.engine.memory_budget import size_caches
 from raydec.models.capacity import Capacity, Residency
 from raydec.models.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ def load_tokenizer(source: Source) -> Tokenizer:
     return Tokenizer(source.small_files(), read_config(source))
 
 
-def _find(settings: EngineSettings, as_drafter: bool) -> Model:
+def _find(settings: EngineSettings, as_drafter: bool, on_gpu: bool) -> Model:
     """With no pages yet. A draft model is left exact and whole."""
     source = locate(settings.drafter) if as_drafter else locate(settings.model, settings.revision)
     spec, depth = read_spec(source), settings.depth if isinstance(settings.depth, int) else settings.max_depth
@@ -32,12 +33,13 @@ def _find(settings: EngineSettings, as_drafter: bool) -> Model:
         snapshots=settings.state_snapshots if spec.stateful and settings.prefix_cache else 0,
         step_tokens=BACKLOG_A_ROUND + 2 + depth if as_drafter else settings.max_batch_tokens,
         depth=depth,
+        on_gpu=on_gpu,
     )
     if not as_drafter:
         spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
         residency = Residency.of(settings.resident_tokens) if settings.resident_tokens else None
         capacity = replace(capacity, fp8=settings.kv_cache_dtype == "fp8", residency=residency)
-    return Model(source, spec, capacity, footprint(spec, capacity.fp8))
+    return Model(source, spec, capacity, footprint(spec, capacity))
 
 
 def _check_vocabulary(target: Model, tokenizer: Tokenizer, drafter: Model) -> None:
@@ -56,11 +58,13 @@ def _check_vocabulary(target: Model, tokenizer: Tokenizer, drafter: Model) -> No
 
 def prepare(settings: EngineSettings, replicas_here: int = 1) -> tuple[Blueprint, Tokenizer]:
     """`replicas_here` share this machine's memory. With 0 they run elsewhere, and fetch their own weights."""
-    target = _find(settings, as_drafter=False)
+    if on_gpu := wants_gpu(settings.kernels, here=replicas_here > 0):
+        check_gpu_count(settings, replicas_here)
+    target = _find(settings, as_drafter=False, on_gpu=on_gpu)
     check_layout(target.spec, settings.tp, settings.pp, settings.expert_parallel)
     if (settings.max_model_len or 0) > target.spec.max_positions:
         raise SetupError(f"max_model_len {settings.max_model_len} is past the model's {target.spec.max_positions}")
-    drafter = None if settings.drafter in ("ngram", "none") else _find(settings, as_drafter=True)
+    drafter = None if settings.drafter in ("ngram", "none") else _find(settings, as_drafter=True, on_gpu=on_gpu)
     tokens, target, drafter = size_caches(settings, target, drafter, replicas_here)
     if (settings.max_model_len or 0) > tokens:
         raise SetupError(f"max_model_len {settings.max_model_len} doesn't fit kv_cache_tokens {tokens}")
@@ -72,4 +76,4 @@ def prepare(settings: EngineSettings, replicas_here: int = 1) -> tuple[Blueprint
     named = read_eos_tokens(target.source.small_files()) | {tokenizer.eos_token}
     eos = tuple(sorted(token for token in named if token is not None and 0 <= token < target.spec.vocab_size))
     limits = Limits(target.spec.vocab_size, settings.max_model_len or min(target.spec.max_positions, tokens), eos)
-    return Blueprint(settings, target, drafter, limits, tokens), tokenizer
+    return Blueprint(settings, target, drafter, limits), tokenizer

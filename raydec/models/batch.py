@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ from raydec.core.plan import Segment, StateMove
 from raydec_kernels import PAGE_SIZE, Ragged
 
 
-@dataclass(frozen=True, slots=True)
-class Batch:
+class Batch(NamedTuple):
     segments: list[Segment]
     tokens: Tensor  # [T]
     sampled: Tensor  # [R] the rows that need logits
     paged: Ragged
     ring: Ragged | None  # for sliding layers
     spans: Tensor | None  # [S, 3] for recurrent layers
+    stand_ins: Tensor | None = None  # [T] the row whose experts each row takes, so that padding wakes no others
 
 
 def state_of(segment: Segment) -> StateMove:
@@ -26,15 +26,17 @@ def state_of(segment: Segment) -> StateMove:
     return segment.state or StateMove(0, segment.start, segment.start + len(segment.tokens), not segment.start)
 
 
-def _tensors(*lists: list[int]) -> tuple[Tensor, ...]:
+def _tensors(*lists: list[int], device: torch.device | None = None) -> tuple[Tensor, ...]:
     """Views of one buffer, since making a tensor costs more than filling one."""
     values = array("q")
     for each in lists:
         values.fromlist(each)
-    return torch.frombuffer(values, dtype=torch.int64).split_with_sizes([len(each) for each in lists])
+    return torch.frombuffer(values, dtype=torch.int64).to(device).split_with_sizes([len(each) for each in lists])
 
 
-def locate(segments: list[Segment], tables: Sequence[Sequence[int]], skipped: Sequence[int]) -> Ragged:
+def locate(
+    segments: list[Segment], tables: Sequence[Sequence[int]], skipped: Sequence[int], device: torch.device | None = None
+) -> Ragged:
     """Each segment's table leaves out `skipped` tokens, and is a ring if it is too short."""
     positions: list[int] = []
     places: list[int] = []
@@ -49,7 +51,7 @@ def locate(segments: list[Segment], tables: Sequence[Sequence[int]], skipped: Se
         starts.append(len(places))
         table += pages
         table += [0] * (width - count)
-    *vectors, pages_by_sequence = _tensors(positions, places, slots, starts, table)
+    *vectors, pages_by_sequence = _tensors(positions, places, slots, starts, table, device=device)
     return Ragged(vectors[0], vectors[1], vectors[2], vectors[3], pages_by_sequence.view(-1, width))
 
 

@@ -30,7 +30,12 @@ class Capacity:
     step_tokens: int = 512  # the most that one step writes for a sequence
     depth: int = 16  # the deepest draft
     fp8: bool = False
+    on_gpu: bool = False
     residency: Residency | None = None
+
+    @property
+    def element_bytes(self) -> int:
+        return 1 if self.fp8 else 2 if self.on_gpu else 4
 
     @property
     def slots(self) -> int:

@@ -1,6 +1,7 @@
 """The forward pass of one rank, over a flat batch."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -33,7 +34,7 @@ class Mlp:
     gate_up: Weight
     down: Weight
 
-    def __call__(self, kernels: Kernels, x: Tensor, touched: Tensor) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, touched: Tensor) -> Tensor:
         return kernels.matmul(kernels.matmul(x, self.gate_up), self.down)
 
 
@@ -46,11 +47,14 @@ class ExpertMlp:
     shared: Mlp | None
     shared_gate: Weight | None
 
-    def __call__(self, kernels: Kernels, x: Tensor, touched: Tensor) -> Tensor:
-        routed = kernels.experts(x, *kernels.route(x, self.router), self.gate_up, self.down, self.held, touched)
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, touched: Tensor) -> Tensor:
+        chosen, shares = kernels.route(x, self.router)
+        if batch.stand_ins is not None:
+            chosen = chosen.index_select(0, batch.stand_ins)
+        routed = kernels.experts(x, chosen, shares, self.gate_up, self.down, self.held, touched)
         if self.shared is None:
             return routed
-        shared = self.shared(kernels, x, touched)
+        shared = self.shared(kernels, x, batch, touched)
         if self.shared_gate:
             shared = kernels.gate(shared, kernels.matmul(x, self.shared_gate), "sigmoid")
         return routed.add_(shared)
@@ -97,7 +101,7 @@ class Decoder:
             x = kernels.add_norm(residual, delta, scale, layer.mixer_gain, eps)
             delta = layer.mixer(kernels, x, batch, cache)
             x = kernels.add_norm(residual, group.sum(delta) if group else delta, scale, layer.mlp_gain, eps)
-            delta = layer.mlp(kernels, x, touched)
+            delta = layer.mlp(kernels, x, batch, touched)
             delta = group.sum(delta) if group else delta
         if self.final_gain is not None:
             return kernels.add_norm(residual, delta, scale, self.final_gain, eps)
@@ -109,3 +113,12 @@ class Decoder:
         assert self.head
         logits = self.kernels.matmul(hidden, self.head)
         return self.group.gather(logits, self.spec.vocab_size) if self.group else logits
+
+
+def weights_of(part: Any) -> Iterator[Weight]:
+    """Every packed weight in a decoder, or in a part of one."""
+    if isinstance(part, Weight):
+        yield part
+    elif isinstance(part, list) or is_dataclass(part):
+        for each in part if isinstance(part, list) else (getattr(part, field.name) for field in fields(part)):
+            yield from weights_of(each)

@@ -20,7 +20,7 @@ def _quantize_rows(rows: Tensor, group: int) -> Quantized:
     scales = (groups * codes).sum(-1) / codes.square().sum(-1).clamp_(min=1)
     pairs = codes.view(len(rows), -1, 2)
     packed = torch.add(pairs[..., 0], pairs[..., 1], alpha=16).add_(8 + 16 * 8).to(torch.uint8)
-    return Quantized(INT4, packed, scales.bfloat16(), torch.ones(len(rows)))
+    return Quantized(INT4, packed, scales.bfloat16(), scales.new_ones(len(rows)))
 
 
 def quantize(matrix: Tensor) -> Tensor | Quantized:

@@ -48,7 +48,7 @@ def _latent(sizes: spec.Latent, found: Parameters, kernels: Kernels, rotations: 
 
 
 def _delta_net(sizes: spec.DeltaNet, found: Parameters, shard: Shard, eps: float) -> DeltaNet:
-    filters = found.floats("convolution").float().T.contiguous()
+    filters = found.vector("convolution").view(-1, sizes.taps).T.contiguous()
     return DeltaNet(
         spec=sizes,
         eps=eps,
@@ -94,7 +94,7 @@ def load_decoder(
     @cache
     def rotations(rope: spec.Rope) -> Tensor:
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * torch.tensor(rope.frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude).to(kernels.device)
 
     def load_layer(index: int) -> Layer:
         layout, sizes = layer_layout(model, shard, index, checkpoint.entries), model.layers[index]

@@ -23,7 +23,7 @@ def project(kernels: Kernels, x: Tensor, linear: Linear) -> Tensor:
 
 
 def _full_cache(kernels: Kernels, capacity: Capacity, heads: int, head_dim: int, latent: bool) -> PagedCache:
-    pages = kernels.new_cache(capacity.pages, heads, head_dim, capacity.fp8, latent)
+    pages = kernels.new_cache(capacity.pages, heads, head_dim, capacity.fp8, latent, on_host=bool(capacity.residency))
     return ResidentCache(kernels, pages, capacity) if capacity.residency else PagedCache(pages)
 
 
@@ -114,10 +114,10 @@ class DeltaNet:
     output: Linear
 
     def new_cache(self, kernels: Kernels, capacity: Capacity, ring_pages: int) -> RecurrentCache:
-        matrices = torch.empty(capacity.slots, len(self.rule.decay_rates), self.spec.key_dim, self.spec.value_dim)
-        width = sum(weight.outputs for weight in self.inputs)
+        matrices = len(self.rule.decay_rates), self.spec.key_dim, self.spec.value_dim
+        log = capacity.log_rows(self.spec.taps), sum(weight.outputs for weight in self.inputs)
         return RecurrentCache(
-            DeltaState(matrices, torch.empty(capacity.slots, capacity.log_rows(self.spec.taps), width))
+            DeltaState(*(torch.empty(capacity.slots, *shape, device=kernels.device) for shape in (matrices, log)))
         )
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, cache: RecurrentCache) -> Tensor:

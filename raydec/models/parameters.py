@@ -34,7 +34,7 @@ class Parameters:
         return floats[0] if len(floats) == 1 else torch.cat(floats)
 
     def vector(self, key: str, expert: int | None = None) -> Tensor:
-        return self.floats(key, expert).float().flatten()
+        return self.floats(key, expert).to(self._kernels.device, torch.float32).flatten()
 
     def optional(self, key: str, expert: int | None = None) -> Tensor | None:
         return self.vector(key, expert) if key in self else None

@@ -37,8 +37,8 @@ class ResidentCache(PagedCache):
         self._recent, self._chosen = capacity.residency.recent, capacity.residency.chosen
         latent = host.keys is host.values
         self.device = kernels.new_cache(capacity.streams * self._size, host.heads, host.head_dim, capacity.fp8, latent)
-        self._pairs = [(self.device.keys, host.keys), (self.device.values, host.values)][latent:]
-        self._bounds = torch.empty(host.heads, capacity.pages, 2 * host.head_dim)  # largest and least of each value
+        # The largest and the least of each value of a page's keys
+        self._bounds = torch.empty(host.heads, capacity.pages, 2 * host.head_dim, device=kernels.device)
         self._streams: dict[int, _Stream] = {}
 
     def visible(self, batch: Batch, queries: Tensor, scale: float) -> tuple[Ragged, KVCache]:
@@ -51,7 +51,8 @@ class ResidentCache(PagedCache):
             written = pages_for(end) - segment.start // PAGE_SIZE
             self.bound(segment.pages[segment.start // PAGE_SIZE : end // PAGE_SIZE])
             stale = len(kept) if state.fresh else written
-            self._recall(torch.tensor(places[-stale:]), torch.tensor([segment.pages[page] for page in kept[-stale:]]))
+            moves = torch.tensor([places[-stale:], [segment.pages[page] for page in kept[-stale:]]])
+            self._recall(moves[0, :, None], moves[1, :, None], torch.arange(self.pages.heads))
             if state.fresh:
                 self._streams[state.slot] = _Stream(
                     torch.arange(self._chosen).repeat(self.pages.heads, 1), torch.zeros(self.pages.heads, 0)
@@ -62,7 +63,7 @@ class ResidentCache(PagedCache):
                 stream.ranked_at = end
             tables.append(places)
             skipped.append((oldest - self._chosen) * PAGE_SIZE)
-        return locate(batch.segments, tables, skipped), self.device
+        return locate(batch.segments, tables, skipped, queries.device), self.device
 
     def _place(self, slot: int, page: int) -> int:
         ring = self._size - self._chosen
@@ -75,9 +76,9 @@ class ResidentCache(PagedCache):
             keys = self._kernels.page_keys(self.pages, pages)
             self._bounds[:, pages] = torch.cat([keys.amax(2), keys.amin(2)], dim=-1).transpose(0, 1)
 
-    def _recall(self, places: Tensor, pages: Tensor, heads: Tensor | slice = slice(None)) -> None:
-        for device, host in self._pairs:
-            device[places, heads] = host[pages, heads]
+    def _recall(self, places: Tensor, pages: Tensor, heads: Tensor) -> None:
+        reads, writes = ((each * self.pages.heads + heads).flatten() for each in (pages, places))
+        self._kernels.copy_pages(self.pages, self.device, reads, writes)
 
     def _rank(self, stream: _Stream, segment: Segment, count: int, queries: Tensor) -> None:
         """Scores the first `count` pages by the most attention that any query could give them; swaps the best in."""
@@ -85,7 +86,9 @@ class ResidentCache(PagedCache):
         pages = torch.tensor(segment.pages[:count])
         queries = queries.view(len(queries), heads, -1, size).transpose(0, 1).reshape(heads, -1, size)
         signed = torch.cat([queries.clamp(min=0), queries.clamp(max=0)], dim=-1)
-        shares = (signed @ self._bounds.index_select(1, pages).transpose(1, 2)).softmax(-1).amax(1)
+        shares = (
+            (signed @ self._bounds.index_select(1, pages.to(signed.device)).transpose(1, 2)).softmax(-1).amax(1).cpu()
+        )
         stream.scores = torch.maximum(shares, pad(stream.scores * _MEMORY, (0, count - stream.scores.shape[1])))
         stream.scores[:, 0] = torch.inf  # attention sinks lie in the first page
         nowhere = torch.zeros(heads, count, dtype=torch.bool)

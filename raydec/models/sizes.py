@@ -49,15 +49,15 @@ def _paged(spec: ModelSpec, shard: Shard) -> list[Attention | Latent]:
     return [mixer for mixer in attending if isinstance(mixer, Latent) or not mixer.window]
 
 
-def kv_bytes_per_token(spec: ModelSpec, shard: Shard, fp8: bool = False) -> int:
+def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int = 4) -> int:
     """Of the layers whose cache grows with the context."""
-    return sum(_token_elements(mixer, shard) for mixer in _paged(spec, shard)) * (1 if fp8 else 4)
+    return sum(_token_elements(mixer, shard) for mixer in _paged(spec, shard)) * element_bytes
 
 
 def page_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
     """Under a resident budget a page also has bounds on its keys, to score it by."""
     bounds = sum(_token_elements(m, shard) * (8 if isinstance(m, Latent) else 4) for m in _paged(spec, shard))
-    return PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.fp8) + (bounds if capacity.residency else 0)
+    return PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.element_bytes) + (bounds if capacity.residency else 0)
 
 
 def state_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
@@ -71,16 +71,13 @@ def state_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
             )
         elif isinstance(mixer, Attention) and mixer.window:
             slot += (
-                capacity.ring_pages(spec.window)
-                * PAGE_SIZE
-                * _token_elements(mixer, shard)
-                * (1 if capacity.fp8 else 4)
+                capacity.ring_pages(spec.window) * PAGE_SIZE * _token_elements(mixer, shard) * capacity.element_bytes
             )
-    resident = capacity.resident_pages * PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.fp8)
+    resident = capacity.resident_pages * PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.element_bytes)
     return capacity.slots * slot + capacity.streams * resident
 
 
-def footprint(spec: ModelSpec, fp8: bool = False) -> Footprint:
+def footprint(spec: ModelSpec, capacity: Capacity | None = None) -> Footprint:
     routed = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
     count, top_k = (routed[0].count, routed[0].top_k) if routed else (0, 0)
     dense_bytes = expert_bytes = elements = 0.0
@@ -95,9 +92,10 @@ def footprint(spec: ModelSpec, fp8: bool = False) -> Footprint:
         dense_bytes=dense_bytes,
         token_flops=2 * elements,
         head_flops=2 * spec.vocab_size * spec.hidden,
-        kv_bytes=kv_bytes_per_token(spec, Shard(), fp8),
+        kv_bytes=kv_bytes_per_token(spec, Shard(), capacity.element_bytes if capacity else 4),
         attention_flops=sum(4 * mixer.heads * mixer.head_dim for mixer in _paged(spec, Shard())),
         expert_bytes=expert_bytes,
         experts=count,
         top_k=top_k,
+        on_gpu=bool(capacity and capacity.on_gpu),
     )

@@ -1,7 +1,9 @@
 """What ranks exchange within a stage and between stages, over torch.distributed."""
 
+import itertools
 import socket
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -26,6 +28,18 @@ def open_store(host: str) -> dist.TCPStore:
 
 def join_store(host: str, port: int) -> dist.TCPStore:
     return dist.TCPStore(host, port, timeout=_TIMEOUT)
+
+
+def least_among(store: dist.Store, rank: int, size: int) -> Callable[[int], int]:
+    """A function that every rank calls in turn, and that gives the least of their values once all have."""
+    turns = itertools.count()
+
+    def least(value: int) -> int:
+        turn = next(turns)
+        store.set(f"least {turn} {rank}", str(value))
+        return min(int(store.get(f"least {turn} {each}")) for each in range(size))
+
+    return least
 
 
 class GlooGroup:

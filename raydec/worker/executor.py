@@ -25,7 +25,16 @@ class RankExecutor:
 
     @torch.inference_mode()
     def collect(self) -> StepResult:
-        """A CPU has no queue of its own, so the work happens here."""
+        """The pass happens here. On a GPU it is only queued, and the host lays out the sampling meanwhile."""
         plan = self._submitted.popleft()
-        logits, experts = self.runner.run(plan.segments)
-        return StepResult([] if logits is None else verify(self.runner.model.kernels, logits, plan.draws), experts)
+        logits, touched = self.runner.run(plan.segments)
+        if logits is None:
+            return StepResult([], touched.item() / self.runner.expert_layers)
+        fetched: list[int] = []
+
+        def download(samples: torch.Tensor) -> list[int]:
+            fetched.extend(torch.cat([samples, touched]).tolist())
+            return fetched[:-1]
+
+        outcomes = verify(self.runner.model.kernels, logits, plan.draws, download)
+        return StepResult(outcomes, fetched[-1] / self.runner.expert_layers)

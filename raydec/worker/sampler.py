@@ -10,6 +10,11 @@ from raydec.core.plan import Draw
 from raydec.core.sampling import noise_key
 
 
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for what is queued on the device."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
 def row_spans(draws: list[Draw]) -> Iterator[tuple[Draw, slice]]:
     """Each draw's rows of the logits: one for each draft, and one more."""
     first = 0
@@ -27,10 +32,11 @@ def _penalize(logits: Tensor, draw: Draw) -> None:
     ids = torch.tensor(tokens)
     drafted = torch.tensor([-1, *draw.drafts])[:, None] == ids  # row i follows the first i drafts
     counts = (torch.tensor([output[token] for token in tokens]) + drafted.cumsum(0)).float()
+    ids, counts = upload(ids, logits.device), upload(counts, logits.device)
     values = logits[:, ids]
     if options.repetition_penalty != 1:
         in_prompt = set(prompt)
-        seen = (counts > 0) | torch.tensor([token in in_prompt for token in tokens])
+        seen = (counts > 0) | upload(torch.tensor([token in in_prompt for token in tokens]), logits.device)
         damped = torch.where(values > 0, values / options.repetition_penalty, values * options.repetition_penalty)
         values = torch.where(seen, damped, values)
     logits[:, ids] = values - counts * options.frequency_penalty - (counts > 0) * float(options.presence_penalty)
@@ -41,12 +47,15 @@ def adjust(logits: Tensor, draws: list[Draw]) -> None:
     for draw, rows in row_spans(draws):
         options = draw.sampling
         if options.logit_bias:
-            logits[rows, list(options.logit_bias)] += torch.tensor(list(options.logit_bias.values()))
+            ids, biases = (torch.tensor(list(each)) for each in (options.logit_bias, options.logit_bias.values()))
+            logits[rows, upload(ids, logits.device)] += upload(biases, logits.device)
         if options.penalized:
             _penalize(logits[rows], draw)
         too_early = options.min_tokens - (draw.position - draw.prompt_length)
         if too_early > 0 and options.stop_token_ids:
-            logits[rows][:too_early, list(options.stop_token_ids)] = -torch.inf
+            logits[rows][:too_early].index_fill_(
+                1, upload(torch.tensor(list(options.stop_token_ids)), logits.device), -torch.inf
+            )
 
 
 def filters(draws: list[Draw], greedy: tuple[float, ...] = (0, 0, 1, 0)) -> Tensor:

@@ -28,7 +28,7 @@ def parts(tiny):
 def start(parts, sampling, send):
     blueprint, tokenizer, _ = parts
     traffic, sampling = (
-        Traffic(blueprint.settings, 10_000, tokenizer, send, lambda: False),
+        Traffic(blueprint.settings, tokenizer, send, lambda: False),
         blueprint.limits.settle([5], sampling),
     )
     record = CallRecord(NoOpTracer(), RouterMetrics(), "id", "chat", "model", sampling, {})

@@ -7,7 +7,7 @@ arrivals = itertools.count()
 
 
 def fleet(max_running=8, **loads):
-    dispatcher = Dispatcher(max_running, 512, CACHE)
+    dispatcher = Dispatcher(max_running, 512)
     dispatcher.set_replicas(loads or {"a": (CACHE, 0), "b": (CACHE, 0)})
     return dispatcher
 

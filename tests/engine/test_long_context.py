@@ -64,7 +64,7 @@ def test_a_sliding_draft_model_drafts_as_one_that_saw_only_its_window(tiny):
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "laguna"])
-@pytest.mark.parametrize("dtype", ["float32", "fp8"])
+@pytest.mark.parametrize("dtype", ["auto", "fp8"])
 def test_a_budget_changes_nothing_until_it_is_passed(tiny, family, dtype):
     settings = {"max_running": 2, "max_batch_tokens": 50, "depth": 3, "kv_cache_dtype": dtype}
     exact, budgeted = LLM(tiny(family), **settings), LLM(tiny(family), resident_tokens=256, **settings)

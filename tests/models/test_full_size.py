@@ -54,7 +54,7 @@ def test_a_real_config(name, tmp_path):
 def test_kimi_on_four_ranks():
     spec = spec_of(CONFIGS / "moonshotai--Kimi-K2.5_config.json")
     assert all(145e9 < weight_bytes(spec, Shard(rank, 4)) < 155e9 for rank in range(4))
-    assert kv_bytes_per_token(spec, Shard(0, 4), fp8=True) == 61 * (512 + 64)
+    assert kv_bytes_per_token(spec, Shard(0, 4), element_bytes=1) == 61 * (512 + 64)
     work = footprint(spec)
     assert (round(work.dense_bytes / 1e9), round(work.top_k * work.expert_bytes / 1e9)) == (21, 12)
 

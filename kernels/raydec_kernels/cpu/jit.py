@@ -19,7 +19,9 @@ _TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 
 def _cache_directory() -> str:
     """Named after all of the source, since numba notices only edits to a kernel's own file."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    source = b"".join(
+        path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")) if path.parent.name != "gpu"
+    )
     name = f"{ISA}-{hashlib.sha256(source).hexdigest()[:16]}"
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     directory = Path(numba.config.CACHE_DIR or user_cache / "raydec" / "kernels") / name

@@ -23,6 +23,7 @@ from raydec_kernels.interface import (
     Router,
     Weight,
 )
+from raydec_kernels.reference.kernels import copy_pages
 
 _MOST_EXPERTS = 1 << 16
 
@@ -42,7 +43,8 @@ def _rows(x: Tensor, width: int) -> int:
 
 
 class CpuKernels:
-    name = f"cpu ({ISA})"
+    name, device, dtype = f"cpu ({ISA})", torch.device("cpu"), float32
+    copy_pages = staticmethod(copy_pages)
 
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPool(threads)
@@ -63,7 +65,9 @@ class CpuKernels:
     def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
         return packing.pack(self._pool, self._weights, pieces, count, clamp)
 
-    def new_cache(self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False) -> KVCache:
+    def new_cache(
+        self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False, on_host: bool = False
+    ) -> KVCache:
         if head_dim > attention.MAX_HEAD_DIM:
             raise ValueError(f"the cpu kernels take heads of up to {attention.MAX_HEAD_DIM} values, not {head_dim}")
         padded, arena, dtype = head_dim + -head_dim % WIDTH, Arena(), torch.float8_e4m3fn if fp8 else float32

@@ -74,8 +74,15 @@ def _distribution(logits: Tensor, filters: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
+def copy_pages(source: KVCache, target: KVCache, reads: Tensor, writes: Tensor) -> None:
+    target.keys.flatten(0, 1)[writes] = source.keys.flatten(0, 1)[reads]
+    if source.values is not source.keys:
+        target.values.flatten(0, 1)[writes] = source.values.flatten(0, 1)[reads]
+
+
 class ReferenceKernels:
-    name = "reference"
+    name, device, dtype = "reference", torch.device("cpu"), torch.float32
+    copy_pages = staticmethod(copy_pages)
 
     def compile(self) -> None:
         pass
@@ -86,7 +93,9 @@ class ReferenceKernels:
         nbytes = sum(part.nbytes for piece in kept for part in piece if part is not None)
         return Weight((kept, clamp), count, outputs, inputs, nbytes)
 
-    def new_cache(self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False) -> KVCache:
+    def new_cache(
+        self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False, on_host: bool = False
+    ) -> KVCache:
         keys = torch.empty(pages, heads, PAGE_SIZE, head_dim, dtype=torch.float8_e4m3fn if fp8 else torch.float32)
         return KVCache(keys, keys if latent else torch.empty_like(keys), heads, head_dim)
 

@@ -5,7 +5,7 @@ from typing import Any
 from raydec.models.families.common import FULL, SLIDING, attention, decoder_spec, layer_types, require
 from raydec.models.spec import ExpertNames, Experts, Layer, ModelSpec
 
-_EXPERT_NAMES = ExpertNames(
+EXPERT_NAMES = ExpertNames(
     router="mlp.router.weight", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj", interleaved=True
 )
 
@@ -16,7 +16,7 @@ def describe(config: Any) -> ModelSpec:
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         width=config.intermediate_size,
-        names=(_EXPERT_NAMES,),
+        names=(EXPERT_NAMES,),
         bias=True,
         clamp=(float(getattr(config, "swiglu_alpha", 1.702)), float(config.swiglu_limit)),
     )

@@ -1,0 +1,240 @@
+"""The tensor side of the Triton kernels. Nothing here reads a tensor's value, so any of it can be captured."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from raydec_kernels.gpu import attention, delta, experts, matmul, packing, rows, sampling
+from raydec_kernels.gpu.tiles import NARROW, WIDE, TileTable
+from raydec_kernels.interface import PAGE_SIZE, Clamp, DeltaRule, DeltaState, KVCache, Piece, Ragged, Router, Weight
+
+Launch = Callable[[str, Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_MOST_EXPERTS = 1024
+
+
+def launch_now(operation: str, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: Any) -> None:
+    kernel[grid](*arguments, **options)
+
+
+def _bits(pages: Tensor) -> Tensor:
+    return pages.view(torch.uint8) if pages.dtype == torch.float8_e4m3fn else pages
+
+
+def _block(size: int) -> int:
+    return max(next_power_of_2(size), 16)
+
+
+class GpuKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype, tiles: TileTable, launch: Launch = launch_now) -> None:
+        """`dtype` is the tensor cores' and the KV cache's. Activations between kernels are float32."""
+        self.name = f"gpu (sm_{tiles.architecture}{', interpreted' * (device.type == 'cpu')})"
+        self.device, self.dtype, self.tiles, self.launch = device, dtype, tiles, launch
+
+    def _run(self, operation: str, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        # Whether a multiply and an add are fused could differ between the tiles of one sum.
+        self.launch(operation, kernel, grid, arguments, options | {"enable_fp_fusion": operation == "delta"})
+
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def compile(self) -> None:
+        pass  # each depends on the model's shapes
+
+    def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
+        return packing.pack(pieces, count, clamp, self.device, self.dtype)
+
+    def new_cache(
+        self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False, on_host: bool = False
+    ) -> KVCache:
+        shape, dtype = (pages, heads, PAGE_SIZE, head_dim), torch.float8_e4m3fn if fp8 else self.dtype
+        pinned = on_host and self.device.type == "cuda"  # kernels reach it over the bus
+        tensors = [
+            torch.empty(shape, dtype=dtype, device="cpu" if pinned else self.device, pin_memory=pinned)
+            for _ in range(1 if latent else 2)
+        ]
+        return KVCache(tensors[0], tensors[-1], heads, head_dim)
+
+    def _copy(self, source: Tensor, target: Tensor, reads: Tensor, writes: Tensor) -> None:
+        size = PAGE_SIZE * source.shape[-1]
+        if len(reads):
+            arguments = _bits(source), _bits(target), reads.to(self.device), writes.to(self.device), size
+            self._run("paging", rows.copy_rows, (len(reads), cdiv(size, 2048)), *arguments, BLOCK=2048)
+
+    def copy_pages(self, source: KVCache, target: KVCache, reads: Tensor, writes: Tensor) -> None:
+        self._copy(source.keys, target.keys, reads, writes)
+        if source.values is not source.keys:
+            self._copy(source.values, target.values, reads, writes)
+
+    def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
+        keys = self._empty(len(pages), *cache.keys.shape[1:], dtype=cache.keys.dtype)
+        reads = (pages[:, None] * cache.heads + torch.arange(cache.heads, device=pages.device)).flatten()
+        self._copy(cache.keys, keys, reads, torch.arange(len(reads)))
+        return keys.float()
+
+    def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
+        out, packed = self._empty(len(tokens), table.inputs), table.data
+        arguments = tokens.contiguous(), packed.codes, out, table.outputs, table.inputs, packed.padded, float(scale)
+        self._run("embed", rows.embed, (len(tokens), cdiv(table.inputs, 1024)), *arguments, BLOCK=1024)
+        return out
+
+    def _multiply(
+        self, x: Tensor, weight: Weight, height: int, count: int, grouping: tuple[Tensor, Tensor, int] | None = None
+    ) -> Tensor:
+        """In `count` tiles of `height` tokens. `grouping` is the pairs' order, their tiles, and the pairs a row."""
+        packed, (order, tiles, sharers) = weight.data, grouping or (None, None, 1)
+        tile, splits, outputs = self.tiles.tile(packed, height), self.tiles.splits(packed), packed.codes.shape[1]
+        x = (x if height == NARROW else x.to(packed.dot)).contiguous()  # wide tiles read each row many times
+        tokens, out = len(x) // weight.count, self._empty(len(x) * sharers, weight.outputs)
+        apart = splits > 1 and height == NARROW and grouping is None
+        partials, columns = self._empty(splits, tokens, outputs) if apart else None, cdiv(outputs, tile.outputs)
+        shape = {"ACTIVATION": packed.activation, "TOKENS": height, "OUTPUTS": tile.outputs}
+        operation = ("matmul" if packed.kind == "float" else packed.kind) + (" experts" if grouping else "")
+        self._run(
+            operation, matmul.multiply, (columns, count, splits if apart else 1),
+            x, packed.codes, packed.scales, packed.zeros, packed.factors, packed.biases, order, tiles, partials, out,
+            tokens, sharers, outputs, weight.inputs, packed.padded, splits, *packed.clamp,
+            KIND=packed.kind, GROUP=packed.group, DOT=_TYPES[packed.dot], **shape,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        if apart:
+            arguments = partials, packed.factors, packed.biases, out, tokens, outputs, splits, *packed.clamp
+            self._run("splits", matmul.add_splits, (columns,), *arguments, **shape)
+        return out
+
+    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+        if x.shape[1] != weight.inputs:
+            raise ValueError(f"expected rows of {weight.inputs} values, not {x.shape[1]}")
+        height = NARROW if (tokens := len(x) // weight.count) <= NARROW else WIDE
+        return self._multiply(x, weight, height, weight.count * cdiv(tokens, height))
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
+        stream = residual if residual.stride(1) == 1 else residual.contiguous()
+        (tokens, size), out = stream.shape, self._empty(*stream.shape)
+        self._run(
+            "norm", rows.add_norm, (tokens,), stream, None if delta is None else delta.contiguous(), gain, out,
+            stream.stride(0), size, float(scale), eps, BLOCK=_block(size), num_warps=8 if size > 1024 else 2,
+        )  # fmt: skip
+        if stream is not residual:
+            residual.copy_(stream)
+        return out
+
+    def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
+        out, shape = (
+            self._empty(*x.shape),
+            {"WIDTH": x.shape[1] // logits.shape[1], "FUNCTION": function, "BLOCK": 1024},
+        )
+        self._run(
+            "gate", rows.gate, (cdiv(x.numel(), 1024),), x.contiguous(), logits.contiguous(), out, x.numel(), **shape
+        )
+        return out
+
+    def rope_store(
+        self, qkv: Tensor, batch: Ragged, rotations: Tensor, head_gains: Tensor | None, eps: float, cache: KVCache
+    ) -> Tensor:
+        (tokens, width), size, latent = qkv.shape, cache.head_dim, cache.keys is cache.values
+        heads = width // size - (1 if latent else 2) * cache.heads
+        out = self._empty(tokens, heads * size)
+        self._run(
+            "rope", rows.rope_store, (tokens, heads + cache.heads), qkv.contiguous(), batch.positions, batch.slots,
+            rotations, head_gains, _bits(cache.keys), None if latent else _bits(cache.values), out, width, eps,
+            HEADS=heads, KV_HEADS=cache.heads, SIZE=size, HALF=rotations.shape[1] // 2, BLOCK=_block(size), num_warps=2,
+        )  # fmt: skip
+        return out
+
+    def attend(
+        self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float, window: int = 0, sinks: Tensor | None = None
+    ) -> Tensor:
+        size, latent, table = cache.head_dim, cache.keys is cache.values, batch.page_table
+        tokens, heads = len(queries), queries.shape[1] // size
+        lead = size - (1 << size.bit_length() - 1) if latent else 0
+        lanes = next_power_of_2(min(max(self.tiles.limits.processors // 2 // cache.heads, 8), 64))
+        lanes = min(lanes, next_power_of_2(cdiv(window, attention.CHUNK.value))) if window else lanes
+        lanes = min(lanes, 2) if self.device.type == "cpu" else lanes  # the interpreter runs programs in turn
+        height, group = 16 if size > 256 else 32 if size > 128 else 64, heads // cache.heads
+        sums, out = self._empty(tokens * heads, lanes, size), self._empty(tokens, heads * size)
+        peaks, totals = self._empty(tokens * heads, lanes), self._empty(tokens * heads, lanes)
+        grid = tokens * group // height + len(table), cache.heads, lanes
+        self._run(
+            "mla" if latent else "attention", attention.attend_lane, grid,
+            queries.contiguous(), batch.places, batch.starts, table, _bits(cache.keys),
+            None if latent else _bits(cache.values), sums, peaks, totals, *table.shape, *table.stride(), float(scale),
+            GROUP=group, KV_HEADS=cache.heads, SIZE=size, WINDOW=window, LANES=lanes, LEAD=lead, ROWS=height,
+            LEAD_BLOCK=_block(lead), MAIN_BLOCK=_block(size - lead), KEYS=32 if size > 64 else 64,
+            DOT=_TYPES[self.dtype],
+            num_warps=8 if size > 128 else 4, num_stages=3 if self.tiles.limits.shared_bytes > 200 << 10 else 2,
+        )  # fmt: skip
+        shape = {"HEADS": heads, "SIZE": size, "LANES": lanes, "BLOCK": 128}
+        self._run(
+            "merge", attention.merge_lanes, (tokens * heads, cdiv(size, 128)), sums, peaks, totals, sinks, out, **shape
+        )
+        return out
+
+    def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
+        (_, heads, key_size, size), (_, log_rows, width) = state.matrices.shape, state.log.shape
+        out, inputs = self._empty(len(x), heads * size), (x.contiguous(), batch.positions, batch.starts, spans)
+        self._run(
+            "delta", delta.run_head, (len(spans), heads, cdiv(size, 32)), *inputs, rule.convolution, rule.decay_rates,
+            rule.step_biases, state.matrices, state.log, out, KEY_HEADS=rule.key_heads, HEADS=heads, KEY_SIZE=key_size,
+            SIZE=size, TAPS=len(rule.convolution), LOG_ROWS=log_rows, KEY_BLOCK=_block(key_size), BLOCK=32, num_warps=8,
+        )  # fmt: skip
+        grid = len(spans), cdiv(width, 1024)
+        self._run("delta log", delta.write_log, grid, *inputs, state.log, width, LOG_ROWS=log_rows, BLOCK=1024)
+        return out
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        logits, top_k, count = self.matmul(x, router.weight), router.top_k, router.weight.outputs
+        if count > _MOST_EXPERTS:
+            raise ValueError(f"the gpu kernels take up to {_MOST_EXPERTS} experts, not {count}")
+        chosen, shares = self._empty(len(x), top_k, dtype=torch.int64), self._empty(len(x), top_k)
+        self._run(
+            "route", experts.choose, (len(x),), logits, router.corrections, chosen, shares, router.scale,
+            EXPERTS=count, TOP_K=top_k, GROUPS=router.groups, TOP_GROUPS=router.top_groups,
+            NORMALIZE=router.normalize, SOFTCAP=router.softcap, BLOCK=_block(count), num_warps=1,
+        )  # fmt: skip
+        return chosen, shares
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor
+    ) -> Tensor:
+        chosen, pairs, top_k = chosen.contiguous(), chosen.numel(), chosen.shape[1]
+        height = NARROW if len(x) <= NARROW or pairs <= NARROW * len(held) else WIDE
+        most = min(pairs, len(held)) + pairs // height
+        order, tiles = self._empty(pairs, dtype=torch.int32), self._empty(1 + 3 * most, dtype=torch.int32)
+        self._run(
+            "route", experts.group_pairs, (len(held),), chosen, order, tiles, touched, pairs, held.start, len(held),
+            TOKENS=height, BINS=_MOST_EXPERTS, BLOCK=256,
+        )  # fmt: skip
+        inner = self._multiply(x, gate_up, height, most, (order, tiles, top_k))
+        results, out = self._multiply(inner, down, height, most, (order, tiles, 1)), self._empty(*x.shape)
+        arguments = results, chosen, shares.contiguous(), out, down.outputs, held.start, len(held)
+        self._run("combine", experts.combine, (len(x), cdiv(down.outputs, 512)), *arguments, TOP_K=top_k, BLOCK=512)
+        return out
+
+    def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
+        (count, size), out = logits.shape, self._empty(*logits.shape)
+        arguments = logits.contiguous(), filters.contiguous(), out, size
+        self._run("sampling", sampling.probabilities, (count,), *arguments, BLOCK=8192, num_warps=16)
+        return out
+
+    def draw(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        (count, size), heats = weights.shape, cdiv(weights.shape[1], 1024)
+        results = self._empty(count, heats, 3, dtype=torch.float64)
+        tokens, leads = self._empty(count, dtype=torch.int64), self._empty(count)
+        self._run(
+            "sampling",
+            sampling.heat,
+            (count, heats),
+            weights.contiguous(),
+            keys,
+            results,
+            size,
+            BLOCK=1024,
+            num_warps=8,
+        )
+        self._run("sampling", sampling.final, (count,), results, tokens, leads, heats, BLOCK=_block(heats))
+        return tokens, leads

@@ -1,0 +1,124 @@
+"""Promise 1, graphs against eager steps, and the time of whole steps, on a slice of a frontier model."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from raydec.core.gate import FixedGate
+from raydec.core.pages import PagePool
+from raydec.core.plan import Draw, Plan, Segment
+from raydec.core.request import Request
+from raydec.core.sampling import SamplingParams
+from raydec.core.scheduler import Scheduler
+from raydec.core.slots import SlotPool
+from raydec.drafters.ngram import NgramDrafter
+from raydec.engine.engine import Engine
+from raydec.models.capacity import PAGE_SIZE, Capacity, pages_for
+from raydec.models.decoder import Decoder
+from raydec.models.sharding import Shard
+from raydec.selftest.clock import seconds_of, settle
+from raydec.selftest.findings import Check, Figures
+from raydec.selftest.generated import generated_decoder
+from raydec.selftest.kernel_checks import open_kernels
+from raydec.selftest.shapes import SHAPES, TP, toy
+from raydec.worker.device_runner import DeviceRunner, cuda_graphs
+from raydec.worker.executor import RankExecutor
+from raydec.worker.runner import Runner
+
+_LENGTH = 16384
+_CAPACITY = Capacity(pages=pages_for(_LENGTH), streams=4, snapshots=2)
+_MOST_HOST_SHARE = 0.1
+
+
+def _tokens(count: int, seed: int = 0) -> list[int]:
+    return random.Random(seed).choices(range(1000), k=count)
+
+
+def _runner(decoder: Decoder, graphs: bool = True) -> Runner:
+    if not decoder.kernels.name.startswith("gpu"):
+        return Runner(decoder, _CAPACITY)
+    return DeviceRunner(
+        decoder, _CAPACITY, _LENGTH, cuda_graphs() if graphs and decoder.kernels.device.type == "cuda" else None
+    )
+
+
+def _answers(runner: Runner, depth: int, streams: int, chunk: int) -> tuple[dict[str, list[object]], int, int]:
+    """Each request's tokens and logprobs, and the drafts verified and accepted."""
+    slots = SlotPool(_CAPACITY.streams, _CAPACITY.snapshots) if runner.model.spec.stateful else None
+    scheduler = Scheduler(PagePool(_CAPACITY.pages, PAGE_SIZE, bool(depth), slots), chunk, streams)
+    engine = Engine(scheduler, RankExecutor(runner), FixedGate(depth), NgramDrafter())
+    few = dict.fromkeys(range(3), 12.0)  # so that there is text to copy
+    sampling = SamplingParams(max_tokens=24, seed=1, logprobs=1, logit_bias=few)
+    for index, length in enumerate((1, 150, 40, 150, 170)):
+        engine.add(Request(str(index), _tokens(length), replace(sampling, temperature=index % 2), depth))
+    answers, drafted, accepted = dict[str, list[object]](), 0, 0
+    while engine.busy:
+        for update in engine.step():
+            answers.setdefault(update.request_id, []).extend(zip(update.tokens, update.logprobs, strict=True))
+            drafted, accepted = drafted + update.speculation.drafted, accepted + update.speculation.accepted
+    return answers, drafted, accepted
+
+
+def _same_tokens(decoder: Decoder) -> Figures:
+    plain, (speculated, drafted, accepted) = (
+        _answers(_runner(decoder, graphs=False), 0, 1, 512)[0],
+        _answers(_runner(decoder), 5, 4, 37),
+    )
+    if speculated != plain:
+        raise AssertionError("answers changed with speculation, neighbours, chunks, cache hits and graphs")
+    if not 0 < accepted < drafted:
+        raise AssertionError(f"{accepted} of {drafted} drafts were accepted, which shows nothing")
+    return {"drafted": drafted, "accepted": accepted}
+
+
+def _replay(decoder: Decoder) -> Figures:
+    """Both mixes pad to 10 tokens, so the first is captured and the rest replay it."""
+    eager, graphs, done = _runner(decoder, graphs=False), _runner(decoder), 0
+    for count in (10, 9, 10, 9):
+        segments = [Segment("a", _tokens(count, done), done, [0, 1, 2], count)]
+        (ours, _), (theirs, _), done = graphs.run(segments), eager.run(segments), done + count
+        if ours is None or theirs is None or not torch.equal(ours, theirs):
+            raise AssertionError(f"a step of {count} tokens from a graph differs from the eager one")
+    return {}
+
+
+def _steps(decoder: Decoder) -> Figures:
+    executor, device, figures = RankExecutor(_runner(decoder)), decoder.kernels.device, Figures()
+    length, pages = _LENGTH - 512 if device.type == "cuda" else 1024, list(range(_CAPACITY.pages))
+    executor.runner.run([Segment("a", _tokens(512), 0, pages[:32], 1)])  # which compiles
+    settle(device)
+    began = time.perf_counter()
+    for start in range(0, length, 512):
+        executor.runner.run([Segment("a", _tokens(512, start), start, pages[: pages_for(start + 512)], 0)])
+    settle(device)
+    figures[f"tokens a second in a prefill of {length}"] = length / (time.perf_counter() - began)
+
+    def step(plan: Plan) -> None:
+        executor.submit(plan)
+        executor.collect()
+
+    for count in (1, 4, 8):
+        segments, greedy = [Segment("a", _tokens(count), 512, pages[:33], count)], SamplingParams(temperature=0, seed=0)
+        plan = Plan(segments, [Draw(greedy, 0, 1, 513, [], segments[0].tokens[1:])])
+        whole = seconds_of(partial(step, plan), device, captured=False)
+        figures[f"ms at {count} tokens"] = 1e3 * whole
+        if device.type == "cuda" and count == 1:  # passes that nobody waits for take the device's time alone
+            figures["ms of the host"] = 1e3 * (
+                whole - seconds_of(partial(executor.runner.run, segments), device, False)
+            )
+            figures["target met"] = figures["ms of the host"] < _MOST_HOST_SHARE * 1e3 * whole
+    return figures | {"layers": len(decoder.layers)}
+
+
+def on_a_slice(name: str, shape: str) -> Iterator[Check]:
+    kernels = open_kernels(name)
+    spec = SHAPES[shape] if kernels.device.type == "cuda" else toy(SHAPES[shape])
+    decoder = generated_decoder(spec, kernels, _LENGTH, Shard(0, TP))
+    yield f"same tokens: {shape}", partial(_same_tokens, decoder)
+    if kernels.device.type == "cuda":
+        yield f"graph replay: {shape}", partial(_replay, decoder)
+    yield f"steps: {shape}{'' if spec is SHAPES[shape] else ', at toy sizes'}", partial(_steps, decoder)

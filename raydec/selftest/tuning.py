@@ -1,0 +1,58 @@
+"""Times the candidate tiles of each matmul in a slice, and keeps the fastest that changes no bit."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from raydec.models.decoder import ExpertMlp, weights_of
+from raydec.models.sharding import Shard
+from raydec.selftest.clock import seconds_of
+from raydec.selftest.findings import Check, Figures
+from raydec.selftest.generated import generated_decoder
+from raydec.selftest.shapes import SHAPES, TP
+from raydec_kernels import Weight
+from raydec_kernels.gpu import GpuKernels, open_device
+from raydec_kernels.gpu.tiles import CANDIDATES, NARROW, WIDE, tuning_file
+
+
+def tune(kernels: GpuKernels, weight: Weight, height: int, work: Callable[[], torch.Tensor]) -> Figures:
+    table, key = kernels.tiles, kernels.tiles.key(weight.data, height)
+    usual, expected = table.tile(weight.data, height), work()
+    spoiler = torch.empty(1 << (26 if kernels.device.type == "cuda" else 0), device=kernels.device)
+
+    def cold() -> Any:
+        return spoiler.zero_(), work()  # a served weight is never in the cache
+
+    seconds = {}
+    for tile in dict.fromkeys([usual, *CANDIDATES]):
+        table.tuned[key] = tile
+        with suppress(OutOfResources):
+            if torch.equal(work(), expected):
+                seconds[tile] = seconds_of(cold, kernels.device)
+    best = table.tuned[key] = min(seconds, key=seconds.__getitem__)
+    table.save(tuning_file())
+    return best._asdict() | {"microseconds saved": 1e6 * (seconds[usual] - seconds[best])}
+
+
+def on_a_slice(shape: str) -> Iterator[Check]:
+    kernels, jobs = open_device(), {}
+    decoder, device = generated_decoder(SHAPES[shape], kernels, 16, Shard(0, TP)), kernels.device
+    for weight in weights_of(decoder):
+        for tokens, height in (
+            ((4, NARROW), (512, WIDE)) if weight.count <= 64 and weight is not decoder.embedding else ()
+        ):
+            x = torch.randn(tokens * weight.count, weight.inputs, device=device)
+            jobs[kernels.tiles.key(weight.data, height)] = weight, height, partial(kernels.matmul, x, weight)
+    if isinstance(mlp := decoder.layers[-1].mlp, ExpertMlp):
+        x, touched = (
+            torch.randn(4, decoder.spec.hidden, device=device),
+            torch.zeros(1, dtype=torch.int64, device=device),
+        )
+        work = partial(kernels.experts, x, *kernels.route(x, mlp.router), mlp.gate_up, mlp.down, mlp.held, touched)
+        jobs |= {kernels.tiles.key(weight.data, NARROW): (weight, NARROW, work) for weight in (mlp.gate_up, mlp.down)}
+    for key, job in jobs.items():
+        yield f"tune: {key}", partial(tune, kernels, *job)
