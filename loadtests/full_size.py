@@ -29,8 +29,10 @@ def spec_of(config: Path) -> ModelSpec:
 
 def build(spec: ModelSpec, shard: Shard) -> tuple[int, int]:
     """The bytes of the rank's matrices, and of the largest piece that it read."""
-    headers = GeneratedTensors(spec, torch.device("meta"))
-    decoder = load_decoder(Checkpoint(spec.family, spec, headers), load_kernels("reference", 1), 16, shard)
+    kernels = load_kernels("reference", 1)
+    kernels.device = torch.device("meta")
+    headers = GeneratedTensors(spec, kernels.device)
+    decoder = load_decoder(Checkpoint(spec.family, spec, headers), kernels, 16, shard)
     return sum({id(weight): weight.nbytes for weight in weights_of(decoder)}.values()), headers.largest_read
 
 
