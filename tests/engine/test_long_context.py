@@ -42,7 +42,7 @@ def test_a_draft_model_holds_a_bounded_ring_and_reads_each_token_once(tiny, fami
     drafter._runner.run = watch
     done = llm.generate(PROMPT, OPTIONS)
     assert essence(done) == essence(LLM(tiny(family), drafter="none", max_running=1).generate(PROMPT, OPTIONS))
-    assert done.speculation.drafted > 100
+    assert done.speculation.drafted > 2 * done.speculation.steps  # it drafts to the end
     assert drafter.pool.size * 16 < 512
     assert max(held[-50:]) <= 64 // 16 + 3
     assert sum(read) <= (384 + 80 if family == "llama" else len(PROMPT)) + 100 + 2 * done.speculation.drafted

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from functools import partial
 
+import pytest
+
 from raydec.selftest.findings import run_together
 
 
@@ -25,6 +27,7 @@ def test_on_the_cpu(tmp_path):
     assert found["same tokens: qwen3.5"]["accepted"] > 0
 
 
+@pytest.mark.timeout(1200)
 def test_every_kernel_compiles_for_each_architecture(tmp_path):
     found = selftest(tmp_path, "--compile-only", TRITON_CACHE_DIR=str(tmp_path / "cache"))
     assert any((tmp_path / "cache").glob("*/multiply.cubin"))
