@@ -22,7 +22,11 @@ def test_another_target(isa, name, features):
         pytest.skip("this machine's own target, or beyond it")
     check = f"from raydec_kernels.cpu.target import ISA; assert ISA == {isa!r}; import pytest, sys"
     twins = [str(path) for path in Path(__file__).parent.glob("test_*twins.py")]
-    command = [sys.executable, "-c", f"{check}; sys.exit(pytest.main(['-qn0', '-k', 'not reference', *{twins!r}]))"]
+    command = [
+        sys.executable,
+        "-c",
+        f"{check}; sys.exit(pytest.main(['-q', '-n0', '-k', 'not reference', *{twins!r}]))",
+    ]
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
