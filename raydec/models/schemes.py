@@ -106,7 +106,7 @@ def _modelopt_scheme(entry: Mapping[str, Any]) -> Scheme:
     if algorithm not in _MODELOPT:
         raise SetupError(f"ModelOpt's {algorithm} is not supported; these are: {', '.join(_MODELOPT)}")
     if _MODELOPT[algorithm].kind == "fp4" and entry.get("group_size", 16) != 16:
-        raise SetupError(f"NVFP4 has groups of 16, not {entry['group_size']}")
+        raise SetupError(f"NVFP4 has groups of 16, not {entry['group_size']!r}")
     return _MODELOPT[algorithm]
 
 
