@@ -41,10 +41,9 @@ def cases_for(model: Model) -> list[str]:
     names, over = {"matmul", "norm", "sampling"}, " over fp8" * model.capacity.fp8
     for layer in set(model.spec.layers):
         if isinstance(layer.mixer, Attention):
-            names |= {
-                f"attention{over}",
-                *["attention in a window, with sinks"] * (layer.mixer.window or layer.mixer.sinks),
-            }
+            names.add(f"attention{over}")
+            if layer.mixer.window or layer.mixer.sinks:
+                names.add("attention in a window, with sinks")
         else:
             names.add(f"mla{over}" if isinstance(layer.mixer, Latent) else "delta")
         if isinstance(layer.mlp, Experts):

@@ -113,7 +113,7 @@ class DeviceRunner(Runner):
         buffer = torch.zeros(shape.size(pages_for(self._max_length)), dtype=torch.int64, device=self._device)
         buffer[: len(indices)].copy_(indices, non_blocking=True)
         batch = shape.view(buffer, [])
-        if bucket_of(max(tokens - 1, 1)) < tokens or tokens == 1:  # nothing is ever padded to this one
+        if tokens == 1 or tokens - 1 in BUCKETS:  # nothing is ever padded to this one
             batch = batch._replace(stand_ins=None)
         results = Runner._forward(self, batch)  # which compiles, as a capture must not
         self._graphs[tokens] = buffer, self._capture(lambda: Runner._forward(self, batch))

@@ -25,9 +25,14 @@ def assert_like_one_rank(server, answers):
         assert logprobs == pytest.approx([entry.value for entry in single.logprobs], abs=1e-4)
 
 
-def test_an_moe_on_four_ranks_keeps_promise_one(tiny):
-    jobs = [(prompt, temperature) for temperature in (0, 1) for prompt in PROMPTS]
-    with Server(tiny(), tp=4, drafter=tiny(), depth=5, max_batch_tokens=29, kv_cache_tokens=192) as server:
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen3_moe", {"tp": 4}), ("laguna", {"tp": 2, "pp": 2, "expert_parallel": True})],
+    ids=["one stage", "two stages of whole experts"],
+)
+def test_an_moe_on_four_ranks_keeps_promise_one(tiny, family, layout):
+    model, jobs = tiny(family), [(prompt, temperature) for temperature in (0, 1) for prompt in PROMPTS]
+    with Server(model, drafter=model, depth=5, max_batch_tokens=29, kv_cache_tokens=192, **layout) as server:
         assert len({rank["pid"] for rank in server.replicas()[0]["ranks"]}) == 4
         plain = [gather([answer(server, *job, 0)])[0] for job in jobs]
         with ThreadPoolExecutor(12) as threads:
