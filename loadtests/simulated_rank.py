@@ -18,6 +18,9 @@ class _WaitingExecutor:
         seconds = _STEP_SECONDS + _FIRST_TOKENS_SECONDS * min(tokens - 1, _FIRST_TOKENS) + _TOKEN_SECONDS * tokens
         self._plan, self._due = plan, time.monotonic() + seconds
 
+    def publish_states(self) -> None:
+        pass
+
     def collect(self) -> StepResult:
         outcomes = [Outcome([random.randrange(1000, 2000)], []) for _ in self._plan.draws]
         time.sleep(max(self._due - time.monotonic(), 0))

@@ -123,6 +123,9 @@ class _Instant:
     def submit(self, plan: Plan) -> None:
         self._plan = plan
 
+    def publish_states(self) -> None:
+        pass
+
     def collect(self) -> StepResult:
         return StepResult([Outcome([1], []) for _ in self._plan.draws])
 

@@ -58,8 +58,8 @@ def _matmul(form: str, kernels: Kernels, chunks: list[int]) -> Tensor:
     stack = kernels.pack([Piece(random_matrix(form, 21, 160), None, torch.randn(21)) for _ in range(2)], 2)
 
     def run(x: Tensor) -> Tensor:
-        stacked = kernels.matmul(torch.cat([x[:, :160], x[:, -160:]]), stack)
-        return torch.cat([kernels.matmul(x, first), *stacked.chunk(2)], dim=1)
+        stacked = kernels.matmul(x[:, :320].unflatten(1, (2, -1)).transpose(0, 1), stack)
+        return torch.cat([kernels.matmul(x, first), *stacked], dim=1)
 
     return torch.cat([run(x) for x in _random(kernels, _ROWS, 1120).split(chunks)])
 
@@ -78,7 +78,7 @@ def _experts(form: str, sigmoid: bool, kernels: Kernels, chunks: list[int]) -> T
 
     def run(x: Tensor) -> Tensor:
         touched, (chosen, shares) = x.new_zeros(1, dtype=torch.int64), kernels.route(x, router)
-        out = kernels.experts(x, chosen, shares, *weights, held, touched)
+        out = kernels.experts(x, chosen, shares, *weights, held, touched, x / 8 if sigmoid else None)
         return torch.cat([out, shares, (touched - len(chosen.unique())).expand(len(x), 1)], dim=1)
 
     return torch.cat([run(x) for x in _random(kernels, _ROWS, 64).round().split(chunks)])

@@ -124,7 +124,7 @@ class Kernels(Protocol):
         """Rows of the unquantised table [V, H], scaled: [T, H]."""
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        """[count * T, inputs] to [count * T, outputs]: each piece has T rows of its own."""
+        """[T, inputs] to [T, outputs]. Several pieces have rows of their own, [count, T, ...], with any strides."""
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         """Adds `scale * delta` to `residual` [T, H] in place, and returns its RMS norm."""
@@ -167,9 +167,10 @@ class Kernels(Protocol):
         """Each row's best experts [T, top_k], lowest id first among ties, and their shares."""
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor
-    ) -> Tensor:
-        """Sums the outputs [T, H] of the chosen experts among the `held` ones, whose weights are given.
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        shared: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Sums the outputs [T, H] of the chosen experts among the `held` ones, whose weights are given, and `shared`.
 
         Adds the number of distinct experts chosen, held or not, to `touched`.
         """

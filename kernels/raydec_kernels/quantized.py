@@ -55,6 +55,11 @@ def join(matrices: list[Any]) -> Matrix:
     return Quantized(first.kind, codes, scales, factors, zeros)
 
 
+def scales_of(stored: Tensor) -> Tensor:
+    """In float32."""
+    return (stored.int() << 23).view(torch.float32) if stored.dtype == torch.uint8 else stored.float()
+
+
 def dequantize(matrix: Matrix) -> Tensor:
     """float32 [outputs, inputs]."""
     if isinstance(matrix, Tensor):
@@ -69,5 +74,4 @@ def dequantize(matrix: Matrix) -> Tensor:
     values = values.view(*scales.shape, -1)
     if matrix.kind == INT4:
         values = values - (8 if matrix.zeros is None else matrix.zeros[..., None])
-    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
-    return (values * scales[..., None]).flatten(1) * matrix.factors[:, None]
+    return (values * scales_of(scales)[..., None]).flatten(1) * matrix.factors[:, None]

@@ -114,6 +114,7 @@ class _Routes:
             prompts=prompts,
             n=body.n or 1,
             max_depth=body.speculation.max_depth if body.speculation else None,
+            drafter=body.speculation.drafter if body.speculation else None,
             priority=body.priority or 0,
             deadline_seconds=body.deadline_ms and body.deadline_ms / 1000,
             headers={name: request.headers[name] for name in ("traceparent", "tracestate") if name in request.headers},

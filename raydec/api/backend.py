@@ -37,6 +37,7 @@ class Call:
     priority: int
     deadline_seconds: float | None
     headers: Mapping[str, str]  # the trace context
+    drafter: str | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class StreamOptions(_Strict):
 
 class SpeculationOptions(_Strict, extra="forbid"):
     max_depth: int | None = Field(None, ge=0)
+    drafter: str | None = None
 
 
 class Body(_Strict, extra="allow"):

@@ -20,7 +20,7 @@ def _shown(value: Any) -> str:
 
 
 def selftest(
-    tp: Annotated[int, typer.Option(min=1, max=64, help="Ranks for the collectives.")] = 1,
+    tp: Annotated[int, typer.Option(min=1, max=64, help="Ranks for the collectives. They may share a GPU.")] = 2,
     kernels: Literal["auto", "gpu", "cpu", "reference"] = "auto",
     compile_only: Annotated[
         bool, typer.Option("--compile-only", help="Compile the GPU kernels. Needs no GPU.")

@@ -113,7 +113,7 @@ class Crew:
     async def _connect_drafter(self) -> None:
         assert self._drafter
         await self._drafter_loaded
-        self._drafter_loop = self._drafter.run.remote(self._drafter_address)
+        self._drafter_loop = self._drafter.run.remote(self._drafter_address, await self._ranks[0].states.remote())
         self._note.drafters = [(await self._drafter.vitals.remote()).process]
 
     async def _watch(self, name: str, actor: Any, loop: Any) -> None:

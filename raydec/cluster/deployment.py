@@ -31,7 +31,7 @@ class Deployment:
     @property
     def drafter_gpus(self) -> float:
         """A draft model's share of rank 0's GPU. Ray fills a partly taken GPU first, so the two end up together."""
-        return 0.25 if self.blueprint.on_gpu and self.blueprint.draft_model and self.has_drafter_actor else 0.0
+        return 0.25 if self.blueprint.on_gpu and self.blueprint.draft_models and self.has_drafter_actor else 0.0
 
     def rank_gpus(self, index: int) -> float:
         return float(self.blueprint.on_gpu) - (0.0 if index else self.drafter_gpus)

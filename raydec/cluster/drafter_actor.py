@@ -2,8 +2,10 @@
 
 import socket
 import time
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 from raydec.cluster.channel import Address, Outbox
 from raydec.cluster.deployment import Deployment
@@ -11,7 +13,7 @@ from raydec.cluster.line import Line
 from raydec.cluster.messages import DraftCall, DrafterReady, DraftReply
 from raydec.cluster.process_tuning import set_preempting, settle_memory
 from raydec.cluster.vitals import Reading, Vitals
-from raydec.engine.assemble import build_drafter
+from raydec.engine.assemble import attach_states, build_drafter
 from raydec.engine.read_ahead import read_ahead
 
 _GREETING_SECONDS = 10
@@ -26,17 +28,19 @@ class DrafterActor:
 
     def load(self) -> None:
         set_preempting(True)  # for the kernels' threads
-        if self._blueprint.draft_model:
-            read_ahead(self._blueprint.draft_model)
+        for model in self._blueprint.draft_models.values():
+            if model.source != self._blueprint.target.source:
+                read_ahead(model)
             import torch
 
             torch.set_num_threads(1)
         self._drafter = build_drafter(self._blueprint)
         settle_memory()
 
-    def run(self, engine: Address) -> None:
+    def run(self, engine: Address, states: Mapping[str, Callable[[], Any]]) -> None:
         """Raises when the engine's line breaks, and the replica then starts another drafter."""
         assert self._drafter
+        attach_states(self._drafter, {name: open_table() for name, open_table in states.items()})
         set_preempting(True)
         line, call = self._wait_for_engine(engine)
         histories: dict[str, list[int]] = {}

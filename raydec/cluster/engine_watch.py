@@ -17,7 +17,7 @@ _DECISIONS = ("no_draft", "declined", "trimmed", "whole")
 
 class EngineWatch:
     def __init__(self, blueprint: Blueprint, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._drafters = engine, list(blueprint.draft_models)
         self._meter = ServiceMeter(blueprint.target.footprint, engine.scheduler.max_running)
         self._totals = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _DECISIONS})
         self._timelines: dict[str, Timeline] = {}
@@ -95,6 +95,10 @@ class EngineWatch:
             "service_seconds/prompt": service.prompt_token,
             "service_seconds/output": service.output_token,
         }
+        metrics |= {f"drafter_gain/{name}": gain for name, gain in self._engine.gate.gains.read().items()}
+        if health := self._engine.health:
+            metrics |= {f"drafter_acceptance/{name}": rate for name, rate in health.acceptance.items()}
+            metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in self._drafters}
         if isinstance(drafter, RemoteDrafter):
             metrics |= {"drafter_up": float(drafter.connected), "drafter_requests": drafter.holding}
         return EngineReport(len(scheduler.running), pool.free * pool.page_size, service, dict(metrics))

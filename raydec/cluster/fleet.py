@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -87,6 +89,15 @@ class Fleet:
             for name, member in self.members.items()
             if member.state == "ready" and (note := member.note).report
         }
+
+    def gains(self) -> dict[str, float]:
+        """Each drafter's, as a mean over the replicas that have measured it."""
+        found = defaultdict[str, list[float]](list)
+        for member in self.members.values():
+            for key, value in member.note.report.metrics.items() if member.note.report else ():
+                if key.startswith("drafter_gain/"):
+                    found[key.partition("/")[2]].append(value)
+        return {name: fmean(values) for name, values in found.items()}
 
     def status(self) -> list[dict[str, Any]]:
         replicas = []

@@ -1,7 +1,7 @@
 """The rank actor: one shard of the target. Rank 0 runs the engine, and the others follow its plans."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raydec.cluster.channel import Address, Inbox, Outbox
 from raydec.cluster.deployment import Deployment
@@ -11,12 +11,18 @@ from raydec.cluster.process_tuning import set_preempting, settle_memory
 from raydec.cluster.remote_drafter import RemoteDrafter
 from raydec.cluster.vitals import Reading, Vitals
 from raydec.core.plan import Segment
-from raydec.engine.assemble import build_drafter, build_engine, build_kernels, build_runner
-from raydec.engine.protocols import Drafter, Executor
+from raydec.core.proposal import Drafter
+from raydec.engine.assemble import build_engine, build_inline_drafter, build_kernels, build_runner
+from raydec.engine.protocols import Executor
 from raydec.engine.read_ahead import read_ahead
+from raydec.telemetry.logs import log
 
 if TYPE_CHECKING:
     from raydec.models.decoder import Group
+
+
+def _warn(drafter: str, problem: str) -> None:
+    log("drafter_suspect", "warning", drafter=drafter, cause=problem)
 
 
 class Rank:
@@ -26,7 +32,8 @@ class Rank:
         self._pages: int | None = None
         host = self._vitals.host
         self._inbox: Inbox = Inbox(host, secret, list[Segment] if index else Submit | Cancel | DrafterLost)
-        self._drafter = RemoteDrafter(host, secret) if index == 0 and deployment.has_drafter_actor else None
+        remote = index == 0 and deployment.has_drafter_actor
+        self._drafter = RemoteDrafter(host, secret, bool(deployment.blueprint.taps)) if remote else None
 
     def vitals(self) -> Reading:
         return self._vitals.read()
@@ -76,6 +83,11 @@ class Rank:
             self._pages = self._runner.capacity.pages
         settle_memory()
 
+    def states(self) -> dict[str, Callable[[], Any]]:
+        """What opens each learned drafter's table of hidden states, in another process on this host."""
+        readers = self._runner.states.readers if self._runner.states else {}
+        return {name: reader.table.opener() for name, reader in readers.items()}
+
     def _executor(self, followers: list[Address]) -> Executor:
         from raydec.worker.executor import RankExecutor
 
@@ -92,8 +104,8 @@ class Rank:
         with self._vitals.phase("warm_up"):
             drafter: Drafter | None = self._drafter
             if not drafter and blueprint.settings.drafter != "none":
-                drafter = build_drafter(blueprint, self._kernels)
-            engine = build_engine(blueprint, self._executor(followers), drafter, self._pages)
+                drafter = build_inline_drafter(blueprint, self._runner)
+            engine = build_engine(blueprint, self._executor(followers), drafter, self._pages, _warn)
         set_preempting(True)
         EngineLoop(self._deployment, engine, self._inbox, Outbox(replica), self._vitals).run()
 

@@ -9,7 +9,8 @@ from raydec.core.proposal import Ask, Drafted
 
 
 class RemoteDrafter:
-    def __init__(self, host: str, secret: bytes) -> None:
+    def __init__(self, host: str, secret: bytes, reads_states: bool = False) -> None:
+        self._reads_states = reads_states
         self._inbox: Inbox[DrafterReady] = Inbox(host, secret, DrafterReady)
         self.address = self._inbox.address
         self._line: Line[DraftReply] | None = None
@@ -30,12 +31,16 @@ class RemoteDrafter:
     def propose(self, asks: list[Ask], patience: float) -> Drafted:
         try:
             if self._ready():
-                self._call([replace(ask, tokens=ask.tokens[self._sent.get(ask.request_id, 0) :]) for ask in asks])
+                self._call(list(map(self._shortened, asks)))
                 self._sent.update((ask.request_id, len(ask.tokens)) for ask in asks)
                 return self._answer(patience)
         except OSError:
             self.disconnect()
         return Drafted(answered=False)
+
+    def _shortened(self, ask: Ask) -> Ask:
+        pages = ask.pages if self._reads_states and ask.effort else []
+        return replace(ask, tokens=ask.tokens[self._sent.get(ask.request_id, 0) :], pages=pages)
 
     def release(self, request_id: str) -> None:
         if self._sent.pop(request_id, None) is not None:

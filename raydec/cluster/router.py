@@ -12,7 +12,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from raydec.api.app import create_app
-from raydec.api.backend import Answer, Call
+from raydec.api.backend import Answer, ApiError, Call
 from raydec.cluster.board import Board, Pulse
 from raydec.cluster.channel import Inbox, new_secret
 from raydec.cluster.deployment import Deployment
@@ -21,6 +21,8 @@ from raydec.cluster.messages import RouterNote, Tokens
 from raydec.cluster.process_tuning import settle_memory
 from raydec.cluster.replica import Order
 from raydec.cluster.traffic import Traffic
+from raydec.core.drafter_choice import check_drafter
+from raydec.core.errors import RequestError
 from raydec.core.request import Request
 from raydec.telemetry.call_record import CallRecord
 from raydec.telemetry.logs import log
@@ -56,6 +58,10 @@ class Router:
         )
 
     def start(self, call: Call) -> Answer:
+        try:
+            check_drafter(self._deployment.settings, call.drafter, "speculation.drafter")
+        except RequestError as error:
+            raise ApiError(400, "invalid_value", str(error), error.field) from error
         operation, model = "chat" if call.chat else "text_completion", self._deployment.settings.model
         record = CallRecord(
             self._tracing.tracer, self._metrics, call.id, operation, model, call.prompts[0][1], call.headers
@@ -85,6 +91,7 @@ class Router:
             try:
                 await fleet.look(calm=not self._traffic.dispatcher.queued)
                 self._traffic.set_replicas(fleet.loads(self._name), fleet.members.keys() - fleet.silent)
+                self._traffic.gains = fleet.gains() if settings.drafters else {}
                 self._started = self._started or fleet.count("ready") >= max(settings.min_replicas, 1)
                 metrics = self._metrics.text() if settings.routers > 1 else ""
                 note = RouterNote(beat, self._traffic.dispatcher.queued, self._traffic.demand(), fleet.service, metrics)

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from random import Random
 from typing import Any
 
 from raydec.api.backend import ApiError, Call
@@ -12,6 +13,7 @@ from raydec.cluster.answer import RoutedAnswer, Stream
 from raydec.cluster.messages import MISDIRECTED, Tokens
 from raydec.core.depth_policy import depth_cap
 from raydec.core.dispatch import Dispatcher, Ticket
+from raydec.core.drafter_choice import choose_drafter
 from raydec.core.request import Request
 from raydec.core.scaling import Demand, DemandMeter
 from raydec.core.settings import ServeSettings
@@ -37,6 +39,8 @@ class Traffic:
         self._watchers: set[asyncio.Task[None]] = set()
         self._serials = itertools.count()
         self._dispatch_due = False
+        self.gains: dict[str, float] = {}  # by drafter
+        self._chance = Random()
 
     @property
     def full(self) -> bool:
@@ -110,7 +114,9 @@ class Traffic:
             if not stream.placed:
                 stream.placed = True
                 stream.answer.record.placed(stream.index, ticket.replica, depth)
-            request = replace(stream.request, id=stream.attempt, max_depth=depth, output=list(stream.text.tokens))
+            drafter = choose_drafter(self._settings, stream.answer.call.drafter, self.gains, self._chance)
+            output = list(stream.text.tokens)
+            request = replace(stream.request, id=stream.attempt, max_depth=depth, output=output, drafter=drafter)
             stream.call = self._send(request, ticket.replica, stream.answer.record.carrier)
             self._attempts[stream.attempt] = stream
             watcher = asyncio.create_task(self._watch(stream.attempt, stream.call))

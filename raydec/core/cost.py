@@ -36,6 +36,7 @@ class Footprint:
     experts: int = 0
     top_k: int = 0
     on_gpu: bool = False  # where steps are padded to buckets
+    block: int = 1  # rows that a drafter's pass has for each stream
 
     @property
     def prior(self) -> _Prior:
@@ -124,6 +125,7 @@ class DraftCost:
     """The time of a draft model's passes and of the rows in them."""
 
     def __init__(self, model: Footprint) -> None:
+        self.block = model.block
         weights = model.dense_bytes + model.top_k * model.expert_bytes
         row = (model.token_flops + model.head_flops) / model.prior.flops
         self._seconds = Estimator([_CALL_SECONDS, _STEP_SECONDS + weights / model.prior.bytes, row], spread=0.4)

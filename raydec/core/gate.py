@@ -5,11 +5,13 @@ at which tokens are coming anyway. Taking just the drafts worth their price maxi
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from raydec.core.calibration import Calibration
 from raydec.core.cost import DraftCost, Footprint, StepCost, Work
+from raydec.core.drafter_choice import Gains
 from raydec.core.ledger import Ledger, Trust
 from raydec.core.plan import Plan, StepResult
 from raydec.core.proposal import COPIED, MODELLED, Ask, Drafted, Effort, Proposal
@@ -37,6 +39,8 @@ class Round:
 
 
 class Gate(Protocol):
+    gains: Gains
+
     def ask(self, decoding: list[Sequence]) -> tuple[list[Ask], float]:
         """What to ask of the drafter, and how many seconds the answer is worth waiting."""
 
@@ -51,14 +55,17 @@ class Gate(Protocol):
 def _ask(sequence: Sequence, depth: int, effort: Effort | None) -> Ask:
     request = sequence.request
     depth = min(depth, sequence.draft_limit)
-    return Ask(sequence.id, sequence.tokens, len(request.prompt), request.sampling, request.choice, depth, effort)
+    return Ask(
+        sequence.id, sequence.tokens, len(request.prompt), request.sampling, request.choice, depth, effort,
+        request.drafter, sequence.holding.pages,
+    )  # fmt: skip
 
 
 class FixedGate:
     """Verifies all that is proposed, up to one depth, whether or not it pays."""
 
     def __init__(self, depth: int) -> None:
-        self._depth = depth
+        self._depth, self.gains = depth, Gains()
 
     def ask(self, decoding: list[Sequence]) -> tuple[list[Ask], float]:
         return [_ask(s, self._depth, Effort()) for s in decoding if min(self._depth, s.draft_limit) > 0], 5.0
@@ -79,21 +86,29 @@ def _plain_work(decoding: list[Sequence], prefill: int = 0) -> Work:
 
 
 class _Verdict(NamedTuple):
+    drafter: str
     proposal: Proposal
     verified: int
     accepted: int
 
 
+@dataclass
+class _Modeller:
+    """What is known of one drafter's model."""
+
+    cost: DraftCost
+    acceptance: float = _PRIOR_ACCEPTANCE  # of its first token
+    probing: bool = False
+
+
 class AdaptiveGate:
-    def __init__(self, target: Footprint, draft_model: Footprint | None, max_depth: int) -> None:
-        self.step_cost = StepCost(target)
-        self._draft_cost = DraftCost(draft_model) if draft_model else None
+    def __init__(self, target: Footprint, draft_models: Mapping[str, Footprint], max_depth: int) -> None:
+        self.step_cost, self.gains = StepCost(target), Gains()
+        self._modellers = {name: _Modeller(DraftCost(model)) for name, model in draft_models.items()}
         self._max_depth = max_depth
-        self._calibrations: defaultdict[tuple[str, bool, bool], Calibration] = defaultdict(Calibration)
+        self._calibrations: defaultdict[tuple[str, str, bool, bool], Calibration] = defaultdict(Calibration)
         self._ledgers: defaultdict[int, Ledger] = defaultdict(Ledger)
-        self._acceptance = _PRIOR_ACCEPTANCE  # of the draft model's first token
         self._trust = Trust()
-        self._probing = False
         self._rounds = self._repeats = 0
         self._last_shape: tuple[int, ...] = ()
 
@@ -101,45 +116,50 @@ class AdaptiveGate:
         return self._ledgers[len(decoding).bit_length()]
 
     def _calibration(self, source: str, sequence: Sequence, from_prompt: bool = False) -> Calibration:
-        return self._calibrations[source, from_prompt, sequence.request.sampling.greedy]
+        return self._calibrations[source, sequence.request.drafter, from_prompt, sequence.request.sampling.greedy]
 
     def ask(self, decoding: list[Sequence]) -> tuple[list[Ask], float]:
         eligible = [sequence for sequence in decoding if sequence.draft_limit > 0]
         if not eligible:
             return [], 0.0
         plain = self.step_cost.predict(_plain_work(decoding))
-        efforts = self._efforts(decoding, eligible, plain)
+        efforts, patience = dict[str, Effort](), 0.005 + plain / 4
+        for name, modeller in self._modellers.items():
+            own = [sequence for sequence in eligible if sequence.request.drafter == name]
+            if own and (granted := self._efforts(name, decoding, own, plain)):
+                efforts |= granted
+                patience += 3 * modeller.cost.predict(self._max_depth, 512 + self._max_depth * len(granted))
         if not self._ledger(decoding).copying.in_credit:
             eligible = [sequence for sequence in eligible if sequence.id in efforts]
-        patience = 0.005 + plain / 4
-        if efforts and self._draft_cost:
-            patience += 3 * self._draft_cost.predict(self._max_depth, 512 + self._max_depth * len(efforts))
         return [_ask(sequence, self._max_depth, efforts.get(sequence.id)) for sequence in eligible], patience
 
-    def _efforts(self, decoding: list[Sequence], eligible: list[Sequence], plain: float) -> dict[str, Effort]:
-        """Who gets the draft model's time, and how much of it."""
+    def _efforts(
+        self, name: str, decoding: list[Sequence], eligible: list[Sequence], plain: float
+    ) -> dict[str, Effort]:
+        """Who gets a drafter's time, and how much of it."""
         ledger, streams, work = self._ledger(decoding), len(eligible), _plain_work(decoding)
-        self._probing = False
-        if self._draft_cost is None or not ledger.modelling.in_credit:
+        modeller, account = self._modellers[name], ledger.modelling[name]
+        cost, acceptance, modeller.probing = modeller.cost, modeller.acceptance, False
+        if not account.in_credit:
             return {}
         deeper = work.with_drafts(2 * streams, 2 * work.pairs * streams // len(decoding))
         verifying = (self.step_cost.predict(deeper) - plain) / (2 * streams)
-        drafting = self._draft_cost.predict(1, streams) / streams
+        drafting = cost.predict(1, streams * cost.block) / streams
         price = (drafting + verifying) * len(decoding) / plain  # of one more drafted token, in plain tokens
-        if price >= self._acceptance:
-            self._probing = ledger.modelling.can_explore
-            return {min(eligible, key=lambda s: len(s.tokens)).id: Effort(1.0)} if self._probing else {}
-        saving = (1 - (1 + price) / (1 + self._acceptance)) * plain / len(decoding)  # seconds a token
+        if price >= acceptance:
+            modeller.probing = account.can_explore
+            return {min(eligible, key=lambda s: len(s.tokens)).id: Effort(1.0)} if modeller.probing else {}
+        saving = (1 - (1 + price) / (1 + acceptance)) * plain / len(decoding)  # seconds a token
         # From seconds to the survival that a draft needs for its next token to repay them.
-        worth = ledger.speedup * len(decoding) / plain / self._acceptance
-        lone_pass = self._draft_cost.predict(1, 1) - self._draft_cost.predict(0, 0)
-        own_row = (self._draft_cost.predict(1, streams) - self._draft_cost.predict(1, 1)) / streams
+        worth = ledger.speedup * len(decoding) / plain / acceptance
+        lone_pass = cost.predict(1, 1) - cost.predict(0, 0)
+        own_row = (cost.predict(1, streams) - cost.predict(1, 1)) / streams
         return {
             sequence.id: Effort(
-                (verifying + own_row) * worth,
+                (verifying + own_row) * worth if cost.block == 1 else 0.0,  # a block's later tokens are drafted already
                 lone_pass * worth,
                 self._calibration(MODELLED, sequence).curve(sequence.id),
-                4 + int(saving * min(sequence.remaining, _HORIZON) / self._draft_cost.row_seconds),
+                4 + int(saving * min(sequence.remaining, _HORIZON) / cost.row_seconds),
             )
             for sequence in eligible
         }
@@ -184,16 +204,27 @@ class AdaptiveGate:
         return sorted(slots, key=lambda slot: -slot[0])
 
     def observe(self, played: Round) -> None:
-        work, drafted = Work.of(played.plan), played.drafted
+        work = Work.of(played.plan)
         self._repeats = self._repeats + 1 if work[:3] == self._last_shape else 0
         self._last_shape = work[:3]
         if self._repeats % _REPEATS_A_LESSON == 0:
             self.step_cost.observe(work, played.result.experts, played.step_seconds)
-        if self._draft_cost and drafted.passes:
-            self._draft_cost.observe(drafted.passes, drafted.rows, played.draft_seconds)
-        self._acceptance += (_PRIOR_ACCEPTANCE - self._acceptance) / 4000  # old verdicts fade
+        shares = self._drafting_shares(played)
+        for name, modeller in self._modellers.items():
+            if name in shares and (own := shares[name][0]).passes:
+                modeller.cost.observe(own.passes, own.rows, shares[name][1])
+            modeller.acceptance += (_PRIOR_ACCEPTANCE - modeller.acceptance) / 4000  # old verdicts fade
         if played.decoding:
-            self._settle(played, work, self._calibrate(played))
+            self._settle(played, work, self._calibrate(played), shares)
+
+    def _drafting_shares(self, played: Round) -> dict[str, tuple[Drafted, float]]:
+        """Each drafter's counts, and its part of the round's seconds. An answer that was late has no counts."""
+        parts = played.drafted.by_drafter or dict.fromkeys({s.request.drafter for s in played.decoding}, played.drafted)
+        costs = {
+            name: self._modellers[name].cost.predict(part.passes, part.rows) if part.passes else 1e-9
+            for name, part in parts.items()
+        }
+        return {name: (part, played.draft_seconds * costs[name] / sum(costs.values())) for name, part in parts.items()}
 
     def _calibrate(self, played: Round) -> list[_Verdict]:
         sequences = {sequence.id: sequence for sequence in played.decoding}
@@ -204,41 +235,52 @@ class AdaptiveGate:
             if proposal.request_id not in outcomes:
                 continue  # preempted
             draw, outcome = outcomes[proposal.request_id]
-            verdicts.append(_Verdict(proposal, len(draw.drafts), len(outcome.tokens) - 1))
+            name = sequences[proposal.request_id].request.drafter
+            verdicts.append(_Verdict(name, proposal, len(draw.drafts), len(outcome.tokens) - 1))
             # The target's own token also judges the first draft that wasn't verified, at no cost.
             judged = outcome.tokens if proposal.probabilities is None else outcome.tokens[: len(draw.drafts)]
             hits = [ours == theirs for ours, theirs in zip(proposal.tokens, judged, strict=False)]
             calibration = self._calibration(proposal.source, sequences[proposal.request_id], proposal.from_prompt)
             calibration.record(proposal.request_id, proposal.confidences[: len(hits)], sum(hits))
             if hits and proposal.source == MODELLED:
-                self._acceptance += 0.03 * (hits[0] - self._acceptance)
+                self._modellers[name].acceptance += 0.03 * (hits[0] - self._modellers[name].acceptance)
         return verdicts
 
-    def _settle(self, played: Round, work: Work, verdicts: list[_Verdict]) -> None:
+    def _settle(
+        self, played: Round, work: Work, verdicts: list[_Verdict], shares: dict[str, tuple[Drafted, float]]
+    ) -> None:
         """Books what the round saved and cost, in plain decode steps."""
-        ledger, drafted, streams = self._ledger(played.decoding), played.drafted, len(played.decoding)
-        plain = self.step_cost.predict(_plain_work(played.decoding))
-        verifying, drafting = 0.0, played.draft_seconds / plain
+        ledger, streams = self._ledger(played.decoding), len(played.decoding)
+        plain, verifying = self.step_cost.predict(_plain_work(played.decoding)), 0.0
         if count := sum(verdict.verified for verdict in verdicts):
             undrafted = work.with_drafts(-count, -sum(len(draw.drafts) * draw.position for draw in played.plan.draws))
             added = self.step_cost.predict(work, played.result.experts) - self.step_cost.predict(undrafted)
             verifying = added / plain
-        if self._draft_cost and drafted.backlog and not self._probing:
-            reading = min(drafted.backlog * self._draft_cost.row_seconds / plain, drafting)
-            ledger.modelling.defer(reading)
-            drafting -= reading
-        gains = {COPIED: 0.0, MODELLED: 0.0}
-        gains[MODELLED if drafted.passes or (self._draft_cost and not drafted.answered) else COPIED] -= drafting
-        for proposal, verified, accepted in verdicts:
-            gain = accepted / streams - verifying * verified / max(count, 1)
-            gains[proposal.source] += gain
+        gains, spent = dict.fromkeys([ledger.copying, *(ledger.modelling[name] for name in self._modellers)], 0.0), {}
+        for name, (part, seconds) in shares.items():
+            modeller, spent[name] = self._modellers.get(name), seconds / plain
+            if modeller and part.backlog and not modeller.probing:
+                reading = min(part.backlog * modeller.cost.row_seconds / plain, spent[name])
+                ledger.modelling[name].defer(reading)
+                spent[name] -= reading
+            modelled = modeller and (part.passes or not part.answered)
+            gains[ledger.modelling[name] if modelled else ledger.copying] -= spent[name]
+        drafting = sum(spent.values())
+        for name, proposal, verified, accepted in verdicts:
+            gain = accepted / streams - (price := verifying * verified / max(count, 1))
+            gains[ledger.copying if proposal.source == COPIED else ledger.modelling[name]] += gain
+            self.gains.add(name, accepted, price * streams)
             if proposal.source == COPIED:
                 self._trust.add(proposal.request_id, gain * streams)
-        for source, account in ((COPIED, ledger.copying), (MODELLED, ledger.modelling)):
-            account.add(gains[source])
+        for name, own in Counter(sequence.request.drafter for sequence in played.decoding).items():
+            self.gains.add_steps(name, own, spent.get(name, 0.0) * streams)
+        for account, gain in gains.items():
+            account.add(gain)
             account.accrue(played.step_seconds / plain)
-        if any(verdict.verified and verdict.proposal.source == MODELLED for verdict in verdicts):
-            ledger.modelling.pay_instalment()
+        for name in {
+            verdict.drafter for verdict in verdicts if verdict.verified and verdict.proposal.source == MODELLED
+        }:
+            ledger.modelling[name].pay_instalment()
         ledger.record(1 + sum(verdict.accepted for verdict in verdicts) / streams, 1 + max(verifying, 0.0) + drafting)
 
     def forget(self, request_id: str) -> None:

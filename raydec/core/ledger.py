@@ -1,5 +1,7 @@
 """Keeps speculation from losing more than a sliver, whatever the gate's estimates say."""
 
+from collections import defaultdict
+
 _ALLOWANCE = 0.015  # of all time, to spend on finding out whether drafting pays again
 _OPENING, _MOST, _LEAST = 6.0, 12.0, -8.0
 _INSTALMENT = 1 / 128
@@ -45,7 +47,7 @@ class Ledger:
     """How speculation has fared at one size of batch."""
 
     def __init__(self) -> None:
-        self.copying, self.modelling = Account(), Account()
+        self.copying, self.modelling = Account(), defaultdict[str, Account](Account)  # by drafter
         self._tokens = self._steps = 1.0
 
     @property

@@ -1,8 +1,10 @@
-"""The plain values that pass between the gate and a drafter."""
+"""What a drafter is, and the plain values that pass between it and the gate."""
 
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from raydec.core.calibration import Curve
+from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.sampling import SamplingParams
 
 COPIED, MODELLED = "copied", "modelled"  # a draft's source
@@ -33,6 +35,8 @@ class Ask:
     choice: int
     depth: int
     effort: Effort | None  # None: only drafts that cost nothing
+    drafter: str = DEFAULT_DRAFTER
+    pages: list[int] = field(default_factory=list)  # the target's, which say where its hidden states are
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,3 +62,11 @@ class Drafted:
     rows: int = 0  # tokens in those passes
     backlog: int = 0  # those among them that only brought the model up to date
     answered: bool = True  # False: the drafter was late or absent
+    by_drafter: dict[str, "Drafted"] = field(default_factory=dict)  # the counts of each, where there are several
+
+
+class Drafter(Protocol):
+    def propose(self, asks: list[Ask], patience: float) -> Drafted:
+        """At most one proposal an ask. One in another process gives up after `patience` seconds."""
+
+    def release(self, request_id: str) -> None: ...

@@ -8,6 +8,7 @@ from raydec.core.errors import RequestError
 from raydec.core.sampling import SamplingParams
 
 MAX_DEPTH = 64
+DEFAULT_DRAFTER = "default"  # the name of the one that `--drafter` gives
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Request:
     choice: int = 0  # which of a call's n answers this is
     priority: int = 0  # lower goes first
     output: list[int] = field(default_factory=list)  # already produced, when a stream is resumed
+    drafter: str = DEFAULT_DRAFTER
 
 
 @dataclass(frozen=True)

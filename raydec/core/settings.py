@@ -1,12 +1,13 @@
 """Every setting, with its default, its help and its range. Flags and config keys come from here."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from raydec.core.errors import SetupError
-from raydec.core.request import MAX_DEPTH
+from raydec.core.request import DEFAULT_DRAFTER, MAX_DEPTH
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -41,6 +42,10 @@ def _convert(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
     raise SetupError(f"{name} must be {' or '.join(wanted)}{given}")
 
 
+def _drafter(text: str) -> str:
+    return text.lower() if text.lower() in ("ngram", "none", "mtp") else text
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     model: str = _setting("", str, "A hub id or a folder.")
@@ -51,8 +56,11 @@ class EngineSettings:
     quantize: str = _setting(
         "none", str, "int4 quantises a checkpoint's float layers on loading.", words=("none", "int4")
     )
-    drafter: str = _setting("ngram", str, "ngram, none, or the hub id or folder of a draft model.")
-    draft_context: int = _setting(4096, int, "The latest tokens that a draft model attends to.", low=32)
+    drafter: str = _setting("ngram", str, "ngram, none, mtp, or the hub id or folder of a drafter or a draft model.")
+    drafters: str | None = _setting(
+        None, str, "Further drafters that a request or the router may pick, as NAME=DRAFTER,NAME=DRAFTER."
+    )
+    draft_context: int = _setting(4096, int, "The latest tokens that a drafter's model attends to.", low=32)
     depth: int | str = _setting(
         "auto",
         int,
@@ -98,10 +106,21 @@ class EngineSettings:
             value = getattr(self, setting.name)
             if value is not None or setting.default is not None:
                 object.__setattr__(self, setting.name, _convert(setting.name, value, setting.metadata))
-        if self.drafter.lower() in ("ngram", "none", "mtp"):
-            object.__setattr__(self, "drafter", self.drafter.lower())
-        if self.drafter == "mtp":
-            raise SetupError("drafter mtp is not supported: a checkpoint's MTP layer is skipped")
+        object.__setattr__(self, "drafter", _drafter(self.drafter))
+        if self.drafters and "none" in self.named_drafters.values():
+            raise SetupError("drafters can't be used with a drafter of none; a request's max_depth of 0 does that")
+
+    @property
+    def named_drafters(self) -> dict[str, str]:
+        named = {DEFAULT_DRAFTER: self.drafter} if self.drafter != "none" or self.drafters else {}
+        for entry in filter(str.strip, (self.drafters or "").split(",")):
+            name, _, drafter = map(str.strip, entry.partition("="))
+            if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) or not drafter:
+                raise SetupError(f"drafters takes NAME=DRAFTER, with a name of letters and digits, not {entry!r}")
+            if name in named:
+                raise SetupError(f"drafters: the name {name} is taken")
+            named[name] = _drafter(drafter)
+        return named
 
     @property
     def ranks(self) -> int:

@@ -10,18 +10,16 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from raydec.core.pages import Holding, PagePool
 from raydec.core.plan import Draw, Segment
-from raydec.core.proposal import BACKLOG_A_ROUND, MODELLED, Ask, Drafted, Effort, Proposal, worth_another_pass
+from raydec.core.proposal import BACKLOG_A_ROUND, Ask, Drafted, worth_another_pass
+from raydec.drafters.drafting import LONG_MATCH, Draft, Picker
 from raydec.drafters.ngram import NgramDrafter, propose_copy
 from raydec.worker.runner import Runner
-from raydec.worker.sampler import adjust, draw_key, filters, row_spans, upload
+from raydec.worker.sampler import row_spans
 
-_LONG_MATCH = 10
 _FREE_ROWS = 6  # a pass this small is bound by memory, so guesses may fill it
-_UNFILTERED = (1, 0, 1, 0)
 
 
 @dataclass
@@ -41,26 +39,8 @@ class _Cache:
 
 
 @dataclass
-class _Draft:
-    ask: Ask
-    effort: Effort
-    cache: _Cache
-    depth: int
-    tokens: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
-    distributions: list[Tensor] = field(default_factory=list)
-    survival: float = 1.0
-
-    @property
-    def finished(self) -> bool:
-        ended = bool(self.tokens) and self.tokens[-1] in self.ask.sampling.stop_token_ids
-        return ended or len(self.tokens) >= self.depth or (bool(self.tokens) and self.survival <= self.effort.floor)
-
-    def proposal(self) -> Proposal:
-        probabilities = torch.stack(self.distributions).cpu().numpy().tobytes() if self.distributions else None
-        return Proposal(
-            self.ask.request_id, len(self.ask.tokens), MODELLED, self.tokens, self.confidences, probabilities
-        )
+class _Draft(Draft):
+    cache: _Cache = field(default_factory=_Cache)
 
 
 class DraftModel:
@@ -69,7 +49,8 @@ class DraftModel:
     ) -> None:
         """`vocab_size` is the target's, which may be padded differently."""
         self.pool = pool
-        self._runner, self._max_length, self._vocab_size, self._rejection = runner, max_length, vocab_size, rejection
+        self._runner, self._max_length = runner, max_length
+        self._pick = Picker(runner.model.kernels, vocab_size, rejection)
         self._shared_vocab = min(vocab_size, runner.model.spec.vocab_size)
         self._context, self._may_skip = context, not runner.model.spec.stateful
         self._copier = NgramDrafter()
@@ -80,7 +61,7 @@ class DraftModel:
         proposals, drafts, reading, allowance = [], [], [], BACKLOG_A_ROUND
         for ask in asks:
             copy = self._copier.copy(ask)
-            draft = self._begin(ask) if copy.matched < _LONG_MATCH else None
+            draft = self._begin(ask) if copy.matched < LONG_MATCH else None
             if draft:
                 backlog = max(len(ask.tokens) - draft.cache.settled - 2, 0)  # two new tokens are usual
                 if backlog <= allowance:
@@ -131,7 +112,7 @@ class DraftModel:
         if depth < 1:
             return None
         self.pool.grow(cache.holding, reach + depth - 1)
-        return _Draft(ask, ask.effort, cache, depth)
+        return _Draft(ask, ask.effort, depth, cache=cache)
 
     def _segment(self, ask: Ask, cache: _Cache, tokens: list[int], sampled: int) -> Segment:
         start = cache.settled + len(cache.tentative)
@@ -152,43 +133,17 @@ class DraftModel:
             new = context[cache.settled + len(cache.tentative) :]
             guess = self._guess(draft, context, _FREE_ROWS // len(drafts))
             segments.append(self._segment(ask, cache, new + guess, len(guess) + 1))
-            history = context if ask.sampling.penalized else []
-            draws.append(Draw(ask.sampling, ask.choice, ask.prompt_length, len(context), history, guess))
+            draws.append(draft.draw(guess))
         logits, _ = self._runner.run(segments)
         if logits is not None:
             self._sample(logits, drafts, draws)
         return sum(len(segment.tokens) for segment in segments)
 
     def _sample(self, logits: Tensor, drafts: list[_Draft], draws: list[Draw]) -> None:
-        kernels = self._runner.model.kernels
-        if logits.shape[1] != self._vocab_size:
-            logits = pad(logits, (0, self._vocab_size - logits.shape[1]), value=-torch.inf)
-        adjust(logits, draws)
-        probabilities = kernels.probabilities(logits, upload(filters(draws, greedy=_UNFILTERED), kernels.device))
-        peaks, favourites = (column.tolist() for column in probabilities.max(dim=1))
-        samples, leads = favourites, peaks
-        if not all(draw.sampling.greedy for draw in draws):
-            # The rejection rule needs noise that neither the target nor an earlier round has used.
-            keys = [
-                draw_key(draw, row, len(draft.ask.tokens) if self._rejection else 0)
-                for draft, draw in zip(drafts, draws, strict=True)
-                for row in range(len(draw.drafts) + 1)
-            ]
-            samples, leads = (
-                column.tolist() for column in kernels.draw(probabilities, upload(torch.tensor(keys), kernels.device))
-            )
+        picks = self._pick(logits, [*drafts], draws)
         for draft, (draw, rows) in zip(drafts, row_spans(draws), strict=True):
-            for row, guessed in zip(range(rows.start, rows.stop), [*draw.drafts, None], strict=True):
-                token, confidence = favourites[row], peaks[row]
-                if not draw.sampling.greedy:
-                    token = samples[row]
-                    if self._rejection:
-                        draft.distributions.append(probabilities[row])
-                    else:  # a draw that won by far is likely to win the target's race too
-                        confidence = 2 * leads[row] - 1
-                draft.tokens.append(token)
-                draft.confidences.append(confidence)
-                draft.survival *= draft.effort.curve.chance(confidence) if draft.effort.curve else 1.0
-                if token != guessed or draft.finished:
+            for pick, guessed in zip(picks[rows], [*draw.drafts, None], strict=True):
+                draft.add(pick)
+                if pick.token != guessed or draft.finished:
                     break
             del draft.cache.tentative[len(draft.ask.tokens) + len(draft.tokens) - 1 - draft.cache.settled :]

@@ -6,6 +6,7 @@ from raydec.core.cost import Footprint
 from raydec.core.request import Limits
 from raydec.core.settings import EngineSettings
 from raydec.models.capacity import Capacity
+from raydec.models.learned.spec import Learned
 from raydec.models.sharding import Shard, all_shards
 from raydec.models.source import Source
 from raydec.models.spec import ModelSpec
@@ -17,18 +18,29 @@ class Model:
     spec: ModelSpec
     capacity: Capacity
     footprint: Footprint
+    learned: Learned | None = None  # for a drafter that reads the target's hidden states
 
 
 @dataclass(frozen=True)
 class Blueprint:
     settings: EngineSettings
     target: Model
-    draft_model: Model | None
+    draft_models: dict[str, Model]  # by the drafter's name
     limits: Limits
 
     @property
     def on_gpu(self) -> bool:
         return self.target.capacity.on_gpu
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(sorted({tap for m in self.draft_models.values() if m.learned for tap in m.learned.taps}))
+
+    def positions(self, model: Model) -> int:
+        """That a model's passes can reach. A learned drafter's run past the end of a sequence."""
+        if model.learned:
+            return self.limits.max_model_len + model.capacity.step_tokens
+        return min(self.limits.max_model_len, model.spec.max_positions)
 
     @property
     def shards(self) -> list[Shard]:

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
+from raydec.core.drafter_health import DrafterHealth
 from raydec.core.gate import Gate, Round
 from raydec.core.plan import Plan
-from raydec.core.proposal import Drafted
+from raydec.core.proposal import Drafted, Drafter
 from raydec.core.request import Request, Update
 from raydec.core.scheduler import Scheduler
 from raydec.core.sequence import Sequence
-from raydec.engine.protocols import Drafter, Executor
+from raydec.engine.protocols import Executor
 
 
 class _Flight(NamedTuple):
@@ -32,8 +33,10 @@ class Engine:
         gate: Gate,
         drafter: Drafter | None,
         clock: Callable[[], float] = perf_counter,
+        health: DrafterHealth | None = None,
     ) -> None:
         self.scheduler, self.executor, self.gate, self.drafter = scheduler, executor, gate, drafter
+        self.health = health
         self.last_round: Round | None = None
         self._clock, self._collected = clock, clock()
         self._flights: deque[_Flight] = deque()
@@ -63,6 +66,8 @@ class Engine:
         began, self._collected = max(planned, self._collected), self._clock()
         self.last_round = Round(decoding, drafted, draft_seconds, plan, result, self._collected - began)
         self.gate.observe(self.last_round)
+        if self.health:
+            self.health.observe(self.last_round)
         for request_id in left + [update.request_id for update in updates if update.finish_reason]:
             self._forget(request_id)
         return updates
@@ -71,9 +76,15 @@ class Engine:
         decoding = self.scheduler.decoding()
         asks, patience = self.gate.ask(decoding)
         asked = self._clock()
+        if any(ask.effort for ask in asks):
+            self.executor.publish_states()
         drafted = self.drafter.propose(asks, patience) if self.drafter and asks else Drafted()
         answered = self._clock()
         plan = self.scheduler.plan(self.gate.choose(decoding, drafted.proposals, self.scheduler.next_prefill()))
+        if self.drafter and not drafted.answered:  # it may yet read pages that a preemption has just given away
+            for sequence in decoding:
+                if not sequence.decoding:
+                    self.drafter.release(sequence.id)
         if not plan.segments:
             return None
         self.executor.submit(plan)

@@ -10,12 +10,14 @@ import torch
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.engine.blueprint import Blueprint, Model
+from raydec.engine.memory_budget import stored_page_bytes
 from raydec.models.capacity import PAGE_SIZE, Capacity, pages_for
 from raydec.models.decoder import Decoder
 from raydec.models.sharding import Shard
 from raydec.models.sizes import page_bytes, state_bytes, weight_bytes
 from raydec.models.spec import Attention, Experts, Latent
-from raydec.worker.device_runner import DeviceRunner, cuda_graphs
+from raydec.worker.device_runner import DeviceRunner
+from raydec.worker.graphs import cuda_graphs
 from raydec_kernels import Kernels
 from raydec_kernels.checks import KernelMismatch, check
 
@@ -64,21 +66,25 @@ def check_kernels(kernels: Kernels, model: Model) -> None:
 
 def _pages_that_fit(blueprint: Blueprint, decoder: Decoder, warm: Callable[[Capacity], DeviceRunner]) -> int:
     """Measured beside a runner that has everything but its pages, and has run its largest step."""
-    model, drafter, shard = blueprint.target, blueprint.draft_model, decoder.shard
+    model, shard = blueprint.target, decoder.shard
+    drafters = list(blueprint.draft_models.values()) if shard.last and not shard.rank else []
     rehearsal = warm(replace(model.capacity, pages=1))
     free = torch.cuda.mem_get_info()[0] - _SPARE_BYTES
     del rehearsal
     inline = getattr(blueprint.settings, "drafter_mode", "inline") == "inline"
-    if drafter and inline and shard.last and not shard.rank:  # it will load here; an actor has done so already
+    for drafter in drafters:
         spec, capacity = drafter.spec, drafter.capacity
-        free -= weight_bytes(spec, Shard()) + state_bytes(spec, Shard(), capacity)
-        free -= capacity.pages * page_bytes(spec, Shard(), capacity)
-    return min(free // max(page_bytes(model.spec, shard, model.capacity), 1), model.capacity.pages)
+        free -= 2 * len(drafter.learned.taps) * spec.hidden * model.spec.hidden if drafter.learned else 0  # its fc
+        if inline:  # it will load here; an actor has done so already
+            free -= weight_bytes(spec, Shard()) + state_bytes(spec, Shard(), capacity)
+            free -= capacity.pages * page_bytes(spec, Shard(), capacity)
+    a_page = page_bytes(model.spec, shard, model.capacity) + stored_page_bytes(drafters)
+    return min(free // max(a_page, 1), model.capacity.pages)
 
 
 def start_on_device(blueprint: Blueprint, model: Model, decoder: Decoder, least: Callable[[int], int]) -> DeviceRunner:
     """`least` is the least of a value over the replica's ranks, and waits for all of them."""
-    length, capacity = min(blueprint.limits.max_model_len, model.spec.max_positions), model.capacity
+    length, capacity = blueprint.positions(model), model.capacity
     if decoder.kernels.device.type != "cuda":
         return DeviceRunner(decoder, capacity, length, None)
 

@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import random
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from raydec.core.depth_policy import depth_cap
+from raydec.core.drafter_choice import check_drafter, choose_drafter
 from raydec.core.errors import RequestError, SetupError
 from raydec.core.request import Logprob, Request, Speculation
 from raydec.core.sampling import SamplingParams, check_number
@@ -42,7 +44,7 @@ class LLM:
             raise SetupError("an in-process engine has one rank; use `raydec serve` for tp or pp above 1")
         self._blueprint, self._tokenizer = prepare(chosen)
         self._engine = build_local_engine(self._blueprint, progress)
-        self._ids = itertools.count()
+        self._ids, self._chance = itertools.count(), random.Random()
         self._open: dict[str, tuple[TextStream, list[Delta]]] = {}
 
     @property
@@ -56,9 +58,13 @@ class LLM:
         *,
         max_depth: int | None = None,
         on_text: Callable[[str], None] | None = None,
+        drafter: str | None = None,
     ) -> Completion:
-        """`max_depth` caps the draft depth, and 0 turns speculation off. `on_text` gets the text as it comes."""
-        return self._complete([self._job(prompt, sampling, max_depth)], on_text)[0]
+        """`max_depth` caps the draft depth, and 0 turns speculation off. `on_text` gets the text as it comes.
+
+        `drafter` names one of `drafters`.
+        """
+        return self._complete([self._job(prompt, sampling, max_depth, drafter)], on_text)[0]
 
     def generate_batch(
         self,
@@ -66,6 +72,7 @@ class LLM:
         sampling: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         max_depth: int | None = None,
+        drafter: str | None = None,
     ) -> list[Completion]:
         """Runs the prompts together, under one set of options or one each."""
         if isinstance(prompts, str):
@@ -73,13 +80,18 @@ class LLM:
         options = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(options) != len(prompts):
             raise RequestError("sampling", f"has {len(options)} entries for {len(prompts)} prompts")
-        return self._complete([self._job(*pair, max_depth) for pair in zip(prompts, options, strict=True)])
+        return self._complete([self._job(*pair, max_depth, drafter) for pair in zip(prompts, options, strict=True)])
 
     def stream(
-        self, prompt: Prompt, sampling: SamplingParams | None = None, *, max_depth: int | None = None
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        *,
+        max_depth: int | None = None,
+        drafter: str | None = None,
     ) -> Iterator[str]:
         """Yields the text as it comes. Closing the iterator cancels the request."""
-        return (delta.text for _, delta in self._run([self._job(prompt, sampling, max_depth)]) if delta.text)
+        return (delta.text for _, delta in self._run([self._job(prompt, sampling, max_depth, drafter)]) if delta.text)
 
     def _complete(
         self, jobs: list[tuple[Request, TextStream]], on_text: Callable[[str], None] | None = None
@@ -92,7 +104,11 @@ class LLM:
                     on_text(delta.text)
         return [_completion(*job, whole) for job, whole in zip(jobs, wholes, strict=True)]
 
-    def _job(self, prompt: Any, sampling: SamplingParams | None, max_depth: int | None) -> tuple[Request, TextStream]:
+    def _job(
+        self, prompt: Any, sampling: SamplingParams | None, max_depth: int | None, drafter: str | None = None
+    ) -> tuple[Request, TextStream]:
+        settings, gate = self._blueprint.settings, self._engine.gate
+        check_drafter(settings, drafter, "drafter")
         if max_depth is not None:
             check_number("max_depth", max_depth, 0, 2**63 - 1, whole=True)
         if isinstance(prompt, str):
@@ -102,7 +118,8 @@ class LLM:
         else:
             context = tokens = list(prompt)
         settled = self._blueprint.limits.settle(tokens, sampling or SamplingParams())
-        request = Request(str(next(self._ids)), tokens, settled, depth_cap(self._blueprint.settings, max_depth, 1))
+        drafter = choose_drafter(settings, drafter, gate.gains.read(), self._chance)
+        request = Request(str(next(self._ids)), tokens, settled, depth_cap(settings, max_depth, 1), drafter=drafter)
         return request, TextStream(self._tokenizer, settled, context)
 
     def _run(self, jobs: list[tuple[Request, TextStream]]) -> Generator[tuple[int, Delta], None, None]:

@@ -7,15 +7,16 @@ from raydec.core.proposal import BACKLOG_A_ROUND
 from raydec.core.request import Limits
 from raydec.core.settings import EngineSettings
 from raydec.engine.blueprint import Blueprint, Model
+from raydec.engine.checkpoints import open_checkpoint, open_learned
 from raydec.engine.gpu_start import check_gpu_count, wants_gpu
 from raydec.engine.memory_budget import size_caches
 from raydec.models.capacity import Capacity, Residency
-from raydec.models.checkpoint import Checkpoint
 from raydec.models.config import read_config, read_eos_tokens, read_spec
+from raydec.models.learned.config import read_learned, read_mtp, within
 from raydec.models.sharding import check_layout
 from raydec.models.sizes import footprint
 from raydec.models.source import Source, locate
-from raydec.models.tensor_files import TensorFiles
+from raydec.models.spec import ModelSpec
 from raydec.text.tokenizer import Tokenizer, has_tokenizer
 
 
@@ -23,23 +24,43 @@ def load_tokenizer(source: Source) -> Tokenizer:
     return Tokenizer(source.small_files(), read_config(source))
 
 
-def _find(settings: EngineSettings, as_drafter: bool, on_gpu: bool) -> Model:
-    """With no pages yet. A draft model is left exact and whole."""
-    source = locate(settings.drafter) if as_drafter else locate(settings.model, settings.revision)
-    spec, depth = read_spec(source), settings.depth if isinstance(settings.depth, int) else settings.max_depth
-    capacity = Capacity(
+def _capacity(settings: EngineSettings, spec: ModelSpec, step_tokens: int, on_gpu: bool) -> Capacity:
+    """With no pages yet."""
+    return Capacity(
         pages=0,
         streams=min(settings.max_running, settings.max_batch_tokens),
         snapshots=settings.state_snapshots if spec.stateful and settings.prefix_cache else 0,
-        step_tokens=BACKLOG_A_ROUND + 2 + depth if as_drafter else settings.max_batch_tokens,
-        depth=depth,
+        step_tokens=step_tokens,
+        depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
         on_gpu=on_gpu,
     )
-    if not as_drafter:
-        spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
-        residency = Residency.of(settings.resident_tokens) if settings.resident_tokens else None
-        capacity = replace(capacity, fp8=settings.kv_cache_dtype == "fp8", residency=residency)
+
+
+def _find_target(settings: EngineSettings, on_gpu: bool) -> Model:
+    spec = read_spec(source := locate(settings.model, settings.revision))
+    spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
+    residency = Residency.of(settings.resident_tokens) if settings.resident_tokens else None
+    capacity = _capacity(settings, spec, settings.max_batch_tokens, on_gpu)
+    capacity = replace(capacity, fp8=settings.kv_cache_dtype == "fp8", residency=residency)
     return Model(source, spec, capacity, footprint(spec, capacity))
+
+
+def _find_drafter(settings: EngineSettings, name: str, target: Model) -> Model:
+    """It is left exact and whole."""
+    source, depth, on_gpu = (
+        target.source if name == "mtp" else locate(name),
+        target.capacity.depth,
+        target.capacity.on_gpu,
+    )
+    if (described := (read_mtp if name == "mtp" else read_learned)(source, target.spec)) is None:
+        capacity = _capacity(settings, spec := read_spec(source), BACKLOG_A_ROUND + 2 + depth, on_gpu)
+        return Model(source, spec, capacity, footprint(spec, capacity))
+    spec, learned = described
+    reach = learned.block + (settings.max_model_len or target.spec.max_positions)
+    spec = within(spec, min(max(settings.draft_context, 2 * learned.block), reach))
+    capacity = replace(_capacity(settings, spec, max(learned.block, depth) + 1, on_gpu), snapshots=0)
+    work = footprint(replace(spec, vocab_size=learned.vocabulary), capacity)
+    return Model(source, spec, capacity, replace(work, block=learned.block), learned)
 
 
 def _check_vocabulary(target: Model, tokenizer: Tokenizer, drafter: Model) -> None:
@@ -60,20 +81,25 @@ def prepare(settings: EngineSettings, replicas_here: int = 1) -> tuple[Blueprint
     """`replicas_here` share this machine's memory. With 0 they run elsewhere, and fetch their own weights."""
     if on_gpu := wants_gpu(settings.kernels, here=replicas_here > 0):
         check_gpu_count(settings, replicas_here)
-    target = _find(settings, as_drafter=False, on_gpu=on_gpu)
+    target = _find_target(settings, on_gpu)
     check_layout(target.spec, settings.tp, settings.pp, settings.expert_parallel)
     if (settings.max_model_len or 0) > target.spec.max_positions:
         raise SetupError(f"max_model_len {settings.max_model_len} is past the model's {target.spec.max_positions}")
-    drafter = None if settings.drafter in ("ngram", "none") else _find(settings, as_drafter=True, on_gpu=on_gpu)
-    tokens, target, drafter = size_caches(settings, target, drafter, replicas_here)
+    drafters = {
+        name: _find_drafter(settings, drafter, target)
+        for name, drafter in settings.named_drafters.items()
+        if drafter != "ngram"
+    }
+    tokens, target, drafters = size_caches(settings, target, drafters, replicas_here)
     if (settings.max_model_len or 0) > tokens:
         raise SetupError(f"max_model_len {settings.max_model_len} doesn't fit kv_cache_tokens {tokens}")
     tokenizer = load_tokenizer(target.source)
-    if drafter:
-        _check_vocabulary(target, tokenizer, drafter)
-    for model in filter(None, (target, drafter) if replicas_here else ()):
-        Checkpoint(model.source.name, model.spec, TensorFiles(model.source.weight_files())).check()
+    for drafter in drafters.values():
+        if not drafter.learned:
+            _check_vocabulary(target, tokenizer, drafter)
+    for model in (target, *drafters.values()) if replicas_here else ():
+        open_learned(model, target) if model.learned else open_checkpoint(model).check()
     named = read_eos_tokens(target.source.small_files()) | {tokenizer.eos_token}
     eos = tuple(sorted(token for token in named if token is not None and 0 <= token < target.spec.vocab_size))
     limits = Limits(target.spec.vocab_size, settings.max_model_len or min(target.spec.max_positions, tokens), eos)
-    return Blueprint(settings, target, drafter, limits), tokenizer
+    return Blueprint(settings, target, drafters, limits), tokenizer

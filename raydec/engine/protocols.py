@@ -1,9 +1,8 @@
-"""What the step loop needs of its parts, wherever they run."""
+"""What the step loop needs of its ranks, wherever they run."""
 
 from typing import Protocol
 
 from raydec.core.plan import Plan, StepResult
-from raydec.core.proposal import Ask, Drafted
 
 
 class Executor(Protocol):
@@ -12,9 +11,5 @@ class Executor(Protocol):
     def collect(self) -> StepResult:
         """The result of the oldest plan that hasn't been collected."""
 
-
-class Drafter(Protocol):
-    def propose(self, asks: list[Ask], patience: float) -> Drafted:
-        """At most one proposal an ask. One in another process gives up after `patience` seconds."""
-
-    def release(self, request_id: str) -> None: ...
+    def publish_states(self) -> None:
+        """Makes the hidden states of every collected plan readable by drafters."""

@@ -1,5 +1,6 @@
 """Checks a checkpoint against its config, and reads a rank's parts of it in the form that kernels pack."""
 
+import hashlib
 from typing import Protocol
 
 import torch
@@ -11,7 +12,7 @@ from raydec.models.parts import Part, Stored, stored_as
 from raydec.models.schemes import Scheme
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
-from raydec.models.tensor_files import Entry
+from raydec.models.tensor_files import DTYPES, Entry
 from raydec_kernels.quantized import Matrix, Quantized
 
 # A buffer that old files saved, a packed matrix's shape, and scales for rounding activations, which stay float32.
@@ -38,7 +39,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 class Checkpoint:
     def __init__(self, name: str, spec: ModelSpec, tensors: Tensors) -> None:
-        self._name, self.spec, self._tensors, self.entries = name, spec, tensors, tensors.entries
+        self._name, self.spec, self.tensors, self.entries = name, spec, tensors, tensors.entries
 
     def _fault(self, name: str, stored: Stored) -> str | None:
         name += stored.suffix
@@ -60,10 +61,10 @@ class Checkpoint:
                 return scheme
         return expected
 
-    def check(self) -> None:
-        """From the headers alone: a missing, misshapen or extra tensor is an error."""
-        wanted = set()
-        for part in all_parts(self.spec, Shard(), self.entries):
+    def check(self, parts: list[Part] | None = None, ignored: tuple[str, ...] = ()) -> None:
+        """From the headers alone: a missing, misshapen or extra tensor is an error. By default, of the whole model."""
+        wanted, skipped = set(), self.spec.names.skipped + ignored
+        for part in parts or all_parts(self.spec, Shard(), self.entries):
             forms = stored_as(part, self._scheme(part))
             for name in dict.fromkeys(map(part.name_of, part.experts or [0])):
                 for stored in forms:
@@ -71,21 +72,27 @@ class Checkpoint:
                         raise SetupError(f"{self._name}: {fault}")
                     wanted.add(name + stored.suffix)
         for name in self.entries:
-            if name not in wanted and not name.endswith(_UNUSED) and not name.startswith(self.spec.names.skipped):
+            if name not in wanted and not name.endswith(_UNUSED) and not name.startswith(skipped):
                 raise SetupError(
                     f"{self._name}: tensor {name} is not part of the {self.spec.family} model in its config"
                 )
+
+    def fingerprint(self) -> str:
+        """Of the first row of up to 64 tensors, which tells a fine-tune or a quantised copy from its base."""
+        names = sorted(name for name, entry in self.entries.items() if len(entry.shape) == 2 and entry.type in DTYPES)
+        rows = (self.tensors.read(name, None, range(1)) for name in names[:: -(-len(names) // 64)])
+        return hashlib.sha256(b"".join(row.view(torch.uint8).numpy().tobytes() for row in rows)).hexdigest()[:32]
 
     def read(self, part: Part, expert: int | None = None) -> Matrix:
         name, index, scheme = part.name_of(expert), expert if part.stacked else None, self._scheme(part)
         if scheme is not None:
             return self._read_quantized(part, scheme, name, index)
         if part.transposed:
-            return self._tensors.read(name, index, part.columns, part.rows).T
-        return self._tensors.read(name, index, part.rows, part.columns)
+            return self.tensors.read(name, index, part.columns, part.rows).T
+        return self.tensors.read(name, index, part.rows, part.columns)
 
     def _read_quantized(self, part: Part, scheme: Scheme, name: str, index: int | None) -> Quantized:
-        read, rows, columns, group = self._tensors.read, part.rows, part.columns, part.group(scheme)
+        read, rows, columns, group = self.tensors.read, part.rows, part.columns, part.group(scheme)
         packed = {"int4": 8, "fp4": 2, "fp8": 1}[scheme.kind]
         codes = read(name + scheme.codes, index, rows, range(columns.start // packed, columns.stop // packed))
         height, width = (block or size for block, size in zip(scheme.block, part.shape, strict=True))

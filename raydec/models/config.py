@@ -14,7 +14,7 @@ _TEXT_MODELS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_m
 _ALIASES = {"kimi_k2": "deepseek_v3"}
 
 
-def _text_values(values: dict[str, Any]) -> dict[str, Any]:
+def text_values(values: dict[str, Any]) -> dict[str, Any]:
     """A wrapper's language model, with the keys that the wrapper decides."""
     inner = values.get("text_config")
     if not isinstance(inner, dict):
@@ -27,7 +27,7 @@ def _parse(values: dict[str, Any]) -> Any:
     family = values.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise SetupError(f"model_type {family!r} is not supported; these are: {', '.join(FAMILIES)}")
-    kind, text = _TEXT_MODELS.get(family) or _ALIASES.get(family, family), _text_values(values)
+    kind, text = _TEXT_MODELS.get(family) or _ALIASES.get(family, family), text_values(values)
     if text is not values and _ALIASES.get(inner := str(text.get("model_type", kind)), inner) != kind:
         raise SetupError(f"a text_config of model_type {inner!r} inside {family} is not supported")
     from transformers import CONFIG_MAPPING
@@ -50,7 +50,7 @@ def read_config(source: Source) -> Any:
 def read_spec(source: Source) -> ModelSpec:
     folder, config = source.small_files(), read_config(source)
     values = read_json(folder / "config.json")
-    scheme = _text_values(values).get("quantization_config")
+    scheme = text_values(values).get("quantization_config")
     if not scheme and (folder / "hf_quant_config.json").exists():  # older ModelOpt exports have only this
         scheme = read_json(folder / "hf_quant_config.json").get("quantization")
         scheme = scheme | {"quant_method": "modelopt"} if isinstance(scheme, dict) else scheme
@@ -65,6 +65,6 @@ def read_eos_tokens(folder: Path) -> set[int]:
     tokens: set[int] = set()
     for name in ("config.json", "generation_config.json"):
         whole = read_json(folder / name) if (folder / name).exists() else {}
-        for named in (whole.get("eos_token_id"), _text_values(whole).get("eos_token_id")):
+        for named in (whole.get("eos_token_id"), text_values(whole).get("eos_token_id")):
             tokens.update(token for token in (named if isinstance(named, list) else [named]) if isinstance(token, int))
     return tokens

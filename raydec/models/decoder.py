@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from raydec.models.batch import Batch
@@ -51,13 +52,10 @@ class ExpertMlp:
         chosen, shares = kernels.route(x, self.router)
         if batch.stand_ins is not None:
             chosen = chosen.index_select(0, batch.stand_ins)
-        routed = kernels.experts(x, chosen, shares, self.gate_up, self.down, self.held, touched)
-        if self.shared is None:
-            return routed
-        shared = self.shared(kernels, x, batch, touched)
-        if self.shared_gate:
+        shared = self.shared(kernels, x, batch, touched) if self.shared else None
+        if shared is not None and self.shared_gate:
             shared = kernels.gate(shared, kernels.matmul(x, self.shared_gate), "sigmoid")
-        return routed.add_(shared)
+        return kernels.experts(x, chosen, shares, self.gate_up, self.down, self.held, touched, shared)
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,11 @@ class Layer:
 
 @dataclass(frozen=True)
 class Decoder:
-    """A stage's layers. The first stage has the embedding, and the last has the head."""
+    """A stage's layers. The first stage has the embedding, and the last has the head.
+
+    Tap i is the residual stream as it enters layer i, and the tap past the last layer is the final hidden state.
+    That is transformers' `hidden_states[i]`. Every drafter's numbering is converted to this when its config is read.
+    """
 
     spec: ModelSpec
     kernels: Kernels
@@ -80,11 +82,15 @@ class Decoder:
     layers: list[Layer]
     final_gain: Tensor | None  # with the logit scale folded in
     head: Weight | None
+    taps: tuple[int, ...] = ()  # in order
 
-    def _input(self, tokens: Tensor) -> Tensor:
+    def _input(self, tokens: Tensor, tapped: list[Tensor]) -> Tensor:
         if self.embedding is None:
             assert self.group
-            return self.group.receive(len(tokens), self.spec.hidden)
+            parts = 1 + sum(tap < self.shard.layers(self.spec).start for tap in self.taps)
+            residual, *earlier = self.group.receive(parts * len(tokens), self.spec.hidden).chunk(parts)
+            tapped += earlier
+            return residual
         if self.group is None:
             return self.kernels.embed(tokens, self.embedding, self.spec.embedding_scale)
         rows = tokens - self.shard.part(self.spec.vocab_size).start
@@ -93,20 +99,30 @@ class Decoder:
             self.kernels.embed(rows * held, self.embedding, self.spec.embedding_scale) * held[:, None]
         )
 
-    def forward(self, batch: Batch, caches: list[Any], touched: Tensor) -> Tensor | None:
-        """The last stage returns the final hidden states [T, H]. Adds each layer's distinct experts to `touched`."""
+    def forward(self, batch: Batch, caches: list[Any], touched: Tensor, tapped: list[Tensor]) -> Tensor | None:
+        """The last stage returns the final hidden states [T, H].
+
+        Adds each layer's distinct experts to `touched`, and the taps up to this stage's to `tapped`.
+        """
         kernels, group, scale, eps = self.kernels, self.group, self.spec.residual_scale, self.spec.norm_eps
-        residual, delta = self._input(batch.tokens), None
-        for layer, cache in zip(self.layers, caches, strict=True):
+        residual, delta = self._input(batch.tokens, tapped), None
+        for index, (layer, cache) in enumerate(
+            zip(self.layers, caches, strict=True), self.shard.layers(self.spec).start
+        ):
             x = kernels.add_norm(residual, delta, scale, layer.mixer_gain, eps)
+            if index in self.taps:
+                tapped.append(residual.clone())
             delta = layer.mixer(kernels, x, batch, cache)
             x = kernels.add_norm(residual, group.sum(delta) if group else delta, scale, layer.mlp_gain, eps)
             delta = layer.mlp(kernels, x, batch, touched)
             delta = group.sum(delta) if group else delta
         if self.final_gain is not None:
-            return kernels.add_norm(residual, delta, scale, self.final_gain, eps)
+            hidden = kernels.add_norm(residual, delta, scale, self.final_gain, eps)
+            if len(self.spec.layers) in self.taps:
+                tapped.append(hidden / self.spec.logit_scale)
+            return hidden
         assert group and delta is not None
-        group.send(residual + delta * scale)
+        group.send(torch.cat([residual + delta * scale, *tapped]))
         return None
 
     def logits(self, hidden: Tensor) -> Tensor:

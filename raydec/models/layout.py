@@ -22,7 +22,7 @@ def _spelling(names: Iterable[str], present: Container[str], suffix: str = "") -
     return next((name for name in names if _is_present(name + suffix, present)), names[0])
 
 
-def _linear(name: str, outputs: int, inputs: int, rows: range | None = None, columns: range | None = None) -> Part:
+def linear(name: str, outputs: int, inputs: int, rows: range | None = None, columns: range | None = None) -> Part:
     return part(f"{name}.weight", outputs, inputs, rows=rows, columns=columns, linear=True)
 
 
@@ -37,43 +37,41 @@ def _output(matrix: Part, bias: bool, shard: Shard, key: str = "output") -> Layo
 
 def _attention(spec: Attention, hidden: int, shard: Shard, prefix: str) -> Layout:
     heads, size, wide = shard.part(spec.heads), spec.head_dim, spec.heads * spec.head_dim
-    queries, layout = [_linear(f"{prefix}q_proj", wide, hidden, spread(heads, size))], {}
+    queries, layout = [linear(f"{prefix}q_proj", wide, hidden, spread(heads, size))], {}
     if spec.gate == "sigmoid":
         halves = [range(half * size, (half + 1) * size) for half in spread(heads, 2)]
-        both = [_linear(f"{prefix}q_proj", 2 * wide, hidden, rows) for rows in halves]
+        both = [linear(f"{prefix}q_proj", 2 * wide, hidden, rows) for rows in halves]
         queries, layout["output_gate"] = both[::2], both[1::2]
         layout |= {"output_gate_bias": _biases(both[1::2])} if spec.qkv_bias else {}
     elif spec.gate:
         rows = spread(heads, spec.gate_width)
-        layout["output_gate"] = [_linear(f"{prefix}g_proj", spec.heads * spec.gate_width, hidden, rows)]
+        layout["output_gate"] = [linear(f"{prefix}g_proj", spec.heads * spec.gate_width, hidden, rows)]
     keys = spread(shard.kv_heads(spec), size)
-    layout["qkv"] = [*queries, *(_linear(f"{prefix}{x}_proj", spec.kv_heads * size, hidden, keys) for x in "kv")]
+    layout["qkv"] = [*queries, *(linear(f"{prefix}{x}_proj", spec.kv_heads * size, hidden, keys) for x in "kv")]
     if spec.qkv_bias:
         layout["qkv_bias"] = _biases(layout["qkv"])
     if spec.qk_norm:
         layout["head_gains"] = [part(f"{prefix}{x}_norm.weight", size) for x in "qk"]
     if spec.sinks:
         layout["sinks"] = [part(f"{prefix}sinks", spec.heads, rows=heads)]
-    return layout | _output(
-        _linear(f"{prefix}o_proj", hidden, wide, None, spread(heads, size)), spec.output_bias, shard
-    )
+    return layout | _output(linear(f"{prefix}o_proj", hidden, wide, None, spread(heads, size)), spec.output_bias, shard)
 
 
 def _latent(spec: Latent, hidden: int, shard: Shard, prefix: str) -> Layout:
     heads, query, pair = shard.part(spec.heads), spec.plain_dim + spec.rope_dim, spec.plain_dim + spec.value_dim
     source = ("q_b_proj", spec.query_rank) if spec.query_rank else ("q_proj", hidden)
     layout = {
-        "compress": [_linear(f"{prefix}kv_a_proj_with_mqa", spec.head_dim, hidden)],
+        "compress": [linear(f"{prefix}kv_a_proj_with_mqa", spec.head_dim, hidden)],
         "latent_gain": [part(f"{prefix}kv_a_layernorm.weight", spec.rank)],
-        "queries": [_linear(prefix + source[0], spec.heads * query, source[1], spread(heads, query))],
-        "expand": [_linear(f"{prefix}kv_b_proj", spec.heads * pair, spec.rank, spread(heads, pair))],
+        "queries": [linear(prefix + source[0], spec.heads * query, source[1], spread(heads, query))],
+        "expand": [linear(f"{prefix}kv_b_proj", spec.heads * pair, spec.rank, spread(heads, pair))],
     }
     if spec.query_rank:
-        layout["compress"].append(_linear(f"{prefix}q_a_proj", spec.query_rank, hidden))
+        layout["compress"].append(linear(f"{prefix}q_a_proj", spec.query_rank, hidden))
         layout["query_gain"] = [part(f"{prefix}q_a_layernorm.weight", spec.query_rank)]
     if spec.bias:
         layout["compress_bias"] = _biases(layout["compress"])
-    output = _linear(f"{prefix}o_proj", hidden, spec.heads * spec.value_dim, None, spread(heads, spec.value_dim))
+    output = linear(f"{prefix}o_proj", hidden, spec.heads * spec.value_dim, None, spread(heads, spec.value_dim))
     return layout | _output(output, spec.bias, shard)
 
 
@@ -83,24 +81,24 @@ def _delta_net(spec: DeltaNet, hidden: int, shard: Shard, prefix: str) -> Layout
     spans = [spread(key_heads, spec.key_dim, at) for at in (0, keys)] + [spread(heads, spec.value_dim, 2 * keys)]
     return {
         "inputs": [
-            *(_linear(f"{prefix}in_proj_qkv", channels, hidden, rows) for rows in spans),
-            *(_linear(f"{prefix}in_proj_{x}", spec.heads, hidden, heads) for x in "ba"),
+            *(linear(f"{prefix}in_proj_qkv", channels, hidden, rows) for rows in spans),
+            *(linear(f"{prefix}in_proj_{x}", spec.heads, hidden, heads) for x in "ba"),
         ],
-        "output_gate": [_linear(f"{prefix}in_proj_z", values, hidden, spread(heads, spec.value_dim))],
+        "output_gate": [linear(f"{prefix}in_proj_z", values, hidden, spread(heads, spec.value_dim))],
         "convolution": [part(f"{prefix}conv1d.weight", channels, 1, spec.taps, rows=rows) for rows in spans],
         "log_rates": [part(f"{prefix}A_log", spec.heads, rows=heads)],
         "step_biases": [part(f"{prefix}dt_bias", spec.heads, rows=heads)],
         "output_gain": [part(f"{prefix}norm.weight", spec.value_dim)],
-        "output": [_linear(f"{prefix}out_proj", hidden, values, None, spread(heads, spec.value_dim))],
+        "output": [linear(f"{prefix}out_proj", hidden, values, None, spread(heads, spec.value_dim))],
     }
 
 
 def _mlp(spec: Mlp, hidden: int, shard: Shard, prefix: str) -> Layout:
     span = shard.columns(spec.width)
-    layout = {x: [_linear(f"{prefix}{x}_proj", spec.width, hidden, span)] for x in ("gate", "up")}
+    layout = {x: [linear(f"{prefix}{x}_proj", spec.width, hidden, span)] for x in ("gate", "up")}
     if spec.bias:
         layout["gate_bias"] = _biases(layout["gate"] + layout["up"])
-    return layout | _output(_linear(f"{prefix}down_proj", hidden, spec.width, None, span), spec.bias, shard, "down")
+    return layout | _output(linear(f"{prefix}down_proj", hidden, spec.width, None, span), spec.bias, shard, "down")
 
 
 def _experts(spec: Experts, hidden: int, shard: Shard, prefix: str, present: Container[str]) -> Layout:
@@ -156,8 +154,11 @@ def _prefix(spec: ModelSpec, present: Container[str]) -> str:
 
 def layer_layout(spec: ModelSpec, shard: Shard, index: int, present: Container[str] = ()) -> Layout:
     spellings = (f"{_prefix(spec, present)}{name}.{index}." for name in spec.names.layers)
-    prefix, hidden = _spelling(spellings, present, "input_layernorm.weight"), spec.hidden
-    mixer, mlp = spec.layers[index].mixer, spec.layers[index].mlp
+    return layout_at(spec, shard, index, _spelling(spellings, present, "input_layernorm.weight"), present)
+
+
+def layout_at(spec: ModelSpec, shard: Shard, index: int, prefix: str, present: Container[str]) -> Layout:
+    hidden, mixer, mlp = spec.hidden, spec.layers[index].mixer, spec.layers[index].mlp
     layout = {
         "mixer_gain": [part(f"{prefix}input_layernorm.weight", hidden)],
         "mlp_gain": [part(f"{prefix}post_attention_layernorm.weight", hidden)],

@@ -81,6 +81,34 @@ def _experts(sizes: spec.Experts, found: Parameters, shard: Shard) -> ExpertMlp:
     )
 
 
+def rotation_tables(positions: int, kernels: Kernels) -> Callable[[spec.Rope], Tensor]:
+    @cache
+    def rotations(rope: spec.Rope) -> Tensor:
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * torch.tensor(rope.frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude).to(kernels.device)
+
+    return rotations
+
+
+def load_layer(
+    model: spec.ModelSpec,
+    sizes: spec.Layer,
+    found: Parameters,
+    kernels: Kernels,
+    shard: Shard,
+    rotations: Callable[[spec.Rope], Tensor],
+) -> Layer:
+    mixer: Attention | LatentAttention | DeltaNet
+    if isinstance(sizes.mixer, spec.Attention):
+        mixer = _attention(sizes.mixer, found, shard, rotations(sizes.mixer.rope), model.norm_eps)
+    elif isinstance(sizes.mixer, spec.Latent):
+        mixer = _latent(sizes.mixer, found, kernels, rotations(sizes.mixer.rope))
+    else:
+        mixer = _delta_net(sizes.mixer, found, shard, model.norm_eps)
+    mlp = _experts(sizes.mlp, found, shard) if isinstance(sizes.mlp, spec.Experts) else _mlp(found)
+    return Layer(found.gain("mixer_gain"), mixer, found.gain("mlp_gain"), mlp)
+
+
 def load_decoder(
     checkpoint: Checkpoint,
     kernels: Kernels,
@@ -89,33 +117,16 @@ def load_decoder(
     group: Group | None = None,
     progress: Progress | None = None,
 ) -> Decoder:
-    model = checkpoint.spec
-
-    @cache
-    def rotations(rope: spec.Rope) -> Tensor:
-        angles = torch.arange(positions, dtype=torch.float32)[:, None] * torch.tensor(rope.frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude).to(kernels.device)
-
-    def load_layer(index: int) -> Layer:
-        layout, sizes = layer_layout(model, shard, index, checkpoint.entries), model.layers[index]
-        found = Parameters(checkpoint, layout, kernels, model.quantization.on_load)
-        mixer: Attention | LatentAttention | DeltaNet
-        if isinstance(sizes.mixer, spec.Attention):
-            mixer = _attention(sizes.mixer, found, shard, rotations(sizes.mixer.rope), model.norm_eps)
-        elif isinstance(sizes.mixer, spec.Latent):
-            mixer = _latent(sizes.mixer, found, kernels, rotations(sizes.mixer.rope))
-        else:
-            mixer = _delta_net(sizes.mixer, found, shard, model.norm_eps)
-        mlp = _experts(sizes.mlp, found, shard) if isinstance(sizes.mlp, spec.Experts) else _mlp(found)
-        return Layer(found.gain("mixer_gain"), mixer, found.gain("mlp_gain"), mlp)
-
+    model, rotations = checkpoint.spec, rotation_tables(positions, kernels)
     checkpoint.check()
     outer = Parameters(checkpoint, outer_layout(model, shard, checkpoint.entries), kernels)
-    embedding = kernels.pack([Piece(outer.floats("embedding"))]) if shard.first else None
+    embedding = outer.table("embedding") if shard.first else None
     head = outer.weight("head") if "head" in outer else embedding if shard.last else None
     layers = []
     for index in shard.layers(model):
-        layers.append(load_layer(index))
+        layout = layer_layout(model, shard, index, checkpoint.entries)
+        found = Parameters(checkpoint, layout, kernels, model.quantization.on_load)
+        layers.append(load_layer(model, model.layers[index], found, kernels, shard, rotations))
         if progress:
             progress(len(layers) / len(shard.layers(model)))
     final_gain = outer.gain("final_gain") * model.logit_scale if shard.last else None

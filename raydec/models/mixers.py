@@ -22,7 +22,13 @@ def project(kernels: Kernels, x: Tensor, linear: Linear) -> Tensor:
     return torch.cat([kernels.matmul(x, weight) for weight in linear], dim=1)
 
 
-def _full_cache(kernels: Kernels, capacity: Capacity, heads: int, head_dim: int, latent: bool) -> PagedCache:
+def _cache(
+    kernels: Kernels, capacity: Capacity, ring_pages: int, heads: int, sizes: spec.Attention | spec.Latent
+) -> PagedCache:
+    head_dim, latent = sizes.head_dim, isinstance(sizes, spec.Latent)
+    if sizes.window:
+        pages = kernels.new_cache(capacity.slots * ring_pages, heads, head_dim, capacity.fp8, latent)
+        return RingCache(pages, capacity.slots)
     pages = kernels.new_cache(capacity.pages, heads, head_dim, capacity.fp8, latent, on_host=bool(capacity.residency))
     return ResidentCache(kernels, pages, capacity) if capacity.residency else PagedCache(pages)
 
@@ -40,14 +46,15 @@ class Attention:
     sinks: Tensor | None
 
     def new_cache(self, kernels: Kernels, capacity: Capacity, ring_pages: int) -> PagedCache:
-        if not self.spec.window:
-            return _full_cache(kernels, capacity, self.kv_heads, self.spec.head_dim, latent=False)
-        pages = kernels.new_cache(capacity.slots * ring_pages, self.kv_heads, self.spec.head_dim, capacity.fp8)
-        return RingCache(pages, capacity.slots)
+        return _cache(kernels, capacity, ring_pages, self.kv_heads, self.spec)
+
+    def store(self, kernels: Kernels, x: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        """Caches the rows' keys and values, and returns their queries."""
+        qkv = project(kernels, x, self.qkv)
+        return kernels.rope_store(qkv, cache.places(batch), self.rotations, self.head_gains, self.eps, cache.pages)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
-        qkv, scale = project(kernels, x, self.qkv), self.spec.scale
-        queries = kernels.rope_store(qkv, cache.places(batch), self.rotations, self.head_gains, self.eps, cache.pages)
+        queries, scale = self.store(kernels, x, batch, cache), self.spec.scale
         mixed = kernels.attend(queries, *cache.visible(batch, queries, scale), scale, self.spec.window, self.sinks)
         if self.spec.gate:
             mixed = kernels.gate(mixed, project(kernels, x, self.output_gate), self.spec.gate)
@@ -69,13 +76,13 @@ class LatentAttention:
     output: Linear
 
     def new_cache(self, kernels: Kernels, capacity: Capacity, ring_pages: int) -> PagedCache:
-        return _full_cache(kernels, capacity, 1, self.spec.head_dim, latent=True)
+        return _cache(kernels, capacity, ring_pages, 1, self.spec)
 
     def _by_head(self, kernels: Kernels, x: Tensor, weight: Weight) -> Tensor:
         """[T, heads, inputs] to [T, heads, outputs]."""
-        return kernels.matmul(x.transpose(0, 1).flatten(0, 1), weight).view(weight.count, len(x), -1).transpose(0, 1)
+        return kernels.matmul(x.transpose(0, 1), weight).transpose(0, 1)
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+    def store(self, kernels: Kernels, x: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
         sizes, tokens = self.spec, len(x)
         latent, key, query = project(kernels, x, self.compress).tensor_split([sizes.rank, sizes.head_dim], dim=1)
         latent = kernels.add_norm(latent, None, 0.0, self.latent_gain, _LATENT_EPS)
@@ -86,8 +93,11 @@ class LatentAttention:
             rotated = rotated.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
         plain = torch.cat([self._by_head(kernels, heads[..., : sizes.plain_dim], self.into_latent), latent[:, None]], 1)
         both = torch.cat([rotated, plain], dim=-1).flatten(1)  # each head's query, then the key
-        queries = kernels.rope_store(both, cache.places(batch), self.rotations, None, 0.0, cache.pages)
-        mixed = kernels.attend(queries, *cache.visible(batch, queries, sizes.scale), sizes.scale)
+        return kernels.rope_store(both, cache.places(batch), self.rotations, None, 0.0, cache.pages)
+
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        sizes, tokens, queries = self.spec, len(x), self.store(kernels, x, batch, cache)
+        mixed = kernels.attend(queries, *cache.visible(batch, queries, sizes.scale), sizes.scale, sizes.window)
         values = self._by_head(
             kernels, mixed.view(tokens, -1, sizes.head_dim)[..., sizes.rope_dim :], self.out_of_latent
         )

@@ -42,6 +42,10 @@ class Parameters:
     def gain(self, key: str) -> Tensor:
         return self.vector(key) + self._checkpoint.spec.gain_offset
 
+    def table(self, key: str) -> Weight:
+        """For `embed`."""
+        return self._kernels.pack([Piece(self.floats(key))])
+
     def linear(self, key: str) -> Linear:
         """Neighbouring parts of one form become one weight."""
         runs = [join(list(run)) for _, run in itertools.groupby(map(self._matrix, self._layout.get(key, [])), form_of)]

@@ -46,7 +46,7 @@ def _token_elements(mixer: Attention | Latent, shard: Shard) -> int:
 
 def _paged(spec: ModelSpec, shard: Shard) -> list[Attention | Latent]:
     attending = [mixer for mixer in _mixers(spec, shard) if not isinstance(mixer, DeltaNet)]
-    return [mixer for mixer in attending if isinstance(mixer, Latent) or not mixer.window]
+    return [mixer for mixer in attending if not mixer.window]
 
 
 def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int = 4) -> int:
@@ -69,7 +69,7 @@ def state_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
             slot += (
                 4 * (mixer.heads * mixer.key_dim * mixer.value_dim + capacity.log_rows(mixer.taps) * row) // shard.size
             )
-        elif isinstance(mixer, Attention) and mixer.window:
+        elif mixer.window:
             slot += (
                 capacity.ring_pages(spec.window) * PAGE_SIZE * _token_elements(mixer, shard) * capacity.element_bytes
             )

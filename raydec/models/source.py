@@ -9,7 +9,7 @@ from typing import Any
 from raydec.core.errors import SetupError
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model", "raydec.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Source:
         from huggingface_hub import try_to_load_from_cache
 
         cached = try_to_load_from_cache(self.location, "config.json", revision=self.commit)
-        if isinstance(cached, str) and not fresh and any(Path(cached).parent.glob("*.safetensors")):
+        if isinstance(cached, str) and not fresh and any(Path(cached).parent.glob("model*.safetensors")):
             return Path(cached).parent  # weights come last, so the small files are here too
         return _download(self.location, self.commit, patterns)
 

@@ -41,6 +41,7 @@ class Latent:
     scale: float
     interleaved: bool  # rotated pairs are neighbours
     bias: bool
+    window: int = 0
 
     @property
     def head_dim(self) -> int:
@@ -130,7 +131,7 @@ class ModelSpec:
     @property
     def window(self) -> int:
         """The widest sliding layer's, or 0."""
-        return max((layer.mixer.window for layer in self.layers if isinstance(layer.mixer, Attention)), default=0)
+        return max((layer.mixer.window for layer in self.layers if not isinstance(layer.mixer, DeltaNet)), default=0)
 
     @property
     def recurrent(self) -> bool:

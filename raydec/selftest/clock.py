@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 
+from raydec.worker.graphs import cuda_graphs
+
 
 def settle(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()
 
 
-def seconds_of(work: Callable[[], Any], device: torch.device, captured: bool = True) -> float:
+def captured(work: Callable[[], Any]) -> Callable[[], Any]:
+    return cuda_graphs()(work)
+
+
+def seconds_of(work: Callable[[], Any], device: torch.device, from_graph: bool = True) -> float:
     """A median. On a GPU the work is queued many times over, from a graph, so that launches aren't what is timed."""
     work()
     repeats, seconds = 20 if device.type == "cuda" else 1, []
-    if device.type == "cuda" and captured:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            work()
-        work = graph.replay
+    work = captured(work) if device.type == "cuda" and from_graph else work
     for _ in range(5):
         settle(device)
         began = time.perf_counter()

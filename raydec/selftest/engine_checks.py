@@ -24,14 +24,16 @@ from raydec.selftest.clock import seconds_of, settle
 from raydec.selftest.findings import Check, Figures
 from raydec.selftest.generated import generated_decoder
 from raydec.selftest.kernel_checks import open_kernels
-from raydec.selftest.shapes import SHAPES, TP, toy
-from raydec.worker.device_runner import DeviceRunner, cuda_graphs
+from raydec.selftest.shapes import SHAPES, TP, at_full_depth, toy
+from raydec.worker.device_runner import DeviceRunner
 from raydec.worker.executor import RankExecutor
+from raydec.worker.graphs import cuda_graphs
 from raydec.worker.runner import Runner
 
 _LENGTH = 16384
 _CAPACITY = Capacity(pages=pages_for(_LENGTH), streams=4, snapshots=2)
 _MOST_HOST_SHARE = 0.1
+_GREEDY = SamplingParams(temperature=0, seed=0)
 
 
 def _tokens(count: int, seed: int = 0) -> list[int]:
@@ -46,11 +48,15 @@ def _runner(decoder: Decoder, graphs: bool = True) -> Runner:
     )
 
 
-def _answers(runner: Runner, depth: int, streams: int, chunk: int) -> tuple[dict[str, list[object]], int, int]:
-    """Each request's tokens and logprobs, and the drafts verified and accepted."""
+def _engine(runner: Runner, depth: int, streams: int, chunk: int) -> Engine:
     slots = SlotPool(_CAPACITY.streams, _CAPACITY.snapshots) if runner.model.spec.stateful else None
     scheduler = Scheduler(PagePool(_CAPACITY.pages, PAGE_SIZE, bool(depth), slots), chunk, streams)
-    engine = Engine(scheduler, RankExecutor(runner), FixedGate(depth), NgramDrafter())
+    return Engine(scheduler, RankExecutor(runner), FixedGate(depth), NgramDrafter())
+
+
+def _answers(runner: Runner, depth: int, streams: int, chunk: int) -> tuple[dict[str, list[object]], int, int]:
+    """Each request's tokens and logprobs, and the drafts verified and accepted."""
+    engine = _engine(runner, depth, streams, chunk)
     few = dict.fromkeys(range(3), 12.0)  # so that there is text to copy
     sampling = SamplingParams(max_tokens=24, seed=1, logprobs=1, logit_bias=few)
     for index, length in enumerate((1, 150, 40, 150, 170)):
@@ -87,31 +93,36 @@ def _replay(decoder: Decoder) -> Figures:
 
 
 def _steps(decoder: Decoder) -> Figures:
-    executor, device, figures = RankExecutor(_runner(decoder)), decoder.kernels.device, Figures()
+    runner, device, figures = _runner(decoder), decoder.kernels.device, Figures()
     length, pages = _LENGTH - 512 if device.type == "cuda" else 1024, list(range(_CAPACITY.pages))
-    executor.runner.run([Segment("a", _tokens(512), 0, pages[:32], 1)])  # which compiles
+    runner.run([Segment("a", _tokens(512), 0, pages[:32], 1)])  # which compiles
     settle(device)
     began = time.perf_counter()
     for start in range(0, length, 512):
-        executor.runner.run([Segment("a", _tokens(512, start), start, pages[: pages_for(start + 512)], 0)])
+        runner.run([Segment("a", _tokens(512, start), start, pages[: pages_for(start + 512)], 0)])
     settle(device)
     figures[f"tokens a second in a prefill of {length}"] = length / (time.perf_counter() - began)
+    executor = RankExecutor(runner)
 
     def step(plan: Plan) -> None:
         executor.submit(plan)
         executor.collect()
 
-    for count in (1, 4, 8):
-        segments, greedy = [Segment("a", _tokens(count), 512, pages[:33], count)], SamplingParams(temperature=0, seed=0)
-        plan = Plan(segments, [Draw(greedy, 0, 1, 513, [], segments[0].tokens[1:])])
-        whole = seconds_of(partial(step, plan), device, captured=False)
-        figures[f"ms at {count} tokens"] = 1e3 * whole
-        if device.type == "cuda" and count == 1:  # passes that nobody waits for take the device's time alone
-            figures["ms of the host"] = 1e3 * (
-                whole - seconds_of(partial(executor.runner.run, segments), device, False)
-            )
-            figures["target met"] = figures["ms of the host"] < _MOST_HOST_SHARE * 1e3 * whole
-    return figures | {"layers": len(decoder.layers)}
+    for count, context in ((1, 512), (4, 512), (8, 512), (8, length - 8)):
+        segment = Segment("a", _tokens(count), context, pages[: pages_for(context + count)], count)
+        plan = Plan([segment], [Draw(_GREEDY, 0, 1, context + 1, [], segment.tokens[1:])])
+        figures[f"ms for {count} after {context}"] = 1e3 * seconds_of(partial(step, plan), device, from_graph=False)
+    return figures | (_host_share(runner) if device.type == "cuda" else {}) | {"layers": len(decoder.layers)}
+
+
+def _host_share(runner: Runner) -> Figures:
+    """Passes that nobody waits for take the device's time alone. The rest of a step, sampling too, counts as host."""
+    engine, device = _engine(runner, 0, 1, 512), runner.model.kernels.device
+    engine.add(Request("a", _tokens(512), replace(_GREEDY, max_tokens=512), 0))
+    whole = seconds_of(engine.step, device, from_graph=False)
+    segments = [Segment("a", [0], 560, list(range(36)), 1)]
+    share = 1 - seconds_of(partial(runner.run, segments), device, from_graph=False) / whole
+    return {"host's share": share, "target met": share < _MOST_HOST_SHARE}
 
 
 def on_a_slice(name: str, shape: str) -> Iterator[Check]:
@@ -121,4 +132,6 @@ def on_a_slice(name: str, shape: str) -> Iterator[Check]:
     yield f"same tokens: {shape}", partial(_same_tokens, decoder)
     if kernels.device.type == "cuda":
         yield f"graph replay: {shape}", partial(_replay, decoder)
-    yield f"steps: {shape}{'' if spec is SHAPES[shape] else ', at toy sizes'}", partial(_steps, decoder)
+        yield f"steps: {shape}", partial(_steps, at_full_depth(decoder))
+    else:
+        yield f"steps: {shape}, at toy sizes", partial(_steps, decoder)

@@ -22,10 +22,12 @@ def _check(kernels: Kernels, case: str) -> Figures:
     return {"error of the result": check(kernels, case)}
 
 
-def against_twins(name: str) -> Iterator[Check]:
+def against_twins(name: str, share: int, among: int) -> Iterator[Check]:
+    """One process's share of the cases."""
     kernels = open_kernels(name)
-    yield "device", lambda: {"kernels": kernels.name, "torch": str(torch.__version__)} | _gpu(kernels)
-    for case in CASES:
+    if not share:
+        yield "device", lambda: {"kernels": kernels.name, "torch": str(torch.__version__)} | _gpu(kernels)
+    for case in list(CASES)[share::among]:
         yield f"kernel: {case}", partial(_check, kernels, case)
 
 
@@ -40,11 +42,11 @@ def _time_matmul(kernels: Kernels, form: str, bandwidth: float) -> Figures:
     weight = kernels.pack([Piece(random_matrix(form, outputs, inputs))] * count, count)
     floats, figures = torch.zeros(count, inputs, outputs, dtype=torch.bfloat16, device=device), Figures()
     for rows in (1, 16, 512) if on_gpu else (1, 4):
-        x = torch.randn(count * rows, inputs, device=device)
+        x = torch.randn(count, rows, inputs, device=device)
         seconds = seconds_of(partial(kernels.matmul, x, weight), device)
         figures[f"{rows} rows"] = {"ms": 1e3 * seconds, "share of bandwidth": weight.nbytes / seconds / bandwidth}
         if on_gpu:
-            theirs = seconds_of(partial(torch.bmm, x.bfloat16().view(count, rows, -1), floats), device)
+            theirs = seconds_of(partial(torch.bmm, x.bfloat16(), floats), device)
             figures[f"{rows} rows"]["speed to torch in bf16"] = theirs / seconds
     return figures | ({"target met": figures["1 rows"]["share of bandwidth"] >= _LEAST_SHARE} if on_gpu else {})
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 
-import torch
-
 from raydec.core.errors import SetupError
 from raydec.engine.gpu_start import wants_gpu
 from raydec.engine.machine import usable_cores
@@ -38,11 +36,10 @@ def compile_only(architectures: list[int], shapes: list[str]) -> Iterator[Findin
 def on_this_machine(kernels: str, tp: int, shapes: list[str], tune: bool) -> Iterator[Finding]:
     on_gpu, shapes = wants_gpu(kernels), _known(shapes) or _USUAL_SHAPES
     name = "gpu" if on_gpu else kernels
-    if on_gpu and tp > torch.cuda.device_count():
-        raise SetupError(f"tp {tp} needs as many GPUs, and torch finds {torch.cuda.device_count()}")
     if tune and not on_gpu:
         raise SetupError("--tune chooses a GPU's tiles, and there is no GPU here")
-    yield from run_together([partial(kernel_checks.against_twins, name)])
+    among = min(usable_cores(), 8) if on_gpu else 1  # most of a GPU's checks is compiling, on one core
+    yield from run_together([partial(kernel_checks.against_twins, name, share, among) for share in range(among)])
     store = open_store(collective_checks.HOST)
     yield from run_together([partial(collective_checks.as_rank, on_gpu, rank, tp, store.port) for rank in range(tp)])
     for shape in shapes:

@@ -1,14 +1,17 @@
 """A few layers of each frontier model, at its published sizes or at toy ones."""
 
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
+from raydec.models.decoder import Decoder, ExpertMlp
 from raydec.models.families.common import EXPERT_NAMES
 from raydec.models.families.gpt_oss import EXPERT_NAMES as INTERLEAVED
 from raydec.models.schemes import read_quantization
 from raydec.models.spec import Attention, DeltaNet, Experts, Latent, Layer, Mlp, ModelSpec, Rope
 
 TP = 4  # a slice is one rank's of this many
+_DEPTHS = {"kimi": 61, "qwen3.5": 48, "gpt-oss": 36, "laguna": 40}
 _ROUTED_ONLY = ["lm_head", "*.self_attn", "*.shared_experts", "*.layers.0"]
 _INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}
 _SCHEMES: dict[str, Any] = {
@@ -73,6 +76,13 @@ def _laguna() -> ModelSpec:
 
 
 SHAPES = {spec.family: spec for spec in (*map(_kimi, ("int4", "nvfp4", "fp8")), _qwen(), _gpt_oss(), _laguna())}
+
+
+def at_full_depth(decoder: Decoder) -> Decoder:
+    """Repeats the layers that have experts. They are far larger than any cache, so each repeat is read afresh."""
+    dense = [layer for layer in decoder.layers if not isinstance(layer.mlp, ExpertMlp)]
+    repeats = islice(cycle(decoder.layers[len(dense) :]), _DEPTHS[decoder.spec.family.split()[0]] - len(dense))
+    return replace(decoder, layers=[*dense, *repeats])
 
 
 def toy(spec: ModelSpec) -> ModelSpec:

@@ -16,19 +16,19 @@ from raydec.selftest.generated import generated_decoder
 from raydec.selftest.shapes import SHAPES, TP
 from raydec_kernels import Weight
 from raydec_kernels.gpu import GpuKernels, open_device
-from raydec_kernels.gpu.tiles import CANDIDATES, NARROW, WIDE, tuning_file
+from raydec_kernels.gpu.tiles import NARROW, candidates, tuning_file
 
 
-def tune(kernels: GpuKernels, weight: Weight, height: int, work: Callable[[], torch.Tensor]) -> Figures:
-    table, key = kernels.tiles, kernels.tiles.key(weight.data, height)
-    usual, expected = table.tile(weight.data, height), work()
+def tune(kernels: GpuKernels, weight: Weight, tokens: int, work: Callable[[], torch.Tensor]) -> Figures:
+    table, usual, expected = kernels.tiles, kernels.tiles.tile(weight, tokens), work()
+    key = table.key(weight, usual.tokens)
     spoiler = torch.empty(1 << (26 if kernels.device.type == "cuda" else 0), device=kernels.device)
 
     def cold() -> Any:
         return spoiler.zero_(), work()  # a served weight is never in the cache
 
     seconds = {}
-    for tile in dict.fromkeys([usual, *CANDIDATES]):
+    for tile in dict.fromkeys([usual, *candidates(usual.tokens)]):
         table.tuned[key] = tile
         with suppress(OutOfResources):
             if torch.equal(work(), expected):
@@ -42,17 +42,16 @@ def on_a_slice(shape: str) -> Iterator[Check]:
     kernels, jobs = open_device(), {}
     decoder, device = generated_decoder(SHAPES[shape], kernels, 16, Shard(0, TP)), kernels.device
     for weight in weights_of(decoder):
-        for tokens, height in (
-            ((4, NARROW), (512, WIDE)) if weight.count <= 64 and weight is not decoder.embedding else ()
-        ):
-            x = torch.randn(tokens * weight.count, weight.inputs, device=device)
-            jobs[kernels.tiles.key(weight.data, height)] = weight, height, partial(kernels.matmul, x, weight)
+        for tokens in (4, 512) if weight.count <= 64 and weight is not decoder.embedding else ():
+            x = torch.randn(weight.count, tokens, weight.inputs, device=device)
+            key = kernels.tiles.key(weight, kernels.tiles.tile(weight, tokens).tokens)
+            jobs[key] = weight, tokens, partial(kernels.matmul, x, weight)
     if isinstance(mlp := decoder.layers[-1].mlp, ExpertMlp):
         x, touched = (
             torch.randn(4, decoder.spec.hidden, device=device),
             torch.zeros(1, dtype=torch.int64, device=device),
         )
         work = partial(kernels.experts, x, *kernels.route(x, mlp.router), mlp.gate_up, mlp.down, mlp.held, touched)
-        jobs |= {kernels.tiles.key(weight.data, NARROW): (weight, NARROW, work) for weight in (mlp.gate_up, mlp.down)}
+        jobs |= {kernels.tiles.key(weight, NARROW): (weight, NARROW, work) for weight in (mlp.gate_up, mlp.down)}
     for key, job in jobs.items():
         yield f"tune: {key}", partial(tune, kernels, *job)

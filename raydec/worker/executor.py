@@ -23,6 +23,10 @@ class RankExecutor:
             self._announce(plan.segments)
         self._submitted.append(plan)
 
+    def publish_states(self) -> None:
+        if self.runner.states:
+            self.runner.states.publish()
+
     @torch.inference_mode()
     def collect(self) -> StepResult:
         """The pass happens here. On a GPU it is only queued, and the host lays out the sampling meanwhile."""

@@ -72,6 +72,9 @@ class World:
     def submit(self, plan):
         self.plan = plan
 
+    def publish_states(self):
+        pass
+
     def collect(self):
         tokens = Work.of(self.plan).tokens
         self.now += true_seconds(tokens) * self.slowdown * self.dice.lognormvariate(0, 0.05)
@@ -79,7 +82,11 @@ class World:
         return StepResult(outcomes, experts_touched(tokens))
 
     def start(self, depth):
-        gate = AdaptiveGate(TARGET, SMALL if self.pass_seconds else None, 16) if depth == "auto" else FixedGate(depth)
+        gate = (
+            AdaptiveGate(TARGET, {"default": SMALL} if self.pass_seconds else {}, 16)
+            if depth == "auto"
+            else FixedGate(depth)
+        )
         self.engine = Engine(Scheduler(PagePool(1000, 4096), 512, 64), self, gate, self, lambda: self.now)
         for index in range(len(self.chances)):
             self.engine.add(Request(str(index), [0], SamplingParams(max_tokens=10**5, temperature=0, seed=0)))

@@ -79,6 +79,9 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.in_flight)
     @rule()
+    def publish_states(self):
+        pass
+
     def collect(self):
         plan, outcomes = self.in_flight.popleft(), []
         draws, moves = iter(plan.draws), [segment.state for segment in plan.segments if segment.state]

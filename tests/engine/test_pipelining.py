@@ -21,6 +21,9 @@ class Pipe:
     def submit(self, plan):
         self.plans.append(plan)
 
+    def publish_states(self):
+        pass
+
     def collect(self):
         self.seen.append([len(plan.segments) for plan in self.plans])
         return StepResult([Outcome([1] * (len(draw.drafts) + 1), []) for draw in self.plans.popleft().draws])

@@ -40,7 +40,7 @@ def test_tuned_tiles_are_kept_and_a_spoilt_table_is_named(tmp_path, monkeypatch)
     weight, x = kernels.pack([Piece(random_matrix("matmul", 9, 9))]), torch.randn(1, 9, device=kernels.device)
     best = tune(kernels, weight, NARROW, lambda: kernels.matmul(x, weight))
     saved = TileTable(kernels.tiles.architecture, tuning_file())
-    assert list(saved.tuned.values()) == [saved.tile(weight.data, NARROW)] == [tuple(best.values())[:3]]
+    assert list(saved.tuned.values()) == [saved.tile(weight, NARROW)] == [tuple(best.values())[:4]]
     tuning_file().write_text(tuning_file().read_text()[:-3])
     with pytest.raises(ValueError, match="is not a table of tiles"):
         TileTable(100, tuning_file())

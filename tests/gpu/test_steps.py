@@ -79,7 +79,7 @@ def test_one_recorded_step_serves_any_mix_and_padding_changes_no_real_row(small,
         done = [at + n for at, n in zip(done, counts, strict=True)]
         for ours, theirs in zip(graphs.run(segments), eager.run(segments), strict=True):
             assert torch.equal(ours, theirs)
-    assert list(graphs._graphs) == [10]
+    assert list(graphs.forward.graphs) == [10]
 
 
 @pytest.mark.parametrize("read", [float, bool, lambda x: x.tolist(), lambda x: x[x > 0], lambda x: torch.tensor([1])])

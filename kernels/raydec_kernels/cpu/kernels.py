@@ -92,6 +92,8 @@ class CpuKernels:
         return out
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+        if x.dim() == 3:
+            return self.matmul(x.flatten(0, 1), weight).unflatten(0, x.shape[:2])
         x, rows, packed = _dense(x), _rows(x, weight.inputs), weight.data
         out = x.new_empty(rows, weight.outputs)
         multiply = matmul.multiply_quantized if packed.quantized else matmul.multiply_floats
@@ -182,8 +184,9 @@ class CpuKernels:
         return chosen, shares
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor
-    ) -> Tensor:
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        shared: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         x, chosen, shares = _dense(x), _dense(chosen, int64), _dense(shares)
         tokens, top_k, hidden, width = _rows(x, gate_up.inputs), chosen.shape[1], down.outputs, down.inputs
         pairs, pool, out = tokens * top_k, self._pool, torch.empty_like(x)
@@ -199,7 +202,7 @@ class CpuKernels:
             multiply = matmul.multiply_quantized if packed.quantized else matmul.multiply_floats
             multiply(pool, packed.header, rows, 0, 0, target)
         experts.combine(pool, results, places, shares.data_ptr(), out.data_ptr(), tokens, top_k, hidden)
-        return out
+        return out if shared is None else out.add_(shared)
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
         logits, filters = _dense(logits), _dense(filters)

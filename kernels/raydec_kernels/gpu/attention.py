@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from raydec_kernels.gpu.formats import from_fp8
+from raydec_kernels.gpu.overlap import follow
 from raydec_kernels.gpu.rows import PAGE
 
 CHUNK = tl.constexpr(128)
@@ -35,13 +36,14 @@ def attend_lane(
     sequence_stride: tl.tensor, page_stride: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, LANES: tl.constexpr,
     LEAD: tl.constexpr, LEAD_BLOCK: tl.constexpr, MAIN_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    DOT: tl.constexpr,
+    DOT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row tiles, KV heads, lanes), where row = token * GROUP + query head in the group.
 
     A sequence's tiles start at its first row // ROWS + its index, which leaves room for a partial tile each.
     A head's first LEAD values are taken apart, so that a latent of 64 + 512 isn't padded to 1024.
     """
+    follow(OVERLAP)
     tile, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     sequence = -1
     for first in range(0, sequences, 128):
@@ -98,8 +100,9 @@ def attend_lane(
 @triton.jit
 def merge_lanes(
     sums: tl.tensor, peaks: tl.tensor, totals: tl.tensor, sinks: tl.tensor, out: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(OVERLAP)
     head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     lanes = head * LANES + tl.arange(0, LANES)
     peak, total = tl.load(peaks + lanes), tl.load(totals + lanes)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from raydec_kernels.gpu.formats import provided, sigmoid
+from raydec_kernels.gpu.overlap import follow
 
 _NONE = tl.constexpr(float("-inf"))
 
@@ -26,8 +27,9 @@ def _in_best_groups(ranks: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, TO
 def choose(
     logits: tl.tensor, corrections: tl.tensor, chosen: tl.tensor, shares: tl.tensor, scale: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    NORMALIZE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+    NORMALIZE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(OVERLAP)
     token, ids = tl.program_id(0), tl.arange(0, BLOCK)
     row = tl.load(logits + token * EXPERTS + ids, ids < EXPERTS, 0.0)
     if SOFTCAP > 0:
@@ -51,17 +53,34 @@ def choose(
     tl.store(shares + token * TOP_K + places, scores * scale, places >= 0)
 
 
+@triton.jit
+def pairs_of(
+    expert: tl.tensor, chosen: tl.tensor, pairs: tl.tensor, TOKENS: tl.constexpr, TOP_K: tl.constexpr
+) -> tl.tensor:
+    """For each token, the pair in which it chose `expert`, or else `pairs`."""
+    places = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    at = tl.arange(0, TOKENS)[:, None] * TOP_K + places
+    return tl.min(tl.where(tl.load(chosen + at, (at < pairs) & (places < TOP_K), -1) == expert, at, pairs), 1)
+
+
+@triton.jit
+def _counts(chosen: tl.tensor, pairs: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    counts = tl.zeros((BINS,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        counts += tl.histogram(tl.load(chosen + at, at < pairs, 0).to(tl.int32), BINS, at < pairs)
+    return counts
+
+
 @triton.jit(do_not_specialize=["pairs", "first_held", "held"])
 def group_pairs(
     chosen: tl.tensor, order: tl.tensor, tiles: tl.tensor, touched: tl.tensor,
     pairs: tl.tensor, first_held: tl.tensor, held: tl.tensor,
-    TOKENS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program for each held expert. `tiles` is their count, then (expert, first place in `order`, rows) for each."""
-    own, bins, counts = first_held + tl.program_id(0), tl.arange(0, BINS), tl.zeros((BINS,), tl.int32)
-    for start in range(0, pairs, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        counts += tl.histogram(tl.load(chosen + at, at < pairs, 0).to(tl.int32), BINS, at < pairs)
+    follow(OVERLAP)
+    own, bins, counts = first_held + tl.program_id(0), tl.arange(0, BINS), _counts(chosen, pairs, BINS, BLOCK)
     rows = tl.where((bins >= first_held) & (bins < first_held + held), counts, 0)
     needed = (rows + TOKENS - 1) // TOKENS
     if tl.program_id(0) == 0:
@@ -84,9 +103,12 @@ def group_pairs(
 
 @triton.jit(do_not_specialize=["first_held", "held"])
 def combine(
-    results: tl.tensor, chosen: tl.tensor, shares: tl.tensor, out: tl.tensor, hidden: tl.tensor,
-    first_held: tl.tensor, held: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    results: tl.tensor, chosen: tl.tensor, shares: tl.tensor, shared: tl.tensor, out: tl.tensor, touched: tl.tensor,
+    hidden: tl.tensor, first_held: tl.tensor, held: tl.tensor,
+    TOP_K: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With `touched`, there are at most TOKENS, and each counts the experts that it is the first to choose."""
+    follow(OVERLAP)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for place in tl.static_range(TOP_K):
@@ -94,4 +116,13 @@ def combine(
         expert = tl.load(chosen + pair) - first_held
         present = provided(columns < hidden, (expert >= 0) & (expert < held))
         total += tl.load(shares + pair) * tl.load(results + pair * hidden + columns, present, 0.0)
+    if shared is not None:
+        total += tl.load(shared + token * hidden + columns, columns < hidden, 0.0)
     tl.store(out + token * hidden + columns, total, columns < hidden)
+    if touched is not None:
+        if tl.program_id(1) == 0:
+            places = tl.arange(0, triton.next_power_of_2(TOP_K))
+            earlier = tl.arange(0, TOKENS * places.shape[0])
+            own = tl.load(chosen + token * TOP_K + places, places < TOP_K, -2)
+            repeats = own[:, None] == tl.load(chosen + earlier, earlier < token * TOP_K, -1)[None, :]
+            tl.atomic_add(touched, TOP_K - tl.sum(tl.max(repeats.to(tl.int64), 1), 0), sem="relaxed")

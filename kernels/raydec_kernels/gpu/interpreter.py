@@ -3,6 +3,7 @@
 numpy's float32 matmul has no such property, so with it every kernel would seem to depend on its batch.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,5 +19,15 @@ class _SteadyNumpy:
         return np.matmul(a.astype(np.float64), b.astype(np.float64)).astype(dtype)
 
 
+_prepare_once = cache(interpreter._patch_lang)
+
+
+def _call(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Triton patches its whole language again for each call of a helper, which is most of the interpreter's time."""
+    _prepare_once(function.fn)
+    return function.rewrite()(*arguments, **options)
+
+
 def steady_the_interpreter() -> None:
     interpreter.np = _SteadyNumpy()
+    interpreter.InterpretedFunction.__call__ = _call

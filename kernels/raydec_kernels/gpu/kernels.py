@@ -1,7 +1,7 @@
 """The tensor side of the Triton kernels. Nothing here reads a tensor's value, so any of it can be captured."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -9,12 +9,27 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from raydec_kernels.gpu import attention, delta, experts, matmul, packing, rows, sampling
-from raydec_kernels.gpu.tiles import NARROW, WIDE, TileTable
+from raydec_kernels.gpu.tiles import NARROW, Tile, TileTable
 from raydec_kernels.interface import PAGE_SIZE, Clamp, DeltaRule, DeltaState, KVCache, Piece, Ragged, Router, Weight
 
 Launch = Callable[[str, Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _MOST_EXPERTS = 1024
+_MOST_SPLIT_TILES = 2048  # more fill the device without their sums being split
+
+
+class _Pairs(NamedTuple):
+    """How a matmul finds each expert's rows."""
+
+    sharers: int = 1
+    top_k: int = 1
+    first_held: int = 0
+    chosen: Tensor | None = None
+    order: Tensor | None = None
+    tiles: Tensor | None = None
+
+
+_DENSE = _Pairs()
 
 
 def launch_now(operation: str, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: Any) -> None:
@@ -34,10 +49,13 @@ class GpuKernels:
         """`dtype` is the tensor cores' and the KV cache's. Activations between kernels are float32."""
         self.name = f"gpu (sm_{tiles.architecture}{', interpreted' * (device.type == 'cpu')})"
         self.device, self.dtype, self.tiles, self.launch = device, dtype, tiles, launch
+        self.overlap = tiles.architecture >= 90 and device.type != "cpu"
+        self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
     def _run(self, operation: str, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         # Whether a multiply and an add are fused could differ between the tiles of one sum.
-        self.launch(operation, kernel, grid, arguments, options | {"enable_fp_fusion": operation == "delta"})
+        always = {"enable_fp_fusion": operation == "delta", "OVERLAP": self.overlap, "launch_pdl": self.overlap}
+        self.launch(operation, kernel, grid, arguments, options | always)
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -78,39 +96,38 @@ class GpuKernels:
 
     def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
         out, packed = self._empty(len(tokens), table.inputs), table.data
-        arguments = tokens.contiguous(), packed.codes, out, table.outputs, table.inputs, packed.padded, float(scale)
-        self._run("embed", rows.embed, (len(tokens), cdiv(table.inputs, 1024)), *arguments, BLOCK=1024)
+        arguments = tokens.contiguous(), packed.codes, out, table.outputs, table.inputs, float(scale)
+        grid = len(tokens), cdiv(table.inputs, 1024)
+        self._run("embed", rows.embed, grid, *arguments, WIDTH=packed.codes.shape[-1], BLOCK=1024)
         return out
 
-    def _multiply(
-        self, x: Tensor, weight: Weight, height: int, count: int, grouping: tuple[Tensor, Tensor, int] | None = None
-    ) -> Tensor:
-        """In `count` tiles of `height` tokens. `grouping` is the pairs' order, their tiles, and the pairs a row."""
-        packed, (order, tiles, sharers) = weight.data, grouping or (None, None, 1)
-        tile, splits, outputs = self.tiles.tile(packed, height), self.tiles.splits(packed), packed.codes.shape[1]
-        x = (x if height == NARROW else x.to(packed.dot)).contiguous()  # wide tiles read each row many times
-        tokens, out = len(x) // weight.count, self._empty(len(x) * sharers, weight.outputs)
-        apart = splits > 1 and height == NARROW and grouping is None
-        partials, columns = self._empty(splits, tokens, outputs) if apart else None, cdiv(outputs, tile.outputs)
-        shape = {"ACTIVATION": packed.activation, "TOKENS": height, "OUTPUTS": tile.outputs}
-        operation = ("matmul" if packed.kind == "float" else packed.kind) + (" experts" if grouping else "")
+    def _multiply(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile, count: int, pairs: _Pairs = _DENSE) -> None:
+        """x is [pieces or 1, rows, inputs], and is taken in `count` tiles of rows."""
+        packed, splits, outputs = weight.data, self.tiles.splits(weight), weight.data.codes.shape[2]
+        # Rounding x afresh for each tile is free only while the tile waits for its weights.
+        if tile.tokens != NARROW or x.stride(2) != 1 or (packed.kind in ("int4", "fp4") and pairs is not _DENSE):
+            x = x.to(packed.dot).contiguous()
+        columns = cdiv(outputs, tile.outputs)
+        apart = splits > 1 and tile.tokens == NARROW and count * columns <= _MOST_SPLIT_TILES
+        operation = ("matmul" if packed.kind == "float" else packed.kind) + " experts" * (pairs is not _DENSE)
         self._run(
-            operation, matmul.multiply, (columns, count, splits if apart else 1),
-            x, packed.codes, packed.scales, packed.zeros, packed.factors, packed.biases, order, tiles, partials, out,
-            tokens, sharers, outputs, weight.inputs, packed.padded, splits, *packed.clamp,
-            KIND=packed.kind, GROUP=packed.group, DOT=_TYPES[packed.dot], **shape,
+            operation, matmul.multiply, (count, columns, splits if apart else 1),
+            x, packed.codes, packed.scales, packed.zeros, packed.factors, packed.biases,
+            pairs.chosen, pairs.order, pairs.tiles, self._empty(splits, len(out), outputs) if apart else None,
+            self._arrivals, out, pairs.first_held, weight.count, x.shape[1], pairs.sharers, len(out), outputs,
+            weight.inputs, x.stride(1), x.stride(0) * (len(x) > 1), *packed.clamp,
+            KIND=packed.kind, GROUP=packed.group, DOT=_TYPES[packed.dot], ACTIVATION=packed.activation,
+            TOKENS=tile.tokens, OUTPUTS=tile.outputs, SPLITS=splits, TOP_K=pairs.top_k,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        if apart:
-            arguments = partials, packed.factors, packed.biases, out, tokens, outputs, splits, *packed.clamp
-            self._run("splits", matmul.add_splits, (columns,), *arguments, **shape)
-        return out
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        if x.shape[1] != weight.inputs:
-            raise ValueError(f"expected rows of {weight.inputs} values, not {x.shape[1]}")
-        height = NARROW if (tokens := len(x) // weight.count) <= NARROW else WIDE
-        return self._multiply(x, weight, height, weight.count * cdiv(tokens, height))
+        if x.shape[-1] != weight.inputs:
+            raise ValueError(f"expected rows of {weight.inputs} values, not {x.shape[-1]}")
+        tokens, count = x.shape[-2], weight.count
+        out, tile = self._empty(tokens * count, weight.outputs), self.tiles.tile(weight, tokens)
+        self._multiply(x if x.dim() == 3 else x[None], weight, out, tile, count * cdiv(tokens, tile.tokens))
+        return out if x.dim() == 2 else out.view(tokens, count, -1).transpose(0, 1)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         stream = residual if residual.stride(1) == 1 else residual.contiguous()
@@ -155,18 +172,17 @@ class GpuKernels:
         lanes = next_power_of_2(min(max(self.tiles.limits.processors // 2 // cache.heads, 8), 64))
         lanes = min(lanes, next_power_of_2(cdiv(window, attention.CHUNK.value))) if window else lanes
         lanes = min(lanes, 2) if self.device.type == "cpu" else lanes  # the interpreter runs programs in turn
-        height, group = 16 if size > 256 else 32 if size > 128 else 64, heads // cache.heads
+        tile, group = self.tiles.attention(size), heads // cache.heads
         sums, out = self._empty(tokens * heads, lanes, size), self._empty(tokens, heads * size)
         peaks, totals = self._empty(tokens * heads, lanes), self._empty(tokens * heads, lanes)
-        grid = tokens * group // height + len(table), cache.heads, lanes
+        grid = tokens * group // tile.tokens + len(table), cache.heads, lanes
         self._run(
             "mla" if latent else "attention", attention.attend_lane, grid,
             queries.contiguous(), batch.places, batch.starts, table, _bits(cache.keys),
             None if latent else _bits(cache.values), sums, peaks, totals, *table.shape, *table.stride(), float(scale),
-            GROUP=group, KV_HEADS=cache.heads, SIZE=size, WINDOW=window, LANES=lanes, LEAD=lead, ROWS=height,
-            LEAD_BLOCK=_block(lead), MAIN_BLOCK=_block(size - lead), KEYS=32 if size > 64 else 64,
-            DOT=_TYPES[self.dtype],
-            num_warps=8 if size > 128 else 4, num_stages=3 if self.tiles.limits.shared_bytes > 200 << 10 else 2,
+            GROUP=group, KV_HEADS=cache.heads, SIZE=size, WINDOW=window, LANES=lanes, LEAD=lead, ROWS=tile.tokens,
+            LEAD_BLOCK=_block(lead), MAIN_BLOCK=_block(size - lead), KEYS=tile.outputs, DOT=_TYPES[self.dtype],
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         shape = {"HEADS": heads, "SIZE": size, "LANES": lanes, "BLOCK": 128}
         self._run(
@@ -176,14 +192,20 @@ class GpuKernels:
 
     def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
         (_, heads, key_size, size), (_, log_rows, width) = state.matrices.shape, state.log.shape
-        out, inputs = self._empty(len(x), heads * size), (x.contiguous(), batch.positions, batch.starts, spans)
+        out, convolved = self._empty(len(x), heads * size), self._empty(len(x) + len(spans) * log_rows, width)
+        inputs = x.contiguous(), batch.positions, batch.starts, spans
+        shape = {"KEY_HEADS": rule.key_heads, "HEADS": heads, "KEY_SIZE": key_size, "SIZE": size, "LOG_ROWS": log_rows}
         self._run(
-            "delta", delta.run_head, (len(spans), heads, cdiv(size, 32)), *inputs, rule.convolution, rule.decay_rates,
-            rule.step_biases, state.matrices, state.log, out, KEY_HEADS=rule.key_heads, HEADS=heads, KEY_SIZE=key_size,
-            SIZE=size, TAPS=len(rule.convolution), LOG_ROWS=log_rows, KEY_BLOCK=_block(key_size), BLOCK=32, num_warps=8,
+            "delta", delta.convolve, (len(spans), 2 * rule.key_heads + heads, min(cdiv(len(x), 16), 32)), *inputs,
+            rule.convolution, rule.decay_rates, rule.step_biases, state.log, convolved, **shape,
+            TAPS=len(rule.convolution), ROWS=8, BLOCK=_block(max(key_size, size)), num_warps=8,
         )  # fmt: skip
-        grid = len(spans), cdiv(width, 1024)
-        self._run("delta log", delta.write_log, grid, *inputs, state.log, width, LOG_ROWS=log_rows, BLOCK=1024)
+        columns = 8 if self.device.type != "cpu" else 16  # the interpreter runs programs in turn
+        self._run(
+            "delta", delta.recur, (cdiv(size, columns), heads, len(spans)), *inputs, convolved, state.matrices,
+            state.log, out, **shape, LOG_BLOCK=_block(cdiv(width, cdiv(size, columns) * heads)),
+            KEY_BLOCK=_block(key_size), BLOCK=columns, num_warps=1,
+        )  # fmt: skip
         return out
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -199,20 +221,31 @@ class GpuKernels:
         return chosen, shares
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor
-    ) -> Tensor:
-        chosen, pairs, top_k = chosen.contiguous(), chosen.numel(), chosen.shape[1]
-        height = NARROW if len(x) <= NARROW or pairs <= NARROW * len(held) else WIDE
-        most = min(pairs, len(held)) + pairs // height
-        order, tiles = self._empty(pairs, dtype=torch.int32), self._empty(1 + 3 * most, dtype=torch.int32)
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        shared: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        chosen, count, top_k, few = chosen.contiguous(), chosen.numel(), chosen.shape[1], len(x) <= NARROW
+        rows_each = 1 if few else count // len(held)
+        first, second = (self.tiles.tile(weight, rows_each, grouped=True) for weight in (gate_up, down))
+        if few:
+            most, pairs = count, _Pairs(top_k, top_k, held.start, chosen)
+        else:
+            most = min(count, len(held)) + count // first.tokens
+            order, tiles = self._empty(count, dtype=torch.int32), self._empty(1 + 3 * most, dtype=torch.int32)
+            self._run(
+                "route", experts.group_pairs, (len(held),), chosen, order, tiles, touched, count, held.start, len(held),
+                TOKENS=first.tokens, BINS=_MOST_EXPERTS, BLOCK=1024, num_warps=8,
+            )  # fmt: skip
+            pairs = _Pairs(top_k, order=order, tiles=tiles)
+        inner, results = self._empty(count, down.inputs, dtype=down.data.dot), self._empty(count, down.outputs)
+        self._multiply(x[None], gate_up, inner, first, most, pairs)
+        self._multiply(inner[None], down, results, second, most, pairs._replace(sharers=1))
+        out = self._empty(*x.shape)
         self._run(
-            "route", experts.group_pairs, (len(held),), chosen, order, tiles, touched, pairs, held.start, len(held),
-            TOKENS=height, BINS=_MOST_EXPERTS, BLOCK=256,
+            "combine", experts.combine, (len(x), cdiv(down.outputs, 512)), results, chosen, shares.contiguous(),
+            None if shared is None else shared.contiguous(), out, touched if few else None, down.outputs, held.start,
+            len(held), TOP_K=top_k, TOKENS=NARROW, BLOCK=512,
         )  # fmt: skip
-        inner = self._multiply(x, gate_up, height, most, (order, tiles, top_k))
-        results, out = self._multiply(inner, down, height, most, (order, tiles, 1)), self._empty(*x.shape)
-        arguments = results, chosen, shares.contiguous(), out, down.outputs, held.start, len(held)
-        self._run("combine", experts.combine, (len(x), cdiv(down.outputs, 512)), *arguments, TOP_K=top_k, BLOCK=512)
         return out
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Moves weights to the device, a piece at a time, as rows padded to whole blocks. Gates and ups alternate."""
+"""Moves weights to the device, a piece at a time, so that each tile that a matmul reads is contiguous."""
 
 import itertools
 import math
@@ -12,18 +12,17 @@ from torch.nn.functional import pad
 
 from raydec_kernels.gpu.matmul import BLOCK_K
 from raydec_kernels.interface import Clamp, Piece, Weight
-from raydec_kernels.quantized import FP4, FP8, Matrix, Quantized, form_of
+from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, Quantized, form_of, scales_of
 
 _BLOCK: int = BLOCK_K.value
 
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """Its tensors are [pieces, rows, ...]."""
+    """Its tables are [pieces, blocks of inputs, rows, ...], and the rest [pieces, rows]. Gates and ups alternate."""
 
-    kind: str  # float, fp8, int4, fp4, nvfp4 or mxfp4
+    kind: str  # float, fp8, int4 or fp4
     group: int
-    padded: int  # inputs
     dot: torch.dtype  # what both operands are rounded to
     activation: str
     clamp: Clamp
@@ -34,46 +33,56 @@ class Packed:
     biases: Tensor | None = None
 
 
-def _kind(matrix: Matrix, dtype: torch.dtype) -> tuple[str, int]:
+def _kind(matrix: Matrix) -> tuple[str, int]:
     """And its group, cut down to divide a block."""
     if isinstance(matrix, Tensor):
         return "float", 0
-    group = matrix.shape[1] // matrix.scales.shape[1]
-    if matrix.kind == FP8:
-        return FP8, math.gcd(group, _BLOCK) if matrix.scales.shape[1] > 1 else 0
-    if matrix.kind == FP4 and matrix.scales.dtype == torch.uint8 and group == 32 and dtype != torch.float32:
-        return "mxfp4", 32
-    return "nvfp4" if matrix.scales.dtype == torch.float8_e4m3fn else matrix.kind, math.gcd(group, _BLOCK // 2)
+    groups = matrix.scales.shape[1]
+    return matrix.kind, 0 if matrix.kind == FP8 and groups == 1 else math.gcd(matrix.shape[1] // groups, _BLOCK)
 
 
-def _quantized_rows(matrix: Quantized, kind: str, group: int, padded: int, device: torch.device) -> dict[str, Tensor]:
-    codes, scales, factors = (tensor.to(device) for tensor in (matrix.codes, matrix.scales, matrix.factors))
-    codes = pad(codes, (0, (padded if kind == FP8 else padded // 2) - codes.shape[1]))
-    if kind not in (FP8, "mxfp4"):
-        halves = torch.stack([codes & 15, codes >> 4], dim=-1).view(len(codes), -1, 2, _BLOCK // 2)
-        codes = (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1)
+def _blocks(rows: Tensor, width: int = _BLOCK) -> Tensor:
+    """[rows, columns] to [blocks, rows, width]."""
+    return pad(rows, (0, -rows.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1)
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """A code in each byte, to the words that `unpacking` reads."""
+    fields = _blocks(codes).unflatten(2, (16 // bits, -1)).to(torch.int16)
+    return sum((fields[:, :, field] << bits * field for field in range(1, 16 // bits)), fields[:, :, 0])
+
+
+def _small_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """FP4's scales, of under 2, as a byte each: 5 bits of exponent and 3 of mantissa, which is exact for both forms.
+
+    The codes take over a scale's sign, and become zeros where it is under 2^-31.
+    """
+    bits = (scales.abs().view(torch.int32) >> 20) - (127 - 31 << 3)
+    grouped = codes.view(*scales.shape, -1) ^ (scales < 0).to(torch.uint8)[..., None] << 3
+    return (grouped * (bits >= 0)[..., None]).flatten(1), bits.clamp(min=0).to(torch.uint8)
+
+
+def _quantized(matrix: Quantized, group: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    codes, scales, factors = matrix.codes.to(device), scales_of(matrix.scales.to(device)), matrix.factors.to(device)
     if not group:
-        return {"codes": codes, "factors": factors * scales[:, 0].float()}
-
-    def by_group(tensor: Tensor) -> Tensor:
-        repeated = tensor.repeat_interleave(matrix.shape[1] // scales.shape[1] // group, dim=1)
-        return pad(repeated, (0, padded // group - repeated.shape[1]))
-
-    if scales.dtype == torch.uint8 and kind != "mxfp4":
-        scales = (scales.to(torch.int16) << 7).view(torch.bfloat16)  # an exponent alone
-    rows = {
-        "codes": codes,
-        "scales": by_group(scales.view(torch.uint8) if kind == "nvfp4" else scales),
-        "factors": factors,
-    }
-    return rows if matrix.zeros is None else rows | {"zeros": by_group(matrix.zeros.to(device))}
+        return {"codes": _words(codes, 8), "factors": factors * scales[:, 0]}
+    if matrix.kind != INT4:  # a row's largest scale becomes 1 to 2, which leaves room for the codes' bias
+        largest = (scales.abs().amax(1).clamp(min=2**-100).view(torch.int32) & 0x7F800000).view(torch.float32)
+        scales, factors = scales / largest[:, None], factors * largest
+    if matrix.kind != FP8:
+        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
+    codes, scales = _small_scales(codes, scales) if matrix.kind == FP4 else (codes, scales.to(dtype))
+    by_group = {"scales": scales} | ({} if matrix.zeros is None else {"zeros": matrix.zeros.to(device)})
+    repeats = matrix.shape[1] // scales.shape[1] // group
+    tables = {name: _blocks(each.repeat_interleave(repeats, 1), _BLOCK // group) for name, each in by_group.items()}
+    return tables | {"codes": _words(codes, 8 if matrix.kind == FP8 else 4), "factors": factors}
 
 
 def pack(pieces: Iterable[Piece], count: int, clamp: Clamp | None, device: torch.device, dtype: torch.dtype) -> Weight:
     pieces = iter(pieces)
     first = next(pieces)
     sample, (outputs, inputs) = first.matrix, first.matrix.shape
-    (kind, group), padded = _kind(sample, dtype), inputs + -inputs % _BLOCK
+    kind, group = _kind(sample)
     # float32 would miss the tensor cores, so it is rounded as the activations are.
     dot = (
         torch.float16
@@ -87,15 +96,16 @@ def pack(pieces: Iterable[Piece], count: int, clamp: Clamp | None, device: torch
             if (each.shape, form_of(each)) != (sample.shape, form_of(sample)):
                 raise ValueError("matrices that are packed together differ in shape or in format")
             if isinstance(each, Tensor):
-                rows = {"codes": pad(each.to(device, dot), (0, padded - inputs))}
+                parts = {"codes": _blocks(each.to(device, dot))}
             else:
-                rows = _quantized_rows(each, kind, group, padded, device)
+                parts = _quantized(each, group, device, dot)
             if bias is not None:
-                rows["biases"] = bias.to(device, torch.float32).view(-1, outputs)[half]
-            for name, tensor in rows.items():
+                parts["biases"] = bias.to(device, torch.float32).view(-1, outputs)[half]
+            for name, part in parts.items():
+                table = part if part.dim() == 3 else part[None, :, None]
                 if name not in stacks:
-                    stacks[name] = tensor.new_empty(count, len(pair) * outputs, *tensor.shape[1:])
-                stacks[name][index, half :: len(pair)] = tensor
+                    stacks[name] = table.new_empty(count, len(table), len(pair) * outputs, table.shape[2])
+                stacks[name][index, :, half :: len(pair)] = table
     activation = "none" if first.up is None else "silu" if clamp is None else "clamped"
-    packed = Packed(kind, group, padded, dot, activation, clamp or (1.0, 0.0), **stacks)
+    packed = Packed(kind, group, dot, activation, clamp or (1.0, 0.0), **stacks)
     return Weight(packed, count, outputs, inputs, sum(stack.nbytes for stack in stacks.values()))

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from raydec_kernels.gpu.formats import provided, sigmoid, softplus, to_fp8
+from raydec_kernels.gpu.overlap import follow
 from raydec_kernels.interface import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -11,20 +12,23 @@ PAGE = tl.constexpr(PAGE_SIZE)
 
 @triton.jit
 def embed(
-    tokens: tl.tensor, table: tl.tensor, out: tl.tensor, vocab: tl.tensor, size: tl.tensor, padded: tl.tensor,
-    scale: tl.tensor, BLOCK: tl.constexpr,
+    tokens: tl.tensor, table: tl.tensor, out: tl.tensor, vocab: tl.tensor, size: tl.tensor,
+    scale: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(OVERLAP)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token = tl.load(tokens + row)
-    values = tl.load(table + token * padded + columns, provided(columns < size, (token >= 0) & (token < vocab)), 0.0)
+    at = ((columns // WIDTH).to(tl.int64) * vocab + token) * WIDTH + columns % WIDTH
+    values = tl.load(table + at, provided(columns < size, (token >= 0) & (token < vocab)), 0.0)
     tl.store(out + row * size + columns, values.to(tl.float32) * scale, columns < size)
 
 
 @triton.jit
 def add_norm(
     residual: tl.tensor, delta: tl.tensor, gain: tl.tensor, out: tl.tensor, stride: tl.tensor, size: tl.tensor,
-    scale: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr,
+    scale: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(OVERLAP)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < size
     x = tl.load(residual + row * stride + columns, inside, 0.0)
@@ -38,8 +42,9 @@ def add_norm(
 @triton.jit(do_not_specialize=["count"])
 def gate(
     x: tl.tensor, logits: tl.tensor, out: tl.tensor, count: tl.tensor,
-    WIDTH: tl.constexpr, FUNCTION: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, FUNCTION: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow(OVERLAP)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     logit = tl.load(logits + at // WIDTH, at < count, 0.0)
     factor = softplus(logit) if FUNCTION == "softplus" else sigmoid(logit)
@@ -61,8 +66,10 @@ def rope_store(
     qkv: tl.tensor, positions: tl.tensor, slots: tl.tensor, rotations: tl.tensor, gains: tl.tensor, keys: tl.tensor,
     values: tl.tensor, out: tl.tensor, width: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program for each query and key head of each row. A row whose slot is negative is padding."""
+    follow(OVERLAP)
     token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     source, inside, turned = qkv + token * width + head * SIZE, dims < SIZE, dims < 2 * HALF
     partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
@@ -87,9 +94,11 @@ def rope_store(
 
 @triton.jit
 def copy_rows(
-    source: tl.tensor, target: tl.tensor, reads: tl.tensor, writes: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
-) -> None:
+    source: tl.tensor, target: tl.tensor, reads: tl.tensor, writes: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     """Either side may be pinned host memory."""
+    follow(OVERLAP)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(source + tl.load(reads + tl.program_id(0)) * size + columns, columns < size)
     tl.store(target + tl.load(writes + tl.program_id(0)) * size + columns, row, columns < size)

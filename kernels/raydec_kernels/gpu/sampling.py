@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from raydec_kernels.gpu.overlap import follow
 from raydec_kernels.reference.noise import FIRST_MULTIPLIER, SECOND_MULTIPLIER
 
 _FIRST, _SECOND = tl.constexpr(FIRST_MULTIPLIER), tl.constexpr(SECOND_MULTIPLIER)
@@ -34,7 +35,10 @@ def _cut(weights: tl.tensor, size: tl.tensor, wanted: tl.tensor, COUNT: tl.const
 
 
 @triton.jit
-def probabilities(logits: tl.tensor, filters: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+def probabilities(
+    logits: tl.tensor, filters: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(OVERLAP)
     row, span = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     source, weights, options = logits + row * size, out + row * size, filters + 4 * row
     temperature, top_k, top_p, min_p = (
@@ -85,8 +89,12 @@ def _best_two(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def heat(weights: tl.tensor, keys: tl.tensor, results: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+def heat(
+    weights: tl.tensor, keys: tl.tensor, results: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     """Races one block of a row's tokens. `results` is float64 [rows, blocks, 3]: its winner and two best scores."""
+    follow(OVERLAP)
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     tokens, key = first + tl.arange(0, BLOCK), tl.load(keys + row)
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
@@ -99,7 +107,11 @@ def heat(weights: tl.tensor, keys: tl.tensor, results: tl.tensor, size: tl.tenso
 
 
 @triton.jit
-def final(results: tl.tensor, tokens: tl.tensor, leads: tl.tensor, heats: tl.tensor, BLOCK: tl.constexpr) -> None:
+def final(
+    results: tl.tensor, tokens: tl.tensor, leads: tl.tensor, heats: tl.tensor, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(OVERLAP)
     row, each = tl.program_id(0), tl.arange(0, BLOCK)
     first = results + 3 * row * heats
     at, best, second = _best_two(tl.load(first + 3 * each + 1, each < heats, 0.0))

@@ -9,10 +9,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from raydec_kernels.gpu.packing import Packed
+from raydec_kernels.interface import Weight
 
-NARROW, WIDE = 16, 64  # tokens in a tile
-_VERSION = 1
+NARROW = 16  # tokens in a decode's tile
+_VERSION = 2
 
 
 class Architecture(NamedTuple):
@@ -24,12 +24,14 @@ ARCHITECTURES = {86: Architecture(82, 99 << 10), 90: Architecture(132, 227 << 10
 
 
 class Tile(NamedTuple):
+    tokens: int
     outputs: int
     warps: int
     stages: int
 
 
-CANDIDATES = [Tile(outputs, warps, stages) for outputs, warps in ((64, 4), (128, 4), (128, 8)) for stages in (2, 3, 5)]
+def candidates(tokens: int) -> list[Tile]:
+    return [Tile(tokens, *size, stages) for size in ((64, 4), (128, 4), (128, 8)) for stages in (2, 3, 4, 5)]
 
 
 def tuning_file() -> Path:
@@ -43,26 +45,38 @@ class TileTable:
         if file and file.exists():
             try:
                 saved = json.loads(file.read_bytes())
-                self.tuned = {key: CANDIDATES[CANDIDATES.index(Tile(*tile))] for key, tile in saved["tiles"].items()}
-                if saved["version"] != _VERSION:
+                if saved["version"] not in (1, _VERSION):
                     raise ValueError(f"its version is {saved['version']}")
+                for key, tile in saved["tiles"].items():  # version 1 has the tokens only in the key
+                    known = candidates(tokens := int(key.split()[-1]))
+                    self.tuned[key] = known[known.index(Tile(tokens, *tile[-3:]))]
             except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 raise ValueError(f"{file} is not a table of tiles, so delete it: {error}") from error
 
-    def key(self, packed: Packed, tokens: int) -> str:
-        pieces, outputs = packed.codes.shape[:2]
-        return f"sm_{self.architecture} {packed.kind} {pieces}x{outputs}x{packed.padded} by {tokens}"
+    def key(self, weight: Weight, height: int) -> str:
+        outputs = weight.data.codes.shape[2]
+        return f"sm_{self.architecture} {weight.data.kind} {weight.count}x{outputs}x{weight.inputs} by {height}"
 
-    def tile(self, packed: Packed, tokens: int) -> Tile:
-        roomy = self.limits.shared_bytes > 200 << 10 and packed.dot.itemsize == 2
-        usual = Tile(64, 4, 5 if roomy else 2) if tokens == NARROW else Tile(128, 8, 3) if roomy else Tile(64, 4, 2)
-        return self.tuned.get(self.key(packed, tokens), usual)
+    def tile(self, weight: Weight, tokens: int, grouped: bool = False) -> Tile:
+        roomy = self.limits.shared_bytes > 200 << 10 and weight.data.dot.itemsize == 2
+        if tokens <= NARROW:
+            usual = Tile(NARROW, 64, 4, 4 if roomy else 2)
+        else:
+            usual = Tile(64, 128, 8, 3) if roomy else Tile(64, 64, 4, 2)
+        return self.tuned.get(self.key(weight, usual.tokens), usual)
 
-    def splits(self, packed: Packed) -> int:
+    def attention(self, size: int) -> Tile:
+        """Of rows by keys, for heads of this size."""
+        rows, stages = 16 if size > 256 else 32 if size > 128 else 64, 3 if self.limits.shared_bytes > 200 << 10 else 2
+        return Tile(rows, 32 if size > 64 else 64, 8 if size > 128 else 4, stages)
+
+    def splits(self, weight: Weight) -> int:
         """Enough that one token's programs fill the device twice, while each has a few blocks to read."""
-        pieces, outputs = packed.codes.shape[:2]
-        wanted = 2 * self.limits.processors // -(-outputs // 64)
-        return max(min(wanted, packed.padded // 512, 8), 1) if pieces == 1 else 1
+        pieces, blocks, outputs = weight.data.codes.shape[:3]
+        wanted = (
+            (2 if weight.data.kind == "float" else 4) * self.limits.processors // -(-outputs // 64) // min(pieces, 8)
+        )
+        return max(min(wanted, blocks // 4, 8), 1)
 
     def save(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -106,7 +106,9 @@ class ReferenceKernels:
         return table.data[0][0].matrix[tokens].float() * scale
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        return torch.cat([_project(rows, weight, index) for index, rows in enumerate(x.chunk(weight.count))])
+        if x.dim() == 2:
+            return _project(x, weight, 0)
+        return torch.stack([_project(rows.contiguous(), weight, index) for index, rows in enumerate(x)])
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         if delta is not None:
@@ -171,8 +173,9 @@ class ReferenceKernels:
         return torch.stack(chosen), torch.stack(shares)
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor
-    ) -> Tensor:
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        shared: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         outputs = x.new_zeros(*chosen.shape, down.outputs)
         for expert in chosen.unique().tolist():
             touched += 1
@@ -181,7 +184,8 @@ class ReferenceKernels:
                 outputs[rows, places] = _project(
                     _project(x[rows], gate_up, held.index(expert)), down, held.index(expert)
                 )
-        return _by_row(lambda output, share: share @ output, outputs, shares)
+        routed = _by_row(lambda output, share: share @ output, outputs, shares)
+        return routed if shared is None else routed + shared
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
         return _by_row(_distribution, logits, filters)

@@ -1,0 +1,48 @@
+"""Notices a drafter that doesn't suit its target. Such a drafter still gives the right text, only slowly."""
+
+from collections.abc import Callable, Mapping
+
+from raydec.core.gate import Round
+from raydec.core.proposal import MODELLED
+
+_LEAST_TRIALS, _MEMORY = 200, 1000
+_FAR_BELOW, _RECOVERED = 0.5, 0.6  # of the record
+
+
+class DrafterHealth:
+    """`records` are the first-draft acceptances that training noted. `warn` takes a name and what is wrong."""
+
+    def __init__(self, records: Mapping[str, float], warn: Callable[[str, str], None]) -> None:
+        self._records, self._warn = records, warn
+        self.acceptance: dict[str, float] = {}  # of a model's first greedy draft, lately
+        self._trials: dict[str, int] = {}
+        self._foreign: set[str] = set()
+        self._lagging: set[str] = set()
+
+    def is_suspect(self, name: str) -> bool:
+        return name in self._foreign or name in self._lagging
+
+    def note_foreign(self, name: str) -> None:
+        self._foreign.add(name)
+        self._warn(name, "it was trained for other weights than this target's, so it may gain little")
+
+    def observe(self, played: Round) -> None:
+        firsts = {p.request_id: p.tokens[0] for p in played.drafted.proposals if p.source == MODELLED and p.tokens}
+        if not firsts:
+            return
+        requests = {sequence.id: sequence.request for sequence in played.decoding}
+        for segment, outcome in zip(
+            (s for s in played.plan.segments if s.sampled), played.result.outcomes, strict=True
+        ):
+            if segment.request_id in firsts and (request := requests[segment.request_id]).sampling.greedy:
+                self._count(request.drafter, firsts[segment.request_id] == outcome.tokens[0])
+
+    def _count(self, name: str, hit: bool) -> None:
+        trials = self._trials[name] = min(self._trials.get(name, 0) + 1, _MEMORY)
+        rate = self.acceptance[name] = (before := self.acceptance.get(name, 0.0)) + (hit - before) / trials
+        record = self._records.get(name, 0.0)
+        if rate >= _RECOVERED * record:
+            self._lagging.discard(name)
+        elif trials >= _LEAST_TRIALS and rate < _FAR_BELOW * record and name not in self._lagging:
+            self._lagging.add(name)
+            self._warn(name, f"{rate:.0%} of its first drafts are accepted, against {record:.0%} when it was trained")

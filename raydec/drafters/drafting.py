@@ -1,0 +1,97 @@
+"""How any model's logits become drafts: under the request's own options and noise, and with a confidence each."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from raydec.core.plan import Draw
+from raydec.core.proposal import MODELLED, Ask, Effort, Proposal
+from raydec.worker.sampler import adjust, draw_key, filters, upload
+from raydec_kernels import Kernels
+
+LONG_MATCH = 10  # tokens; a match this long is copied, and costs no pass
+_UNFILTERED = (1, 0, 1, 0)
+
+
+class Pick(NamedTuple):
+    token: int
+    confidence: float
+    raced: bool  # the confidence comes from the noise that the target will share, and not from the logits alone
+    distribution: Tensor | None  # for the rejection rule
+
+
+@dataclass
+class Draft:
+    ask: Ask
+    effort: Effort
+    depth: int
+    tokens: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    distributions: list[Tensor] = field(default_factory=list)
+    survival: float = 1.0
+
+    @property
+    def finished(self) -> bool:
+        ended = bool(self.tokens) and self.tokens[-1] in self.ask.sampling.stop_token_ids
+        return ended or len(self.tokens) >= self.depth or (bool(self.tokens) and self.survival <= self.effort.floor)
+
+    def draw(self, guesses: list[int]) -> Draw:
+        """For its next token, and for one after each guess."""
+        ask = self.ask
+        history = ask.tokens + self.tokens if ask.sampling.penalized else []
+        return Draw(ask.sampling, ask.choice, ask.prompt_length, len(ask.tokens) + len(self.tokens), history, guesses)
+
+    def add(self, pick: Pick) -> None:
+        self.tokens.append(pick.token)
+        self.confidences.append(pick.confidence)
+        self.distributions += [] if pick.distribution is None else [pick.distribution]
+        self.survival *= self.effort.curve.chance(pick.confidence) if self.effort.curve else 1.0
+
+    def proposal(self) -> Proposal:
+        probabilities = torch.stack(self.distributions).cpu().numpy().tobytes() if self.distributions else None
+        return Proposal(
+            self.ask.request_id, len(self.ask.tokens), MODELLED, self.tokens, self.confidences, probabilities
+        )
+
+
+def _unadjusted(draw: Draw) -> bool:
+    options = draw.sampling
+    return options.greedy and not (options.logit_bias or options.penalized or options.min_tokens)
+
+
+class Picker:
+    """`tokens` has the target's id for each column of the logits, where those aren't the target's first."""
+
+    def __init__(self, kernels: Kernels, vocab_size: int, rejection: bool, tokens: Tensor | None = None) -> None:
+        self._kernels, self._vocab_size, self._rejection, self._tokens = kernels, vocab_size, rejection, tokens
+        self._ids = None if tokens is None else tokens.tolist()
+
+    def _widened(self, logits: Tensor) -> Tensor:
+        if self._tokens is not None:
+            return logits.new_full((len(logits), self._vocab_size), -torch.inf).index_copy_(1, self._tokens, logits)
+        missing = self._vocab_size - logits.shape[1]
+        return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf) if missing else logits
+
+    def __call__(self, logits: Tensor, drafts: list[Draft], draws: list[Draw]) -> list[Pick]:
+        """One for each row. `logits` is overwritten."""
+        kernels, ids = self._kernels, self._ids if all(map(_unadjusted, draws)) else None
+        if ids is None:
+            adjust(logits := self._widened(logits), draws)
+        probabilities = kernels.probabilities(logits, upload(filters(draws, greedy=_UNFILTERED), kernels.device))
+        peaks, favourites = (column.tolist() for column in probabilities.max(dim=1))
+        picks = [Pick(ids[at] if ids else at, peak, False, None) for at, peak in zip(favourites, peaks, strict=True)]
+        if all(draw.sampling.greedy for draw in draws):
+            return picks
+        rows = [(*pair, row) for pair in zip(drafts, draws, strict=True) for row in range(len(pair[1].drafts) + 1)]
+        # The rejection rule needs noise that neither the target nor an earlier round has used.
+        keys = [draw_key(draw, row, len(draft.ask.tokens) if self._rejection else 0) for draft, draw, row in rows]
+        drawn = kernels.draw(probabilities, upload(torch.tensor(keys), kernels.device))
+        for at, (token, lead) in enumerate(zip(*(column.tolist() for column in drawn), strict=True)):
+            if rows[at][1].sampling.greedy:
+                continue
+            # A draw that won by far is likely to win the target's race too.
+            raced = Pick(token, 2 * lead - 1, True, None)
+            picks[at] = Pick(token, peaks[at], False, probabilities[at]) if self._rejection else raced
+        return picks

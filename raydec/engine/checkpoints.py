@@ -1,0 +1,15 @@
+"""Opens the weights of a blueprint's models, downloading them if need be."""
+
+from raydec.engine.blueprint import Model
+from raydec.models.checkpoint import Checkpoint
+from raydec.models.learned.loader import LearnedCheckpoint
+from raydec.models.tensor_files import TensorFiles
+
+
+def open_checkpoint(model: Model) -> Checkpoint:
+    return Checkpoint(model.source.name, model.spec, TensorFiles(model.source.weight_files()))
+
+
+def open_learned(drafter: Model, target: Model) -> LearnedCheckpoint:
+    assert drafter.learned
+    return LearnedCheckpoint(drafter.source, drafter.spec, drafter.learned, open_checkpoint(target))
