@@ -11,6 +11,7 @@ from raydec.cli.generate import generate
 from raydec.cli.selftest import selftest
 from raydec.cli.serve import serve
 from raydec.cli.status import status
+from raydec.cli.train_drafter import train_drafter
 from raydec.core.errors import RequestError, SetupError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, bench, status, selftest):
+for command in (serve, generate, train_drafter, bench, status, selftest):
     app.command()(command)
 
 

@@ -1,9 +1,11 @@
 """Shows start-up on standard error: a bar in a terminal, and a line for each change elsewhere."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_LINE_SECONDS = 20
 _LABELS = {
     "place": "Waiting for Ray to place a replica",
     "import": "Starting the ranks",
@@ -15,6 +17,18 @@ _LABELS = {
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+class TimedLines:
+    """Says how far a long run has come: when its phase changes, and otherwise now and then."""
+
+    def __init__(self) -> None:
+        self._phase, self._said_at = "", 0.0
+
+    def __call__(self, share: float, doing: str) -> None:
+        if (phase := doing.partition(":")[0]) != self._phase or time.monotonic() - self._said_at > _LINE_SECONDS:
+            self._phase, self._said_at = phase, time.monotonic()
+            say(f"{share:4.0%} {doing}")
 
 
 @contextmanager

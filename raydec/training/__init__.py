@@ -1,0 +1,1 @@
+"""Trains a block drafter for a target, from prompts alone."""
