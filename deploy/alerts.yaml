@@ -36,6 +36,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Replica {{ $labels.replica }} is serving without its drafter."}
+      - alert: RaydecDrafterSuspect
+        expr: raydec:drafter_suspect == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Drafter {{ $labels.drafter }} doesn't suit its target or its traffic. The log says why."}
       - alert: RaydecPreempting
         expr: sum by (job) (rate(raydec:num_preemptions_total[5m])) > 0.1
         for: 10m

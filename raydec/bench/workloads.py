@@ -1,13 +1,11 @@
 """Prompts to measure with, by workload: the built-in ones, or a user's file."""
 
 import itertools
-import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from raydec.core.errors import SetupError
-from raydec.text.files import read_text
+from raydec.text.prompt_files import by_name, read_rows
 
 Chat = list[dict[str, Any]]
 Workloads = dict[str, list[Chat]]
@@ -17,23 +15,10 @@ MIXED = "mixed"
 _PROMPT_KEYS = ("messages", "prompt", "question", "turns", "text")
 
 
-def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """JSON Lines, one array, or objects spread over several lines; each with the line that it starts on."""
-    decoder, at, line = json.JSONDecoder(), 0, 1
-    while at < len(text):
-        end = at + 1
-        if not text[at].isspace():
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except (ValueError, RecursionError) as error:
-                where, problem = getattr(error, "lineno", line), getattr(error, "msg", "it is too deep or too long")
-                raise SetupError(f"{path}, line {where}: not valid JSON: {problem}") from None
-            yield from ((line, item) for item in (value if isinstance(value, list) else [value]))
-        line, at = line + text.count("\n", at, end), end
-
-
 def _entry(value: Any, where: str) -> tuple[str, Chat]:
-    fields = {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {"text": value}
+    if isinstance(value, ValueError):
+        raise SetupError(f"{where}: {value}")
+    fields = by_name(value) if isinstance(value, dict) else {"text": value}
     prompt = next((fields[key] for key in _PROMPT_KEYS if fields.get(key)), None)
     if isinstance(prompt, list) and isinstance(prompt[0], str):
         prompt = prompt[0]  # the first turn
@@ -45,15 +30,8 @@ def _entry(value: Any, where: str) -> tuple[str, Chat]:
 
 
 def read_workloads(path: Path) -> Workloads:
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
-        raise SetupError(f"{path} is a table; save the prompts as JSON Lines, or as text with one a line")
-    text = read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
-        values = _json_values(text, path)
-    else:
-        values = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     workloads: Workloads = {}
-    for line, value in values:
+    for line, value in read_rows(path):
         name, chat = _entry(value, f"{path}, line {line}")
         workloads.setdefault(name, []).append(chat)
     if not workloads:

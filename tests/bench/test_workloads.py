@@ -17,6 +17,7 @@ LINES = "\n".join(json.dumps({"prompt": text}, ensure_ascii=False) for text in T
         ("p.txt", "\n".join(TEXTS).encode("cp1252")),
         ("p.jsonl", LINES.encode("utf-16")),
         ("p.txt", (LINES + "\n\n").replace("prompt", "Question").encode()),
+        ("p.csv", "\n".join(["Prompt", *TEXTS]).encode()),
         ("p.JSON", json.dumps(TEXTS).encode()),
         ("p.json", json.dumps([{"messages": chat} for chat in EXPECTED], indent=2).encode()),
         ("p.jsonl", "".join(json.dumps({"turns": [text, "more"]}, indent=1) for text in TEXTS).encode()),
@@ -33,7 +34,7 @@ def test_a_file_as_people_save_it(tmp_path, name, content):
         ("p.jsonl", LINES + '\n{"prompt": ', "line 3: not valid JSON"),
         ("p.jsonl", LINES + '\n\n{"answer": 4}', "line 4: no prompt here"),
         ("p.txt", " \n", "holds no prompts"),
-        ("p.csv", "prompt\nhello", "is a table"),
+        ("p.csv", "hello\nthere", "must name a column"),
     ],
 )
 def test_a_bad_file(tmp_path, name, content, words):

@@ -1,4 +1,4 @@
-"""Drafters in an actor read the states that two stages of two ranks tap."""
+"""Drafters in an actor read the states that two stages tap."""
 
 import openai
 import pytest
@@ -35,7 +35,7 @@ def test_they_draft_as_in_one_process_through_a_restart_and_a_failover(tiny, tmp
             answer = ask(name)
             assert (answer.choices[0].text, answer.speculation["accepted"]) == (done.text, done.speculation.accepted)
 
-    with Server(target, tp=2, pp=2, **settings) as server:
+    with Server(target, pp=2, **settings) as server:
         check()
         with pytest.raises(openai.BadRequestError, match="these are: default, chain"):
             ask("nobody")

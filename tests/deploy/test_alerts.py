@@ -21,6 +21,7 @@ HEALTHY = {
     f'{FIRST_TOKEN}{{le="+Inf"}}': "0+60x30",
     "raydec:failovers_total": "0x20 8x10",
     "raydec:drafter_up": "1x28 0 0",
+    "raydec:drafter_suspect": "0x25 1x5",
     "raydec:num_preemptions_total": "0+1x30",
 }
 FAULTS = {
@@ -31,6 +32,7 @@ FAULTS = {
     "RaydecSlowFirstToken": {f'{FIRST_TOKEN}{{le="1"}}': "0+6x30"},
     "RaydecFailovers": {"raydec:failovers_total": "0+1x30"},
     "RaydecDrafterDown": {"raydec:drafter_up": "0x30"},
+    "RaydecDrafterSuspect": {"raydec:drafter_suspect": "1x30"},
     "RaydecPreempting": {"raydec:num_preemptions_total": "0+60x30"},
 }
 

@@ -17,7 +17,7 @@ from tests.checkpoints import edit_config
 from tests.drafters import makers
 from tests.drafters.test_against_makers import MAKERS, compare
 from tests.engine.test_same_tokens import JOBS, essence, together
-from tests.models.passes import TOKENS
+from tests.models.passes import TOKENS, our_pass
 
 KINDS = ["dflash", "dflash2", "dspark", "eagle", "mtp"]
 SETTINGS = {"depth": 3, "draft_context": 32}  # so that the rings go round
@@ -82,6 +82,19 @@ def test_drafts_are_the_same_alone_in_a_crowd_from_the_cache_and_after_a_restart
     assert engine.scheduler.preemptions and not restart_once.left
     assert sum(len(made) > 3 for made in drafts.values()) > 100
     assert all(again[0] == made[0][0] and again[1].expected == made[0][1] for made in drafts.values() for again in made)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 2, "pp": 3}, {"resident_tokens": 256}], ids=str)
+def test_any_layout_stores_the_same_states(pair, layout):
+    def stored(**layout):
+        _, runner = our_pass(target, chunk=40, drafter=drafter, threads=1, **layout)
+        runner.states.publish()
+        return runner.states.readers["default"].table.rows
+
+    target, drafter = pair("dspark")  # which taps the first stage, the second and the final state
+    expected = stored()
+    assert expected.any(1).sum() == len(TOKENS)
+    torch.testing.assert_close(stored(**layout), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_on_the_gpu_kernels(tiny, tmp_path, monkeypatch):

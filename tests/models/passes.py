@@ -15,7 +15,11 @@ TOKENS = torch.randint(3, VOCAB, (150,), generator=torch.Generator().manual_seed
 
 
 def our_logits(folder, tokens=TOKENS, chunk=150, **settings):
-    """The ranks are threads, joined by the real collectives."""
+    return our_pass(folder, tokens, chunk, **settings)[0]
+
+
+def our_pass(folder, tokens=TOKENS, chunk=150, **settings):
+    """Rank 0's logits and runner. The ranks are threads, joined by the real collectives."""
     chosen = EngineSettings(model=str(folder), kv_cache_tokens=256, max_running=1, state_snapshots=0, **settings)
     blueprint, store = prepare(chosen)[0], open_store("127.0.0.1")
 
@@ -24,10 +28,11 @@ def our_logits(folder, tokens=TOKENS, chunk=150, **settings):
         runner = build_runner(blueprint, blueprint.target, build_kernels(blueprint, chosen.ranks), shard, group)
         pieces = [(tokens[at : at + chunk], at) for at in range(0, len(tokens), chunk)]
         pages = list(reversed(range(16)))
-        return [runner.run([Segment("a", *piece, pages, len(piece[0]))])[0] for piece in pieces], group
+        return [runner.run([Segment("a", *piece, pages, len(piece[0]))])[0] for piece in pieces], runner
 
     with ThreadPoolExecutor(chosen.ranks) as threads:
-        return torch.cat(list(threads.map(rank, blueprint.shards))[0][0])  # noqa: RUF015  # every rank must finish
+        (logits, runner), *_ = threads.map(rank, blueprint.shards)
+    return torch.cat(logits), runner
 
 
 @torch.no_grad()

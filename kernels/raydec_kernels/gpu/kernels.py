@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from raydec_kernels.gpu import attention, delta, experts, matmul, packing, rows, sampling
-from raydec_kernels.gpu.tiles import NARROW, Tile, TileTable
+from raydec_kernels.gpu.tiles import MOST_SPLITS, NARROW, Tile, TileTable
 from raydec_kernels.interface import PAGE_SIZE, Clamp, DeltaRule, DeltaState, KVCache, Piece, Ragged, Router, Weight
 
 Launch = Callable[[str, Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
@@ -114,10 +114,10 @@ class GpuKernels:
             operation, matmul.multiply, (count, columns, splits if apart else 1),
             x, packed.codes, packed.scales, packed.zeros, packed.factors, packed.biases,
             pairs.chosen, pairs.order, pairs.tiles, self._empty(splits, len(out), outputs) if apart else None,
-            self._arrivals, out, pairs.first_held, weight.count, x.shape[1], pairs.sharers, len(out), outputs,
-            weight.inputs, x.stride(1), x.stride(0) * (len(x) > 1), *packed.clamp,
+            self._arrivals, out, pairs.first_held, weight.count, splits, x.shape[1], pairs.sharers, len(out),
+            outputs, weight.inputs, x.stride(1), x.stride(0) * (len(x) > 1), *packed.clamp,
             KIND=packed.kind, GROUP=packed.group, DOT=_TYPES[packed.dot], ACTIVATION=packed.activation,
-            TOKENS=tile.tokens, OUTPUTS=tile.outputs, SPLITS=splits, TOP_K=pairs.top_k,
+            TOKENS=tile.tokens, OUTPUTS=tile.outputs, MOST_SPLITS=MOST_SPLITS if splits > 1 else 1, TOP_K=pairs.top_k,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 

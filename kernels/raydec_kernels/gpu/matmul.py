@@ -1,7 +1,7 @@
 """Dense and grouped matmul over float or packed weights.
 
 Weights are the tensor cores' tall operand and tokens the narrow one, so that 1 token and 512 use the same
-instruction. Inputs are summed in SPLITS fixed runs, which are then added in order: by programs of their own when
+instruction. Inputs are summed in `splits` fixed runs, which are then added in order: by programs of their own when
 there are few tokens, and by one program otherwise. Either way a row gets the same bits.
 """
 
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from raydec_kernels.gpu.experts import pairs_of
-from raydec_kernels.gpu.formats import sigmoid
+from raydec_kernels.gpu.formats import provided, sigmoid
 from raydec_kernels.gpu.overlap import follow
 from raydec_kernels.gpu.unpacking import dequantize
 
@@ -24,12 +24,12 @@ def _block(table: tl.tensor, first: tl.tensor, rows: tl.tensor, WIDTH: tl.conste
 @triton.jit
 def _sum_run(
     x: tl.tensor, live: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, piece: tl.tensor,
-    rows: tl.tensor, split: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
-    KIND: tl.constexpr, GROUP: tl.constexpr, DOT: tl.constexpr, SPLITS: tl.constexpr,
+    rows: tl.tensor, split: tl.tensor, splits: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
+    KIND: tl.constexpr, GROUP: tl.constexpr, DOT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """One run of the inputs: [outputs, tokens]."""
     blocks, total = tl.cdiv(inputs, BLOCK_K), tl.zeros((rows.shape[0], x.shape[0]), tl.float32)
-    for block in range(split * blocks // SPLITS, (split + 1) * blocks // SPLITS):
+    for block in range(split * blocks // splits, (split + 1) * blocks // splits):
         first, k = (piece * blocks + block).to(tl.int64) * outputs, tl.arange(0, BLOCK_K) + block * BLOCK_K
         columns = tl.load(x[None, :] + k[:, None], live[None, :] & (k < inputs)[:, None], 0.0).to(DOT)
         if KIND == "float":
@@ -65,17 +65,17 @@ def _write(
     tl.store(targets[:, None] + columns[None, :], total, live[:, None] & (columns < outputs)[None, :])
 
 
-@triton.jit(do_not_specialize=["tokens", "sharers", "pairs", "first_held", "held"])
+@triton.jit(do_not_specialize=["tokens", "sharers", "pairs", "first_held", "held", "splits"])
 def multiply(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor, biases: tl.tensor,
     chosen: tl.tensor, order: tl.tensor, tiles: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, out: tl.tensor,
-    first_held: tl.tensor, held: tl.tensor,
+    first_held: tl.tensor, held: tl.tensor, splits: tl.tensor,
     tokens: tl.tensor, sharers: tl.tensor, pairs: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
     token_stride: tl.tensor, piece_stride: tl.tensor, alpha: tl.tensor, limit: tl.tensor,
     KIND: tl.constexpr, GROUP: tl.constexpr, DOT: tl.constexpr, ACTIVATION: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, MOST_SPLITS: tl.constexpr, TOP_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (token tiles, output tiles, SPLITS with `partials` or else 1). `out` has `pairs` rows.
+    """The grid is (token tiles, output tiles, splits with `partials` or else 1). `out` has `pairs` rows.
 
     Those are each token's pieces, or else its `chosen` experts, of which `sharers` read each row of x. Many such
     pairs come sorted into `tiles`. Where the tokens fit one tile, each expert's first pair takes in its others.
@@ -106,25 +106,25 @@ def multiply(
     rows = tl.minimum(columns, outputs - 1)
     if partials is not None:
         own = _sum_run(
-            sources, live, codes, scales, zeros, piece, rows, tl.program_id(2), outputs, inputs,
-            KIND, GROUP, DOT, SPLITS,
+            sources, live, codes, scales, zeros, piece, rows, tl.program_id(2), splits, outputs, inputs,
+            KIND, GROUP, DOT,
         )  # fmt: skip
         at = partials + targets[:, None] * outputs + columns[None, :]
         inside = live[:, None] & (columns < outputs)[None, :]
         tl.store(at + tl.program_id(2) * pairs * outputs, tl.trans(own), inside)
         tl.debug_barrier()  # so that the count vouches for every thread's store
         counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        if tl.atomic_add(counter, 1) != SPLITS - 1:
+        if tl.atomic_add(counter, 1) != splits - 1:
             return
         tl.store(counter, 0)  # the last to arrive adds up, and leaves the count as it found it
         total = tl.load(at, inside, 0.0, cache_modifier=".cg")
-        for split in tl.static_range(1, SPLITS):
-            total += tl.load(at + split * pairs * outputs, inside, 0.0, cache_modifier=".cg")
+        for split in tl.static_range(1, MOST_SPLITS):
+            total += tl.load(at + split * pairs * outputs, provided(inside, split < splits), -0.0, cache_modifier=".cg")
     else:
         sums = tl.full((OUTPUTS, TOKENS), -0.0, tl.float32)
-        for split in range(SPLITS):
+        for split in range(splits if MOST_SPLITS > 1 else 1):
             sums += _sum_run(
-                sources, live, codes, scales, zeros, piece, rows, split, outputs, inputs, KIND, GROUP, DOT, SPLITS
+                sources, live, codes, scales, zeros, piece, rows, split, splits, outputs, inputs, KIND, GROUP, DOT
             )
         total = tl.trans(sums)
     targets = out + targets * (outputs if ACTIVATION == "none" else outputs // 2)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from raydec_kernels.interface import Weight
 
 NARROW = 16  # tokens in a decode's tile
+MOST_SPLITS = 8
 _VERSION = 2
 
 
@@ -76,7 +77,7 @@ class TileTable:
         wanted = (
             (2 if weight.data.kind == "float" else 4) * self.limits.processors // -(-outputs // 64) // min(pieces, 8)
         )
-        return max(min(wanted, blocks // 4, 8), 1)
+        return max(min(wanted, blocks // 4, MOST_SPLITS), 1)
 
     def save(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
