@@ -50,6 +50,7 @@ def _drafter(text: str) -> str:
 class EngineSettings:
     model: str = _setting("", str, "A hub id or a folder.")
     revision: str | None = _setting(None, str, "The hub branch, tag or commit.")
+    chat_template: str | None = _setting(None, str, "A Jinja file to use instead of the model's chat template.")
     tp: int = _setting(1, int, "Tensor-parallel ranks a pipeline stage.")
     pp: int = _setting(1, int, "Pipeline stages a replica.")
     expert_parallel: bool = _setting(False, bool, "Give each rank whole experts, instead of a slice of each.")
@@ -159,6 +160,11 @@ class ServeSettings(EngineSettings):
     max_queue: int = _setting(256, int, "Requests that may wait at a router. More are refused with 429.")
     max_wait_seconds: int = _setting(600, int, "A request that has waited this long for a replica gets a 503.")
     api_key: str | None = _setting(None, str, "A secret that clients send as a bearer token. Also RAYDEC_API_KEY.")
+    served_model_name: str | None = _setting(None, str, "The name that clients use. By default the model's.")
+    cors_origins: str | None = _setting(None, str, "Web origins that may call the API, with commas between, or *.")
+    record_rounds: str | None = _setting(
+        None, str, "A folder in which each replica records its rounds of drafting, without text, for simulate."
+    )
     stream_interval_ms: int = _setting(
         50, int, "Tokens after a stream's first are merged over this long.", low=0, high=1000
     )

@@ -1,0 +1,7 @@
+"""The console's pages."""
+
+from fastapi import FastAPI
+
+
+def add_console(app: FastAPI) -> None:
+    pass
