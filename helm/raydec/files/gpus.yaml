@@ -1,0 +1,6 @@
+# Memory in GB, the usual count in a node, and the label that NVIDIA's feature discovery gives such a node.
+b200: {memory: 180, perNode: 8, product: NVIDIA-B200}
+h200: {memory: 141, perNode: 8, product: NVIDIA-H200}
+h100: {memory: 80, perNode: 8, product: NVIDIA-H100-80GB-HBM3}
+rtx3090: {memory: 24, perNode: 1, product: NVIDIA-GeForce-RTX-3090}
+other: {perNode: 1}

@@ -1,0 +1,12 @@
+# A small model on CPUs, to try the chart on any cluster.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+kv_cache_tokens: 16384
+threads: 2
+routers: 1
+max_replicas: 2
+drain_seconds: 60
+
+router:
+  cpu: 1
+worker:
+  memory: 4Gi

@@ -1,0 +1,12 @@
+# Kimi-K2.6 across two nodes of 8 H100s: a pipeline stage on each, so no all-reduce crosses the network.
+model: nvidia/Kimi-K2.6-NVFP4
+drafter: z-lab/Kimi-K2.6-DFlash
+tp: 8
+pp: 2
+max_model_len: 262144
+max_wait_seconds: 1800
+
+gpu:
+  type: h100
+cache:
+  size: 700Gi
