@@ -1,7 +1,9 @@
 """A model's memory and work, counted from the layout that the loader follows."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from raydec.core.cost import Footprint
 from raydec.models.capacity import PAGE_SIZE, Capacity
@@ -77,25 +79,75 @@ def state_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
     return capacity.slots * slot + capacity.streams * resident
 
 
-def footprint(spec: ModelSpec, capacity: Capacity | None = None) -> Footprint:
+@dataclass(frozen=True)
+class CacheWork:
+    """Of the layers that share a window; 0 is the whole context."""
+
+    window: int
+    bytes: float  # a token of context
+    flops: float  # a (token, token of context) pair
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankWork:
+    """What one rank reads and computes in a pass, or one rank of each of several stages."""
+
+    dense_bytes: float
+    dense_flops: float  # a token
+    head_bytes: float
+    head_flops: float  # a sampled row
+    experts: int
+    top_k: int
+    expert_bytes: float  # one expert in every layer
+    expert_flops: float  # a token
+    caches: tuple[CacheWork, ...]
+    recurrent_bytes: float  # a stream's state, read and written
+    recurrent_flops: float  # a token
+
+
+def rank_work(spec: ModelSpec, shards: list[Shard], element_bytes: int) -> RankWork:
     routed = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
     count, top_k = (routed[0].count, routed[0].top_k) if routed else (0, 0)
-    dense_bytes = expert_bytes = elements = 0.0
-    for key, part in _parameters(spec, Shard()):
-        if part.experts:
-            expert_bytes += _bytes(spec, key, part) / count
-            elements += part.elements * top_k / count
-        elif key != "embedding" or spec.tied_head:
-            dense_bytes += _bytes(spec, key, part)
-            elements += part.elements * (key not in ("embedding", "head"))
-    return Footprint(
-        dense_bytes=dense_bytes,
-        token_flops=2 * elements,
-        head_flops=2 * spec.vocab_size * spec.hidden,
-        kv_bytes=kv_bytes_per_token(spec, Shard(), capacity.element_bytes if capacity else 4),
-        attention_flops=sum(4 * mixer.heads * mixer.head_dim for mixer in _paged(spec, Shard())),
-        expert_bytes=expert_bytes,
+    sizes, elements, kv, pairs, recurrent = Counter[str](), Counter[str](), Counter[int](), Counter[int](), 0
+    for shard in shards:
+        for key, part in _parameters(spec, shard):
+            is_head = key == "head" or (key == "embedding" and spec.tied_head and shard.last)
+            kind = "experts" if part.experts else "head" if is_head else key if key == "embedding" else "dense"
+            sizes[kind] += _bytes(spec, key, part)
+            elements[kind] += part.elements
+        for mixer in _mixers(spec, shard):
+            heads = len(shard.part(mixer.heads))
+            if isinstance(mixer, DeltaNet):
+                recurrent += heads * mixer.key_dim * mixer.value_dim
+            else:
+                kv[mixer.window] += _token_elements(mixer, shard) * element_bytes
+                pairs[mixer.window] += 4 * heads * mixer.head_dim
+    return RankWork(
+        dense_bytes=sizes["dense"],
+        dense_flops=2 * elements["dense"],
+        head_bytes=sizes["head"],
+        head_flops=2 * elements["head"],
         experts=count,
         top_k=top_k,
+        expert_bytes=sizes["experts"] / max(count, 1),
+        expert_flops=2 * elements["experts"] * top_k / max(count, 1),
+        caches=tuple(CacheWork(window, kv[window], pairs[window]) for window in sorted(kv)),
+        recurrent_bytes=2 * 4 * recurrent,
+        recurrent_flops=7 * recurrent,  # a decay, and three products with it
+    )
+
+
+def footprint(spec: ModelSpec, capacity: Capacity | None = None) -> Footprint:
+    work = rank_work(spec, [Shard()], capacity.element_bytes if capacity else 4)
+    paged = next((cache for cache in work.caches if not cache.window), CacheWork(0, 0, 0))
+    return Footprint(
+        dense_bytes=float(work.dense_bytes + work.head_bytes),
+        token_flops=work.dense_flops + work.expert_flops,
+        head_flops=work.head_flops,
+        kv_bytes=paged.bytes,
+        attention_flops=paged.flops,
+        expert_bytes=work.expert_bytes,
+        experts=work.experts,
+        top_k=work.top_k,
         on_gpu=bool(capacity and capacity.on_gpu),
     )

@@ -1,0 +1,58 @@
+"""The published sizes of a few models, so that the roofline page can offer them with no config at hand.
+
+Only what memory and speed depend on is stated: these specs can't be served.
+"""
+
+from typing import Any
+
+from raydec.models.schemes import read_quantization
+from raydec.models.spec import Attention, DeltaNet, ExpertNames, Experts, Latent, Layer, Mlp, ModelSpec, Rope
+
+_UNSTATED: dict[str, Any] = {"rope": Rope((), 1.0), "scale": 1.0}
+_NAMES = (ExpertNames(router="mlp.gate", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj"),)
+_INT4_EXPERTS = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"experts": {"targets": ["experts"], "weights": {"num_bits": 4, "group_size": 32}}},
+}
+
+
+def _model(vocabulary: int, hidden: int, context: int, layers: list[Layer], scheme: Any = None) -> ModelSpec:
+    return ModelSpec(
+        family="catalog", vocab_size=vocabulary, hidden=hidden, layers=tuple(layers), max_positions=context,
+        norm_eps=0.0, tied_head=False, float_bytes=2, quantization=read_quantization(scheme),
+    )  # fmt: skip
+
+
+def _kimi() -> ModelSpec:
+    sizes = {"heads": 64, "query_rank": 1536, "rank": 512, "plain_dim": 128, "rope_dim": 64, "value_dim": 128}
+    latent = Latent(**sizes | _UNSTATED, interleaved=True, bias=False)
+    experts = Experts(count=384, top_k=8, width=2048, names=_NAMES, corrections=("bias",), shared_width=2048)
+    return _model(163840, 7168, 262144, [Layer(latent, Mlp(18432))] + 60 * [Layer(latent, experts)], _INT4_EXPERTS)
+
+
+def _qwen3_5() -> ModelSpec:
+    experts = Experts(count=256, top_k=8, width=1024, names=_NAMES, shared_width=1024, shared_gate=True)
+    recurrent = Layer(DeltaNet(key_heads=16, heads=64, key_dim=128, value_dim=128, taps=4), experts)
+    full = Attention(heads=32, kv_heads=2, head_dim=256, qk_norm=True, gate="sigmoid", gate_width=256, **_UNSTATED)
+    return _model(248320, 3072, 262144, 12 * [recurrent, recurrent, recurrent, Layer(full, experts)])
+
+
+def _qwen3() -> ModelSpec:
+    attention = Attention(heads=64, kv_heads=4, head_dim=128, qk_norm=True, **_UNSTATED)
+    return _model(151936, 4096, 40960, 94 * [Layer(attention, Experts(count=128, top_k=8, width=1536, names=_NAMES))])
+
+
+def _gpt_oss() -> ModelSpec:
+    experts = Experts(count=128, top_k=4, width=2880, names=_NAMES, bias=True)
+    extras = {"sinks": True, "qkv_bias": True, "output_bias": True} | _UNSTATED
+    pair = [Layer(Attention(heads=64, kv_heads=8, head_dim=64, window=n, **extras), experts) for n in (128, 0)]
+    return _model(201088, 2880, 131072, 18 * pair, {"quant_method": "mxfp4"})
+
+
+CATALOG = {
+    "Kimi-K2.5 and K2.6, INT4": _kimi(),
+    "Qwen3.5-122B-A10B": _qwen3_5(),
+    "Qwen3-235B-A22B": _qwen3(),
+    "gpt-oss-120b, MXFP4": _gpt_oss(),
+}

@@ -1,0 +1,76 @@
+"""What fits in a replica's devices, counted from the layout that the loader follows."""
+
+from dataclasses import dataclass, replace
+
+from raydec.models.capacity import PAGE_SIZE, Capacity, Residency
+from raydec.models.sharding import Shard
+from raydec.models.sizes import kv_bytes_per_token, page_bytes, state_bytes, weight_bytes
+from raydec.planner.assumptions import Assumptions
+from raydec.planner.subject import Subject
+
+
+@dataclass(frozen=True)
+class Room:
+    """One device's bytes."""
+
+    weights: int  # the target's
+    drafter: int  # its weights
+    free: float  # for streams, after those, the snapshots and the reserve
+    stream: int  # rings, recurrent state and resident pages
+    token: float
+
+
+@dataclass(frozen=True)
+class Memory:
+    rooms: tuple[Room, ...]
+    kv_bytes: int  # the target's, a token on the rank that keeps most
+
+    def streams(self, context: int) -> int:
+        return max(min(int(room.free // (room.stream + context * room.token)) for room in self.rooms), 0)
+
+    def cache_tokens(self, streams: int) -> int:
+        """That are left once this many streams have their slots."""
+        return max(min(int((room.free - streams * room.stream) // room.token) for room in self.rooms), 0)
+
+
+def capacity_of(subject: Subject, on_gpu: bool) -> Capacity:
+    """For one stream."""
+    settings = subject.settings
+    return Capacity(
+        pages=0,
+        step_tokens=settings.max_batch_tokens,
+        depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
+        fp8=settings.kv_cache_dtype == "fp8",
+        on_gpu=on_gpu,
+        residency=Residency.of(settings.resident_tokens) if settings.resident_tokens else None,
+    )
+
+
+def _room(subject: Subject, shard: Shard, assumed: Assumptions) -> Room:
+    spec, settings, one = subject.spec, subject.settings, capacity_of(subject, assumed.on_gpu)
+    weights, drafting, stream = weight_bytes(spec, shard), 0, state_bytes(spec, shard, one)
+    snapshots = replace(one, streams=0, snapshots=settings.state_snapshots * settings.prefix_cache)
+    token, on_host = page_bytes(spec, shard, one) / PAGE_SIZE, assumed.on_gpu and bool(one.residency)
+    token -= kv_bytes_per_token(spec, shard, one.element_bytes) * on_host
+    if (drafter := subject.drafter) and shard.last and not shard.rank:  # it is whole, and shares rank 0's device
+        own = Capacity(pages=0, step_tokens=max(drafter.block, one.depth) + 1, on_gpu=assumed.on_gpu)
+        drafting = weight_bytes(drafter.spec, Shard())
+        stream += state_bytes(drafter.spec, Shard(), own)
+        token += kv_bytes_per_token(drafter.spec, Shard(), own.element_bytes)
+        token += drafter.spec.hidden * own.element_bytes * (drafter.learned and not on_host)
+    free = 1e9 * (assumed.memory_gb - assumed.reserve_gb) - weights - drafting - state_bytes(spec, shard, snapshots)
+    return Room(weights, drafting, free, stream, max(token, 1))
+
+
+def count_memory(subject: Subject, assumed: Assumptions) -> Memory:
+    """Of each stage, the first rank has the biases and the last has any odd columns."""
+    settings, element_bytes = subject.settings, capacity_of(subject, assumed.on_gpu).element_bytes
+    shards = [
+        Shard(rank, settings.tp, stage, settings.pp, settings.expert_parallel)
+        for stage in range(settings.pp)
+        for rank in sorted({0, settings.tp - 1})
+    ]
+    return Memory(
+        tuple(_room(subject, shard, assumed) for shard in shards),
+        max(kv_bytes_per_token(subject.spec, shard, element_bytes) for shard in shards),
+    )

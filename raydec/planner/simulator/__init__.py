@@ -1,0 +1,1 @@
+"""The scheduler, the gate and the autoscaling policy that serve, on a simulated clock."""

@@ -1,0 +1,46 @@
+"""What is planned for: a model and its drafter, as shapes alone."""
+
+from dataclasses import dataclass, replace
+
+from raydec.core.settings import EngineSettings
+from raydec.models.spec import Attention, Layer, Mlp, ModelSpec, Rope
+
+ASSUMED_DRAFTER = "block"
+_BLOCK, _HEAD_DIM, _KV_HEADS = 16, 128, 8  # as in the published DFlash drafters
+
+
+@dataclass(frozen=True)
+class DrafterShape:
+    spec: ModelSpec
+    block: int = 1  # rows that a pass has for each stream; with 1, each draft takes a pass
+    most_drafts: int | None = None
+    learned: bool = False  # it reads the target's hidden states, which are kept beside the pages
+
+
+@dataclass(frozen=True)
+class Subject:
+    settings: EngineSettings
+    spec: ModelSpec
+    drafter: DrafterShape | None  # None for copies, which need no model
+
+    def laid_out(self, tp: int, pp: int) -> "Subject":
+        return replace(self, settings=replace(self.settings, tp=tp, pp=pp))
+
+
+def assumed_drafter(target: ModelSpec, layers: int, context: int) -> DrafterShape:
+    """A block drafter that is yet to be trained: dense layers as wide as the target's."""
+    heads = max(target.hidden // _HEAD_DIM, 1)
+    mixer = Attention(
+        heads=heads, kv_heads=min(heads, _KV_HEADS), head_dim=_HEAD_DIM, rope=Rope((), 1.0), scale=1.0, window=context
+    )
+    spec = ModelSpec(
+        family="drafter",
+        vocab_size=target.vocab_size,
+        hidden=target.hidden,
+        layers=(Layer(mixer, Mlp(3 * target.hidden)),) * layers,
+        max_positions=target.max_positions,
+        norm_eps=target.norm_eps,
+        tied_head=target.tied_head,
+        float_bytes=2,
+    )
+    return DrafterShape(spec, _BLOCK, _BLOCK - 1, learned=True)
