@@ -3,6 +3,7 @@ model: nvidia/Kimi-K2.6-NVFP4
 drafter: z-lab/Kimi-K2.6-DFlash
 tp: 8
 pp: 2
+ranks_per_host: 8
 max_model_len: 262144
 max_wait_seconds: 1800
 

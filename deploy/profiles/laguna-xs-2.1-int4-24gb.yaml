@@ -1,0 +1,12 @@
+# Laguna XS 2.1 at 256K on one 24 GB card, quantised as it loads.
+# The resident budget is approximate: past resident_tokens, a stream is not promised the same tokens.
+# Written by deploy/generate.py from helm/raydec/profiles/laguna-xs-2.1-int4-24gb.yaml
+version: 1
+model: poolside/Laguna-XS-2.1
+quantize: int4
+max_model_len: 262144
+resident_tokens: 4096
+kv_cache_tokens: 262144
+max_running: 2
+state_snapshots: 2
+kernels: gpu

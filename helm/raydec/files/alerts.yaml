@@ -1,0 +1,48 @@
+# Prometheus alert rules. They expect one scrape of each deployment's /metrics, in a job whose name holds "raydec".
+groups:
+  - name: raydec
+    rules:
+      - alert: RaydecDown
+        expr: up{job=~".*raydec.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The router doesn't answer scrapes."}
+      - alert: RaydecNoReplica
+        expr: max by (job) (raydec:replicas{state="ready"}) == 0 and sum by (job) (raydec:num_requests_waiting) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Requests are waiting and no replica is ready. See /status for the phase."}
+      - alert: RaydecStreamsFailing
+        expr: sum by (job) (increase(raydec:request_failure_total{reason=~"replica_lost|no_replica"}[10m])) > 0
+        labels: {severity: critical}
+        annotations: {summary: "A request killed its replicas, or found none. The request log names it."}
+      - alert: RaydecRefusing
+        expr: sum by (job) (rate(raydec:request_failure_total{reason="queue_full"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The queue keeps filling. Raise max_replicas."}
+      - alert: RaydecSlowFirstToken
+        expr: histogram_quantile(0.9, sum by (job, le) (rate(raydec:time_to_first_token_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "One request in ten waits over 10 s for its first token."}
+      - alert: RaydecFailovers
+        expr: sum by (job) (rate(raydec:failovers_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Streams keep having to move. Look for replica_lost in the log."}
+      - alert: RaydecDrafterDown
+        expr: raydec:drafter_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Replica {{ $labels.replica }} is serving without its drafter."}
+      - alert: RaydecDrafterSuspect
+        expr: raydec:drafter_suspect == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Drafter {{ $labels.drafter }} doesn't suit its target or its traffic. The log says why."}
+      - alert: RaydecPreempting
+        expr: sum by (job) (rate(raydec:num_preemptions_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The KV cache keeps running out. Raise kv_cache_tokens or lower max_running."}

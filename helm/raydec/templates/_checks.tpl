@@ -1,0 +1,65 @@
+{{/* What the schema can't say, or can't say clearly. */}}
+{{- define "raydec.checkSettings" -}}
+{{- $v := .Values }}
+{{- if not $v.model }}
+  {{- fail "no model was named: set model to a hub id or a folder, or give a profile with -f" }}
+{{- end }}
+{{- $name := include "raydec.name" . }}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" $name) }}
+  {{- fail (printf "KubeRay can't use the name %s: it must start with a letter, have no dot and be at most 40 long" $name) }}
+{{- end }}
+{{- if $v.api_key }}
+  {{- fail "api_key would be readable in the RayService: name a Secret in secrets.apiKey" }}
+{{- end }}
+{{- range $variable, $key := dict "HF_TOKEN" "hubToken" "RAYDEC_API_KEY" "apiKey" "RAY_AUTH_TOKEN" "rayToken" "REDIS_PASSWORD" "redisPassword" "OTEL_EXPORTER_OTLP_HEADERS" "otlpHeaders" }}
+  {{- if hasKey $v.env $variable }}
+    {{- fail (printf "env.%s would be readable in the RayService: name a Secret in secrets.%s" $variable $key) }}
+  {{- end }}
+{{- end }}
+{{- range list "host" "address" "router_resource" }}
+  {{- if get $v . }}
+    {{- fail (printf "%s is for a server outside Kubernetes, and the chart sets its own: remove it" .) }}
+  {{- end }}
+{{- end }}
+{{- if and $v.max_replicas (lt (int $v.max_replicas) (int $v.min_replicas)) }}
+  {{- fail (printf "max_replicas (%d) is below min_replicas (%d)" (int $v.max_replicas) (int $v.min_replicas)) }}
+{{- end }}
+{{- if and $v.kv_cache_tokens (gt (int $v.max_model_len) (int $v.kv_cache_tokens)) }}
+  {{- fail (printf "max_model_len %d doesn't fit kv_cache_tokens %d" (int $v.max_model_len) (int $v.kv_cache_tokens)) }}
+{{- end }}
+{{- if and $v.drafters (eq (lower $v.drafter) "none") }}
+  {{- fail "drafters can't be used with a drafter of none" }}
+{{- end }}
+{{- $kernels := $v.kernels | default "auto" }}
+{{- if and (ne $kernels "auto") (eq (eq $kernels "gpu") (eq $v.gpu.type "none")) }}
+  {{- fail (printf "kernels %s doesn't suit gpu.type %s" $kernels $v.gpu.type) }}
+{{- end }}
+{{- if and $v.cache.fetch (not $v.cache.size) (not $v.cache.existingClaim) }}
+  {{- fail "cache.fetch needs a volume to fill: set cache.size or cache.existingClaim" }}
+{{- end }}
+{{- if and $v.secrets.redisPassword (not $v.redis.address) }}
+  {{- fail "secrets.redisPassword needs redis.address" }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ GPU). Helm can't read a model's config, so this knows only the profiles' models. */}}
+{{- define "raydec.checkModel" -}}
+{{- $v := (first .).Values }}
+{{- $gpu := last . }}
+{{- with get ((first .).Files.Get "files/models.yaml" | fromYaml) $v.model }}
+  {{- if not (has (float64 $v.tp) .tp) }}
+    {{- fail (printf "tp %d doesn't divide this model's heads; sizes that do: %s" (int $v.tp) (join ", " .tp)) }}
+  {{- end }}
+  {{- if gt (int $v.pp) (int .layers) }}
+    {{- fail (printf "pp %d is more than this model's %d layers" (int $v.pp) (int .layers)) }}
+  {{- end }}
+  {{- if gt (int $v.max_model_len) (int .context) }}
+    {{- fail (printf "max_model_len %d is past the model's %d" (int $v.max_model_len) (int .context)) }}
+  {{- end }}
+  {{- $weights := get .weights ($v.quantize | default "none") | int }}
+  {{- $ranks := mul $v.tp $v.pp }}
+  {{- if and $gpu.memory (ge $weights (mul $ranks $gpu.memory | int)) }}
+    {{- fail (printf "%s has %d GB of weights, and a replica of %d %s has %d GB: raise tp or pp" $v.model $weights $ranks $v.gpu.type (mul $ranks $gpu.memory)) }}
+  {{- end }}
+{{- end }}
+{{- end }}

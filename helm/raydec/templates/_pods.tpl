@@ -1,0 +1,78 @@
+{{/* What every pod's spec has. Takes (list $ GROUP), where GROUP is the values of head, router or worker. */}}
+{{- define "raydec.pod" -}}
+{{- $group := last . -}}
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+{{- with (first .).Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- range $key := list "nodeSelector" "tolerations" "runtimeClassName" }}
+{{- with get $group $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "raydec.unprivileged" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{- define "raydec.container" -}}
+{{- $tag := printf "%s-%s" .Chart.AppVersion (eq .Values.gpu.type "none" | ternary "cpu" "cuda") -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default $tag) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{ include "raydec.unprivileged" . }}
+{{- end }}
+
+{{/* Takes (list CPUS MEMORY DEVICES). There is no CPU limit, since a throttled rank stalls all of its peers. */}}
+{{- define "raydec.resources" -}}
+{{- $limits := merge (dict "memory" (index . 1)) (index . 2) }}
+{{- dict "resources" (dict "limits" $limits "requests" (merge (dict "cpu" (index . 0 | toString)) $limits)) | toYaml }}
+{{- end }}
+
+{{/* Takes (list VARIABLE SECRET). */}}
+{{- define "raydec.secretVariable" -}}
+{{- if last . -}}
+- name: {{ first . }}
+  valueFrom:
+    secretKeyRef:
+      name: {{ last . | quote }}
+      key: {{ first . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ VARIABLES). The user's env wins. */}}
+{{- define "raydec.variables" -}}
+{{- $caches := dict "HF_HOME" "/cache/huggingface" "TRITON_CACHE_DIR" "/cache/triton" "XDG_CACHE_HOME" "/cache" }}
+{{- include "raydec.secretVariable" (list "HF_TOKEN" (first .).Values.secrets.hubToken) }}
+{{- range $name, $value := mergeOverwrite $caches (last .) (first .).Values.env }}
+- name: {{ quote $name }}
+  value: {{ include "raydec.literal" $value }}
+{{- end }}
+{{- end }}
+
+{{- define "raydec.mounts" -}}
+{{ prepend .Values.volumeMounts (dict "name" "cache" "mountPath" "/cache") | toYaml }}
+{{- end }}
+
+{{- define "raydec.volumes" -}}
+{{- $cache := dict "name" "cache" "emptyDir" dict }}
+{{- if or .Values.cache.existingClaim .Values.cache.size }}
+  {{- $claim := .Values.cache.existingClaim | default (printf "%s-cache" (include "raydec.name" .)) }}
+  {{- $cache = dict "name" "cache" "persistentVolumeClaim" (dict "claimName" $claim) }}
+{{- end }}
+{{- prepend .Values.volumes $cache | toYaml }}
+{{- end }}

@@ -1,0 +1,111 @@
+{{- define "raydec.rayVariables" -}}
+{{- $variables := dict }}
+{{- range .Files.Get "files/ray.env" | trim | splitList "\n" | rest }}
+  {{- $_ := set $variables (splitList "=" . | first) (splitList "=" . | last) }}
+{{- end }}
+{{- /* On SIGTERM a node waits this long for its streams. Serve starts to drain drain_seconds before the end. */}}
+{{- $_ := set $variables "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add .Values.drain_seconds 1 | toString) }}
+{{- if .Values.tracing.endpoint }}
+  {{- $_ = set $variables "OTEL_EXPORTER_OTLP_ENDPOINT" .Values.tracing.endpoint }}
+  {{- $_ = set $variables "OTEL_EXPORTER_OTLP_PROTOCOL" .Values.tracing.protocol }}
+  {{- $_ = set $variables "OTEL_TRACES_SAMPLER" "parentbased_traceidratio" }}
+  {{- $_ = set $variables "OTEL_TRACES_SAMPLER_ARG" (toString .Values.tracing.sampleRatio) }}
+{{- end }}
+{{- /* Serve may build the application on any node, so all need the key. */}}
+{{- include "raydec.secretVariable" (list "RAYDEC_API_KEY" .Values.secrets.apiKey) }}
+{{ include "raydec.secretVariable" (list "OTEL_EXPORTER_OTLP_HEADERS" .Values.secrets.otlpHeaders) }}
+{{ include "raydec.variables" (list . $variables) }}
+{{- end }}
+
+{{/* Takes a component. KubeRay's own probes would call wget, and wait for a proxy on every worker. */}}
+{{- define "raydec.probes" -}}
+{{- $node := dict "path" "/api/healthz" "port" 52365 | toJson -}}
+livenessProbe:
+  httpGet: {{ $node }}
+  initialDelaySeconds: 30
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 30
+{{- if eq . "router" }}
+{{- /* No traffic before the model has loaded. After that a full queue must answer 429, not leave the Service. */}}
+startupProbe:
+  httpGet: {path: /health, port: serve}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 4320
+readinessProbe:
+  httpGet: {path: /-/healthz, port: serve}
+{{- else }}
+readinessProbe:
+  httpGet: {{ $node }}
+{{- end }}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 3
+{{- end }}
+
+{{/* A Ray node's pod template. Takes (dict root component group gpus devices). */}}
+{{- define "raydec.rayNode" -}}
+{{- $root := .root }}
+{{- $annotations := .group.annotations | default dict | deepCopy }}
+{{- if eq $root.Values.upgrade.strategy "NewCluster" }}
+  {{- /* Else KubeRay would apply new settings to the cluster that is serving, and ignore new replica bounds. */}}
+  {{- $_ := set $annotations "checksum/settings" (include "raydec.settings" $root | sha256sum) }}
+{{- end -}}
+metadata:
+  labels:
+    {{- include "raydec.podLabels" (list $root .component) | nindent 4 }}
+  {{- with $annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  {{- include "raydec.pod" (list $root .group) | nindent 2 }}
+  automountServiceAccountToken: {{ eq .component "head" }}  {{- /* for the autoscaler */}}
+  terminationGracePeriodSeconds: {{ add $root.Values.drain_seconds 30 }}
+  {{- if ne .component "worker" }}
+  affinity:
+    nodeAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 100
+          preference:
+            matchExpressions:
+              - {key: nvidia.com/gpu.present, operator: DoesNotExist}
+  {{- end }}
+  {{- if eq .component "router" }}
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels:
+          {{- include "raydec.podLabels" (list $root "router") | nindent 10 }}
+  {{- end }}
+  containers:
+    - name: ray
+      {{- include "raydec.container" $root | nindent 6 }}
+      {{- include "raydec.resources" (list .group.cpu .group.memory (.devices | default dict)) | nindent 6 }}
+      {{- include "raydec.probes" .component | nindent 6 }}
+      lifecycle:
+        preStop:  {{- /* until the Service has stopped sending requests here */}}
+          exec:
+            command: [sleep, "10"]
+      ports:
+        - {name: metrics, containerPort: 8080}
+        {{- if ne .component "worker" }}
+        - {name: serve, containerPort: 8000}
+        {{- end }}
+        {{- if eq .component "head" }}
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        {{- end }}
+      env:
+        {{- include "raydec.rayVariables" $root | nindent 8 }}
+      volumeMounts:
+        - {name: shared-memory, mountPath: /dev/shm}
+        {{- include "raydec.mounts" $root | nindent 8 }}
+  volumes:
+    - name: shared-memory  {{- /* Ray's object store, and NCCL's buffers */}}
+      emptyDir: {medium: Memory, sizeLimit: {{ add1 (.gpus | default 0) }}Gi}
+    {{- include "raydec.volumes" $root | nindent 4 }}
+{{- end }}

@@ -1,0 +1,17 @@
+{{- /* A RayCluster has no scale subresource, so only a whole minAvailable works. One of each may always go. */}}
+{{- $hosts := (include "raydec.layout" . | fromJson).hosts }}
+{{- range $component, $pods := dict "router" (sub .Values.routers 1) "worker" (mul (sub .Values.min_replicas 1) $hosts) }}
+{{- if and $.Values.disruptionBudget.enabled (gt $pods 0) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "raydec.metadata" (list $ (printf "-%s" $component)) | nindent 2 }}
+spec:
+  minAvailable: {{ $pods }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "raydec.podLabels" (list $ $component) | nindent 6 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,43 @@
+{{- if .Values.cache.fetch }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "raydec.metadata" (list . "-fetch") | nindent 2 }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  backoffLimit: 2
+  template:
+    metadata:
+      labels:
+        {{- include "raydec.podLabels" (list . "fetch") | nindent 8 }}
+    spec:
+      {{- include "raydec.pod" (list . .Values.head) | nindent 6 }}
+      automountServiceAccountToken: false
+      restartPolicy: Never
+      containers:
+        - name: fetch
+          {{- include "raydec.container" . | nindent 10 }}
+          {{- include "raydec.resources" (list 1 "8Gi" dict) | nindent 10 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [python, -m, raydec.cli.fetch]
+          args:
+            {{- $settings := include "raydec.settings" . | fromJson }}
+            {{- range $key, $value := omit $settings "model" }}
+            {{- $flag := replace "_" "-" $key }}
+            {{- if kindIs "bool" $value }}
+            - --{{ ternary "" "no-" $value }}{{ $flag }}
+            {{- else }}
+            - {{ printf "--%s=%s" $flag (kindIs "string" $value | ternary $value (toJson $value)) | include "raydec.literal" }}
+            {{- end }}
+            {{- end }}
+            - "--"
+            - {{ include "raydec.literal" $settings.model }}
+          env:
+            {{- include "raydec.variables" (list . dict) | trim | nindent 12 }}
+          volumeMounts:
+            {{- include "raydec.mounts" . | nindent 12 }}
+      volumes:
+        {{- include "raydec.volumes" . | nindent 8 }}
+{{- end }}

@@ -1,0 +1,30 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  {{- include "raydec.metadata" (list . (include "raydec.rayServiceSuffix" .)) | nindent 2 }}
+spec:
+  upgradeStrategy:
+    type: {{ eq .Values.upgrade.strategy "InPlace" | ternary "None" "NewCluster" }}
+  rayClusterDeletionDelaySeconds: {{ max .Values.drain_seconds 60 }}
+  excludeHeadPodFromServeSvc: true
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    logging_config:
+      log_level: WARNING
+      enable_access_log: false
+    applications:
+      - name: raydec
+        route_prefix: /
+        import_path: raydec.cluster.from_config:build
+        args:
+          {{- range $key, $value := include "raydec.settings" . | fromJson }}
+          {{ $key }}: {{ kindIs "string" $value | ternary (quote $value) (toJson $value) }}
+          {{- end }}
+        deployments:
+          - name: Router
+            max_replicas_per_node: 1  {{- /* a pod without a router would get no proxy */}}
+  rayClusterConfig:
+    {{- include "raydec.rayCluster" . | fromYaml | toYaml | nindent 4 }}

@@ -1,0 +1,15 @@
+{{- /* KubeRay's own serve Service takes in the GPU pods' proxies, whose streams would die with their node. */ -}}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "raydec.metadata" (list . "") | nindent 2 }}
+  {{- with .Values.service.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "raydec.podLabels" (list . "router") | nindent 4 }}
+  ports:
+    - {name: http, port: {{ int .Values.port }}, targetPort: serve}

@@ -1,0 +1,39 @@
+"""python -m raydec.cli.fetch"""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from raydec.cli.options import ConfigOption, merge_settings, with_flags
+from raydec.cli.progress import say
+from raydec.core.errors import SetupError
+from raydec.core.settings import ServeSettings
+
+
+@with_flags(ServeSettings)
+def fetch(
+    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
+    config: ConfigOption = None,
+    **flags: Any,
+) -> None:
+    """Download and check all that serve would load with these settings. It needs no GPU."""
+    settings = merge_settings(ServeSettings, config, flags | {"model": model})
+    from raydec.engine.checkpoints import open_checkpoint, open_learned
+    from raydec.engine.prepare import prepare
+
+    blueprint, _ = prepare(settings, replicas_here=0)
+    for each in (blueprint.target, *blueprint.draft_models.values()):
+        say(f"Fetching {each.source.name}")
+        open_learned(each, blueprint.target) if each.learned else open_checkpoint(each).check()
+        files = each.source.weight_files()
+        print(f"{each.source.name}: {sum(file.stat().st_size for file in files) / 1e9:.2f} GB in {files[0].parent}")
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(fetch)
+    try:
+        app()
+    except SetupError as error:
+        sys.exit(f"error: {error}")

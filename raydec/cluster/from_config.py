@@ -1,0 +1,41 @@
+"""The application as a Serve config names it, and so a RayService: `import_path: raydec.cluster.from_config:build`."""
+
+import hashlib
+import os
+from dataclasses import replace
+from typing import Any
+
+from ray import serve
+
+from raydec.cluster.application import build_application
+from raydec.cluster.deployment import Deployment
+from raydec.cluster.launch import make_deployment
+from raydec.core.errors import SetupError
+from raydec.core.settings import ServeSettings
+from raydec.engine.blueprint import Blueprint
+from raydec.engine.prepare import prepare
+from raydec.telemetry.tracing import export_protocol
+
+_DECIDE_TOKENS = ("tp", "pp", "expert_parallel", "quantize", "kv_cache_dtype", "resident_tokens", "kernels", "verifier")
+
+
+def _lineage(blueprint: Blueprint) -> str:
+    """Equal where one's replicas can serve the other's routers, so that an update in place can roll."""
+    settings = blueprint.settings
+    deciding = [getattr(settings, name) for name in _DECIDE_TOKENS]
+    facts = blueprint.target.source, blueprint.limits, sorted(settings.named_drafters), deciding
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def read_deployment(arguments: dict[str, Any]) -> Deployment:
+    if "api_key" in arguments:
+        raise SetupError("Serve shows and logs its config, so give api_key as RAYDEC_API_KEY on every node")
+    export_protocol()
+    settings = ServeSettings.from_mapping(arguments | {"address": "auto", "api_key": os.environ.get("RAYDEC_API_KEY")})
+    blueprint, _ = prepare(settings, replicas_here=0)
+    return replace(make_deployment(blueprint, settings.api_key), id=_lineage(blueprint))
+
+
+def build(arguments: dict[str, Any]) -> serve.Application:
+    """`arguments` has the keys of the config file. The Serve config must call the application `raydec`."""
+    return build_application(read_deployment(arguments))
