@@ -1,15 +1,14 @@
 """raydec bench"""
 
 import json
-import os
 import re
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from raydec.cli.options import merge_settings
+from raydec.cli.outputs import check_outputs
 from raydec.cli.progress import say
 from raydec.core.errors import SetupError
 from raydec.core.request import MAX_DEPTH
@@ -21,17 +20,6 @@ if TYPE_CHECKING:
 
 def _forced_option(about: str, **limits: Any) -> Any:
     return typer.Option(help=about, rich_help_panel="Forced acceptance: no server, and no real drafter", **limits)
-
-
-def _check_outputs(json_path: Path | None, chart: Path | None) -> None:
-    """Before the run, which may be long."""
-    for path in filter(None, (json_path, chart)):
-        if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
-            raise SetupError(f"can't write {path}: it is a folder, or its folder is missing or read-only")
-    if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise SetupError(f"a chart is a .png, .svg or .pdf file, not {chart}")
-    if chart and not find_spec("matplotlib"):
-        raise SetupError("a chart needs matplotlib: install raydec with its `charts` extra")
 
 
 def _servers(urls: list[str], caps: list[int], model: str | None, key: str | None, body: str) -> list["Contender"]:
@@ -89,7 +77,7 @@ def bench(
     from raydec.bench import report, workloads
     from raydec.bench.rounds import run_rounds
 
-    _check_outputs(json_path, chart)
+    check_outputs(json_path, chart=chart)
     chosen = workloads.select(workloads.read_workloads(prompts or workloads.BUILT_IN), workload or [])
     if forced_acceptance:
         from raydec.bench.forced import forced_contenders

@@ -7,9 +7,12 @@ import sys
 import typer
 
 from raydec.cli.bench import bench
+from raydec.cli.fetch import fetch
 from raydec.cli.generate import generate
+from raydec.cli.plan import plan
 from raydec.cli.selftest import selftest
 from raydec.cli.serve import serve
+from raydec.cli.simulate import simulate
 from raydec.cli.status import status
 from raydec.cli.train_drafter import train_drafter
 from raydec.core.errors import RequestError, SetupError
@@ -20,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, train_drafter, bench, status, selftest):
+for command in (serve, generate, plan, simulate, train_drafter, bench, status, fetch, selftest):
     app.command()(command)
 
 

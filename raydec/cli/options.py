@@ -17,14 +17,14 @@ Command = TypeVar("Command", bound=Callable[..., None])
 ConfigOption = Annotated[Path | None, typer.Option(help="A YAML file with any of these flags as keys. Flags win.")]
 
 
-def with_flags(settings: type[EngineSettings]) -> Callable[[Command], Command]:
+def with_flags(settings: type[EngineSettings], only: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Replaces a command's `**flags` with an option for each setting. One that isn't given is None."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         for setting in fields(settings):
-            if setting.name in signature.parameters:
+            if setting.name in signature.parameters or (only and setting.name not in only):
                 continue
             rule = setting.metadata
             metavar = "|".join([*rule["words"], *(["N"] if rule["kind"] is int else [])]) or None

@@ -1,4 +1,4 @@
-"""Watches an engine's steps, for its metrics, its service rate and the timelines of traced requests."""
+"""Watches an engine's steps: for its metrics, its service rate, traced requests' timelines and recorded rounds."""
 
 import time
 from collections import Counter, defaultdict
@@ -8,9 +8,11 @@ from raydec.cluster.remote_drafter import RemoteDrafter
 from raydec.core.gate import Round
 from raydec.core.request import Update
 from raydec.core.scaling import ServiceMeter
+from raydec.core.settings import ServeSettings
 from raydec.core.timeline import Timeline, Window
 from raydec.engine.blueprint import Blueprint
 from raydec.engine.engine import Engine
+from raydec.telemetry.rounds import RoundRecorder
 
 _DECISIONS = ("no_draft", "declined", "trimmed", "whole")
 
@@ -21,11 +23,15 @@ class EngineWatch:
         self._meter = ServiceMeter(blueprint.target.footprint, engine.scheduler.max_running)
         self._totals = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _DECISIONS})
         self._timelines: dict[str, Timeline] = {}
+        folder = blueprint.settings.record_rounds if isinstance(blueprint.settings, ServeSettings) else None
+        self._recorder = RoundRecorder(folder) if folder else None
 
     def trace(self, request_id: str) -> None:
         self._timelines[request_id] = Timeline(time.time())
 
     def end(self, request_id: str) -> Timeline | None:
+        if self._recorder:
+            self._recorder.end(request_id)
         return self._timelines.pop(request_id, None)
 
     def record(self, updates: list[Update]) -> None:
@@ -52,6 +58,8 @@ class EngineWatch:
         prompt_tokens = sum(len(s.tokens) for s in played.plan.segments if s.request_id not in decoding)
         produced = sum(len(update.tokens) for update in decodes)
         self._meter.record(prompt_tokens, len(decodes), produced, played.draft_seconds + played.step_seconds)
+        if self._recorder:
+            self._recorder.observe(played)
         if self._timelines:
             self._extend_timelines(played, updates, decoding, proposed)
 

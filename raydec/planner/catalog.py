@@ -25,8 +25,8 @@ def _model(vocabulary: int, hidden: int, context: int, layers: list[Layer], sche
 
 
 def _kimi() -> ModelSpec:
-    sizes = {"heads": 64, "query_rank": 1536, "rank": 512, "plain_dim": 128, "rope_dim": 64, "value_dim": 128}
-    latent = Latent(**sizes | _UNSTATED, interleaved=True, bias=False)
+    dims: dict[str, Any] = {"plain_dim": 128, "rope_dim": 64, "value_dim": 128}
+    latent = Latent(heads=64, query_rank=1536, rank=512, interleaved=True, bias=False, **dims, **_UNSTATED)
     experts = Experts(count=384, top_k=8, width=2048, names=_NAMES, corrections=("bias",), shared_width=2048)
     return _model(163840, 7168, 262144, [Layer(latent, Mlp(18432))] + 60 * [Layer(latent, experts)], _INT4_EXPERTS)
 
@@ -45,7 +45,7 @@ def _qwen3() -> ModelSpec:
 
 def _gpt_oss() -> ModelSpec:
     experts = Experts(count=128, top_k=4, width=2880, names=_NAMES, bias=True)
-    extras = {"sinks": True, "qkv_bias": True, "output_bias": True} | _UNSTATED
+    extras: dict[str, Any] = {"sinks": True, "qkv_bias": True, "output_bias": True} | _UNSTATED
     pair = [Layer(Attention(heads=64, kv_heads=8, head_dim=64, window=n, **extras), experts) for n in (128, 0)]
     return _model(201088, 2880, 131072, 18 * pair, {"quant_method": "mxfp4"})
 

@@ -53,6 +53,10 @@ def read_subject(settings: EngineSettings, draft_layers: int) -> Subject:
     spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
     if (settings.max_model_len or 0) > spec.max_positions:
         raise SetupError(f"max_model_len {settings.max_model_len} is past the model's {spec.max_positions}")
+    if (settings.max_model_len or 0) > (settings.kv_cache_tokens or spec.max_positions):
+        raise SetupError(
+            f"max_model_len {settings.max_model_len} doesn't fit kv_cache_tokens {settings.kv_cache_tokens}"
+        )
     if settings.drafter in ("ngram", "none"):
         return Subject(settings, spec, None)
     if settings.drafter == ASSUMED_DRAFTER:

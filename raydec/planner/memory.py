@@ -19,14 +19,26 @@ class Room:
     stream: int  # rings, recurrent state and resident pages
     token: float
 
+    def streams(self, context: int, least_cache: int) -> int:
+        if (spare := self.free - least_cache * self.token) < 0:
+            return 0
+        streams = self.free // (self.stream + context * self.token)
+        return int(min(streams, spare // self.stream) if self.stream else streams)
+
 
 @dataclass(frozen=True)
 class Memory:
     rooms: tuple[Room, ...]
     kv_bytes: int  # the target's, a token on the rank that keeps most
+    least_cache: int  # tokens that the settings insist on
 
     def streams(self, context: int) -> int:
-        return max(min(int(room.free // (room.stream + context * room.token)) for room in self.rooms), 0)
+        return min(room.streams(context, self.least_cache) for room in self.rooms)
+
+    def shortfall(self, streams: int, context: int) -> float:
+        """Bytes that the fullest device lacks."""
+        tokens = max(streams * context, self.least_cache)
+        return max(0, *(streams * room.stream + tokens * room.token - room.free for room in self.rooms))
 
     def cache_tokens(self, streams: int) -> int:
         """That are left once this many streams have their slots."""
@@ -73,4 +85,5 @@ def count_memory(subject: Subject, assumed: Assumptions) -> Memory:
     return Memory(
         tuple(_room(subject, shard, assumed) for shard in shards),
         max(kv_bytes_per_token(subject.spec, shard, element_bytes) for shard in shards),
+        max(settings.max_model_len or 0, settings.kv_cache_tokens or 0),
     )

@@ -22,6 +22,9 @@ class Load(NamedTuple):
     acceptance: float  # each draft's chance, given that those before it were accepted
 
 
+DEFAULT_LOAD = Load(batch=1, context=4096, acceptance=0.8)
+
+
 @dataclass(frozen=True)
 class Speed:
     depth: int
@@ -41,10 +44,13 @@ class Prediction:
 
     def streams(self, context: int) -> int:
         """That memory holds at once."""
-        if context > (self.settings.max_model_len or self.subject.spec.max_positions):
+        if context > self.subject.longest:
             return 0
         streams, cache = self.memory.streams(context), self.settings.kv_cache_tokens
         return min(streams, cache // context) if cache else streams
+
+    def holds(self, load: Load) -> bool:
+        return self.streams(load.context) >= load.batch
 
     def running(self, context: int) -> int:
         return min(self.streams(context), self.most_running)
@@ -55,7 +61,7 @@ class Prediction:
         return min(tokens, self.settings.kv_cache_tokens or tokens)
 
     def longest_context(self, context: int) -> int:
-        return min(self.cache_tokens(context), self.settings.max_model_len or self.subject.spec.max_positions)
+        return min(self.cache_tokens(context), self.subject.longest)
 
     def _streams_a_step(self, batch: int) -> int:
         """Each stage has a share of the batch, and a stream's next step waits for all of the stages."""
@@ -113,13 +119,13 @@ def _splits(subject: Subject, tp: int, pp: int) -> bool:
     return True
 
 
-def compare_layouts(subject: Subject, assumed: Assumptions, load: Load) -> list[Prediction]:
+def compare_layouts(subject: Subject, assumed: Assumptions, load: Load, more_stages: bool = True) -> list[Prediction]:
     """Each tp within a host. Where none of those holds the load, more stages of the widest until one does."""
     pp = subject.settings.pp
     check_layout(subject.spec, 1, pp, subject.settings.expert_parallel)
     sizes = [1 << power for power in range(assumed.host_gpus.bit_length()) if _splits(subject, 1 << power, pp)]
     layouts = [Prediction(subject.laid_out(tp, pp), assumed) for tp in sizes]
-    while assumed.on_gpu and layouts[-1].streams(load.context) < load.batch:
+    while more_stages and assumed.on_gpu and not layouts[-1].holds(load):
         if (pp := 2 * pp) > _MOST_STAGES or not _splits(subject, sizes[-1], pp):
             break
         layouts.append(Prediction(subject.laid_out(sizes[-1], pp), assumed))
@@ -133,4 +139,4 @@ def recommend(layouts: list[Prediction], load: Load) -> Prediction | None:
         full = layout.full_load(load)
         return full.tokens_per_second / layout.settings.ranks if full else 0.0
 
-    return max((each for each in layouts if each.streams(load.context) >= load.batch), key=yield_a_gpu, default=None)
+    return max((each for each in layouts if each.holds(load)), key=yield_a_gpu, default=None)

@@ -25,6 +25,7 @@ def _speed(layout: Prediction, load: Load, speed: Speed, price: float | None) ->
         "draft_ms": 1e3 * speed.draft_seconds,
         "acceptance_length": speed.acceptance_length,
         "speedup": speed.speedup,
+        "share_of_rule": speed.speedup / speed.acceptance_length,
         "tokens_per_second": speed.tokens_per_second,
         "stream_tokens_per_second": speed.tokens_per_second / load.batch,
         "cost_per_million_tokens": None if hourly is None else 1e6 * hourly / 3600 / speed.tokens_per_second,
@@ -40,7 +41,7 @@ def _rule_depth(layout: Prediction, load: Load) -> int:
 def _depth_against_width(layout: Prediction, load: Load) -> Values:
     """Two ways to double a step's tokens: a draft for each stream, or twice the streams."""
     deep, doubled = layout.speed(load, 1), load._replace(batch=2 * load.batch)
-    wide = layout.speed(doubled, 0).tokens_per_second if layout.streams(load.context) >= doubled.batch else None
+    wide = layout.speed(doubled, 0).tokens_per_second if layout.holds(doubled) else None
     return {
         "batch": load.batch,
         "context": load.context,
@@ -50,17 +51,28 @@ def _depth_against_width(layout: Prediction, load: Load) -> Values:
     }
 
 
+def _same_tokens(layout: Prediction, load: Load, times: int) -> Values:
+    """A step with `times` the tokens: drafts for these streams, or more streams."""
+    deep, wider = layout.speed(load, times - 1), load._replace(batch=times * load.batch)
+    wide = layout.speed(wider, 0) if layout.holds(wider) else None
+    return {
+        "tokens": wider.batch,
+        "deep": _speed(layout, load, deep, None),
+        "wide": wide and _speed(layout, wider, wide, None),
+    }
+
+
 def _fit(layout: Prediction, load: Load) -> Values:
     rooms = layout.memory.rooms
     return {
         "tp": layout.settings.tp,
         "pp": layout.settings.pp,
-        "fits": layout.streams(load.context) >= load.batch,
+        "fits": layout.holds(load),
         "weights_gb_per_rank": max(room.weights for room in rooms) / 1e9,
         "drafter_gb": max(room.drafter for room in rooms) / 1e9,
         "kv_bytes_per_token": layout.memory.kv_bytes,
         "state_mb_per_stream": max(room.stream for room in rooms) / 1e6,
-        "short_gb": max(0, *(load.batch * (r.stream + load.context * r.token) - r.free for r in rooms)) / 1e9,
+        "short_gb": layout.memory.shortfall(load.batch, load.context) / 1e9,
         "max_streams": layout.streams(load.context),
         "max_context": layout.longest_context(load.context),
     }
@@ -87,6 +99,7 @@ def _curves(layout: Prediction, load: Load, price: float | None) -> Values:
             for each in batches
         ],
         "by_acceptance": [_speed(layout, each, layout.served(each), price) for each in chances],
+        "same_tokens": [_same_tokens(layout, load, n) for n in (2, 4, 8, 16) if n <= layout.deepest(load.batch) + 1],
         "depth_against_width": [
             _depth_against_width(layout, each)
             for each in pairs

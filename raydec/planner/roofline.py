@@ -101,7 +101,9 @@ class Roofline:
         """One pass that yields `drafts` tokens a stream, and first reads `backlog` rows. `context` is a stream's."""
         assert self.drafter
         rows = streams * self.block + backlog
-        return sum(self._pass(self.drafter, Work(streams, rows, streams * drafts, streams * context, rows * context), 0))
+        return sum(
+            self._pass(self.drafter, Work(streams, rows, streams * drafts, streams * context, rows * context), 0)
+        )
 
     def drafting(self, streams: int, depth: int, context: int) -> float:
         if not depth:

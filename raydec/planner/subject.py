@@ -23,8 +23,22 @@ class Subject:
     spec: ModelSpec
     drafter: DrafterShape | None  # None for copies, which need no model
 
+    @property
+    def longest(self) -> int:
+        """The context that the settings and the model allow."""
+        return self.settings.max_model_len or self.spec.max_positions
+
+    @property
+    def stored(self) -> ModelSpec:
+        """As its checkpoint is, before any quantising on loading."""
+        return replace(self.spec, quantization=replace(self.spec.quantization, on_load=False))
+
     def laid_out(self, tp: int, pp: int) -> "Subject":
         return replace(self, settings=replace(self.settings, tp=tp, pp=pp))
+
+
+def describe_drafter(name: str) -> str:
+    return {ASSUMED_DRAFTER: "an assumed block drafter", "none": "no drafter"}.get(name, f"drafter {name}")
 
 
 def assumed_drafter(target: ModelSpec, layers: int, context: int) -> DrafterShape:

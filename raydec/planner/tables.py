@@ -8,7 +8,7 @@ from rich.text import Text
 
 from raydec.planner.assumptions import FIGURES
 from raydec.planner.report import RULE_HOLDS, Values
-from raydec.planner.subject import ASSUMED_DRAFTER
+from raydec.planner.subject import describe_drafter
 
 _HEADINGS = {
     "batch": "Streams",
@@ -19,6 +19,7 @@ _HEADINGS = {
     "draft_ms": "Draft\nms",
     "acceptance_length": "Accept\nlength",
     "speedup": "Speed-\nup",
+    "share_of_rule": "Share of\nthe rule",
     "stream_tokens_per_second": "Tok/s\nstream",
     "tokens_per_second": "Tok/s\ntotal",
     "cost_per_million_tokens": "Cost of\n1M tok",
@@ -85,6 +86,19 @@ def _headline(plan: Values) -> Iterator[str]:
         yield f"Cost: {cost} for a million output tokens, at {plan['price']:g} a device-hour. Prompts are extra."
 
 
+def _same_tokens(plan: Values) -> Group:
+    keys = ("experts_touched", "step_ms", "stream_tokens_per_second", "tokens_per_second")
+    return section(
+        "The same tokens a step, deep or wide, predicted",
+        ["Tokens", *("Deep / wide:\n" * (key == keys[0]) + _HEADINGS[key] for key in keys)],
+        (
+            [row["tokens"], *(f"{shown(row['deep'][key])} / {shown(row['wide'] and row['wide'][key])}" for key in keys)]
+            for row in plan["same_tokens"]
+        ),
+        "Drafts share their stream's cache and many of its experts. More streams don't, but waste no token.",
+    )
+
+
 def _depth_against_width(plan: Values) -> Group:
     def cell(row: Values | None) -> str:
         if row is None or (least := row["break_even_acceptance"]) is None:
@@ -110,7 +124,7 @@ def assumption_table(assumptions: Values) -> Group:
 
 
 def plan_tables(plan: Values) -> Iterator[RenderableType]:
-    drafter = "an assumed block drafter" if plan["drafter"] == ASSUMED_DRAFTER else f"drafter {plan['drafter']}"
+    drafter = describe_drafter(plan["drafter"])
     yield Text(f"PREDICTED, not measured: {plan['model']} on {plan['gpu']}, tp {plan['tp']}, pp {plan['pp']}", "bold")
     yield Text(f"Batch {plan['batch']}, context {plan['context']:,}, {drafter}, acceptance {plan['acceptance']:g}\n")
     yield from map(Text, _headline(plan))
@@ -120,14 +134,27 @@ def plan_tables(plan: Values) -> Iterator[RenderableType]:
         parts = plan["parts_ms"] | {"drafting": plan["draft_ms"]}
         yield section(f"A round at depth {plan['depth']}, predicted ms", map(str.title, parts), [parts.values()])
         speeds = ("acceptance_length", "speedup", "tokens_per_second", "cost_per_million_tokens")
-        yield _curve("By depth, predicted", plan["by_depth"], "depth", "experts_touched", "step_ms", "draft_ms", *speeds)
+        yield _curve(
+            "By depth, predicted",
+            plan["by_depth"],
+            "depth",
+            "experts_touched",
+            "step_ms",
+            "draft_ms",
+            *speeds[:2],
+            "share_of_rule",
+            *speeds[2:],
+            note="The simple rule is that the speed-up equals the acceptance length, as if drafts were free.",
+        )
         yield _curve("By acceptance, predicted", plan["by_acceptance"], "acceptance", "depth", *speeds)
         yield _curve(
             "By batch, predicted",
             plan["by_batch"],
             *("batch", "depth", *speeds[:2], "stream_tokens_per_second", *speeds[2:], "rule_holds_to_depth"),
-            note=f"The rule is that the speed-up equals the acceptance length, to within {1 - RULE_HOLDS:.0%}.",
+            note=f"The rule holds while the speed-up is at least {RULE_HOLDS:.0%} of the acceptance length.",
         )
+        if plan["same_tokens"]:
+            yield _same_tokens(plan)
         if plan["depth_against_width"]:
             yield _depth_against_width(plan)
     yield assumption_table(plan["assumptions"])

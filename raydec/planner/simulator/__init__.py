@@ -1,1 +1,1 @@
-"""The scheduler, the gate and the autoscaling policy that serve, on a simulated clock."""
+"""The real scheduler, gate, dispatcher and scaler on a simulated clock, with the roofline's step times."""
