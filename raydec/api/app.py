@@ -1,29 +1,34 @@
 """The HTTP routes."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from raydec.api.access import RequireKey
-from raydec.api.backend import ApiError, Backend, Call
+from raydec.api.backend import ApiError, Backend
+from raydec.api.chat_schemas import ChatBody, TokenizeBody
+from raydec.api.console import add_console
 from raydec.api.delivery import Delivery, error_response
+from raydec.api.intake import Intake, Order
+from raydec.api.openapi import describe_bodies
 from raydec.api.responses import Responses
-from raydec.api.schemas import Body, ChatBody, CompletionBody
+from raydec.api.schemas import Body, CompletionBody, DetokenizeBody
 from raydec.core.errors import RequestError
-from raydec.core.request import Limits
-from raydec.core.sampling import SamplingParams
-from raydec.text.tokenizer import Tokenizer
+from raydec.core.settings import ServeSettings
 
 MAX_BODY_BYTES = 16 << 20
 _INLINE_BYTES = 16 << 10  # a larger body is read in a thread, so that other streams keep flowing
+_KEPT_HEADERS = ("traceparent", "tracestate", "x-request-id")  # Serve's proxy supplies the last, and sends it back
 
-Prompts = list[tuple[list[int], SamplingParams]]
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
 
 async def _read(request: Request) -> bytes:
@@ -44,18 +49,25 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 class _Routes:
-    def __init__(self, backend: Backend, model: str, tokenizer: Tokenizer, limits: Limits) -> None:
-        self._backend, self._model, self._tokenizer, self._limits = backend, model, tokenizer, limits
+    def __init__(self, backend: Backend, settings: ServeSettings, intake: Intake) -> None:
+        self._backend, self._intake, self._name = backend, intake, settings.served_name
+        self._names = {name.rstrip("/") for name in (settings.model, settings.served_name)}
         self._card = {
-            "id": model, "object": "model", "created": int(time.time()), "owned_by": "raydec",
-            "max_model_len": limits.max_model_len,
+            "id": self._name, "object": "model", "created": int(time.time()), "owned_by": "raydec",
+            "max_model_len": intake.limits.max_model_len,
         }  # fmt: skip
 
     async def chat(self, request: Request) -> Response:
-        return await self._complete(request, self._read_chat)
+        return await self._complete(await self._take(request, ChatBody, self._intake.chat), request)
 
     async def completions(self, request: Request) -> Response:
-        return await self._complete(request, self._read_completion)
+        return await self._complete(await self._take(request, CompletionBody, self._intake.completion), request)
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._take(request, TokenizeBody, lambda body: JSONResponse(self._intake.tokenize(body)))
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._take(request, DetokenizeBody, lambda body: JSONResponse(self._intake.detokenize(body)))
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._card]})
@@ -76,66 +88,45 @@ class _Routes:
         return PlainTextResponse(await self._backend.metrics(), media_type="text/plain; version=0.0.4")
 
     def _check_model(self, name: str | None) -> None:
-        if name is not None and name.rstrip("/") != self._model.rstrip("/"):
-            raise ApiError(404, "model_not_found", f"model {name!r:.200} is not served here; {self._model} is", "model")
+        if name is not None and name.rstrip("/") not in self._names:
+            raise ApiError(404, "model_not_found", f"model {name!r:.200} is not served here; {self._name} is", "model")
 
-    def _check_length(self, field: str, characters: int) -> None:
-        """Refuses, without tokenising it, a text that couldn't fit even in the longest tokens."""
-        if characters > self._limits.max_model_len * self._tokenizer.longest_token:
-            raise RequestError(field, f"is far longer than the context of {self._limits.max_model_len} tokens")
+    async def _take(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
+        def read() -> T:
+            self._check_model((body := kind.parse(raw)).model)
+            return use(body)
 
-    def _read_chat(self, raw: bytes) -> tuple[Body, Prompts]:
-        body = ChatBody.parse(raw)
-        self._check_model(body.model)
-        sampling = body.sampling()
-        messages = [message.for_template(index) for index, message in enumerate(body.messages)]
-        self._check_length("messages", sum(len(message["content"]) for message in messages))
-        tokens = self._tokenizer.encode_chat(messages, body.chat_template_kwargs)
-        return body, [(tokens, self._limits.settle(tokens, sampling, "messages"))]
-
-    def _read_completion(self, raw: bytes) -> tuple[Body, Prompts]:
-        body = CompletionBody.parse(raw)
-        self._check_model(body.model)
-        sampling, prompts = body.sampling(), []
-        for prompt in body.prompts():
-            if isinstance(prompt, str):
-                self._check_length("prompt", len(prompt))
-                prompt = self._tokenizer.encode(prompt) if prompt else []
-            prompts.append((prompt, self._limits.settle(prompt, sampling)))
-        return body, prompts
-
-    async def _complete(self, request: Request, read: Callable[[bytes], tuple[Body, Prompts]]) -> Response:
         raw = await _read(request)
-        body, prompts = read(raw) if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(read, raw)
-        chat = isinstance(body, ChatBody)
-        call = Call(
-            id=f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
-            chat=chat,
-            prompts=prompts,
-            n=body.n or 1,
-            max_depth=body.speculation.max_depth if body.speculation else None,
-            drafter=body.speculation.drafter if body.speculation else None,
-            priority=body.priority or 0,
-            deadline_seconds=body.deadline_ms and body.deadline_ms / 1000,
-            headers={name: request.headers[name] for name in ("traceparent", "tracestate") if name in request.headers},
-        )
-        include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Delivery(
-            self._backend, call, Responses(call, self._model, self._tokenizer), bool(body.stream), include_usage
-        )
+        return read() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(read)
+
+    async def _complete(self, order: Order, request: Request) -> Response:
+        headers = {name: request.headers[name] for name in _KEPT_HEADERS if name in request.headers}
+        call = replace(order.call, headers=headers, grammar=await self._intake.grammar(order))
+        return Delivery(self._backend, call, Responses(call, order.style, self._name, self._intake.tokenizer))
 
 
-def create_app(backend: Backend, model: str, tokenizer: Tokenizer, limits: Limits, key_digest: bytes | None) -> FastAPI:
-    routes = _Routes(backend, model, tokenizer, limits)
+def create_app(backend: Backend, settings: ServeSettings, intake: Intake, key_digest: bytes | None) -> FastAPI:
+    routes = _Routes(backend, settings, intake)
     handlers: dict[Any, Any] = dict.fromkeys((RequestError, ApiError, HTTPException, Exception), _on_error)
-    app = FastAPI(title="raydec", openapi_url=None, exception_handlers=handlers)
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/v1/completions")(routes.completions)
+    app = FastAPI(title="raydec", docs_url=None, redoc_url=None, exception_handlers=handlers)
+    posts = {
+        "/v1/chat/completions": (routes.chat, ChatBody),
+        "/v1/completions": (routes.completions, CompletionBody),
+        "/tokenize": (routes.tokenize, TokenizeBody),
+        "/detokenize": (routes.detokenize, DetokenizeBody),
+    }
+    for path, (route, _) in posts.items():
+        app.post(path)(route)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
     app.get("/status")(routes.status)
     app.get("/metrics")(routes.metrics)
+    add_console(app)
+    describe_bodies(app, {path: body for path, (_, body) in posts.items()})
     if key_digest:
         app.add_middleware(RequireKey, digest=key_digest)
+    if settings.origins:  # outermost, since a browser's preflight has no key
+        exposed = ["x-request-id", "retry-after"]
+        app.add_middleware(CORSMiddleware, settings.origins, ["GET", "POST"], ["*"], expose_headers=exposed)
     return app

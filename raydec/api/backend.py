@@ -1,11 +1,12 @@
 """What the routes need from whoever serves them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from raydec.core.request import Speculation
 from raydec.core.sampling import SamplingParams
+from raydec.text.markup.dialect import Turn
 from raydec.text.stream import Delta
 
 
@@ -36,8 +37,12 @@ class Call:
     max_depth: int | None
     priority: int
     deadline_seconds: float | None
-    headers: Mapping[str, str]  # the trace context
+    headers: Mapping[str, str]  # the trace context, and the HTTP request's id
     drafter: str | None = None
+    turn: Turn | None = None  # where answers have markup to read
+    grammar: str | None = None
+    prediction: list[int] = field(default_factory=list)
+    score_prompt: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,9 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     speculation: Speculation
+    reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Answer(Protocol):

@@ -32,10 +32,9 @@ async def _disconnection(receive: Receive) -> None:
 class Delivery(Response):
     """The status line waits for the first token, so that a request that never starts gets a real error."""
 
-    def __init__(self, backend: Backend, call: Call, responses: Responses, stream: bool, include_usage: bool) -> None:
+    def __init__(self, backend: Backend, call: Call, responses: Responses) -> None:
         super().__init__()
         self._backend, self._call, self._responses = backend, call, responses
-        self._stream, self._include_usage = stream, include_usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.ensure_future(self._send(scope, receive, send))
@@ -53,7 +52,7 @@ class Delivery(Response):
         try:
             answer = self._backend.start(self._call)
             deltas = await answer.next()
-            if self._stream:
+            if self._responses.style.stream:
                 await self._send_events(answer, deltas, send)
                 return
             while later := await answer.next():
@@ -65,23 +64,17 @@ class Delivery(Response):
         finally:
             if answer:
                 answer.close()
-        response.headers["x-request-id"] = self._call.id
         await response(scope, receive, send)
 
     async def _send_events(self, answer: Answer, deltas: dict[int, Delta], send: Send) -> None:
-        headers = {
-            "content-type": "text/event-stream; charset=utf-8",
-            "cache-control": "no-cache",
-            "x-request-id": self._call.id,
-        }
-        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while deltas:
-                if chunks := [chunk for item in deltas.items() for chunk in self._responses.chunks(*item)]:
+                if chunks := self._responses.chunks(deltas, answer.usage):
                     await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
                 deltas = await answer.next()
-            ending = [self._responses.usage_chunk(answer.usage())] if self._include_usage else []
+            ending = [self._responses.usage_chunk(answer.usage())] if self._responses.style.usage else []
         except ApiError as error:
             ending = [error.body()]
         await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})

@@ -1,39 +1,120 @@
 """Request bodies. Types are checked here, and ranges in SamplingParams."""
 
+import re
+from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json, to_json
 
 from raydec.core.errors import RequestError
 from raydec.core.sampling import SamplingParams
+from raydec.text.markup.grammar import Format
 
 MAX_CHOICES = 128  # of one call, over all of its prompts
+MAX_SCHEMA_BYTES = 1 << 20  # of a format, and of all the tools
+_GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}  # vLLM's older names
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
-class SpeculationOptions(_Strict, extra="forbid"):
+class SpeculationOptions(Strict, extra="forbid"):
     max_depth: int | None = Field(None, ge=0)
     drafter: str | None = None
+    detail: bool | None = None
 
 
-class Body(_Strict, extra="allow"):
+class NamedSchema(Strict):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Strict, extra="forbid"):
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+
+
+Content = str | list[dict[str, Any]]
+
+
+class Prediction(Strict):
+    type: Literal["content"] = "content"
+    content: Content
+
+
+def text_of(content: Content, field: str, joint: str) -> str:
+    if isinstance(content, str):
+        return content
+    for part in content:
+        if (kind := part.get("type")) not in ("text", "refusal") or not isinstance(part.get(kind), str):
+            raise RequestError(field, f"only parts with text are supported, not this {str(kind)[:40]!r} one")
+    return joint.join(part[part["type"]] for part in content)
+
+
+def read_object(text: str) -> dict[str, Any] | None:
+    """JSON that came inside a string, under the body's own limit on nesting."""
+    with suppress(ValueError):
+        if isinstance(value := from_json(text, allow_inf_nan=False), dict):
+            return value
+    return None
+
+
+def check_schema_size(value: Any, field: str) -> None:
+    if len(to_json(value)) > MAX_SCHEMA_BYTES:
+        raise RequestError(field, f"is over the limit of {MAX_SCHEMA_BYTES >> 20} MiB")
+
+
+class Body(Strict, extra="allow"):
     # Options that others define and we can't honour, each with the values that ask for nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         "tools": ([],), "tool_choice": ("none", "auto"), "functions": ([],), "function_call": ("none", "auto"),
-        "response_format": ({"type": "text"},), "prediction": (), "audio": (), "modalities": (["text"],),
-        "web_search_options": (), "reasoning_effort": (), "echo": (False,), "suffix": ("",), "best_of": (1,),
-        "prompt_logprobs": (), "use_beam_search": (False,), "structured_outputs": (), "guided_json": (),
-        "guided_regex": (), "guided_choice": (), "guided_grammar": (), "chat_template": (),
+        "audio": (), "modalities": (["text"],), "web_search_options": (), "reasoning_effort": (), "moderation": (),
+        "store": (False,), "service_tier": ("auto", "default"), "verbosity": ("medium",), "prompt_cache_options": (),
+        "prompt_cache_retention": ("in_memory", "in-memory"), "echo": (False,), "suffix": ("",), "best_of": (1,),
+        "prompt_logprobs": (), "use_beam_search": (False,), "length_penalty": (1,), "guided_grammar": (),
+        "guided_whitespace_pattern": (), "structural_tag": (), "chat_template": (), "documents": ([],),
+        "continue_final_message": (False,), "add_generation_prompt": (True,), "truncate_prompt_tokens": (),
+        "include_stop_str_in_output": (False,), "skip_special_tokens": (True,), "allowed_token_ids": (),
+        "bad_words": ([],), "logits_processors": ([],), "cache_salt": (), "prompt_embeds": (), "grammar": ("",),
+        "return_token_ids": (False,), "return_tokens_as_token_ids": (False,), "include_reasoning": (True,),
     }  # fmt: skip
 
     model: str | None = None
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            # A union's errors name its branches too, as in `list[str]`.
+            path = [str(part) for part in first["loc"] if re.fullmatch(r"(?!str$)[a-z_\d]+", str(part))]
+            raise RequestError(".".join(path) or "body", first["msg"]) from None
+        for name, value in (body.model_extra or {}).items():
+            if name in cls.UNSUPPORTED and value is not None and value not in cls.UNSUPPORTED[name]:
+                raise RequestError(name, "is not supported")
+        return body
+
+
+class DetokenizeBody(Body):
+    tokens: list[int]
+
+
+class GenerationBody(Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
@@ -54,22 +135,34 @@ class Body(_Strict, extra="allow"):
     speculation: SpeculationOptions | None = None
     priority: int | None = Field(None, ge=-(2**31), lt=2**31)
     deadline_ms: int | None = Field(None, ge=1, lt=2**31)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, min_length=1)
+    prediction: Prediction | None = None
 
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            body = cls.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
-        except ValidationError as error:
-            first = error.errors()[0]
-            # A union's errors name its branches too, as in `list[str]`.
-            path = [
-                str(part) for part in first["loc"] if isinstance(part, int) or (part.isidentifier() and part != "str")
-            ]
-            raise RequestError(".".join(path) or "body", first["msg"]) from None
-        for name, value in (body.model_extra or {}).items():
-            if name in cls.UNSUPPORTED and value is not None and value not in cls.UNSUPPORTED[name]:
-                raise RequestError(name, "is not supported")
-        return body
+    def format(self) -> tuple[str, Format | None]:
+        """With the field that asked for it."""
+        own = self.structured_outputs.model_dump(by_alias=True) if self.structured_outputs else {}
+        asked = [(f"structured_outputs.{kind}", kind, value) for kind, value in own.items()]
+        asked += [(name, kind, getattr(self, name)) for name, kind in _GUIDED.items()]
+        if (wanted := self.response_format) and wanted.type != "text":
+            if wanted.type == "json_schema" and not wanted.json_schema:
+                raise RequestError("response_format.json_schema", "is missing")
+            schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
+            asked.append(("response_format", "json", schema))
+        if not (asked := [entry for entry in asked if entry[2] is not None and entry[2] is not False]):
+            return "", None
+        (field, kind, value), *others = asked
+        if others:
+            raise RequestError(field, f"can't be combined with {others[0][0]}")
+        check_schema_size(value, field)
+        if kind in ("regex", "choice"):
+            return field, Format(regex=value) if kind == "regex" else Format(choices=value)
+        if isinstance(value, str) and (value := read_object(value)) is None:
+            raise RequestError(field, "is not a JSON object")
+        return field, Format(schema={"type": "object"} if kind == "json_object" else value)
 
     def _sampling(self, **overrides: Any) -> SamplingParams:
         given = {name: getattr(self, name, None) for name in SamplingParams.__dataclass_fields__} | overrides
@@ -79,48 +172,19 @@ class Body(_Strict, extra="allow"):
         return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
 
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-
-    def for_template(self, index: int) -> dict[str, Any]:
-        field, content = f"messages.{index}", self.content
-        if self.tool_calls:
-            raise RequestError(f"{field}.tool_calls", "is not supported")
-        if content is None and self.role != "assistant":
-            raise RequestError(f"{field}.content", "is missing")
-        if isinstance(content, list):
-            for part in content:
-                if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                    kind = str(part.get("type"))[:40]
-                    raise RequestError(f"{field}.content", f"only parts with text are supported, not this {kind!r} one")
-            content = "\n".join(part["text"] for part in content)
-        message = {"role": "system" if self.role == "developer" else self.role, "content": content or ""}
-        return message | ({"name": self.name} if self.name else {})
-
-
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
-    logprobs: bool | None = None
-    top_logprobs: int | None = Field(None, ge=0, le=20)
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    def sampling(self) -> SamplingParams:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs", "needs logprobs to be true")
-        logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return self._sampling(max_tokens=self.max_completion_tokens or self.max_tokens, logprobs=logprobs)
-
-
-class CompletionBody(Body):
+class CompletionBody(GenerationBody):
     prompt: str | list[int] | list[str] | list[list[int]]
     logprobs: int | None = None
+    echo: bool | None = None
+    suffix: str | None = None
+
+    @property
+    def echo_only(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0
 
     def sampling(self) -> SamplingParams:
-        return self._sampling(max_tokens=max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens)
+        most = max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
+        return self._sampling(max_tokens=1 if self.echo_only else most)
 
     def prompts(self) -> list[Any]:
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)

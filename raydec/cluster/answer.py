@@ -8,6 +8,7 @@ from typing import Any
 
 from raydec.api.backend import ApiError, Call, Usage
 from raydec.core.dispatch import Ticket
+from raydec.core.prediction import Follower
 from raydec.core.request import Request, Speculation, Update
 from raydec.telemetry.call_record import CallRecord
 from raydec.text.stream import Delta, TextStream
@@ -22,6 +23,7 @@ class Stream:
     request: Request
     text: TextStream
     ticket: Ticket
+    follower: Follower | None  # of the prediction
     attempt: str | None = None  # the request id under which a replica now serves it
     call: Any = None  # that attempt's open handle call
     heard_at: float = 0.0
@@ -50,6 +52,8 @@ class RoutedAnswer:
         if first:
             self.record.first_token(len(stream.request.prompt), update.cached_tokens, stream.request.choice == 0)
         delta = stream.text.push(update)
+        if stream.follower:
+            stream.follower.extend(delta.tokens)
         self.record.metrics.generation_tokens.inc(len(delta.tokens))
         if update.speculation.drafted:
             self.record.metrics.record_drafts(update.speculation.drafted, len(delta.tokens) - 1)
@@ -78,11 +82,15 @@ class RoutedAnswer:
 
     def usage(self) -> Usage:
         firsts = [stream for stream in self.streams if stream.request.choice == 0]  # a prompt counts once
+        accepted = sum(stream.follower.accepted for stream in self.streams if stream.follower)
         return Usage(
             sum(len(stream.request.prompt) for stream in firsts),
             sum(stream.text.cached_tokens for stream in firsts),
             sum(len(stream.text.tokens) for stream in self.streams),
             sum((stream.text.speculation for stream in self.streams), Speculation()),
+            sum(stream.text.reasoning_tokens for stream in self.streams),
+            accepted,
+            len(self.call.prediction) * len(self.streams) - accepted,
         )
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from raydec.api.app import create_app
 from raydec.api.backend import Answer, ApiError, Call
+from raydec.api.intake import Intake
 from raydec.cluster.board import Board, Pulse
 from raydec.cluster.channel import Inbox, new_secret
 from raydec.cluster.deployment import Deployment
@@ -28,6 +29,7 @@ from raydec.telemetry.call_record import CallRecord
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics, render
 from raydec.telemetry.tracing import Tracing
+from raydec.text.matching import Grammars
 
 _SILENT_LOOKS = 100
 
@@ -39,7 +41,8 @@ class Router:
         self._deployment, self._replicas = deployment, replicas.options(method_name="generate")
         self._name = serve.get_replica_context().replica_id.unique_id
         blueprint = deployment.blueprint
-        self._tokenizer = load_tokenizer(blueprint.target.source)
+        self._tokenizer = load_tokenizer(blueprint.target.source, blueprint.chat_template)
+        self._grammars = Grammars(blueprint.vocabulary, blueprint.limits)
         self._inbox: Inbox[Tokens] = Inbox(ray.util.get_node_ip_address(), new_secret(), Tokens)
         self._traffic = Traffic(deployment.settings, self._tokenizer, self._send, self._inbox.has_mail)
         self._inbox.listen(self._traffic.hear)
@@ -53,16 +56,15 @@ class Router:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         deployment = self._deployment
-        return create_app(
-            self, deployment.settings.model, self._tokenizer, deployment.blueprint.limits, deployment.key_digest
-        )
+        intake = Intake(self._tokenizer, deployment.blueprint.limits, self._grammars)
+        return create_app(self, deployment.settings, intake, deployment.key_digest)
 
     def start(self, call: Call) -> Answer:
         try:
             check_drafter(self._deployment.settings, call.drafter, "speculation.drafter")
         except RequestError as error:
             raise ApiError(400, "invalid_value", str(error), error.field) from error
-        operation, model = "chat" if call.chat else "text_completion", self._deployment.settings.model
+        operation, model = "chat" if call.chat else "text_completion", self._deployment.settings.served_name
         record = CallRecord(
             self._tracing.tracer, self._metrics, call.id, operation, model, call.prompts[0][1], call.headers
         )
@@ -73,7 +75,7 @@ class Router:
 
     def status(self) -> dict[str, Any]:
         queued = self._traffic.dispatcher.queued + sum(peer.queued for peer in self._peers.values())
-        return {"model": self._deployment.settings.model, "queued": queued, "replicas": self._fleet.status()}
+        return {"model": self._deployment.settings.served_name, "queued": queued, "replicas": self._fleet.status()}
 
     async def metrics(self) -> str:
         routers = {name: peer.metrics for name, peer in self._peers.items()} | {self._name: self._metrics.text()}

@@ -14,6 +14,7 @@ from raydec.cluster.messages import MISDIRECTED, Tokens
 from raydec.core.depth_policy import depth_cap
 from raydec.core.dispatch import Dispatcher, Ticket
 from raydec.core.drafter_choice import choose_drafter
+from raydec.core.prediction import Follower
 from raydec.core.request import Request
 from raydec.core.scaling import Demand, DemandMeter
 from raydec.core.settings import ServeSettings
@@ -55,9 +56,15 @@ class Traffic:
             record.finish([], 0, 0, 0, answer.usage().speculation, error.code)
             raise error
         for index, ((prompt, sampling), choice) in enumerate(itertools.product(call.prompts, range(call.n))):
-            request = Request(call.id, prompt, sampling, choice=choice, priority=call.priority)
-            text = TextStream(self._tokenizer, sampling, [] if call.chat else prompt)
-            stream = Stream(answer, index, request, text, Ticket((call.priority, next(self._serials)), prompt))
+            request = Request(
+                call.id, prompt, sampling, choice=choice, priority=call.priority, grammar=call.grammar,
+                prediction=call.prediction, score_prompt=call.score_prompt,
+            )  # fmt: skip
+            text = TextStream(self._tokenizer, sampling, [] if call.chat else prompt, call.turn)
+            ticket = Ticket((call.priority, next(self._serials)), prompt)
+            stream = Stream(
+                answer, index, request, text, ticket, Follower(call.prediction) if call.prediction else None
+            )
             answer.streams.append(stream)
             self._streams[stream.ticket] = stream
             self._meter.arrive(time.monotonic(), len(prompt), sampling)
@@ -73,6 +80,9 @@ class Traffic:
             if (stream := self._attempts.get(update.request_id)) is None:
                 continue  # from an attempt that was stopped or replaced
             self._end_failover(stream, stream.ticket.replica)
+            if update.error:
+                stream.answer.fail(ApiError(400, "grammar_failed", f"the format can't be enforced: {update.error}"))
+                continue
             stream.heard_at = time.time()
             self.dispatcher.progress(stream.ticket, len(update.tokens))
             stream.answer.deliver(stream, update)

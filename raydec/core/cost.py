@@ -56,7 +56,7 @@ class Work(NamedTuple):
         return cls(
             len(segments),
             sum(len(s.tokens) for s in segments),
-            sum(s.sampled for s in segments),
+            sum(s.sampled + s.scored for s in segments),
             sum(s.start + len(s.tokens) for s in segments),
             sum(len(s.tokens) * (s.start + len(s.tokens) // 2) for s in segments),
         )

@@ -14,7 +14,7 @@ from raydec.core.cost import DraftCost, Footprint, StepCost, Work
 from raydec.core.drafter_choice import Gains
 from raydec.core.ledger import Ledger, Trust
 from raydec.core.plan import Plan, StepResult
-from raydec.core.proposal import COPIED, MODELLED, Ask, Drafted, Effort, Proposal
+from raydec.core.proposal import COPIED, MODELLED, PREDICTED, Ask, Drafted, Effort, Proposal
 from raydec.core.sequence import Sequence
 
 _HOPELESS = 0.02  # a slot less likely than this isn't even priced
@@ -23,6 +23,7 @@ _HORIZON = 256  # tokens that a request is expected to last, at most
 # A draft delays every stream and helps one. Near the optimum, asking it for more costs little throughput.
 _BYSTANDER_MARGIN = 0.2
 _REPEATS_A_LESSON = 6  # steps of one shape teach little, and learning costs 1% of a small one
+_GAMBLES = (COPIED, PREDICTED)  # sources whose drafts may be deep and wrong
 _PROBE_EVERY = 256  # rounds between looks at a deeper step than seems to pay
 
 
@@ -169,7 +170,7 @@ class AdaptiveGate:
             return {}
         slots = self._rank(decoding, proposals)
         rate = self._ledger(decoding).speedup * len(decoding) / self.step_cost.predict(_plain_work(decoding))
-        if all(proposal.source == COPIED for proposal in proposals):  # a model's drafts have passed a price already
+        if all(proposal.source in _GAMBLES for proposal in proposals):  # a model's drafts have passed a price already
             rate *= 1 + _BYSTANDER_MARGIN * (1 - 1 / len(decoding))
         self._rounds += 1
         if self._rounds % _PROBE_EVERY == 0:
@@ -195,7 +196,7 @@ class AdaptiveGate:
         for proposal in proposals:
             calibration = self._calibration(proposal.source, sequences[proposal.request_id], proposal.from_prompt)
             curve = calibration.curve(proposal.request_id)
-            survival = self._trust.weight(proposal.request_id) if proposal.source == COPIED else 1.0
+            survival = self._trust.weight(proposal.request_id) if proposal.source in _GAMBLES else 1.0
             for confidence in proposal.confidences:
                 survival *= curve.chance(confidence)
                 if survival < _HOPELESS:
@@ -268,9 +269,10 @@ class AdaptiveGate:
         drafting = sum(spent.values())
         for name, proposal, verified, accepted in verdicts:
             gain = accepted / streams - (price := verifying * verified / max(count, 1))
-            gains[ledger.copying if proposal.source == COPIED else ledger.modelling[name]] += gain
-            self.gains.add(name, accepted, price * streams)
-            if proposal.source == COPIED:
+            if proposal.source in (COPIED, MODELLED):
+                gains[ledger.copying if proposal.source == COPIED else ledger.modelling[name]] += gain
+                self.gains.add(name, accepted, price * streams)
+            if proposal.source in _GAMBLES:
                 self._trust.add(proposal.request_id, gain * streams)
         for name, own in Counter(sequence.request.drafter for sequence in played.decoding).items():
             self.gains.add_steps(name, own, spent.get(name, 0.0) * streams)

@@ -51,13 +51,13 @@ class PagePool:
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def open(self, holding: Holding, tokens: list[int]) -> int | None:
+    def open(self, holding: Holding, tokens: list[int], reuse: bool = True) -> int | None:
         """Takes pages for all of `tokens`. Returns how many are cached already, or None if there's no room.
 
         The last token never counts as cached, since its logits are needed.
         """
         hits: list[int] = []
-        for index in range((len(tokens) - 1) // self.page_size):
+        for index in range((len(tokens) - 1) // self.page_size if reuse else 0):
             extend_digests(holding.digests, tokens, self.page_size, index + 1)
             if (page := self._page_of.get(holding.digests[index])) is None:
                 break

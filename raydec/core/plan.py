@@ -1,6 +1,6 @@
 """The plain values that pass between the scheduler and the ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raydec.core.request import Logprob
 from raydec.core.sampling import SamplingParams
@@ -29,6 +29,7 @@ class Segment:
     sampled: int  # how many of the last rows need logits
     state: StateMove | None = None
     skipped: int = 0  # tokens after the first page that `pages` no longer covers
+    scored: int = 0  # rows before the sampled ones that need logits too, for the prompt's logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +43,22 @@ class Draw:
     history: list[int]  # every token before `position`; empty unless a penalty needs them
     drafts: list[int]
     draft_probabilities: bytes | None = None  # float32 [at least len(drafts), V], for the rejection rule
+    masks: list[bytes] | None = None  # a grammar's, for each row: a bit a token, lowest first, set where allowed
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The prompt tokens that follow a segment's scored rows."""
+
+    tokens: list[int]
+    alternatives: int
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     segments: list[Segment]
     draws: list[Draw]  # one for each segment with sampled rows, in order
+    scores: list[Score] = field(default_factory=list)  # and for each with scored rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,3 +71,4 @@ class Outcome:
 class StepResult:
     outcomes: list[Outcome]  # one for each draw
     experts: float = 0.0  # distinct experts touched, as a mean over the expert layers
+    scores: list[list[Logprob]] = field(default_factory=list)

@@ -7,7 +7,8 @@ from raydec.core.calibration import Curve
 from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.sampling import SamplingParams
 
-COPIED, MODELLED = "copied", "modelled"  # a draft's source
+COPIED, MODELLED = "copied", "modelled"  # a draft's source, where a drafter made it
+PREDICTED, FORCED = "predicted", "forced"  # and where the request's own prediction or grammar did
 BACKLOG_A_ROUND = 384  # tokens; a draft model reads a longer prompt over several rounds, which copy meanwhile
 
 

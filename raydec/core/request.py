@@ -21,6 +21,9 @@ class Request:
     priority: int = 0  # lower goes first
     output: list[int] = field(default_factory=list)  # already produced, when a stream is resumed
     drafter: str = DEFAULT_DRAFTER
+    grammar: str | None = None  # llguidance's Lark, for the whole output
+    prediction: list[int] = field(default_factory=list)  # the output that the client expects
+    score_prompt: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class Update:
     logprobs: list[Logprob]
     speculation: Speculation
     cached_tokens: int  # of the prompt
-    finish_reason: str | None  # "stop" or "length"
+    finish_reason: str | None  # "stop", "length" or "error"
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on, in the first update
+    error: str | None = None  # why its grammar can't go on
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,9 @@ class Limits:
             )
         if sampling.min_tokens > room:
             raise RequestError("min_tokens", f"is more than the {room} tokens that the context has room for")
-        self._check_tokens(prompt_field, prompt)
-        self._check_tokens("logit_bias", sampling.logit_bias)
-        self._check_tokens("stop_token_ids", sampling.stop_token_ids)
+        self.check_tokens(prompt_field, prompt)
+        self.check_tokens("logit_bias", sampling.logit_bias)
+        self.check_tokens("stop_token_ids", sampling.stop_token_ids)
         return replace(
             sampling,
             seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
@@ -88,7 +93,7 @@ class Limits:
             stop_token_ids=sorted({*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_tokens)}),
         )
 
-    def _check_tokens(self, name: str, tokens: Iterable[int]) -> None:
+    def check_tokens(self, name: str, tokens: Iterable[int]) -> None:
         for token in tokens:
             if type(token) is not int or not 0 <= token < self.vocab_size:
                 raise RequestError(name, f"{token!r:.40} is not a token id from 0 to {self.vocab_size - 1}")

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 
 from raydec.core.pages import PagePool
-from raydec.core.plan import Draw, Outcome, Plan, Segment, StepResult
+from raydec.core.plan import Draw, Outcome, Plan, Score, Segment, StepResult
 from raydec.core.proposal import Proposal
 from raydec.core.request import Request, Speculation, Update
 from raydec.core.sequence import Sequence
@@ -19,6 +19,7 @@ class Scheduler:
         self.running: dict[str, Sequence] = {}
         self.waiting: dict[str, Sequence] = {}
         self.preemptions = 0
+        self.paused: set[str] = set()  # decodes that sit out the next plan
         self._queue: list[Sequence] = []  # a heap of `waiting`, and of cancelled ones not yet dropped
         self._waiting_tokens = 0
         self._arrivals = itertools.count()
@@ -45,7 +46,8 @@ class Scheduler:
     def decoding(self) -> list[Sequence]:
         """The sequences that the next plan can verify drafts for: a share, so that every stage has a batch."""
         decoding = [sequence for sequence in self.running.values() if sequence.decoding]
-        return [sequence for sequence in decoding if not sequence.in_flight][: -(-len(decoding) // self.stages)]
+        free = [sequence for sequence in decoding if not sequence.in_flight and sequence.id not in self.paused]
+        return free[: -(-len(decoding) // self.stages)]
 
     def prefill_tokens(self) -> int:
         """Prompt tokens yet to be read, the queue's too."""
@@ -82,10 +84,13 @@ class Scheduler:
 
     def commit(self, plan: Plan, result: StepResult) -> list[Update]:
         updates, verdicts = [], zip(plan.draws, result.outcomes, strict=True)
+        scores = iter(result.scores)
         for segment in plan.segments:
             sequence = self.running[segment.request_id]
             sequence.in_flight = False
             verdict = next(verdicts) if segment.sampled else None
+            if segment.scored:
+                sequence.prompt_logprobs[segment.start :] = next(scores)  # it starts again after a preemption
             update = None
             if verdict is None or sequence.cancelled:
                 sequence.computed = min(segment.start + len(segment.tokens), len(sequence.tokens))
@@ -109,7 +114,7 @@ class Scheduler:
         if not self._queue or len(self.running) >= self.max_running:
             return None
         sequence = self._queue[0]
-        if (cached := self.pool.open(sequence.holding, sequence.tokens)) is None:
+        if (cached := self.pool.open(sequence.holding, sequence.tokens, reuse=not sequence.scoring)) is None:
             return None
         heapq.heappop(self._queue)
         self.running[sequence.id] = self.waiting.pop(sequence.id)
@@ -150,7 +155,10 @@ class Scheduler:
         sampled = len(drafts) + 1 if end == len(sequence.tokens) else 0
         tokens = sequence.tokens[sequence.computed : end] + drafts
         pages, state = list(sequence.holding.pages), self.pool.move(sequence.holding, end)
-        plan.segments.append(Segment(sequence.id, tokens, sequence.computed, pages, sampled, state))
+        scored = request.prompt[sequence.computed + 1 : end + 1] if sequence.scoring else []
+        plan.segments.append(Segment(sequence.id, tokens, sequence.computed, pages, sampled, state, 0, len(scored)))
+        if scored:
+            plan.scores.append(Score(scored, request.sampling.logprobs or 0))
         if sampled:
             history = list(sequence.tokens) if request.sampling.penalized else []
             probabilities = proposal.probabilities if proposal else None
@@ -171,6 +179,5 @@ class Scheduler:
         sequence.computed = len(sequence.tokens) - 1
         sequence.decoding = True
         counts = Speculation(int(draw.position > draw.prompt_length), len(draw.drafts), kept - 1)
-        return Update(
-            sequence.id, outcome.tokens[:kept], outcome.logprobs[:kept], counts, sequence.cached_tokens or 0, reason
-        )
+        scores, sequence.prompt_logprobs, cached = sequence.prompt_logprobs, [], sequence.cached_tokens or 0
+        return Update(sequence.id, outcome.tokens[:kept], outcome.logprobs[:kept], counts, cached, reason, scores)

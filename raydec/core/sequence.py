@@ -1,7 +1,7 @@
 """A request's state inside an engine. Only the scheduler changes it."""
 
 from raydec.core.pages import Holding
-from raydec.core.request import Request
+from raydec.core.request import Logprob, Request
 
 
 class Sequence:
@@ -17,6 +17,7 @@ class Sequence:
         self.decoding = False  # it has had a token since it was last admitted
         self.in_flight = False
         self.cancelled = False
+        self.prompt_logprobs: list[Logprob] = []
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank
@@ -24,6 +25,11 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.max_length - len(self.tokens)
+
+    @property
+    def scoring(self) -> bool:
+        """Its prompt's logprobs are still to be sent."""
+        return self.request.score_prompt and len(self.tokens) == len(self.request.prompt)
 
     @property
     def draft_limit(self) -> int:

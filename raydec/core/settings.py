@@ -50,7 +50,7 @@ def _drafter(text: str) -> str:
 class EngineSettings:
     model: str = _setting("", str, "A hub id or a folder.")
     revision: str | None = _setting(None, str, "The hub branch, tag or commit.")
-    chat_template: str | None = _setting(None, str, "A Jinja file to use instead of the model's chat template.")
+    chat_template: str | None = _setting(None, str, "A Jinja file, or its text, instead of the model's chat template.")
     tp: int = _setting(1, int, "Tensor-parallel ranks a pipeline stage.")
     pp: int = _setting(1, int, "Pipeline stages a replica.")
     expert_parallel: bool = _setting(False, bool, "Give each rank whole experts, instead of a slice of each.")
@@ -175,6 +175,17 @@ class ServeSettings(EngineSettings):
             raise SetupError(f"max_replicas ({self.max_replicas}) is below min_replicas ({self.min_replicas})")
         if (self.ranks_per_host or 0) > self.ranks:
             raise SetupError(f"ranks_per_host ({self.ranks_per_host}) is above tp times pp ({self.ranks})")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+", origin):
+                raise SetupError(f"cors_origins takes * or origins such as https://example.com, not {origin!r}")
+
+    @property
+    def origins(self) -> list[str]:
+        return [origin.rstrip("/").lower() for origin in (self.cors_origins or "").replace(",", " ").split()]
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
 
     @property
     def most_replicas(self) -> int:

@@ -22,11 +22,13 @@ from raydec.drafters.ngram import NgramDrafter
 from raydec.drafters.several import SeveralDrafters
 from raydec.engine.blueprint import Blueprint, Model
 from raydec.engine.engine import Engine
+from raydec.engine.guidance import Guidance
 from raydec.engine.machine import usable_cores
 from raydec.engine.protocols import Executor
 from raydec.engine.read_ahead import read_ahead
 from raydec.models.capacity import PAGE_SIZE
 from raydec.models.sharding import Shard
+from raydec.text.matching import Grammars
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -204,7 +206,8 @@ def build_engine(
     _warm_up(blueprint, executor, gate)
     pool = _build_pool(blueprint, blueprint.target, pages)
     scheduler = Scheduler(pool, settings.max_batch_tokens, settings.max_running, settings.pp)
-    return Engine(scheduler, executor, gate, drafter, health=_build_health(blueprint, warn))
+    guidance = Guidance(Grammars(blueprint.vocabulary, blueprint.limits) if blueprint.vocabulary else None)
+    return Engine(scheduler, executor, gate, drafter, health=_build_health(blueprint, warn), guidance=guidance)
 
 
 def build_local_engine(blueprint: Blueprint, progress: "Progress | None" = None) -> Engine:

@@ -1,6 +1,6 @@
 """A deployment's settings after they have met its model: plain values, from which any process builds its part."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raydec.core.cost import Footprint
 from raydec.core.request import Limits
@@ -27,6 +27,8 @@ class Blueprint:
     target: Model
     draft_models: dict[str, Model]  # by the drafter's name
     limits: Limits
+    chat_template: str | None = field(default=None, repr=False)  # the operator's own, which other nodes can't read
+    vocabulary: bytes = field(default=b"", repr=False)  # for a server's grammars, so that ranks load no tokenizer
 
     @property
     def on_gpu(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from raydec.core.proposal import Drafted, Drafter
 from raydec.core.request import Request, Update
 from raydec.core.scheduler import Scheduler
 from raydec.core.sequence import Sequence
+from raydec.engine.guidance import SLOW_SECONDS, Guidance
+from raydec.engine.own_drafts import OwnDrafts
 from raydec.engine.protocols import Executor
 
 
@@ -34,19 +37,21 @@ class Engine:
         drafter: Drafter | None,
         clock: Callable[[], float] = perf_counter,
         health: DrafterHealth | None = None,
+        guidance: Guidance | None = None,
     ) -> None:
         self.scheduler, self.executor, self.gate, self.drafter = scheduler, executor, gate, drafter
-        self.health = health
+        self.health, self.guidance = health, guidance or Guidance(None)
+        self._own_drafts = OwnDrafts(self.guidance.forced)
         self.last_round: Round | None = None
         self._clock, self._collected = clock, clock()
         self._flights: deque[_Flight] = deque()
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self.guidance.unstarted)
 
     def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+        (self.guidance if request.grammar else self.scheduler).add(request)
 
     def cancel(self, request_id: str) -> None:
         self.scheduler.cancel(request_id)
@@ -54,15 +59,17 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Fills the pipeline, then takes in its oldest batch."""
+        failed = self._follow_grammars()
         while len(self._flights) < self.scheduler.stages and (launched := self._launch()):
             self._flights.append(launched)
         if not self._flights:
             self.last_round = None
-            return []
+            return failed
         decoding, drafted, draft_seconds, plan, planned = self._flights.popleft()
         result = self.executor.collect()
         left = [s.request_id for s in plan.segments if self.scheduler.running[s.request_id].cancelled]
         updates = self.scheduler.commit(plan, result)
+        self.guidance.advance(updates)
         began, self._collected = max(planned, self._collected), self._clock()
         self.last_round = Round(decoding, drafted, draft_seconds, plan, result, self._collected - began)
         self.gate.observe(self.last_round)
@@ -70,17 +77,28 @@ class Engine:
             self.health.observe(self.last_round)
         for request_id in left + [update.request_id for update in updates if update.finish_reason]:
             self._forget(request_id)
-        return updates
+        return failed + updates
+
+    def _follow_grammars(self) -> list[Update]:
+        ready, self.scheduler.paused, failed = self.guidance.poll(0.0 if self.last_round else SLOW_SECONDS)
+        for request in ready:
+            self.scheduler.add(request)
+        for update in failed:
+            self.cancel(update.request_id)
+        return failed
 
     def _launch(self) -> _Flight | None:
         decoding = self.scheduler.decoding()
         asks, patience = self.gate.ask(decoding)
+        asks = self._own_drafts.unanswered(decoding, asks)
         asked = self._clock()
         if any(ask.effort for ask in asks):
             self.executor.publish_states()
         drafted = self.drafter.propose(asks, patience) if self.drafter and asks else Drafted()
         answered = self._clock()
-        plan = self.scheduler.plan(self.gate.choose(decoding, drafted.proposals, self.scheduler.next_prefill()))
+        drafted = replace(drafted, proposals=self._own_drafts.merge(decoding, drafted.proposals))
+        chosen = self.gate.choose(decoding, drafted.proposals, self.scheduler.next_prefill())
+        self.guidance.mask(plan := self.scheduler.plan(self.guidance.admit(chosen)))
         if self.drafter and not drafted.answered:  # it may yet read pages that a preemption has just given away
             for sequence in decoding:
                 if not sequence.decoding:
@@ -91,6 +109,7 @@ class Engine:
         return _Flight(decoding, drafted, answered - asked, plan, answered)
 
     def _forget(self, request_id: str) -> None:
-        self.gate.forget(request_id)
+        for keeper in (self.gate, self.guidance, self._own_drafts):
+            keeper.forget(request_id)
         if self.drafter:
             self.drafter.release(request_id)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from raydec.core.errors import SetupError
 from raydec.core.proposal import BACKLOG_A_ROUND
 from raydec.core.request import Limits
-from raydec.core.settings import EngineSettings
+from raydec.core.settings import EngineSettings, ServeSettings
 from raydec.engine.blueprint import Blueprint, Model
 from raydec.engine.checkpoints import open_checkpoint, open_learned
 from raydec.engine.gpu_start import check_gpu_count, wants_gpu
@@ -17,11 +17,12 @@ from raydec.models.sharding import check_layout
 from raydec.models.sizes import footprint
 from raydec.models.source import Source, locate
 from raydec.models.spec import ModelSpec
+from raydec.text.chat_template import read_template
 from raydec.text.tokenizer import Tokenizer, has_tokenizer
 
 
-def load_tokenizer(source: Source) -> Tokenizer:
-    return Tokenizer(source.small_files(), read_config(source))
+def load_tokenizer(source: Source, chat_template: str | None = None) -> Tokenizer:
+    return Tokenizer(source.small_files(), read_config(source), chat_template)
 
 
 def _capacity(settings: EngineSettings, spec: ModelSpec, step_tokens: int, on_gpu: bool) -> Capacity:
@@ -81,6 +82,7 @@ def prepare(settings: EngineSettings, replicas_here: int = 1) -> tuple[Blueprint
     """`replicas_here` share this machine's memory. With 0 they run elsewhere, and fetch their own weights."""
     if on_gpu := wants_gpu(settings.kernels, here=replicas_here > 0):
         check_gpu_count(settings, replicas_here)
+    template = read_template(settings.chat_template) if settings.chat_template else None
     target = _find_target(settings, on_gpu)
     check_layout(target.spec, settings.tp, settings.pp, settings.expert_parallel)
     if (settings.max_model_len or 0) > target.spec.max_positions:
@@ -93,13 +95,14 @@ def prepare(settings: EngineSettings, replicas_here: int = 1) -> tuple[Blueprint
     tokens, target, drafters = size_caches(settings, target, drafters, replicas_here)
     if (settings.max_model_len or 0) > tokens:
         raise SetupError(f"max_model_len {settings.max_model_len} doesn't fit kv_cache_tokens {tokens}")
-    tokenizer = load_tokenizer(target.source)
+    tokenizer = load_tokenizer(target.source, template)
     for drafter in drafters.values():
         if not drafter.learned:
             _check_vocabulary(target, tokenizer, drafter)
     for model in (target, *drafters.values()) if replicas_here else ():
         open_learned(model, target) if model.learned else open_checkpoint(model).check()
-    named = read_eos_tokens(target.source.small_files()) | {tokenizer.eos_token}
-    eos = tuple(sorted(token for token in named if token is not None and 0 <= token < target.spec.vocab_size))
+    named = tokenizer.stop_tokens(read_eos_tokens(target.source.small_files()))
+    eos = tuple(sorted(token for token in named if 0 <= token < target.spec.vocab_size))
     limits = Limits(target.spec.vocab_size, settings.max_model_len or min(target.spec.max_positions, tokens), eos)
-    return Blueprint(settings, target, drafters, limits), tokenizer
+    vocabulary = tokenizer.packed() if isinstance(settings, ServeSettings) else b""
+    return Blueprint(settings, target, drafters, limits, template, vocabulary), tokenizer

@@ -60,7 +60,7 @@ def flatten(segments: list[Segment], ring_pages: int, recurrent: bool) -> Batch:
     sampled: list[int] = []
     for segment in segments:
         tokens += segment.tokens
-        sampled += range(len(tokens) - segment.sampled, len(tokens))
+        sampled += range(len(tokens) - segment.sampled - segment.scored, len(tokens))
     paged, ring, spans = locate(segments, [s.pages for s in segments], [s.skipped for s in segments]), None, None
     if ring_pages:
         firsts = [state_of(segment).slot * ring_pages for segment in segments]

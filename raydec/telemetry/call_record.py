@@ -26,7 +26,7 @@ class CallRecord:
         self.metrics, self.arrived = metrics, time.time()
         self._tracer, self._call_id, self._model = tracer, call_id, model
         self._first_token: float | None = None
-        self._failovers = 0
+        self._failovers, self._http_id = 0, headers.get("x-request-id", "")[:128] or None
         attributes: dict[str, str | int | float] = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "raydec",
@@ -93,7 +93,8 @@ class CallRecord:
         self._span.end()
         log(
             "request", "warning" if error not in (None, "cancelled") else "info",
-            request_id=self._call_id, trace_id=self._trace_id, error=error, prompt_tokens=prompt, output_tokens=output,
+            request_id=self._call_id, x_request_id=self._http_id, trace_id=self._trace_id, error=error,
+            prompt_tokens=prompt, output_tokens=output,
             first_token_seconds=self._first_token and round(self._first_token - self.arrived, 3),
             seconds=round(now - self.arrived, 3), acceptance_length=round(speculation.acceptance_length, 2),
             failovers=self._failovers or None,

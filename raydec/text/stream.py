@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from raydec.core.request import Logprob, Speculation, Update
 from raydec.core.sampling import SamplingParams
+from raydec.text.markup.dialect import Turn
+from raydec.text.markup.parser import Parser, Parts
 from raydec.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
@@ -56,45 +59,77 @@ class StopScanner:
         return text[:safe], False
 
 
+class Step(NamedTuple):
+    drafted: int
+    texts: list[str]  # what each of its tokens let out; all but the last were drafts
+
+
 @dataclass
-class Delta:
-    text: str = ""
+class Delta(Parts):
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list, compare=False)
 
     def extend(self, later: "Delta") -> None:
-        self.text += later.text
+        self.add(later)
         self.tokens += later.tokens
         self.logprobs += later.logprobs
+        self.prompt_logprobs += later.prompt_logprobs
+        self.steps += later.steps
         self.finish_reason = later.finish_reason
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, sampling: SamplingParams, context: list[int]) -> None:
-        """`context` is the prompt where the answer continues its text, and empty for a chat."""
-        self._detokenizer = Detokenizer(tokenizer, context)
-        self._scanner = StopScanner(sampling.stop)
+    def __init__(
+        self, tokenizer: Tokenizer, sampling: SamplingParams, context: list[int], turn: Turn | None = None
+    ) -> None:
+        """`context` is the prompt where the answer continues its text. With a `turn`, its markup is read."""
+        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, context)
+        self._parser = Parser(tokenizer.markup, turn) if turn else None
+        self._marks = tokenizer.markup.marks if turn else {}
+        marked = map(tokenizer.markup.marked, sampling.stop if turn else ())
+        self._scanner = StopScanner(list({*sampling.stop, *marked}))
         self._min_tokens = sampling.min_tokens
         self.tokens: list[int] = []
         self.speculation = Speculation()
-        self.cached_tokens = 0
+        self.cached_tokens = self.reasoning_tokens = 0
         self.finish_reason: str | None = None
 
     def push(self, update: Update) -> Delta:
         """Tokens past a stop string are dropped, as if they had never been made."""
         if not self.tokens:
             self.cached_tokens = update.cached_tokens
-        text, kept = "", 0
-        while kept < len(update.tokens) and self.finish_reason is None:
-            self.tokens.append(token := update.tokens[kept])
-            kept += 1
-            ending = update.finish_reason if kept == len(update.tokens) else None
-            new = "" if ending == "stop" else self._detokenizer.push(token)  # a stop token has no text
-            if ending:
-                new += self._detokenizer.flush()
-            safe, stopped = self._scanner.push(new, len(self.tokens) > self._min_tokens)
-            text += safe + (self._scanner.held if ending else "")
-            self.finish_reason = "stop" if stopped else ending
-        self.speculation += Speculation(update.speculation.steps, update.speculation.drafted, kept - 1)
-        return Delta(text, update.tokens[:kept], update.logprobs[:kept], self.finish_reason)
+        delta, texts = Delta(prompt_logprobs=list(update.prompt_logprobs)), list[str]()
+        for count, token in enumerate(update.tokens, 1):
+            delta.add(parts := self._read(token, update.finish_reason if count == len(update.tokens) else None))
+            texts.append(parts.reasoning + parts.text + "".join(call.arguments for call in parts.calls))
+            if self.finish_reason:
+                break
+        delta.tokens, delta.logprobs = update.tokens[: len(texts)], update.logprobs[: len(texts)]
+        delta.steps, delta.finish_reason = [Step(update.speculation.drafted, texts)], self.finish_reason
+        self.speculation += Speculation(update.speculation.steps, update.speculation.drafted, len(texts) - 1)
+        return delta
+
+    def _read(self, token: int, ending: str | None) -> Parts:
+        self.tokens.append(token)
+        if ending == "stop":  # a stop token has no text
+            new = ""
+        elif token in self._marks:
+            new, self._detokenizer = self._detokenizer.flush() + self._marks[token], Detokenizer(self._tokenizer, [])
+        else:
+            new = self._detokenizer.push(token)
+        if ending:
+            new += self._detokenizer.flush()
+        safe, stopped = self._scanner.push(new, len(self.tokens) > self._min_tokens)
+        safe += self._scanner.held if ending else ""
+        self.finish_reason = "stop" if stopped else ending
+        if self._parser is None:
+            return Parts(safe)
+        parts = self._parser.push(safe, self.finish_reason is not None)
+        if parts.reasoning:
+            self.reasoning_tokens = len(self.tokens)  # it comes first
+        if self._parser.over or (self._parser.called and self.finish_reason == "stop"):
+            self.finish_reason = "tool_calls"
+        return parts

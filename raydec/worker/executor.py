@@ -7,7 +7,7 @@ import torch
 
 from raydec.core.plan import Plan, Segment, StepResult
 from raydec.worker.runner import Runner
-from raydec.worker.verify import verify
+from raydec.worker.verify import score_prompts, verify
 
 
 class RankExecutor:
@@ -32,8 +32,9 @@ class RankExecutor:
         """The pass happens here. On a GPU it is only queued, and the host lays out the sampling meanwhile."""
         plan = self._submitted.popleft()
         logits, touched = self.runner.run(plan.segments)
-        if logits is None:
-            return StepResult([], touched.item() / self.runner.expert_layers)
+        scores, logits = score_prompts(logits, plan) if plan.scores and logits is not None else ([], logits)
+        if logits is None or not plan.draws:
+            return StepResult([], touched.item() / self.runner.expert_layers, scores)
         fetched: list[int] = []
 
         def download(samples: torch.Tensor) -> list[int]:
@@ -41,4 +42,4 @@ class RankExecutor:
             return fetched[:-1]
 
         outcomes = verify(self.runner.model.kernels, logits, plan.draws, download)
-        return StepResult(outcomes, fetched[-1] / self.runner.expert_layers)
+        return StepResult(outcomes, fetched[-1] / self.runner.expert_layers, scores)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,7 +44,7 @@ def _penalize(logits: Tensor, draw: Draw) -> None:
 
 
 def adjust(logits: Tensor, draws: list[Draw]) -> None:
-    """In place: the logit bias, the penalties, then `min_tokens`."""
+    """In place: the logit bias, the penalties, `min_tokens`, then the grammar."""
     for draw, rows in row_spans(draws):
         options = draw.sampling
         if options.logit_bias:
@@ -56,6 +57,10 @@ def adjust(logits: Tensor, draws: list[Draw]) -> None:
             logits[rows][:too_early].index_fill_(
                 1, upload(torch.tensor(list(options.stop_token_ids)), logits.device), -torch.inf
             )
+        if draw.masks:
+            packed = np.frombuffer(b"".join(draw.masks), np.uint8).reshape(len(draw.masks), -1)
+            banned = np.unpackbits(~packed, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
+            logits[rows].masked_fill_(upload(torch.from_numpy(banned), logits.device), -torch.inf)
 
 
 def filters(draws: list[Draw], greedy: tuple[float, ...] = (0, 0, 1, 0)) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydec.core.plan import Draw, Outcome
+from raydec.core.plan import Draw, Outcome, Plan
 from raydec.core.request import Logprob
 from raydec.worker.sampler import adjust, draw_key, filters, row_spans, upload
 from raydec_kernels import Kernels
@@ -45,6 +45,13 @@ def _logprobs(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logp
         best, ids = values.topk(min(alternatives, len(values)))
         entries.append(Logprob(float(values[token]), list(zip(ids.tolist(), best.tolist(), strict=True))))
     return entries
+
+
+def score_prompts(logits: Tensor, plan: Plan) -> tuple[list[list[Logprob]], Tensor]:
+    """The logprobs of the scored rows, and the sampled rows alone."""
+    parts = logits.split([rows for segment in plan.segments for rows in (segment.scored, segment.sampled)])
+    scored = zip((part.cpu() for part in parts[::2] if len(part)), plan.scores, strict=True)
+    return [_logprobs(rows, score.tokens, score.alternatives) for rows, score in scored], torch.cat(parts[1::2])
 
 
 def verify(

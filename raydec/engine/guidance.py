@@ -1,0 +1,120 @@
+"""Holds requests to their grammars, at every drafted position. A slow grammar delays only its own stream."""
+
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from raydec.core.plan import Plan
+from raydec.core.proposal import Proposal
+from raydec.core.request import Request, Speculation, Update
+from raydec.text.matching import Grammars, describe_failure
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+SLOW_SECONDS = 0.004  # of a step, for one request's masks
+_THREADS = 4
+
+
+class _Guide:
+    def __init__(self, grammars: Grammars, request: Request) -> None:
+        self._grammars, self._grammar, self._output = grammars, request.grammar or "", list(request.output)
+        self._matcher: LLMatcher | None = None
+        self.masks: list[bytes] = []  # for the next token, and for the one after each draft
+        self.forced: list[int] = []
+        self.error: str | None = None
+        self.slow = True
+        self.work: Future[None] | None = None
+
+    def advance(self, tokens: list[int]) -> None:
+        self._output += tokens
+        if self._matcher is None:
+            self._matcher, tokens = self._grammars.start(self._grammar), self._output
+        matcher, start = self._matcher, perf_counter()
+        matcher.consume_tokens(tokens)
+        self.forced = matcher.compute_ff_tokens()
+        self.masks = [matcher.compute_bitmask()]
+        self.error = describe_failure(matcher) if matcher.is_error() else None
+        self.slow = perf_counter() - start > SLOW_SECONDS
+
+    def admit(self, proposal: Proposal) -> Proposal:
+        """As much of it as there are masks for. The matcher is left where it was."""
+        matcher, deadline, taken = self._matcher, perf_counter() + SLOW_SECONDS, 0
+        del self.masks[1:]
+        for token in proposal.tokens if matcher and not self.slow else ():
+            if perf_counter() > deadline:
+                break
+            if not self.masks[-1][token >> 3] >> (token & 7) & 1:
+                # The rejection rule must see the draft that it rejects. The row after it is never used.
+                self.masks += self.masks[-1:] * (proposal.probabilities is not None)
+                break
+            assert matcher
+            matcher.consume_token(token)
+            self.masks.append(matcher.compute_bitmask())
+            taken += 1
+            if matcher.is_error():
+                break
+        if matcher and taken and not matcher.rollback(taken):  # a wrong draft met one of llguidance's limits
+            self._matcher, self.slow = None, True
+            del self.masks[-1]
+        return proposal.first(len(self.masks) - 1)
+
+
+class Guidance:
+    def __init__(self, grammars: Grammars | None) -> None:
+        self._grammars, self._threads = grammars, ThreadPoolExecutor(_THREADS, "grammar")
+        self._guides: dict[str, _Guide] = {}
+        self.unstarted: dict[str, Request] = {}
+
+    def add(self, request: Request) -> None:
+        assert self._grammars, "only a server's engine takes grammars"
+        guide = self._guides[request.id] = _Guide(self._grammars, request)
+        self.unstarted[request.id], guide.work = request, self._threads.submit(guide.advance, [])
+
+    def forget(self, request_id: str) -> None:
+        self.unstarted.pop(request_id, None)
+        if (guide := self._guides.pop(request_id, None)) and guide.work:
+            guide.work.cancel()
+
+    def poll(self, seconds: float) -> tuple[list[Request], set[str], list[Update]]:
+        """Requests that can now start, those whose next mask isn't ready, and those whose grammar has failed."""
+        if seconds and (works := [guide.work for guide in self._guides.values() if guide.work]):
+            wait(works, seconds, FIRST_COMPLETED)
+        ready, behind, failed = [], set(), []
+        for request_id, guide in self._guides.items():
+            if guide.work and not guide.work.done():
+                behind.add(request_id)
+                continue
+            self._finish(guide)
+            if guide.error:
+                failed.append(Update(request_id, [], [], Speculation(), 0, "error", error=guide.error))
+            elif request_id in self.unstarted:
+                ready.append(self.unstarted.pop(request_id))
+        return ready, behind, failed
+
+    @staticmethod
+    def _finish(guide: _Guide) -> None:
+        if guide.work:
+            guide.work.result()
+        guide.work = None
+
+    def forced(self, request_id: str) -> list[int]:
+        return self._guides[request_id].forced if request_id in self._guides else []
+
+    def admit(self, chosen: dict[str, Proposal]) -> dict[str, Proposal]:
+        return chosen | {name: guide.admit(chosen[name]) for name, guide in self._guides.items() if name in chosen}
+
+    def mask(self, plan: Plan) -> None:
+        for index, segment in enumerate(s for s in plan.segments if s.sampled and self._guides):
+            if guide := self._guides.get(segment.request_id):
+                self._finish(guide)  # waits only if it was preempted while it was behind
+                plan.draws[index] = replace(plan.draws[index], masks=guide.masks[: segment.sampled])
+
+    def advance(self, updates: list[Update]) -> None:
+        for update in updates:
+            if (guide := self._guides.get(update.request_id)) and not update.finish_reason:
+                if guide.slow:
+                    guide.work = self._threads.submit(guide.advance, update.tokens)
+                else:
+                    guide.advance(update.tokens)

@@ -1,0 +1,1 @@
+"""How chat models write reasoning and tool calls: reading it, replaying it, and holding a model to it."""

@@ -1,0 +1,209 @@
+"""Writes the grammar of one answer, in llguidance's Lark: its reasoning, its tool calls and its format."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from raydec.core.errors import RequestError
+from raydec.text.markup import dialect as tags
+from raydec.text.markup.dialect import Dialect, Markup, Opening, Tool, Turn
+from raydec.text.markup.parameters import branches, choices
+
+# As chat templates write JSON. Free whitespace would let a model wander, and would leave fewer tokens forced.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY, _NEWLINE = "/(?s:.*)/", r'"\n"'
+_NOTES = {"description", "title", "default", "examples", "$comment", "deprecated"}
+_RAW_STRING_KEYS = _NOTES | {"type", "enum", "const", "minLength", "maxLength"}
+_RAW_OBJECT_KEYS = _NOTES | {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "$defs",
+    "definitions",
+    "$schema",
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    """One of the three is set."""
+
+    schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choices: list[str] | None = None
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class _Writer:
+    """A method returns an expression, and adds the rules that it needs."""
+
+    def __init__(self, markup: Markup, turn: Turn) -> None:
+        self._markup, self._turn = markup, turn
+        self.rules = [f"TEXT: {_ANY}", r"BREAK: /\n{1,2}/"]
+
+    def _rule(self, body: str, lazy: bool = False) -> str:
+        name = f"r{len(self.rules)}"
+        self.rules.append(f"{name}{'[lazy]' * lazy}: {body}")
+        return name
+
+    def _tag(self, tag: str) -> str:
+        return f"<[{self._markup.tokens[tag]}]>" if tag in self._markup.tokens else _literal(tag)
+
+    def _through(self, tag: str) -> str:
+        """Any text, up to and with the tag."""
+        return f"TEXT {self._tag(tag)}" if tag in self._markup.tokens else self._rule(f"TEXT {_literal(tag)}", True)
+
+    def _json(self, schema: dict[str, Any]) -> str:
+        return self._rule(f"%json {json.dumps(schema | {'x-guidance': _SPACING})}")
+
+    def format(self, wanted: Format) -> str:
+        from llguidance import regex_to_lark
+
+        if wanted.schema is not None:
+            return self._json(wanted.schema)
+        if wanted.regex is not None:
+            return self._rule(f"/{regex_to_lark(wanted.regex, 'dw')}/")
+        return self._rule(_either(list(map(_literal, wanted.choices or ()))))
+
+    def answer(self, content: str | None) -> str:
+        """`content` is None where any text will do."""
+        markup, turn = self._markup, self._turn
+        if markup.dialect is Dialect.HARMONY:
+            return self._harmony(content or "TEXT")
+        options, calls = [] if turn.must_call else [content or "TEXT"], self._calls() if turn.tools else ""
+        if turn.tools:
+            lead = self._tag if turn.must_call or content else self._through
+            options += [f"{lead(opener)} {calls}" for opener in markup.call_openers]
+        body = self._rule(_either(options))
+        # Free text takes its own leading newlines, and two lexemes that overlap would be told apart too early.
+        spaced = f"BREAK? {body}" if markup.thinks and (turn.must_call or content) else body
+        if turn.opening is Opening.CONTENT:
+            return spaced
+        thought = [f"{self._through(tags.END_THINK)} {spaced}"]
+        if turn.tools and markup.dialect is Dialect.KIMI:
+            thought.append(f"{self._through(tags.SECTION)} {calls}")
+        if turn.opening is Opening.REASONING:
+            return _either(thought)
+        return f"{self._tag(tags.THINK)} {_either(thought)} | {body}"
+
+    def _calls(self) -> str:
+        """What follows an opener."""
+        dialect, tools = self._markup.dialect, self._turn.tools.values()
+        write = {Dialect.KIMI: self._kimi_call, Dialect.LAGUNA: self._keyed_call, Dialect.QWEN_XML: self._xml_call}
+        call = self._rule(_either([write.get(dialect, self._json_call)(tool) for tool in tools]))  # type: ignore[arg-type]
+        if dialect is Dialect.GRANITE:
+            more = self._more(f'", " {call}')
+            return f'"[" {call} {more} "]"'
+        if dialect is Dialect.KIMI:
+            return f"{call} {self._more(call)} {self._tag(tags.END_SECTION)}"
+        pad = "" if dialect is Dialect.LAGUNA else _NEWLINE
+        call = f"{pad} {call} {pad} {self._tag(tags.END_CALL)}"
+        return f"{call} {self._more(f'{_NEWLINE}? {self._tag(tags.CALL)} {call}')} {_NEWLINE}?"
+
+    def _more(self, call: str) -> str:
+        return "" if self._turn.one_call else f"({call})*"
+
+    def _arguments(self, tool: Tool) -> str:
+        return self._json({"type": "object"} | (tool.parameters if tool.strict else {}))
+
+    def _json_call(self, tool: Tool) -> str:
+        head = f'{{"name": {_literal(tool.name)}, "arguments": '
+        return f'{_literal(head)} {self._arguments(tool)} "}}"'
+
+    def _kimi_call(self, tool: Tool) -> str:
+        opener, middle, closer = map(self._tag, (tags.KIMI_CALL, tags.KIMI_ARGUMENTS, tags.END_KIMI_CALL))
+        label = _literal(f"functions.{tool.name}:")
+        return f"{opener} {label} /[0-9]{{1,4}}/ {middle} {self._arguments(tool)} {closer}"
+
+    def _xml_call(self, tool: Tool) -> str:
+        head = f'{self._tag(tags.PARAMETER)} {{key}} ">" {_NEWLINE}'
+        parameters = self._parameters(tool, head, "\n", tags.END_PARAMETER, _NEWLINE)
+        opener, closer = self._tag(tags.FUNCTION), self._tag(tags.END_FUNCTION)
+        return f"{opener} {_literal(tool.name + '>')} {_NEWLINE} {parameters} {closer}"
+
+    def _keyed_call(self, tool: Tool) -> str:
+        gap = f"{_NEWLINE}?"
+        head = f"{self._tag(tags.KEY)} {{key}} {self._tag(tags.END_KEY)} {gap} {self._tag(tags.VALUE)}"
+        return f"{_literal(tool.name)} {gap} {self._parameters(tool, head, '', tags.END_VALUE, gap)}"
+
+    def _parameters(self, tool: Tool, head: str, pad: str, closer: str, gap: str) -> str:
+        """Each is `head` with its key, then its value, `pad`, `closer` and `gap`."""
+        if not tool.strict:
+            return f"({head.format(key='/[^<>]+/')} {self._through(closer)} {gap})*"
+        schema = tool.parameters
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        self._refuse(tool, set(schema) - _RAW_OBJECT_KEYS)
+        if not (
+            isinstance(properties, dict) and isinstance(required, list) and all(k in list(properties) for k in required)
+        ):
+            raise RequestError("tools", f"{tool.name}: each of `required` must be among its `properties`")
+        parts = []
+        for key, own in properties.items():
+            values = [self._value(tool, option, pad, closer) for option in branches(own, schema)]
+            parts.append(f"({head.format(key=_literal(key))} {_either(values)} {gap}){'?' * (key not in required)}")
+        return " ".join(parts)
+
+    def _value(self, tool: Tool, schema: dict[str, Any], pad: str, closer: str) -> str:
+        spelt = closer not in self._markup.tokens
+        end = _literal(pad + closer) if spelt else f"{_literal(pad)} {self._tag(closer)}"
+        if schema.get("type", "string") != "string":
+            shared = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
+            return f"{self._json(schema | shared)} {end}"
+        self._refuse(tool, set(schema) - _RAW_STRING_KEYS)
+        if values := choices(schema):
+            return _either([self._raw(_literal(value), pad, closer) for value in values if isinstance(value, str)])
+        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        if type(least) is not int or (most != "" and type(most) is not int):
+            raise RequestError("tools", f"{tool.name}: minLength and maxLength must be integers")
+        text = f"/(?s:.{{{least},{most}}})/"
+        escaped = re.escape(closer).replace("/", r"\/")
+        return self._raw(f"({text} & ~/(?s:.*){escaped}(?s:.*)/)" if spelt else text, pad, closer)
+
+    def _raw(self, text: str, pad: str, closer: str) -> str:
+        """One lexeme with what ends it, since the lexer never gives back what a value could have taken."""
+        if closer in self._markup.tokens:
+            return f"{self._terminal(f'{text} {_literal(pad)}')} {self._tag(closer)}"
+        return self._terminal(f"{text} {_literal(pad + closer)}")
+
+    def _terminal(self, body: str) -> str:
+        self.rules.append(f"T{len(self.rules)}: {body}")
+        return f"T{len(self.rules) - 1}"
+
+    @staticmethod
+    def _refuse(tool: Tool, keys: set[str]) -> None:
+        if keys:
+            problem = f"this model writes arguments unquoted, where strict can't enforce {min(keys)!r:.40}"
+            raise RequestError("tools", f"{tool.name}: {problem}")
+
+    def _harmony(self, content: str) -> str:
+        if self._turn.opening is Opening.CONTENT:
+            return content
+        channel, message = self._tag(tags.CHANNEL), self._tag(tags.MESSAGE)
+        as_json = f'(" "? {self._tag(tags.CONSTRAIN)} "json" | " json")?'
+        options = [] if self._turn.must_call else [f'{channel} "final" {as_json} {message} {content}']
+        for tool in self._turn.tools.values():
+            to = _literal(f" to=functions.{tool.name}")
+            header = f'({channel} "commentary" {to} | {to} {channel} "commentary")'
+            options.append(f"{header} {as_json} {message} {self._arguments(tool)}")
+        asides = '"analysis"' if content != "TEXT" else '("analysis" | "commentary")'  # commentary is content too
+        aside = f'{channel} {asides} {message} {self._through(tags.END)} {self._tag(tags.START)} "assistant"'
+        return f"({aside})* {_either(options)}"
+
+
+def needs_grammar(turn: Turn, wanted: Format | None) -> bool:
+    return bool(wanted or turn.must_call or turn.narrowed or any(tool.strict for tool in turn.tools.values()))
+
+
+def write_grammar(markup: Markup, turn: Turn, wanted: Format | None) -> str:
+    writer = _Writer(markup, turn)
+    start = writer.answer(writer.format(wanted) if wanted else None)
+    return "\n".join([f"start: {start}", *writer.rules])
