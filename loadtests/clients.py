@@ -1,6 +1,7 @@
 """Streaming clients for the load scenarios: prompt ones, slow ones, and ones that leave."""
 
 import asyncio
+import random
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ class Heard:
 
     ending: str = "ended silently"
     first_token_seconds: float | None = None
+    decode_seconds: float = 0.0  # from its first chunk to its last
     longest_pause: float = 0.0
     tokens: int = 0
     texts: dict[int, str] = field(default_factory=dict)  # by choice
@@ -65,6 +67,7 @@ async def listen(
                 if heard.first_token_seconds is None:
                     heard.first_token_seconds, last = now - sent, now
                 heard.longest_pause, last = max(heard.longest_pause, now - last), now
+                heard.decode_seconds = now - sent - heard.first_token_seconds
                 if pause:
                     await asyncio.sleep(pause)
     except aiohttp.ClientError as error:
@@ -86,6 +89,12 @@ def listen_to_all(server: Server, bodies: list[dict[str, Any]], streams: int) ->
             return await asyncio.gather(*map(one, bodies))
 
     return asyncio.run(run())
+
+
+def random_request(index: int, prompt: int, output: int) -> dict[str, Any]:
+    """Of exactly these lengths."""
+    tokens = random.Random(index).choices(range(1000, 20000), k=prompt)
+    return {"prompt": tokens, "max_tokens": output, "ignore_eos": True, "seed": index}
 
 
 def seeded_request(index: int, max_tokens: int) -> dict[str, Any]:

@@ -4,45 +4,26 @@ The trace is a CSV file of Azure's LLM inference traces (github.com/Azure/AzureP
 """
 
 import asyncio
-import csv
-import random
 from collections import Counter
-from datetime import datetime
 from pathlib import Path
 
 import typer
 
 from loadtests.census import Census
-from loadtests.clients import Heard, listen, open_session
+from loadtests.clients import Heard, listen, open_session, random_request
 from loadtests.models import SMALL_MODEL
 from loadtests.report import Report
 from loadtests.server import Server
 from loadtests.variants import launcher
 from raydec.bench.report import percentiles
-from raydec.text.files import read_text
-
-Arrival = tuple[float, int, int]  # seconds, prompt tokens, output tokens
-
-
-def _read_trace(path: Path) -> list[Arrival]:
-    rows = list(csv.DictReader(read_text(path).strip().splitlines()))
-    try:
-        times = [datetime.fromisoformat(row["TIMESTAMP"]).timestamp() for row in rows]
-        return [
-            (at - times[0], int(r["ContextTokens"]), int(r["GeneratedTokens"]))
-            for at, r in zip(times, rows, strict=True)
-        ]
-    except (KeyError, TypeError, ValueError) as error:
-        raise typer.BadParameter(f"{path} needs TIMESTAMP, ContextTokens and GeneratedTokens: {error!r}") from None
+from raydec.planner.simulator.arrivals import Arrival
+from raydec.planner.simulator.trace import read_trace
 
 
-async def _replay(server: Server, arrivals: list[Arrival], seconds: float) -> list[Heard]:
+async def replay(server: Server, arrivals: list[Arrival], seconds: float) -> list[Heard]:
     async def one(index: int, at: float, prompt: int, output: int) -> Heard:
         await asyncio.sleep(at)
-        tokens = random.Random(index).choices(range(1000, 20000), k=prompt)
-        return await listen(
-            session, server, {"prompt": tokens, "max_tokens": output, "ignore_eos": True, "seed": index}
-        )
+        return await listen(session, server, random_request(index, prompt, output))
 
     async with open_session() as session:
         heard = asyncio.gather(*(one(index, *arrival) for index, arrival in enumerate(arrivals)))
@@ -53,8 +34,8 @@ async def _replay(server: Server, arrivals: list[Arrival], seconds: float) -> li
 def main(trace: Path, start: float = 170, seconds: float = 150, prompt_divisor: int = 24) -> None:
     """Arrival times are kept. Prompts are shortened, since the trace was served by GPUs."""
     arrivals = [
-        (at - start, max(prompt // prompt_divisor, 1), min(max(output, 1), 256))
-        for at, prompt, output in _read_trace(trace)
+        Arrival(at - start, max(prompt // prompt_divisor, 1), min(max(output, 1), 256))
+        for at, prompt, output in read_trace(trace)
         if start <= at < start + seconds
     ]
     method = f"measured on {SMALL_MODEL}, 1 or 2 replicas of one thread: {len(arrivals)} requests in {seconds:g} s"
@@ -66,7 +47,7 @@ def main(trace: Path, start: float = 170, seconds: float = 150, prompt_divisor: 
     }
     for name, server in servers.items():
         with server, Census(server) as census:
-            heard = asyncio.run(_replay(server, arrivals, seconds))
+            heard = asyncio.run(replay(server, arrivals, seconds))
         endings = Counter(one.ending for one in heard)
         report.check(f"{name}: all were answered", endings, endings.keys() == {"complete"})
         report.note(f"{name}: seconds to the first token", percentiles([one.first_token_seconds or 0 for one in heard]))

@@ -31,12 +31,12 @@ from raydec_kernels import PAGE_SIZE
 from raydec_kernels.cpu import attention, embedding, experts, matmul, norms, sampling
 from raydec_kernels.cpu.jit import ENTRY_POINTS
 
-_TOKENS, _CONTEXT, _PAGES, _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16), 48, 8, 16
+_TOKENS, CONTEXT, _PAGES, _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16), 48, 8, 16
 _GREEDY = SamplingParams(temperature=0, max_tokens=100, seed=0)
 Curve = dict[int, tuple[float, float]]  # tokens a step -> (milliseconds, experts touched a layer)
 
 
-class _Subject:
+class Subject:
     def __init__(self, model: str, cache_tokens: int) -> None:
         self.blueprint, tokenizer = prepare(EngineSettings(model=model, kv_cache_tokens=cache_tokens))
         self.engine = build_local_engine(self.blueprint)
@@ -57,13 +57,13 @@ class _Subject:
     def curves(self, with_width: bool) -> tuple[Curve, Curve]:
         """By depth, and by width. The sizes take turns, so that drift falls on all alike."""
         for stream in range(len(self.texts)):
-            self.run([stream], 0, _CONTEXT)
+            self.run([stream], 0, CONTEXT)
         deep, wide = defaultdict(list), defaultdict(list)
         for repeat, count in itertools.product(range(_REPEATS), _TOKENS):
             streams = [(repeat + offset) % len(self.texts) for offset in range(count)]
-            deep[count].append(self.run(streams[:1], _CONTEXT, count))
+            deep[count].append(self.run(streams[:1], CONTEXT, count))
             if with_width:
-                wide[count].append(self.run(streams, _CONTEXT, 1))
+                wide[count].append(self.run(streams, CONTEXT, 1))
         depth, width = (
             {
                 n: (statistics.median(ms for ms, _ in runs), statistics.mean(e for _, e in runs))
@@ -110,7 +110,7 @@ def _decode(engine: Engine, prompt: list[int], depth: int) -> tuple[float, float
     return statistics.median(seconds), 1 - inside[0] / sum(seconds)
 
 
-def _context(report: Report, subject: _Subject, bandwidth: float) -> None:
+def _context(report: Report, subject: Subject, bandwidth: float) -> None:
     text, lengths = [token for text in subject.texts for token in text] * 8, (1024, 2048, 5120, 10240)
     steps = {length: 1000 * _decode(subject.engine, text[:length], 0)[0] for length in lengths}
     report.note("granite, ms a token by context", steps)
@@ -159,10 +159,10 @@ def main() -> None:
     torch.set_num_threads(1)
     report, bandwidth = Report("steps", f"measured in one process: medians of {_REPEATS} steps"), read_bandwidth()
     report.note("read bandwidth, GB a second", bandwidth / 1e9)
-    dense, _ = _Subject(DENSE_MODEL, 2048).curves(with_width=False)
+    dense, _ = Subject(DENSE_MODEL, 2048).curves(with_width=False)
     report.note("1.7B by depth", {count: ms for count, (ms, _) in dense.items()})
     report.at_most("1.7B, a 4-token step to a 1-token step", dense[4][0] / dense[1][0], 1.3)
-    granite = _Subject(GRANITE, 12288)
+    granite = Subject(GRANITE, 12288)
     depth, width = granite.curves(with_width=True)
     report.note("granite by depth: ms and experts", depth)
     report.note("granite by width: ms and experts", width)

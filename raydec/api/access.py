@@ -8,8 +8,9 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from raydec.api.backend import ApiError
+from raydec.api.console import FILES
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = {"/health", *FILES}
 
 
 def key_digest(key: str) -> bytes:

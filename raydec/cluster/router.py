@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from raydec.api.app import create_app
 from raydec.api.backend import Answer, ApiError, Call
+from raydec.api.console import add_roofline
 from raydec.api.intake import Intake
 from raydec.cluster.board import Board, Pulse
 from raydec.cluster.channel import Inbox, new_secret
@@ -25,6 +26,7 @@ from raydec.cluster.traffic import Traffic
 from raydec.core.drafter_choice import check_drafter
 from raydec.core.errors import RequestError
 from raydec.core.request import Request
+from raydec.planner.page import served_page_data
 from raydec.telemetry.call_record import CallRecord
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics, render
@@ -57,7 +59,8 @@ class Router:
     def __serve_build_asgi_app__(self) -> FastAPI:
         deployment = self._deployment
         intake = Intake(self._tokenizer, deployment.blueprint.limits, self._grammars)
-        return create_app(self, deployment.settings, intake, deployment.key_digest)
+        app = create_app(self, deployment.settings, intake, deployment.key_digest)
+        return add_roofline(app, lambda: served_page_data(deployment.blueprint, deployment.settings.served_name))
 
     def start(self, call: Call) -> Answer:
         try:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from raydec.core.cost import Footprint
 from raydec.models.capacity import PAGE_SIZE, Capacity
@@ -11,6 +12,8 @@ from raydec.models.layout import layer_layout, outer_layout
 from raydec.models.parts import ON_LOAD_GROUP, Part
 from raydec.models.sharding import Shard
 from raydec.models.spec import Attention, DeltaNet, Experts, Latent, Mixer, ModelSpec
+
+_remembered = lru_cache(128)  # a walk of a large model's layout takes 10 ms, and a plan asks again for each device
 
 
 def _bytes(spec: ModelSpec, key: str, part: Part) -> int:
@@ -34,6 +37,7 @@ def parameter_count(spec: ModelSpec) -> int:
     return sum(part.elements for _, part in _parameters(spec, Shard()))
 
 
+@_remembered
 def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
     return sum(_bytes(spec, *parameter) for parameter in _parameters(spec, shard))
 
@@ -105,7 +109,8 @@ class RankWork:
     recurrent_flops: float  # a token
 
 
-def rank_work(spec: ModelSpec, shards: list[Shard], element_bytes: int) -> RankWork:
+@_remembered
+def rank_work(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) -> RankWork:
     routed = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
     count, top_k = (routed[0].count, routed[0].top_k) if routed else (0, 0)
     sizes, elements, kv, pairs, recurrent = Counter[str](), Counter[str](), Counter[int](), Counter[int](), 0
@@ -138,7 +143,7 @@ def rank_work(spec: ModelSpec, shards: list[Shard], element_bytes: int) -> RankW
 
 
 def footprint(spec: ModelSpec, capacity: Capacity | None = None) -> Footprint:
-    work = rank_work(spec, [Shard()], capacity.element_bytes if capacity else 4)
+    work = rank_work(spec, (Shard(),), capacity.element_bytes if capacity else 4)
     paged = next((cache for cache in work.caches if not cache.window), CacheWork(0, 0, 0))
     return Footprint(
         dense_bytes=float(work.dense_bytes + work.head_bytes),

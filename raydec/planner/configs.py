@@ -41,8 +41,7 @@ def _read_drafter(settings: EngineSettings, target: ModelSpec) -> DrafterShape:
         if (described := (read_mtp if mtp else read_learned)(source, target)) is None:
             return DrafterShape(read_spec(source))
     spec, learned = described
-    spec = replace(within(spec, settings.draft_context), vocab_size=learned.vocabulary)
-    return DrafterShape(spec, learned.block, learned.most_drafts, learned=True)
+    return DrafterShape.of(within(spec, settings.draft_context), learned)
 
 
 def read_subject(settings: EngineSettings, draft_layers: int) -> Subject:

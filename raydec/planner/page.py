@@ -6,12 +6,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.settings import EngineSettings
+from raydec.engine.blueprint import Blueprint
 from raydec.planner.assumptions import FIGURES, GPUS, Assumptions
 from raydec.planner.catalog import CATALOG
 from raydec.planner.prediction import DEFAULT_LOAD, Load, Prediction, compare_layouts, recommend
 from raydec.planner.report import RULE_HOLDS
-from raydec.planner.subject import ASSUMED_DRAFTER, Subject, assumed_drafter, describe_drafter
+from raydec.planner.subject import ASSUMED_DRAFTER, DrafterShape, Subject, assumed_drafter, describe_drafter
 
 _CONSOLE = Path(__file__).parents[1] / "console"
 _SCRIPTS = ("dom.js", "roofline.js", "charts.js", "roofline-view.js")  # each after those that it imports
@@ -63,11 +65,19 @@ def page_data(
     return {
         "models": models,
         "gpus": [asdict(gpu) for gpu in gpus],
-        "figures": {name: figure.metadata["help"] for name, figure in FIGURES.items()},
+        "figures": {name: dict(figure.metadata) for name, figure in FIGURES.items()},
         "load": load._asdict(),
         "price": price,
         "rule_holds": RULE_HOLDS,
     }
+
+
+def served_page_data(blueprint: Blueprint, name: str) -> dict[str, Any]:
+    """For a running server's model, and its default drafter."""
+    drafter = blueprint.draft_models.get(DEFAULT_DRAFTER)
+    shape = DrafterShape.of(drafter.spec, drafter.learned) if drafter else None
+    subject = Subject(replace(blueprint.settings, model=name), blueprint.target.spec, shape)
+    return page_data(subject, load=DEFAULT_LOAD._replace(context=min(DEFAULT_LOAD.context, subject.longest)))
 
 
 def standalone_page(data: dict[str, Any]) -> str:

@@ -125,7 +125,7 @@ def _kernels(layer: Layer) -> int:
     return mixing + (7 + 2 * bool(mlp.shared_width) + 2 * mlp.shared_gate if isinstance(mlp, Experts) else 3)
 
 
-def _pass_of(spec: ModelSpec, shards: list[Shard], element_bytes: int) -> Pass:
+def _pass_of(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) -> Pass:
     return Pass(
         work=rank_work(spec, shards, element_bytes),
         kernels=sum(map(_kernels, spec.layers)) + 3,
@@ -146,9 +146,9 @@ def _within(model: Pass, reach: int | None) -> Pass:
 def build_roofline(subject: Subject, assumed: Assumptions) -> Roofline:
     settings, shape, capacity = subject.settings, subject.drafter, capacity_of(subject, assumed.on_gpu)
     check_layout(subject.spec, settings.tp, settings.pp, settings.expert_parallel)
-    shards = [Shard(0, settings.tp, stage, settings.pp, settings.expert_parallel) for stage in range(settings.pp)]
+    shards = tuple(Shard(0, settings.tp, stage, settings.pp, settings.expert_parallel) for stage in range(settings.pp))
     target = _within(_pass_of(subject.spec, shards, capacity.element_bytes), settings.resident_tokens)
     if shape is None:
         return Roofline(assumed, target, None, 1)
-    drafter = _pass_of(shape.spec, [Shard()], replace(capacity, fp8=False).element_bytes)
+    drafter = _pass_of(shape.spec, (Shard(),), replace(capacity, fp8=False).element_bytes)
     return Roofline(assumed, target, _within(drafter, settings.draft_context), shape.block)

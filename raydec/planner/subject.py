@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from raydec.core.settings import EngineSettings
+from raydec.models.learned.spec import Learned
 from raydec.models.spec import Attention, Layer, Mlp, ModelSpec, Rope
 
 ASSUMED_DRAFTER = "block"
@@ -15,6 +16,12 @@ class DrafterShape:
     block: int = 1  # rows that a pass has for each stream; with 1, each draft takes a pass
     most_drafts: int | None = None
     learned: bool = False  # it reads the target's hidden states, which are kept beside the pages
+
+    @classmethod
+    def of(cls, spec: ModelSpec, learned: Learned | None) -> "DrafterShape":
+        if learned is None:
+            return cls(spec)
+        return cls(replace(spec, vocab_size=learned.vocabulary), learned.block, learned.most_drafts, learned=True)
 
 
 @dataclass(frozen=True)

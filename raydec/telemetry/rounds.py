@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raydec.core.gate import Round
-from raydec.core.proposal import Proposal
+from raydec.core.proposal import COPIED, MODELLED, Proposal
 from raydec.core.sequence import Sequence
 from raydec.telemetry.logs import log
 
@@ -32,7 +32,8 @@ def _judged(proposal: Proposal, tokens: list[int], start: int) -> RecordedRound:
     hits = [ours == theirs for ours, theirs in zip(proposal.tokens, tokens[proposal.length :], strict=False)]
     confidences = [round(confidence, 3) for confidence in proposal.confidences[: len(hits)]]
     right = [*hits, False].index(False)
-    return RecordedRound(proposal.length - start, proposal.source, proposal.from_prompt, right, confidences)
+    source = MODELLED if proposal.source == MODELLED else COPIED  # a request's own drafts cost as little as copies
+    return RecordedRound(proposal.length - start, source, proposal.from_prompt, right, confidences)
 
 
 class RoundRecorder:
