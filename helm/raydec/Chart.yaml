@@ -4,5 +4,6 @@ description: A speculative-decoding server for mixture-of-experts language model
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"
 annotations:
-  rayVersion: 2.61.0  # the image's, which deploy/install.sh pins
+  rayVersion: 2.61.0  # the image's, which deploy/constraints.txt pins

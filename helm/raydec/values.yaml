@@ -33,7 +33,7 @@ secrets:  # the names of Secrets, which may all be the same one
 cache:  # weights and compiled kernels, at /cache; without a size or a claim, each pod has its own
   size: null
   storageClass: null
-  accessMode: ReadWriteMany
+  accessMode: ReadWriteMany  # or ReadWriteOnce, which holds the replicas to one node
   existingClaim: null
   fetch: false  # a Job fills it before any GPU is held; give helm a --timeout to suit
 

@@ -1,13 +1,11 @@
-"""python -m raydec.cli.fetch"""
+"""raydec fetch"""
 
-import sys
 from typing import Annotated, Any
 
 import typer
 
 from raydec.cli.options import ConfigOption, merge_settings, with_flags
 from raydec.cli.progress import say
-from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 
 
@@ -28,12 +26,3 @@ def fetch(
         open_learned(each, blueprint.target) if each.learned else open_checkpoint(each).check()
         files = each.source.weight_files()
         print(f"{each.source.name}: {sum(file.stat().st_size for file in files) / 1e9:.2f} GB in {files[0].parent}")
-
-
-if __name__ == "__main__":
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(fetch)
-    try:
-        app()
-    except SetupError as error:
-        sys.exit(f"error: {error}")

@@ -11,9 +11,17 @@
 {{- if $v.api_key }}
   {{- fail "api_key would be readable in the RayService: name a Secret in secrets.apiKey" }}
 {{- end }}
-{{- range $variable, $key := dict "HF_TOKEN" "hubToken" "RAYDEC_API_KEY" "apiKey" "RAY_AUTH_TOKEN" "rayToken" "REDIS_PASSWORD" "redisPassword" "OTEL_EXPORTER_OTLP_HEADERS" "otlpHeaders" }}
+{{- range $variable, $key := dict
+  "HF_TOKEN" "hubToken" "HUGGING_FACE_HUB_TOKEN" "hubToken" "RAYDEC_API_KEY" "apiKey" "RAY_AUTH_TOKEN" "rayToken"
+  "REDIS_PASSWORD" "redisPassword" "OTEL_EXPORTER_OTLP_HEADERS" "otlpHeaders" "OTEL_EXPORTER_OTLP_TRACES_HEADERS" "otlpHeaders"
+}}
   {{- if hasKey $v.env $variable }}
     {{- fail (printf "env.%s would be readable in the RayService: name a Secret in secrets.%s" $variable $key) }}
+  {{- end }}
+{{- end }}
+{{- range $key, $address := dict "redisPassword" $v.redis.address "otlpHeaders" $v.tracing.endpoint }}
+  {{- if regexMatch "^([a-z]+://)?[^/]*@" ($address | default "") }}
+    {{- fail (printf "a password in an address would be readable in the RayService: name a Secret in secrets.%s" $key) }}
   {{- end }}
 {{- end }}
 {{- range list "host" "address" "router_resource" }}
@@ -30,6 +38,11 @@
 {{- if and $v.drafters (eq (lower $v.drafter) "none") }}
   {{- fail "drafters can't be used with a drafter of none" }}
 {{- end }}
+{{- range splitList "," ($v.drafters | default "") }}
+  {{- if not (regexMatch `^\s*([\w.-]{1,64}\s*=\s*\S|$)` .) }}
+    {{- fail (printf "drafters takes NAME=DRAFTER, with a name of letters and digits, not %q" .) }}
+  {{- end }}
+{{- end }}
 {{- $kernels := $v.kernels | default "auto" }}
 {{- if and (ne $kernels "auto") (eq (eq $kernels "gpu") (eq $v.gpu.type "none")) }}
   {{- fail (printf "kernels %s doesn't suit gpu.type %s" $kernels $v.gpu.type) }}
@@ -39,6 +52,28 @@
 {{- end }}
 {{- if and $v.secrets.redisPassword (not $v.redis.address) }}
   {{- fail "secrets.redisPassword needs redis.address" }}
+{{- end }}
+{{- include "raydec.checkVolumes" . }}
+{{- end }}
+
+{{/* The API server would take the RayService, and later refuse its pods. */}}
+{{- define "raydec.checkVolumes" -}}
+{{- $names := list "cache" }}
+{{- range .Values.volumes }}
+  {{- if has .name (append $names "shared-memory") }}
+    {{- fail (printf "volumes: the name %s is taken" .name) }}
+  {{- end }}
+  {{- $names = append $names .name }}
+{{- end }}
+{{- $paths := list "/cache" "/dev/shm" }}
+{{- range .Values.volumeMounts }}
+  {{- if not (has .name $names) }}
+    {{- fail (printf "volumeMounts: there is no volume %s" .name) }}
+  {{- end }}
+  {{- if has .mountPath $paths }}
+    {{- fail (printf "volumeMounts: the path %s is taken" .mountPath) }}
+  {{- end }}
+  {{- $paths = append $paths .mountPath }}
 {{- end }}
 {{- end }}
 

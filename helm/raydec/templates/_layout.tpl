@@ -24,6 +24,10 @@
 {{- end }}
 
 {{- $first := max $v.min_replicas 1 }}
+{{- $most := $v.max_replicas | default $first }}
+{{- if and $gpu (eq $v.cache.accessMode "ReadWriteOnce") (gt (mul $ranks $most) $perNode) }}
+  {{- fail (printf "cache.accessMode ReadWriteOnce holds the replicas to one node, and their %d GPUs are above gpu.perNode (%d)" (mul $ranks $most) $perNode) }}
+{{- end }}
 {{- dict
   "ranksPerHost" $perHost
   "hosts" (div $ranks $perHost)
@@ -31,7 +35,7 @@
   "cpus" (mul $perHost $v.threads)
   "product" $gpu.product
   "firstReplicas" $first
-  "maxReplicas" ($v.max_replicas | default $first)
+  "maxReplicas" $most
   | toJson }}
 {{- end }}
 

@@ -68,11 +68,13 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ prepend .Values.volumeMounts (dict "name" "cache" "mountPath" "/cache") | toYaml }}
 {{- end }}
 
+{{/* Takes (list $ NEEDS_WEIGHTS). A volume that only one node can mount is left to the pods that do. */}}
 {{- define "raydec.volumes" -}}
+{{- $v := (first .).Values }}
 {{- $cache := dict "name" "cache" "emptyDir" dict }}
-{{- if or .Values.cache.existingClaim .Values.cache.size }}
-  {{- $claim := .Values.cache.existingClaim | default (printf "%s-cache" (include "raydec.name" .)) }}
+{{- if and (or $v.cache.existingClaim $v.cache.size) (or (last .) (eq $v.cache.accessMode "ReadWriteMany")) }}
+  {{- $claim := $v.cache.existingClaim | default (printf "%s-cache" (include "raydec.name" (first .))) }}
   {{- $cache = dict "name" "cache" "persistentVolumeClaim" (dict "claimName" $claim) }}
 {{- end }}
-{{- prepend .Values.volumes $cache | toYaml }}
+{{- prepend $v.volumes $cache | toYaml }}
 {{- end }}

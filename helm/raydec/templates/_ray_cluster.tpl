@@ -5,29 +5,40 @@ num-gpus: "{{ last . | int }}"
 object-store-memory: "268435456"
 {{- end }}
 
-{{- define "raydec.workerGroup" -}}
+{{/* The values of worker as JSON, with what follows from the layout. */}}
+{{- define "raydec.workerValues" -}}
 {{- $layout := include "raydec.layout" . | fromJson }}
 {{- $group := deepCopy .Values.worker }}
-{{- $devices := deepCopy $group.rdma }}
 {{- $_ := set $group "cpu" (add1 $layout.cpus) }}  {{- /* one more for Ray and the drafter */}}
 {{- $memory := mul $layout.ranksPerHost (empty $layout.gpus | ternary 8 24) }}
 {{- $_ = set $group "memory" ($group.memory | default (printf "%dGi" $memory)) }}
+{{- $_ = set $group "devices" (deepCopy $group.rdma) }}
 {{- if $layout.gpus }}
-  {{- $_ = set $devices "nvidia.com/gpu" $layout.gpus }}
+  {{- $_ = set $group.devices "nvidia.com/gpu" $layout.gpus }}
   {{- $_ = set $group "tolerations" (append $group.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
 {{- end }}
 {{- if and $layout.product (not $group.nodeSelector) }}
   {{- $_ = set $group "nodeSelector" (dict "nvidia.com/gpu.product" $layout.product) }}
-{{- end -}}
+{{- end }}
+{{- toJson $group }}
+{{- end }}
+
+{{- define "raydec.workerGroup" -}}
+{{- $layout := include "raydec.layout" . | fromJson }}
+{{- $group := include "raydec.workerValues" . | fromJson }}
+{{- /* KubeRay deletes a multi-host group whole, and Serve can't keep a replica to one. So where there may be several,
+  pods come and go singly: else one replica's leaving could take a pod from another. */}}
+{{- $together := eq (int $layout.maxReplicas) 1 | ternary $layout.hosts 1 | int }}
+{{- $each := div $layout.hosts $together -}}
 groupName: worker
-numOfHosts: {{ int $layout.hosts }}
-replicas: {{ int $layout.firstReplicas }}
-minReplicas: {{ int .Values.min_replicas }}
-maxReplicas: {{ int $layout.maxReplicas }}
+numOfHosts: {{ $together }}
+replicas: {{ mul $layout.firstReplicas $each }}
+minReplicas: {{ mul .Values.min_replicas $each }}
+maxReplicas: {{ mul $layout.maxReplicas $each }}
 rayStartParams:  {{- /* exactly one bundle's worth, so that Serve's next replica makes KubeRay add pods */}}
   {{- include "raydec.rayStartParams" (list $layout.cpus $layout.gpus) | nindent 2 }}
 template:
-  {{- include "raydec.rayNode" (dict "root" . "component" "worker" "group" $group "gpus" $layout.gpus "devices" $devices) | nindent 2 }}
+  {{- include "raydec.rayNode" (dict "root" . "component" "worker" "group" $group "gpus" $layout.gpus) | nindent 2 }}
 {{- end }}
 
 {{- define "raydec.rayCluster" -}}

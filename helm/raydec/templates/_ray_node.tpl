@@ -5,6 +5,7 @@
 {{- end }}
 {{- /* On SIGTERM a node waits this long for its streams. Serve starts to drain drain_seconds before the end. */}}
 {{- $_ := set $variables "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add .Values.drain_seconds 1 | toString) }}
+{{- $_ = set $variables "RAYDEC_LOG_FILE" "/proc/1/fd/2" }}  {{- /* which `kubectl logs` shows */}}
 {{- if .Values.tracing.endpoint }}
   {{- $_ = set $variables "OTEL_EXPORTER_OTLP_ENDPOINT" .Values.tracing.endpoint }}
   {{- $_ = set $variables "OTEL_EXPORTER_OTLP_PROTOCOL" .Values.tracing.protocol }}
@@ -44,7 +45,7 @@ readinessProbe:
   failureThreshold: 3
 {{- end }}
 
-{{/* A Ray node's pod template. Takes (dict root component group gpus devices). */}}
+{{/* A Ray node's pod template. Takes (dict root component group gpus). */}}
 {{- define "raydec.rayNode" -}}
 {{- $root := .root }}
 {{- $annotations := .group.annotations | default dict | deepCopy }}
@@ -84,7 +85,7 @@ spec:
   containers:
     - name: ray
       {{- include "raydec.container" $root | nindent 6 }}
-      {{- include "raydec.resources" (list .group.cpu .group.memory (.devices | default dict)) | nindent 6 }}
+      {{- include "raydec.resources" (list .group.cpu .group.memory (.group.devices | default dict)) | nindent 6 }}
       {{- include "raydec.probes" .component | nindent 6 }}
       lifecycle:
         preStop:  {{- /* until the Service has stopped sending requests here */}}
@@ -107,5 +108,5 @@ spec:
   volumes:
     - name: shared-memory  {{- /* Ray's object store, and NCCL's buffers */}}
       emptyDir: {medium: Memory, sizeLimit: {{ add1 (.gpus | default 0) }}Gi}
-    {{- include "raydec.volumes" $root | nindent 4 }}
+    {{- include "raydec.volumes" (list $root (eq .component "worker")) | nindent 4 }}
 {{- end }}

@@ -1,6 +1,6 @@
-{{- /* A RayCluster has no scale subresource, so only a whole minAvailable works. One of each may always go. */}}
+{{- /* A RayCluster has no scale subresource, so only a whole minAvailable works. One pod of each may go at a time. */}}
 {{- $hosts := (include "raydec.layout" . | fromJson).hosts }}
-{{- range $component, $pods := dict "router" (sub .Values.routers 1) "worker" (mul (sub .Values.min_replicas 1) $hosts) }}
+{{- range $component, $pods := dict "router" (sub .Values.routers 1) "worker" (sub (mul .Values.min_replicas $hosts) 1) }}
 {{- if and $.Values.disruptionBudget.enabled (gt $pods 0) }}
 ---
 apiVersion: policy/v1

@@ -13,7 +13,9 @@ spec:
       labels:
         {{- include "raydec.podLabels" (list . "fetch") | nindent 8 }}
     spec:
-      {{- include "raydec.pod" (list . .Values.head) | nindent 6 }}
+      {{- /* A volume for one node is made where it is first used, which must be where the GPUs are. */}}
+      {{- $place := eq .Values.cache.accessMode "ReadWriteOnce" | ternary (include "raydec.workerValues" . | fromJson) .Values.head }}
+      {{- include "raydec.pod" (list . (pick $place "nodeSelector" "tolerations")) | nindent 6 }}
       automountServiceAccountToken: false
       restartPolicy: Never
       containers:
@@ -21,7 +23,7 @@ spec:
           {{- include "raydec.container" . | nindent 10 }}
           {{- include "raydec.resources" (list 1 "8Gi" dict) | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
-          command: [python, -m, raydec.cli.fetch]
+          command: [raydec, fetch]
           args:
             {{- $settings := include "raydec.settings" . | fromJson }}
             {{- range $key, $value := omit $settings "model" }}
@@ -39,5 +41,5 @@ spec:
           volumeMounts:
             {{- include "raydec.mounts" . | nindent 12 }}
       volumes:
-        {{- include "raydec.volumes" . | nindent 8 }}
+        {{- include "raydec.volumes" (list . true) | nindent 8 }}
 {{- end }}
