@@ -1,6 +1,7 @@
 """raydec train-drafter"""
 
 import math
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -49,6 +50,7 @@ def train_drafter(
         engine=engine, prompts=read_prompts(prompts), out=out.expanduser().resolve(), minutes=minutes, began=began,
         init=init, layers=layers, block_size=block_size, max_tokens=max_tokens, disk_gb=disk_gb,
     )  # fmt: skip
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # beside another job, threads that spin are ten times slower
     from raydec.training.run import Run
     from raydec.training.setup import set_up
 

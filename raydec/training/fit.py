@@ -48,13 +48,14 @@ class Trainer:
         self.student, self._vocabulary, self._teacher_scale, self._rate = student, vocabulary, teacher_scale, rate
         self.optimizer = RotatedAdam(student.parameters(), rate)
         block, self._device = student.learned.block, vocabulary.device
+        self._in_bf16 = self._device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         self._weights = torch.exp(-torch.arange(block - 1, device=self._device) / max(0.45 * block, 2))
 
     def _loss(self, example: Example, tokens: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
         """And whether each first draft was right."""
         anchors = example.anchors[torch.randperm(len(example.anchors), device=self._device)[:_ANCHORS]]
         positions, inside = drafted_positions(example, anchors, self.student.learned.block)
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bf16):
             hidden = self.student(example.tokens, example.states[:, :-1], anchors)
             logits = (hidden * self.student.learned.logit_scale @ head.T).float()
             distinct, places = positions.unique(return_inverse=True)

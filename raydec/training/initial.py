@@ -4,6 +4,8 @@ A block's masks are all alike, so they learn nothing until attention finds the a
 weights that takes a large part of a short run.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
@@ -30,7 +32,8 @@ def _constant(student: Student, examples: list[Example]) -> Tensor:
 
 @torch.no_grad()
 def initialize(student: Student, examples: list[Example]) -> None:
-    attention, constant = student.layers[0].self_attn, _constant(student, examples)
+    layers: list[Any] = list(student.layers)
+    attention, constant = layers[0].self_attn, _constant(student, examples)
     sizes = attention.sizes
     frequencies = constant.new_tensor(sizes.rope.frequencies)
 
@@ -44,7 +47,7 @@ def initialize(student: Student, examples: list[Example]) -> None:
         aim(weight, 0)
     for norm in (attention.q_norm, attention.k_norm):
         norm.weight.fill_(_SHARPNESS)
-    for index, layer in enumerate(student.layers):
+    for index, layer in enumerate(layers):
         layer.mlp.down_proj.weight *= _QUIET
         layer.self_attn.o_proj.weight *= _QUIET if index else 1.0
     student.norm.weight.fill_(_LOGIT_SPREAD / float(student.head[:4096].float().norm(dim=1).mean()))

@@ -102,7 +102,7 @@ class Run:
         head = outer.floats("head").to(self._device) if "head" in outer else embedding
         torch.manual_seed(0)
         student = Student(self._network, self._learned, embedding, head).to(self._device)
-        counts, squares = torch.zeros(len(head), dtype=torch.int64, device=self._device), []
+        counts, squares = torch.zeros(len(head), dtype=torch.int64, device=self._device), list[Tensor]()
         for index in training:
             tokens, states, anchors = self._workspace.load(index, self._device)
             counts += tokens[anchors[0] :].bincount(minlength=len(head))
@@ -118,7 +118,7 @@ class Run:
     def _train(self, student: Student, vocabulary: Tensor, training: list[int]) -> dict[str, Any]:
         clock, rate = self._clock, (0.3 if self._job.init else 1.0) * min(1 / self._network.hidden, 5e-3)
         trainer = Trainer(student, vocabulary, self._target.spec.logit_scale, rate)
-        state = {"steps": 0, "curve": [], "began": self._agreed(clock.now)}
+        state: dict[str, Any] = {"steps": 0, "curve": [], "began": self._agreed(clock.now)}
         state |= (saved := self._workspace.load_checkpoint(self._device))
         if saved:
             student.load_state_dict(saved["student"])

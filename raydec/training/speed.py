@@ -1,7 +1,7 @@
 """Times the finished drafter against no speculation, in the engine that serves."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ _MOST_TOKENS, _SPARE_SECONDS = 128, 3.0
 
 def measure_speed(job: Job, drafter: Path, prompts: list[list[int]], clock: Clock) -> dict[str, Any] | None:
     """One greedy stream, each prompt both ways in turn, for as long as there is time."""
-    llm = LLM(**asdict(job.engine) | {"drafter": str(drafter), "max_running": 1})
+    llm = LLM(**asdict(replace(job.engine, drafter=str(drafter), max_running=1)))
     seconds, tokens, counts, longest, done = {0: 0.0, None: 0.0}, 0, Speculation(), 0.0, 0
     for prompt in prompts:
         if clock.now + 1.5 * longest + _SPARE_SECONDS > clock.end:
