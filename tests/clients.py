@@ -43,3 +43,31 @@ def gather(chunks):
             reasons + [choice.finish_reason] * bool(choice.finish_reason),
         )
     return [choices[index] for index in sorted(choices)]
+
+
+def rebuild(chunks):
+    """A chat stream's only choice, as `summary` gives a whole one."""
+    reasoning, text, calls, reasons = "", "", {}, []
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        reasoning, text = reasoning + getattr(choice.delta, "reasoning_content", ""), text + choice.delta.content
+        reasons += [choice.finish_reason] * bool(choice.finish_reason)
+        for piece in choice.delta.tool_calls or ():
+            assert (piece.index in calls) == (piece.id is None) == (piece.function.name is None)
+            name, arguments = calls.get(piece.index, (piece.function.name, ""))
+            calls[piece.index] = name, arguments + piece.function.arguments
+    (reason,) = reasons
+    return reasoning, text, list(calls.values()), reason
+
+
+def summary(choice):
+    """Reasoning, content, calls and the finish reason."""
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    return getattr(message, "reasoning_content", ""), message.content or "", calls, choice.finish_reason
+
+
+def refusal(server, path, body):
+    """The field and the message of a 400."""
+    status, _, text = post(server, path, body)
+    assert status == 400, text
+    return json.loads(text)["error"]["param"], json.loads(text)["error"]["message"]

@@ -109,7 +109,7 @@ def create_app(backend: Backend, settings: ServeSettings, intake: Intake, key_di
     routes = _Routes(backend, settings, intake)
     handlers: dict[Any, Any] = dict.fromkeys((RequestError, ApiError, HTTPException, Exception), _on_error)
     app = FastAPI(title="raydec", docs_url=None, redoc_url=None, exception_handlers=handlers)
-    posts = {
+    posts: dict[str, tuple[Callable[..., Any], type[Body]]] = {
         "/v1/chat/completions": (routes.chat, ChatBody),
         "/v1/completions": (routes.completions, CompletionBody),
         "/tokenize": (routes.tokenize, TokenizeBody),

@@ -158,6 +158,8 @@ class GenerationBody(Body):
         if others:
             raise RequestError(field, f"can't be combined with {others[0][0]}")
         check_schema_size(value, field)
+        if kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise RequestError(field, "ends in a lone backslash")
         if kind in ("regex", "choice"):
             return field, Format(regex=value) if kind == "regex" else Format(choices=value)
         if isinstance(value, str) and (value := read_object(value)) is None:

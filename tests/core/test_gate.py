@@ -42,6 +42,7 @@ class World:
     slowdown: float = 1.0
     now: float = 0.0
     passes: int = 0
+    text: list[int] = field(default_factory=list)  # what the target says, where that isn't always RIGHT
     dice: random.Random = field(default_factory=lambda: random.Random(0))
 
     def depths(self, asks):
@@ -78,7 +79,10 @@ class World:
     def collect(self):
         tokens = Work.of(self.plan).tokens
         self.now += true_seconds(tokens) * self.slowdown * self.dice.lognormvariate(0, 0.05)
-        outcomes = [Outcome(coupled(draw.drafts, [RIGHT] * 70), []) for draw in self.plan.draws]
+        outcomes = [
+            Outcome(coupled(draw.drafts, self.text[draw.position - 1 :] or [RIGHT] * 70), [])
+            for draw in self.plan.draws
+        ]
         return StepResult(outcomes, experts_touched(tokens))
 
     def start(self, depth):
@@ -126,6 +130,22 @@ def test_drafting_stops_where_it_fails_and_returns_when_it_pays(pass_seconds):
     world.chances = [0.95]
     world.speed(1000)
     assert world.speed(300) > 1.5 * plain
+
+
+@pytest.mark.parametrize(("right", "least"), [(1.0, 2.0), (0.97, 1.5), (0.7, 0.97), (0.3, 0.97)])
+def test_a_prediction_is_verified_as_far_as_it_pays(right, least):
+    dice, text = random.Random(1), [10 + at for at in range(3000)]
+
+    def speed(prediction):
+        world = World([]).start("auto")
+        world.engine.drafter, world.text = None, text
+        sampling = SamplingParams(max_tokens=2000, temperature=0, seed=0)
+        world.engine.add(Request("a", [0], sampling, max_depth=16, prediction=prediction))
+        while world.engine.busy:
+            world.engine.step()
+        return 1 / world.now
+
+    assert speed([token if dice.random() < right else WRONG for token in text]) > least * speed([])
 
 
 def test_a_noisy_neighbour_leaves_the_depths_alone():

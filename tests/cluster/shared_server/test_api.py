@@ -1,18 +1,19 @@
 import json
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import openai
 import pytest
 
+from loadtests.server import wait_for
 from raydec import LLM, SamplingParams
 from tests.checkpoints import VOCAB
 from tests.clients import gather, post
+from tests.openai_schemas import check, check_stream, needs_schemas
 
 CHAT = [{"role": "user", "content": "hello 🎉"}]
 OFF = {"speculation": {"max_depth": 0}}
-SCHEMAS = Path(__file__).parents[4] / "shared/data/openai/schemas.json"
 
 
 def test_chat_matches_the_engine_streamed_or_not(server, client):
@@ -140,25 +141,34 @@ def test_models_and_status(server, client):
     assert [status["replicas"][0]["id"] for status in refreshes] == [replica["id"]] * 2
 
 
-@pytest.mark.skipif(not SCHEMAS.exists(), reason="OpenAI's schemas are not beside this checkout")
+@needs_schemas
 def test_responses_fit_openais_schemas(server):
-    import jsonschema
-
-    def allow_null(node):
-        return {"anyOf": [node, {"type": "null"}]} if node.pop("nullable", False) is True else node
-
-    document = json.loads(SCHEMAS.read_text(), object_hook=allow_null)
-
-    def check(name, text):
-        jsonschema.validate(json.loads(text), document | {"$ref": f"#/components/schemas/{name}"})
-
     chat = {"messages": CHAT, "max_tokens": 9, "logprobs": True, "top_logprobs": 2}
     check("CreateChatCompletionResponse", post(server, "/v1/chat/completions", chat)[2])
     check("CreateCompletionResponse", post(server, "/v1/completions", {"prompt": "a", "logprobs": 1})[2])
     check("ListModelsResponse", server.get("/v1/models"))
     check("ErrorResponse", post(server, "/v1/completions", {})[2])
     stream = post(server, "/v1/chat/completions", chat | {"stream": True, "stream_options": {"include_usage": True}})[2]
-    *events, done = [event.removeprefix("data: ") for event in stream.strip().split("\n\n")]
-    assert done == "[DONE]"
-    for event in events:
-        check("CreateChatCompletionStreamResponse", event)
+    check_stream("CreateChatCompletionStreamResponse", stream)
+
+
+def test_a_grammar_a_prediction_and_prompt_logprobs_cross_the_cluster(server, client):
+    call = {"model": server.model, "prompt": "abc", "seed": 3, "max_tokens": 60, "echo": True, "logprobs": 1}
+    pattern = {"guided_regex": "[a-h]{9} and the rest is forced"}
+    (expected,) = client.completions.create(**call, extra_body=pattern | OFF).choices
+    prediction = {"prediction": {"content": expected.text[3:]}}
+    whole = client.completions.create(**call, extra_body=pattern | prediction)
+    assert whole.choices == [expected]
+    assert re.fullmatch("abc" + pattern["guided_regex"], expected.text)
+    assert whole.speculation["acceptance_length"] > 2
+    assert whole.usage.completion_tokens_details.accepted_prediction_tokens > 15
+    assert expected.logprobs.token_logprobs[0] is None
+    assert len(expected.logprobs.token_logprobs) == whole.usage.total_tokens
+
+
+def test_every_response_has_one_request_id_and_the_log_has_it(server, client):
+    call = {"model": server.model, "prompt": "a", "max_tokens": 2}
+    assert client.completions.create(**call, extra_headers={"X-Request-ID": "mine-1"})._request_id == "mine-1"
+    for body in (call, call | {"stream": True}, {}):
+        assert len(post(server, "/v1/completions", body)[1].get_all("x-request-id")) == 1
+    wait_for(lambda: any(line.get("x_request_id") == "mine-1" for line in server.events("request")), "its log line")

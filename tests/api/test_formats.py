@@ -1,0 +1,182 @@
+"""Structured output and predictions on a random model, which fits a format only if it is made to."""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from raydec.engine import guidance
+from raydec.text.matching import Grammars
+from tests.clients import client_of, gather, post, refusal
+from tests.local_server import LocalServer
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a_long_name": {"type": "string", "maxLength": 12},
+        "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}, "minItems": 2, "maxItems": 4},
+        "colour": {"enum": ["rød", "green"]},
+    },
+    "required": ["a_long_name", "sizes", "colour"],
+    "additionalProperties": False,
+    "$defs": {"size": {"type": "integer", "minimum": 10, "maximum": 999}},
+}
+JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "thing", "schema": SCHEMA}}}
+OFF = {"speculation": {"max_depth": 0}}
+PATH = "/v1/completions"
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with LocalServer.of(tiny(), drafter="ngram", depth=8) as running:
+        yield running
+
+
+def complete(server, **body):
+    status, _, text = post(server, PATH, {"prompt": "abc", "max_tokens": 200, "seed": 1} | body)
+    assert status == 200, text
+    return json.loads(text)
+
+
+def texts(reply):
+    return [choice["text"] for choice in reply["choices"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", {"drafter": "self", "depth": 5, "kv_cache_tokens": 224, "max_batch_tokens": 24}),
+        ("qwen3_5_moe_text", {"drafter": "ngram"}),
+        ("llama", {"drafter": "other", "depth": 3}),
+    ],
+    ids=["preempted", "recurrent-gated", "wrong-drafter"],
+)
+def test_a_schema_holds_at_every_drafted_position(tiny, family, settings):
+    drafter = {"self": tiny(family), "other": tiny()}.get(settings["drafter"], "ngram")
+    with LocalServer.of(tiny(family), **settings | {"drafter": drafter}) as running:
+        expected, got = complete(running, n=6, **JSON, **OFF), complete(running, n=6, **JSON)
+        running.lose_after = 9
+        assert texts(got) == texts(expected) == texts(complete(running, n=6, **JSON))
+        assert running.failovers == 1
+        assert bool(running.engine.scheduler.preemptions) == ("kv_cache_tokens" in settings)
+    assert got["speculation"]["accepted"] > 100
+    assert len(set(texts(got))) == 6
+    for choice in got["choices"]:
+        jsonschema.validate(json.loads(choice["text"]), SCHEMA)
+        assert choice["finish_reason"] == "stop"
+
+
+def test_the_rejection_rule_keeps_the_masked_distribution(tiny):
+    from scipy.stats import chi2_contingency
+
+    with LocalServer.of(tiny(), drafter=tiny("llama"), depth=2, verifier="rejection") as running:
+        body = {"guided_regex": "x[i-z]{3}", "n": 128, "logit_bias": dict.fromkeys(map(str, range(70, 84)), 4)}
+        drafted = [complete(running, seed=seed, **body) for seed in range(3)]
+        plain = [complete(running, seed=seed, **body, **OFF) for seed in range(3, 6)]
+    assert 0 < drafted[0]["speculation"]["accepted"] < drafted[0]["speculation"]["drafted"]
+    letters = ["".join(text[1:] for reply in replies for text in texts(reply)) for replies in (drafted, plain)]
+    assert all(re.fullmatch("[i-z]{1152}", each) for each in letters)
+    counts = [[each.count(letter) for letter in sorted(set("".join(letters)))] for each in letters]
+    assert chi2_contingency(counts).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("body", "pattern"),
+    [
+        ({"structured_outputs": {"regex": r'\d{3}/"[a-c]\n'}}, r'[0-9]{3}/"[a-c]\n'),
+        ({"structured_outputs": {"choice": ['sa"y\\', "🎉\n", "<|end|>"]}}, r'sa"y\\|🎉\n|<\|end\|>'),
+        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"guided_json": '{"type": "boolean"}'}, "true|false"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {"95": 100}}, r"\{\}"),
+    ],
+)
+def test_each_kind_of_format(server, body, pattern):
+    reply = complete(server, n=8, **body)
+    assert all(re.fullmatch(pattern, text) for text in texts(reply)), texts(reply)
+    assert texts(reply) == texts(complete(server, n=8, **body, **OFF))
+
+
+def test_forced_tokens_are_drafts_that_all_hold(server):
+    counts = complete(server, guided_regex="Quick vixens jump, 0123456789!", max_tokens=30)["speculation"]
+    assert counts["accepted"] == counts["drafted"] >= 24
+
+
+@pytest.mark.parametrize(
+    ("body", "field", "words"),
+    [
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "guided_json", "uniqueItems"),
+        ({"guided_json": {"$ref": "#/$defs/absent"}}, "guided_json", "absent"),
+        ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "guided_json", "minimum"),
+        ({"guided_json": "{"}, "guided_json", "not a JSON object"),
+        ({"guided_json": {"description": "a" * (1 << 20)}}, "guided_json", "1 MiB"),
+        ({"guided_regex": "(?=a)b"}, "guided_regex", "look-ahead"),
+        ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
+        ({"guided_choice": []}, "guided_choice", "at least 1"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "guided_choice"),
+        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos", "format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "missing"),
+        ({"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "not permitted"),
+        ({"prediction": {"content": "x" * 1025}}, "prediction", "longer than the context"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_format_that_cannot_be_enforced_is_refused(server, body, field, words):
+    param, message = refusal(server, PATH, {"prompt": "a"} | body)
+    assert (param, words in message) == (field, True), message
+    complete(server, max_tokens=1)
+
+
+@pytest.mark.parametrize("stuck", ["compiling in the router", "compiling in the engine", "masking"])
+def test_a_slow_grammar_stalls_nobody_else(server, monkeypatch, stuck):
+    entered, released = threading.Event(), threading.Event()
+    owner, name = {"compiling in the router": (Grammars, "check"), "masking": (guidance._Guide, "advance")}.get(
+        stuck, (Grammars, "start")
+    )
+    real = getattr(owner, name)
+
+    def slowly(self, first, *rest):
+        if first and not released.is_set():
+            entered.set()
+            assert released.wait(60)
+        return real(self, first, *rest)
+
+    expected = texts(complete(server, **JSON))
+    monkeypatch.setattr(owner, name, slowly)
+    monkeypatch.setattr(guidance, "SLOW_SECONDS", 1e-9)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(complete, server, **JSON)
+        assert entered.wait(60)
+        assert complete(server, max_tokens=20, ignore_eos=True)["usage"]["completion_tokens"] == 20
+        assert not slow.done()
+        released.set()
+        assert texts(slow.result()) == expected
+
+
+def test_a_grammar_that_fails_while_it_runs_fails_alone(server, monkeypatch):
+    real = guidance._Guide.advance
+    monkeypatch.setattr(guidance._Guide, "advance", lambda self, tokens: real(self, tokens and [1]))
+    status, _, text = post(server, PATH, {"prompt": "a"} | JSON)
+    assert (status, json.loads(text)["error"]["code"]) == (400, "grammar_failed")
+    complete(server, max_tokens=2)
+    assert server.engine.scheduler.pool.free == server.engine.scheduler.pool.size
+
+
+def test_a_prediction_drafts_across_an_edit_and_changes_no_token(server):
+    body = {"guided_regex": "[i-z ]{160}"}
+    (text,) = texts(plain := complete(server, **body))
+    edited = text[:50] + "0123456789" + text[50:100] + text[110:]
+    got = complete(server, prediction={"type": "content", "content": [{"type": "text", "text": edited}]}, **body)
+    assert texts(got) == [text]
+    assert got["speculation"]["steps"] < 45 < plain["speculation"]["steps"] / 2
+    details = got["usage"]["completion_tokens_details"]
+    assert (details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]) == (150, 10)
+
+    server.lose_after = 8
+    call = {"model": server.model, "prompt": "abc", "max_tokens": 200, "seed": 1, "stream": True}
+    extra = body | {"prediction": {"content": edited}, "stream_options": {"include_usage": True}}
+    chunks = list(client_of(server).completions.create(**call, extra_body=extra))
+    assert gather(chunks)[0][0] == text
+    assert chunks[-1].usage.completion_tokens_details.accepted_prediction_tokens == 150

@@ -1,0 +1,92 @@
+"""However tokens are cut into steps, an answer's parts are the same."""
+
+import functools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from raydec import SamplingParams
+from raydec.core.request import Speculation, Update
+from raydec.text.markup.dialect import Tool, Turn
+from raydec.text.markup.parameters import as_json, types_of
+from raydec.text.stream import Delta, TextStream
+from tests.dialects import DIALECTS, make_tokenizer
+
+TOOLS = {"f": Tool("f", {"properties": {"s": {"type": "string"}, "v": {"type": ["object", "array", "integer"]}}})}
+texts = st.text(' \n\t"\\<>/{}[],ab🎉', max_size=12)
+values = st.integers() | st.lists(texts, max_size=2) | st.dictionaries(texts, texts, max_size=2)
+calls = st.lists(st.tuples(st.just("f"), st.fixed_dictionaries({}, optional={"s": texts, "v": values})), max_size=3)
+cuts = st.lists(st.integers(1, 9), min_size=1, max_size=6)
+each_dialect = pytest.mark.parametrize("name", DIALECTS)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    return functools.cache(lambda name: make_tokenizer(tmp_path_factory.mktemp("tokenizer"), name))
+
+
+def read(tokenizer, tokens, sizes, stops=(), ending="stop"):
+    prompt = tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "go"}]), specials=True)
+    stream = TextStream(tokenizer, SamplingParams(stop=stops), [], Turn(tokenizer.markup.opening(prompt), TOOLS))
+    whole, tokens = Delta(), tokens + [0] * (ending == "stop")
+    while not stream.finish_reason:
+        size = sizes[len(whole.steps) % len(sizes)]
+        step, tokens = tokens[:size], tokens[size:]
+        whole.extend(stream.push(Update("a", step, [], Speculation(), 0, None if tokens else ending)))
+    return whole
+
+
+@each_dialect
+@settings(max_examples=40)
+@given(thought=texts, text=texts, made=calls, sizes=cuts)
+def test_what_a_model_writes_is_read_back(tokenizers, name, thought, text, made, sizes):
+    speech, thought, text = DIALECTS[name], thought.strip(), text.strip()
+    got = read(tokenizers(name), tokenizers(name).encode(speech.write(thought, text, made)), sizes)
+    assert (got.reasoning, got.text) == (thought * speech.thinks, text)
+    assert [(call.name, json.loads(call.arguments)) for call in got.calls] == made
+    assert got.finish_reason == ("tool_calls" if made else "stop")
+
+
+@each_dialect
+@settings(max_examples=80)
+@given(data=st.data(), sizes=cuts, ending=st.sampled_from(["stop", "length"]))
+def test_broken_markup_and_stops_do_not_depend_on_the_steps(tokenizers, name, data, sizes, ending):
+    tokenizer = tokenizers(name)
+    written = DIALECTS[name].write("so 🎉", "Well.", [("f", {"s": " é\n", "v": [1]}), ("f", {})])
+    tokens = tokenizer.encode(written)
+    for _ in range(data.draw(st.integers(0, 3))):  # move, repeat or drop a stretch
+        start, source = (data.draw(st.integers(0, len(tokens))) for _ in range(2))
+        tokens[start : start + data.draw(st.integers(0, 8))] = tokens[source : source + data.draw(st.integers(0, 8))]
+    stops = data.draw(st.lists(st.integers(0, len(written) - 5).map(lambda at: written[at : at + 5]), max_size=2))
+    whole = read(tokenizer, tokens, [len(tokens) + 1], stops, ending)
+    assert read(tokenizer, tokens, sizes, stops, ending) == whole
+    json.dumps([whole.text, whole.reasoning, *map(vars, whole.calls)], ensure_ascii=False).encode()  # no mark is left
+
+
+@each_dialect
+def test_a_stop_string_may_be_a_tag(tokenizers, name):
+    tokenizer = tokenizers(name)
+    tag = "<|constrain|>" if name == "gpt-oss" else tokenizer.markup.call_openers[0]
+    got = read(tokenizer, tokenizer.encode(DIALECTS[name].write("so", "Well.", [("f", {})])), [99], [tag])
+    assert (got.text.strip(), got.calls, got.finish_reason) == ("Well.", [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "boolean"}, "True", True),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "[1]", "[1]"),
+        ({"$ref": "#/$defs/count"}, " 7 ", 7),
+        ({"$ref": "#/$defs/circle"}, "7", 7),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({}, '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_an_unquoted_argument_takes_its_type_from_the_schema(schema, written, value):
+    shared = {"count": {"type": "integer"}, "circle": {"$ref": "#/$defs/circle"}}
+    assert json.loads(as_json(written, types_of("a", {"properties": {"a": schema}, "$defs": shared}))) == value
