@@ -29,7 +29,7 @@ function speedTiles(prediction, load, speed, price) {
   return [
     tile("Tokens a second", "tokens_per_second", speed.tokensPerSecond, load.batch > 1 ? "in total" : ""),
     tile("Speed-up", "speedup", speed.speedup, `at depth ${speed.depth}`),
-    tile("A million tokens cost", "cost_per_million_tokens", cost, Number.isNaN(price) ? "give a price" : ""),
+    tile("Cost of 1M tokens", "cost_per_million_tokens", cost, Number.isNaN(price) ? "give a price" : ""),
   ];
 }
 
@@ -76,14 +76,14 @@ function batchChart(prediction, load, speed) {
     xLabel: "streams",
     lines: { "at the best depth": line((each) => prediction.best(each)), undrafted: line((each) => prediction.speed(each, 0)) },
     mark: [load.batch, speed.tokensPerSecond],
-    note: `Each of ${load.batch} gets ${shown(speed.tokensPerSecond / load.batch)}. Up to ${most} can run at this context.`,
+    note: `A stream gets ${shown(speed.tokensPerSecond / load.batch)}. Up to ${most} can run at this context.`,
   });
 }
 
 class RooflineView {
   #inputs = {};
   #assumed = {}; // an input for each figure
-  #readouts = { batch: element("output"), acceptance: element("output") };
+  #readouts = { batch: element("b"), acceptance: element("b") };
   #caption = element("p", { class: "muted" });
   #results = element("div");
 
@@ -165,7 +165,7 @@ class RooflineView {
     const [layout, inputs] = [this.#follow(changed), this.#inputs];
     if (changed === "acceptance") inputs.acceptance.step = 0.01; // until then it holds the command's exact value
     const load = Object.fromEntries(["batch", "context", "acceptance"].map((name) => [name, inputs[name].valueAsNumber]));
-    for (const [name, readout] of Object.entries(this.#readouts)) readout.value = load[name];
+    for (const [name, readout] of Object.entries(this.#readouts)) readout.textContent = load[name];
     this.#caption.replaceChildren(element("b", {}, "Predicted, not measured"), `, with ${this.#model.drafter}.`);
     const wrong = [inputs.context, inputs.price, ...Object.values(this.#assumed)].find((input) => !input.checkValidity());
     if (wrong) {

@@ -106,7 +106,7 @@ def _summary(report: Values) -> Iterator[str]:
         )
         flags = f"--min-replicas {report['min_replicas']} --max-replicas {report['max_replicas']}"
         yield f"Goal, {wanted}: " + (
-            f"met by {flags}" if goal["met"] else f"MISSED even by {report['max_replicas']} replicas."
+            f"met by {flags}" if goal["met"] else f"MISSED even by --max-replicas {report['max_replicas']}."
         )
 
 
