@@ -37,8 +37,9 @@ class ResidentCache(PagedCache):
         self._recent, self._chosen = capacity.residency.recent, capacity.residency.chosen
         latent = host.keys is host.values
         self.device = kernels.new_cache(capacity.streams * self._size, host.heads, host.head_dim, capacity.fp8, latent)
-        # The largest and the least of each value of a page's keys
-        self._bounds = torch.empty(host.heads, capacity.pages, 2 * host.head_dim, device=kernels.device)
+        # The largest and the least of each value of a page's keys. bf16 holds those of a narrow cache exactly.
+        dtype = torch.float32 if capacity.element_bytes == 4 else torch.bfloat16
+        self._bounds = torch.empty(host.heads, capacity.pages, 2 * host.head_dim, dtype=dtype, device=kernels.device)
         self._streams: dict[int, _Stream] = {}
 
     def visible(self, batch: Batch, queries: Tensor, scale: float) -> tuple[Ragged, KVCache]:
@@ -73,7 +74,7 @@ class ResidentCache(PagedCache):
         """Notes the range of the keys in pages that have just been filled."""
         if filled:
             pages = torch.tensor(filled)
-            keys = self._kernels.page_keys(self.pages, pages)
+            keys = self._kernels.page_keys(self.pages, pages).to(self._bounds.dtype)
             self._bounds[:, pages] = torch.cat([keys.amax(2), keys.amin(2)], dim=-1).transpose(0, 1)
 
     def _recall(self, places: Tensor, pages: Tensor, heads: Tensor) -> None:
@@ -86,9 +87,8 @@ class ResidentCache(PagedCache):
         pages = torch.tensor(segment.pages[:count])
         queries = queries.view(len(queries), heads, -1, size).transpose(0, 1).reshape(heads, -1, size)
         signed = torch.cat([queries.clamp(min=0), queries.clamp(max=0)], dim=-1)
-        shares = (
-            (signed @ self._bounds.index_select(1, pages.to(signed.device)).transpose(1, 2)).softmax(-1).amax(1).cpu()
-        )
+        bounds = self._bounds.index_select(1, pages.to(signed.device)).float()
+        shares = (signed @ bounds.transpose(1, 2)).softmax(-1).amax(1).cpu()
         stream.scores = torch.maximum(shares, pad(stream.scores * _MEMORY, (0, count - stream.scores.shape[1])))
         stream.scores[:, 0] = torch.inf  # attention sinks lie in the first page
         nowhere = torch.zeros(heads, count, dtype=torch.bool)

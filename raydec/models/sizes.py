@@ -62,7 +62,8 @@ def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int = 4) ->
 
 def page_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
     """Under a resident budget a page also has bounds on its keys, to score it by."""
-    bounds = sum(_token_elements(m, shard) * (8 if isinstance(m, Latent) else 4) for m in _paged(spec, shard))
+    bounds = sum(_token_elements(m, shard) * (2 if isinstance(m, Latent) else 1) for m in _paged(spec, shard))
+    bounds *= max(capacity.element_bytes, 2)
     return PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.element_bytes) + (bounds if capacity.residency else 0)
 
 
