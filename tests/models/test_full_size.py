@@ -59,7 +59,7 @@ def test_kimi_on_four_ranks():
     assert (round(work.dense_bytes / 1e9), round(work.top_k * work.expert_bytes / 1e9)) == (21, 12)
 
 
-def test_laguna_at_its_published_shape(tmp_path):
+def save_laguna_config(folder):
     full = {"rope_type": "yarn", "rope_theta": 5e5, "partial_rotary_factor": 0.5, "factor": 32.0, "beta_fast": 64.0}
     transformers.LagunaConfig(
         layer_types=["full_attention", *["sliding_attention"] * 3] * 10,
@@ -69,7 +69,11 @@ def test_laguna_at_its_published_shape(tmp_path):
             "full_attention": full | {"original_max_position_embeddings": 8192, "attention_factor": 1.34657},
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         },
-    ).save_pretrained(tmp_path)
+    ).save_pretrained(folder)
+
+
+def test_laguna_at_its_published_shape(tmp_path):
+    save_laguna_config(tmp_path)
     spec = spec_of(tmp_path / "config.json")
     assert round(parameter_count(spec) / 1e9) == 33
     assert_counts_as_transformers(tmp_path, spec)

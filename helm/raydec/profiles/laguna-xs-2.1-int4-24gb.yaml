@@ -5,6 +5,7 @@ quantize: int4
 max_model_len: 262144
 resident_tokens: 4096
 kv_cache_tokens: 262144
+max_batch_tokens: 256
 max_running: 2
 state_snapshots: 2
 

@@ -43,6 +43,11 @@
     {{- fail (printf "drafters takes NAME=DRAFTER, with a name of letters and digits, not %q" .) }}
   {{- end }}
 {{- end }}
+{{- range regexFindAll `[^,\s]+` ($v.cors_origins | default "") -1 }}
+  {{- if not (regexMatch `^(\*|[a-z][a-z\d+.-]*://[^/*]+)/*$` (lower .)) }}
+    {{- fail (printf "cors_origins takes * or origins such as https://example.com, not %q" .) }}
+  {{- end }}
+{{- end }}
 {{- $kernels := $v.kernels | default "auto" }}
 {{- if and (ne $kernels "auto") (eq (eq $kernels "gpu") (eq $v.gpu.type "none")) }}
   {{- fail (printf "kernels %s doesn't suit gpu.type %s" $kernels $v.gpu.type) }}

@@ -1,0 +1,290 @@
+"""What the chart derives and refuses, and what KubeRay needs of it that an API server can't check."""
+
+import json
+import re
+from dataclasses import fields
+
+import pytest
+import typer
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.serve.schema import ServeDeploySchema
+
+from raydec.cli.main import app
+from raydec.cli.options import merge_settings
+from raydec.core.settings import ServeSettings
+from tests.deploy.chart import CHART, EVERY_OPTION, KIMI, KIMI_ON_TWO_NODES, PROFILES, Refused, helm, render
+from tests.deploy.tools import run
+
+NODES = ("head", "router", "worker")
+AWKWARD = [
+    'it\'s "$(touch x)" `id` $HOME $$ \\n {{ .Values }} # a: [b, é😀\u2028<&>',
+    "{% for m in messages %}\n\t{{ m }}\n---\n  {% endfor %}",
+    "--no",
+    "1e3",
+    "yes",
+]
+
+
+@pytest.fixture(scope="module")
+def full():
+    return render(KIMI, **EVERY_OPTION)
+
+
+def test_it_passes_helms_lint():
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART, profile=KIMI, values=EVERY_OPTION)
+
+
+@pytest.mark.parametrize(
+    ("values", "gpus", "hosts", "shared_memory"),
+    [
+        ({"tp": 4}, 4, 1, "5Gi"),
+        ({"tp": 4, "pp": 2}, 8, 1, "9Gi"),
+        ({"tp": 4, "pp": 3}, 4, 3, "5Gi"),
+        ({"tp": 16}, 8, 2, "9Gi"),
+        ({"tp": 8, "pp": 2, "ranks_per_host": 4}, 4, 4, "5Gi"),
+        ({"tp": 4, "gpu": {"perNode": 3}}, 2, 2, "3Gi"),
+    ],
+)
+@pytest.mark.parametrize(("fewest", "most"), [(0, 1), (2, 5)])
+def test_rays_autoscaler_may_add_exactly_the_pods_that_serves_may_need(
+    values, gpus, hosts, shared_memory, fewest, most
+):
+    release = render(KIMI, **values, min_replicas=fewest, max_replicas=most)
+    cluster = {"metadata": {"name": "chat", "namespace": "llm"}, "spec": release.cluster}
+    kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    worker, router, group = kinds["worker"], kinds["router"], release.groups["worker"]
+    assert (release.settings["min_replicas"], release.settings["max_replicas"]) == (fewest, most)
+    assert (worker["min_workers"], worker["max_workers"]) == (fewest * hosts, most * hosts)
+    assert group["replicas"] * group["numOfHosts"] == max(fewest, 1) * hosts
+    assert group["numOfHosts"] == (hosts if most == 1 else 1)  # else scaling down could break a replica that stays
+    assert worker["resources"]["GPU"] == release.settings["ranks_per_host"] == gpus
+    assert release.container("worker")["resources"]["limits"]["nvidia.com/gpu"] == gpus
+    assert release.pods["worker"]["spec"]["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": shared_memory}
+    assert router["min_workers"] == router["max_workers"] == release.settings["routers"] == 2
+    assert router["resources"][release.settings["router_resource"]] == 1
+    assert not any(kinds[name]["resources"][each] for name in ("headgroup", "router") for each in ("CPU", "GPU"))
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"max_replica": 2}, "'max_replica' not allowed"),
+        ({"gpu": {"typ": "b200"}}, "'typ' not allowed"),
+        ({"gpu": {"type": "b2000"}}, "/gpu/type.*must be one of .*'b200'"),
+        ({"verifier": "exact"}, "/verifier.*'coupled', 'rejection'"),
+        ({"revision": 1.10}, "/revision.*want null or string"),
+        ({"tp": 0}, "/tp.*minimum"),
+        ({"model": None}, "model"),
+        ({"tp": 3}, "tp 3 doesn't divide this model's heads; sizes that do: 1, 2, 4"),
+        ({"pp": 62}, "more than this model's 61 layers"),
+        ({"tp": 2}, "595 GB of weights, and a replica of 2 b200 has 360 GB"),
+        ({"max_model_len": 1000000}, "1000000 is past the model's 262144"),
+        ({"kv_cache_tokens": 4096}, "doesn't fit kv_cache_tokens 4096"),
+        ({"ranks_per_host": 3}, r"ranks_per_host \(3\) must divide"),
+        ({"tp": 16, "ranks_per_host": 16}, "above a node's GPUs"),
+        ({"min_replicas": 3}, r"max_replicas \(2\) is below min_replicas \(3\)"),
+        ({"kernels": "cpu"}, "kernels cpu doesn't suit gpu.type b200"),
+        ({"drafters": "ngram"}, "drafters takes NAME=DRAFTER"),
+        ({"drafters": "a=ngram", "drafter": "none"}, "a drafter of none"),
+        ({"cors_origins": "https://a.example, b.example"}, 'origins such as https://example.com, not "b.example"'),
+        ({"host": "0.0.0.0"}, "host is for a server outside Kubernetes"),
+        ({"cache": {"fetch": True, "size": None}}, "needs a volume"),
+        ({"cache": {"accessMode": "ReadWriteOnce"}, "max_replicas": 3}, "to one node, and their 12 GPUs"),
+        ({"secrets": {"redisPassword": "keys"}}, "needs redis.address"),
+        ({"volumes": [{"name": "cache", "emptyDir": {}}]}, "the name cache is taken"),
+        ({"volumeMounts": [{"name": "data", "mountPath": "/data"}]}, "there is no volume data"),
+        ({"volumeMounts": [{"name": "cache", "mountPath": "/dev/shm"}]}, "the path /dev/shm is taken"),
+        ({"name": "1st"}, "must start with a letter"),
+        ({"name": "x" * 34}, "at most 40 long"),
+        ({"api_key": "hunter2"}, "secrets.apiKey"),
+        ({"env": {"HF_TOKEN": "hunter2"}}, "secrets.hubToken"),
+        ({"redis": {"address": "redis://:hunter2@redis:6379"}}, "secrets.redisPassword"),
+        ({"tracing": {"endpoint": "https://me:hunter2@collector"}}, "secrets.otlpHeaders"),
+    ],
+    ids=lambda value: None if isinstance(value, str) else "",
+)
+def test_a_mistake_is_refused_with_its_cause(values, cause):
+    with pytest.raises(Refused, match=cause) as refusal:
+        render(KIMI, **values)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_without_a_profile_only_the_model_is_needed():
+    with pytest.raises(Refused, match="no model was named"):
+        render(None)
+    assert ServeSettings.from_mapping(render(None, model="/models/mine").settings).model == "/models/mine"
+
+
+def _fetched_with(release):
+    program, name, *arguments = release.command("fetch")
+    assert program == "raydec"
+    flags = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    return merge_settings(ServeSettings, flags.pop("config"), flags)
+
+
+def test_every_setting_reaches_the_server_and_the_fetch_job():
+    given = {"model": "a/b", "drafters": "b=ngram", "max_replicas": 50, "kernels": "reference", "ranks_per_host": 1}
+    given["cors_origins"] = "*"
+    for setting in fields(ServeSettings):
+        rule, default = setting.metadata, setting.default
+        if setting.name not in ("host", "port", "address", "router_resource", "api_key", *given):
+            number = default + 1 if type(default) is int else min(rule["high"], 2_000_000)
+            other = {bool: not default, int: number, str: (rule["words"] or ["text"])[-1]}
+            given[setting.name] = other[rule["kind"]]
+    release = render(None, **given, cache={"size": "1Gi", "fetch": True})
+    expected = ServeSettings(**given, router_resource="raydec-router")
+    assert ServeSettings.from_mapping(release.settings) == _fetched_with(release) == expected
+
+
+@pytest.mark.parametrize("text", AWKWARD, ids=range(len(AWKWARD)))
+def test_text_stays_text(text):
+    words = dict.fromkeys(("model", "revision", "drafter", "chat_template", "served_model_name"), text)
+    notes = {"annotations": {"note": text}}
+    values = words | {"env": {"NOTE": text}, "worker": notes, "service": notes, "ingress": notes | {"host": "a.b"}}
+    release = render(**values, cache={"size": "1Gi", "fetch": True})
+    assert words.items() <= release.settings.items()
+    assert words.items() <= vars(_fetched_with(release)).items()
+    assert all(release.variables(pod)["NOTE"] == text for pod in (*NODES, "fetch"))
+    for each in (release.pods["worker"], release.one("Service"), release.one("Ingress")):
+        assert each["metadata"]["annotations"]["note"] == text
+    assert json.loads(release.command("test")[-1])["model"] == text
+
+    printed = helm("install", "chat", CHART, "--dry-run=client", "--output=json", profile="cpu-small", values=values)
+    curl = re.search(r"curl .*?-d .*", json.loads(printed)["info"]["notes"], re.DOTALL)[0].split("\n\n")[0]
+    assert run("sh", "-c", f'curl() {{ printf "%s\\n" "$@"; }}; {curl}').split("\n")[-2] == release.command("test")[-1]
+
+
+def test_secrets_are_only_referred_to(full):
+    for pod in NODES:
+        for name in ("HF_TOKEN", "RAYDEC_API_KEY", "OTEL_EXPORTER_OTLP_HEADERS"):
+            assert full.variables(pod)[name] == ("keys", name)
+    assert full.variables("fetch")["HF_TOKEN"] == ("keys", "HF_TOKEN")
+    assert full.cluster["authOptions"] == {"mode": "token", "secretName": "keys"}
+    assert render().cluster["authOptions"] == {"mode": "token"}
+    assert list(full.cluster["gcsFaultToleranceOptions"]["redisPassword"]) == ["valueFrom"]
+    assert not full.all("Secret")
+
+
+def test_clients_reach_only_routers_which_hold_no_gpu(full):
+    service, ingress = full.one("Service"), full.one("Ingress")
+    assert full.selected_by(service["spec"]["selector"]) == {"router"}
+    assert "nvidia.com/gpu" not in full.container("router")["resources"]["limits"]
+    (port,) = service["spec"]["ports"]
+    listening = {"name": port["targetPort"], "containerPort": full.serve_config["http_options"]["port"]}
+    assert listening in full.container("router")["ports"]
+    backend = ingress["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]
+    assert backend == {"name": service["metadata"]["name"], "port": {"name": port["name"]}}
+    assert ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
+
+
+def test_the_network_policy_opens_only_the_api_the_metrics_and_the_operators_port(full):
+    clients, scrapers = EVERY_OPTION["networkPolicy"]["apiFrom"], EVERY_OPTION["networkPolicy"]["metricsFrom"]
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "kuberay"}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/component": "kuberay-operator"}},
+    }
+    opened = {}
+    for policy in full.all("NetworkPolicy"):
+        (pod,), (own, *others) = (
+            full.selected_by(policy["spec"]["podSelector"]["matchLabels"]),
+            policy["spec"]["ingress"],
+        )
+        (peer,) = own["from"]
+        assert list(peer) == ["podSelector"] and full.selected_by(peer["podSelector"]["matchLabels"]) == set(full.pods)
+        assert not render(name="other").selected_by(peer["podSelector"]["matchLabels"])
+        opened[pod] = {port["port"]: rule["from"] for rule in others for port in rule["ports"]}
+    assert opened == {
+        "head": {8000: scrapers, 8080: scrapers, 8265: [operator]},
+        "router": {8000: clients, 8080: scrapers},
+        "worker": {8080: scrapers},
+    }
+
+
+def test_one_pod_of_each_group_may_be_evicted_at_a_time():
+    release = render(KIMI_ON_TWO_NODES, min_replicas=2, routers=3)
+    budgets = [budget["spec"] for budget in release.all("PodDisruptionBudget")]
+    kept = {release.selected_by(each["selector"]["matchLabels"]).pop(): each["minAvailable"] for each in budgets}
+    assert kept == {"router": 2, "worker": 3}
+    assert not render().all("PodDisruptionBudget")  # one that could never be met would block a node's drain
+
+
+def test_nothing_ends_before_a_stream_has_had_its_time():
+    release = render(drain_seconds=900)
+    assert release.spec["rayClusterDeletionDelaySeconds"] == release.settings["drain_seconds"] == 900
+    for pod in NODES:
+        ray_waits = int(release.variables(pod)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        first = int(release.container(pod)["lifecycle"]["preStop"]["exec"]["command"][-1])
+        assert 900 < ray_waits < release.pods[pod]["spec"]["terminationGracePeriodSeconds"] - first
+    start = release.container("router")["startupProbe"]
+    assert start["periodSeconds"] * start["failureThreshold"] >= 4 * 3600
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_what_kuberay_expects(profile):
+    release = render(profile, name="x" * 33, upgrade={"strategy": "InPlace"})
+    ServeDeploySchema.model_validate(release.serve_config)
+    assert len(release.one("RayService")["metadata"]["name"]) <= 47
+    ports = {port["name"]: port["containerPort"] for port in release.container("head")["ports"]}
+    assert ports == {"gcs-server": 6379, "dashboard": 8265, "serve": 8000, "metrics": 8080}
+    for pod in NODES:
+        assert {"livenessProbe", "readinessProbe"} <= set(release.container(pod))  # or it adds its own
+        assert not {"command", "args"} & set(release.container(pod))
+        assert "restartPolicy" not in release.pods[pod]["spec"]
+        assert "app.kubernetes.io/name" not in release.pods[pod]["metadata"]["labels"]
+        assert release.pods[pod]["spec"]["automountServiceAccountToken"] == (pod == "head")
+
+
+def _as_kuberay_compares(release):
+    for group in release.cluster["workerGroupSpecs"]:
+        del group["replicas"], group["minReplicas"], group["maxReplicas"]
+    return release.one("RayService")["metadata"]["name"], release.cluster
+
+
+@pytest.mark.parametrize(
+    ("change", "rolls"), [({"max_depth": 4}, True), ({"max_replicas": 9}, False), ({"image": {"tag": "next"}}, False)]
+)
+def test_no_upgrade_is_ignored(change, rolls):
+    (name, cluster), (new_name, new_cluster) = (_as_kuberay_compares(render(**values)) for values in ({}, change))
+    assert name == new_name and cluster != new_cluster
+    before, after = (render(**values, upgrade={"strategy": "InPlace"}) for values in ({}, change))
+    assert before.spec["upgradeStrategy"] == {"type": "None"}
+    assert (before.one("RayService")["metadata"] == after.one("RayService")["metadata"]) == rolls
+    assert (before.cluster == after.cluster) == rolls
+
+
+@pytest.mark.parametrize(
+    ("mode", "pods"), [("ReadWriteMany", {*NODES, "fetch"}), ("ReadWriteOnce", {"worker", "fetch"})]
+)
+def test_weights_and_kernels_are_kept_on_the_cache_volume(mode, pods):
+    release = render(KIMI, cache={"accessMode": mode, "fetch": True})
+    claim = {"claimName": release.one("PersistentVolumeClaim")["metadata"]["name"]}
+    volume = {"name": "cache", "persistentVolumeClaim": claim}
+    assert {name for name, pod in release.pods.items() if volume in pod["spec"].get("volumes", [])} == pods
+    for pod in pods:
+        assert {"name": "cache", "mountPath": "/cache"} in release.container(pod)["volumeMounts"]
+        assert all(release.variables(pod)[name].startswith("/cache") for name in ("HF_HOME", "TRITON_CACHE_DIR"))
+        assert release.variables(pod)["XDG_CACHE_HOME"] == "/cache"
+    assert "nvidia.com/gpu" not in release.container("fetch")["resources"]["limits"]
+    beside_the_gpus = release.pods["fetch"]["spec"].get("nodeSelector") == {"nvidia.com/gpu.product": "NVIDIA-B200"}
+    assert beside_the_gpus == (mode == "ReadWriteOnce")
+
+
+def test_workers_get_their_nodes_and_devices(full):
+    spec = full.pods["worker"]["spec"]
+    assert spec["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-B200"}
+    assert [toleration["key"] for toleration in spec["tolerations"]] == ["nvidia.com/gpu"]
+    assert full.container("worker")["resources"]["limits"] == {"memory": "96Gi", "nvidia.com/gpu": 4, "rdma/ib": 1}
+    assert render(KIMI, worker={"nodeSelector": {"a": "b"}}).pods["worker"]["spec"]["nodeSelector"] == {"a": "b"}
+
+
+def test_alerts_and_panels_read_only_this_releases_series(full, tmp_path):
+    job = full.one("PodMonitor")["spec"]["podMetricsEndpoints"][0]["relabelings"][-1]["replacement"]
+    (group,) = full.one("PrometheusRule")["spec"]["groups"]
+    (dashboard,) = map(json.loads, full.one("ConfigMap")["data"].values())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    group["rules"] += [{"record": f"q{i}", "expr": q.replace("$__rate_interval", "1m")} for i, q in enumerate(queries)]
+    for rule in group["rules"]:
+        assert set(re.findall(r'(?:raydec:\w+|\bup)\b(?:\{job="(.*?)")?', rule["expr"])) == {job}, rule
+    (tmp_path / "rules.yaml").write_text(yaml.dump({"groups": [group]}))
+    run("promtool", "check", "rules", tmp_path / "rules.yaml")
