@@ -21,7 +21,7 @@ def assert_equal(page, planned):
 
 
 def test_the_pages_figures_equal_the_commands(browser, plan, kimi, tmp_path):
-    flags = {"price": 6, "batch": 3, "acceptance": 0.777, "context": 5000, "assume": ["depth_exponent=0.9"]}
+    flags = {"tp": 4, "price": 6, "batch": 3, "acceptance": 0.777, "context": 5000, "assume": ["depth_exponent=0.9"]}
     planned = plan(kimi, html=tmp_path / "plan.html", **flags)
     with open_page(browser, (tmp_path / "plan.html").as_uri()) as page:
         assert_equal(page, planned)

@@ -14,10 +14,16 @@ def collector():
 
 
 @pytest.fixture(scope="package")
-def server(tiny, collector):
+def rounds_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("rounds")
+
+
+@pytest.fixture(scope="package")
+def server(tiny, collector, rounds_folder):
     model = tiny(max_position_embeddings=32768)
     environment = collector.environment() | PROMPT_EXPORT | {"RAYDEC_API_KEY": "open-sesame"}
-    with Server(model, environment=environment, drafter=model, depth=4, max_running=4, max_queue=6) as running:
+    flags = {"drafter": model, "depth": 4, "max_running": 4, "max_queue": 6, "record_rounds": rounds_folder}
+    with Server(model, environment=environment, **flags) as running:
         yield running
         running.stop()
         assert (running.process.returncode, running.survivors) == (0, [])
