@@ -18,46 +18,49 @@ _THREADS = 4
 
 
 class _Guide:
-    def __init__(self, grammars: Grammars, request: Request) -> None:
-        self._grammars, self._grammar, self._output = grammars, request.grammar or "", list(request.output)
-        self._matcher: LLMatcher | None = None
+    def __init__(self) -> None:
+        self._scout: tuple[list[int], LLMatcher] | None = None  # some drafts, and a copy that has read them
         self.masks: list[bytes] = []  # for the next token, and for the one after each draft
         self.forced: list[int] = []
         self.error: str | None = None
         self.slow = True
         self.work: Future[None] | None = None
 
+    def start(self, grammars: Grammars, request: Request) -> None:
+        self._matcher = grammars.start(request.grammar or "")
+        self._matcher.consume_tokens(request.output)
+        self.advance([])
+
     def advance(self, tokens: list[int]) -> None:
-        self._output += tokens
-        if self._matcher is None:
-            self._matcher, tokens = self._grammars.start(self._grammar), self._output
-        matcher, start = self._matcher, perf_counter()
-        matcher.consume_tokens(tokens)
-        self.forced = matcher.compute_ff_tokens()
-        self.masks = [matcher.compute_bitmask()]
-        self.error = describe_failure(matcher) if matcher.is_error() else None
+        start, scout, self._scout = perf_counter(), self._scout, None
+        if scout and scout[0] == tokens[:-1]:
+            self._matcher, tokens = scout[1], tokens[-1:]
+        self._matcher.consume_tokens(tokens)
+        self.forced = self._matcher.compute_ff_tokens()
+        self.masks = [self._matcher.compute_bitmask()]
+        self.error = describe_failure(self._matcher) if self._matcher.is_error() else None
         self.slow = perf_counter() - start > SLOW_SECONDS
 
     def admit(self, proposal: Proposal) -> Proposal:
-        """As much of it as there are masks for. The matcher is left where it was."""
-        matcher, deadline, taken = self._matcher, perf_counter() + SLOW_SECONDS, 0
+        """As much of it as there are masks for. A copy reads it, since llguidance's rollback miscounts an EOS."""
+        deadline, read = perf_counter() + SLOW_SECONDS, list[int]()
         del self.masks[1:]
-        for token in proposal.tokens if matcher and not self.slow else ():
+        for token in () if self.slow else proposal.tokens:
             if perf_counter() > deadline:
                 break
             if not self.masks[-1][token >> 3] >> (token & 7) & 1:
                 # The rejection rule must see the draft that it rejects. The row after it is never used.
                 self.masks += self.masks[-1:] * (proposal.probabilities is not None)
                 break
-            assert matcher
-            matcher.consume_token(token)
-            self.masks.append(matcher.compute_bitmask())
-            taken += 1
-            if matcher.is_error():
+            if not read:
+                self._scout = read, (scout := self._matcher.deep_copy())
+            read.append(token)
+            scout.consume_token(token)
+            mask = scout.compute_bitmask()
+            if scout.is_error():  # a wrong draft may meet one of llguidance's limits
+                self._scout = None
                 break
-        if matcher and taken and not matcher.rollback(taken):  # a wrong draft met one of llguidance's limits
-            self._matcher, self.slow = None, True
-            del self.masks[-1]
+            self.masks.append(mask)
         return proposal.first(len(self.masks) - 1)
 
 
@@ -69,8 +72,8 @@ class Guidance:
 
     def add(self, request: Request) -> None:
         assert self._grammars, "only a server's engine takes grammars"
-        guide = self._guides[request.id] = _Guide(self._grammars, request)
-        self.unstarted[request.id], guide.work = request, self._threads.submit(guide.advance, [])
+        guide = self._guides[request.id] = _Guide()
+        self.unstarted[request.id], guide.work = request, self._threads.submit(guide.start, self._grammars, request)
 
     def forget(self, request_id: str) -> None:
         self.unstarted.pop(request_id, None)

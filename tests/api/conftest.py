@@ -20,6 +20,12 @@ from tests.dialects import make_tokenizer
 from tests.local_server import LocalServer
 
 
+@pytest.fixture(autouse=True)
+def no_grammar_is_slow(monkeypatch):
+    """Or a busy machine would cut drafts short."""
+    monkeypatch.setattr("raydec.engine.guidance.SLOW_SECONDS", 600)
+
+
 class Puppet:
     """A model that wants to say its script and then stop, and a drafter that knows it. Sampling is the real one."""
 

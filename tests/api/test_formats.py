@@ -1,9 +1,11 @@
 """Structured output and predictions on a random model, which fits a format only if it is made to."""
 
+import copy
 import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -180,3 +182,12 @@ def test_a_prediction_drafts_across_an_edit_and_changes_no_token(server):
     chunks = list(client_of(server).completions.create(**call, extra_body=extra))
     assert gather(chunks)[0][0] == text
     assert chunks[-1].usage.completion_tokens_details.accepted_prediction_tokens == 150
+
+
+def test_a_wrong_draft_that_runs_through_the_end_leaves_no_trace(stage):
+    server = stage("granite")
+    server.say("[1]")
+    with mock.patch.object(server.engine, "drafter", copy.copy(server.engine.drafter)) as drafter:
+        drafter.script = server.tokenizer.encode("[2]<|end|>x")
+        reply = complete(server, guided_regex=r"\[\d\]")
+    assert (texts(reply), reply["speculation"]["drafted"] > 3) == (["[1]"], True)
