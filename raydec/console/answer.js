@@ -40,9 +40,9 @@ export class Answer {
     this.#seconds = (performance.now() - this.#first.at) / 1000;
     this.#speed.textContent = shown(this.tokensPerSecond);
     const steps = this.#depths.length;
-    this.#counts.textContent =
-      `${this.#tokens} tokens in ${steps} steps: ${shown(this.#tokens / steps)} a step, ` +
-      `at depths of up to ${Math.max(...this.#depths)}`;
+    const deepest = Math.max(...this.#depths);
+    const drafts = deepest ? `${shown(this.#tokens / steps)} a step, at depths of up to ${deepest}` : "no drafts";
+    this.#counts.textContent = `${this.#tokens} tokens in ${steps} steps: ${drafts}`;
     if (following) words.scrollTop = words.scrollHeight;
   }
 
