@@ -1,0 +1,41 @@
+"""Each GPU profile's replica is placed on nodes that advertise its rendered resources. Ray's GPUs are only numbers."""
+
+from loadtests.server import wait_for
+from tests.deploy.chart import GPU_PROFILES, render
+from tests.deploy.pods import Pods, isolated
+
+
+@isolated
+def test_a_replica_fills_its_pods_and_a_second_needs_more(tmp_path):
+    pods, releases, pools = Pods(tmp_path), {profile: render(profile) for profile in GPU_PROFILES}, {}
+    pods.start(releases[GPU_PROFILES[0]], "head", include_dashboard="false")
+    ray = pods.join()
+    from raydec.cluster.deployment import REPLICA_NAME
+    from raydec.cluster.from_config import build
+    from tests.checkpoints import save_model
+
+    model = str(save_model(tmp_path / "model", "qwen3_moe"))  # the layout is the profile's; its weights don't matter
+    for profile, release in releases.items():
+        group = release.groups["worker"]
+        hosts = group["replicas"] * group["numOfHosts"]
+        if (pool := pools.setdefault(repr((hosts, group["rayStartParams"])), profile)) == profile:
+            started = [pods.start(release, "worker", labels=f"pool={pool}") for _ in range(hosts)]
+            for pod in started:
+                wait_for(lambda pod=pod: pod.passes("readinessProbe"), "a node")
+
+        drafter = "ngram" if release.settings["drafter"] == "ngram" else model
+        application = build(release.settings | {"model": model, "drafter": drafter, "max_model_len": None})
+        replica = application._bound_deployment.init_args[1]._bound_deployment
+        assert replica.name == REPLICA_NAME
+        bundles = replica._replica_config.placement_group_bundles
+        assert sum(bundle["GPU"] for bundle in bundles) == release.settings["tp"] * release.settings["pp"]
+        options = {
+            "strategy": replica._replica_config.placement_group_strategy,
+            "bundle_label_selector": [{"pool": pool}] * len(bundles),
+        }
+        assert (first := ray.util.placement_group(bundles, **options)).wait(30), profile
+        nodes = set(ray.util.placement_group_table(first)["bundles_to_node_id"].values())
+        assert nodes == {node["NodeID"] for node in ray.nodes() if node["Labels"].get("pool") == pool}
+        assert not (second := ray.util.placement_group(bundles, **options)).wait(0.5), profile
+        ray.util.remove_placement_group(second)
+        ray.util.remove_placement_group(first)

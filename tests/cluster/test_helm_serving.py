@@ -1,0 +1,84 @@
+"""The CPU profile's life on local Ray nodes, each started with its rendered parameters and variables."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from loadtests.collector import Collector
+from loadtests.server import wait_for
+from raydec.cli.main import app
+from tests.clients import PROMPT_EXPORT, client_of, gather
+from tests.deploy.chart import render
+from tests.deploy.pods import HEAD, INSIDE, Pods, fetch, isolated
+from tests.deploy.tools import run
+
+KEY = "a key"
+
+
+@pytest.fixture(scope="module", autouse=not INSIDE)
+def fetched():
+    """By the Job's command, while the hub can be reached."""
+    done = CliRunner().invoke(app, render(cache={"size": "1Gi", "fetch": True}).command("fetch")[1:])
+    assert "SmolLM2-135M-Instruct: 0.27 GB in /" in done.stdout, done.output
+
+
+def serving_replicas(pods):
+    application = pods.application()
+    deployments = application["deployments"] if application["status"] == "RUNNING" else {}
+    return {name: each["replicas"] for name, each in deployments.items()}
+
+
+@isolated
+def test_it_serves_updates_in_place_and_drains(tmp_path):
+    pods = Pods(tmp_path, {("keys", "RAYDEC_API_KEY"): KEY})
+    with Collector() as collector:
+        tracing = {"endpoint": collector.environment()["OTEL_EXPORTER_OTLP_ENDPOINT"]}
+        values = {"secrets": {"apiKey": "keys"}, "tracing": tracing, "env": PROMPT_EXPORT}
+        values |= {"upgrade": {"strategy": "InPlace"}}
+        release = render(**values)
+        assert release.spec["serveConfigV2"] == render().spec["serveConfigV2"]
+        _, router, worker = (pods.start(release, group) for group in ("head", "router", "worker"))
+        assert pods.submit(release, token=None) == 401
+        assert pods.submit(release, pods.token) == 200
+        wait_for(lambda: fetch(f"http://{router.address}:8000/health")[0] == 503, "the router")
+        assert not router.passes("startupProbe")
+        wait_for(lambda: pods.application() and router.passes("startupProbe"), "the model to load")
+        assert all(pod.passes(probe) for pod in pods.all for probe in ("livenessProbe", "readinessProbe"))
+        before = wait_for(lambda: serving_replicas(pods), "Serve to say so")
+        assert [before[name][0]["node_ip"] for name in ("Router", "Replica")] == [router.address, worker.address]
+        assert KEY not in json.dumps(pods.application())
+
+        _, *script, url, body = release.command("test")
+        url = url.replace("chat-raydec.llm.svc", router.address)
+        answer = json.loads(run(sys.executable, *script, url, body, env=pods.environment(release, "test")))
+        assert "blue" in answer["choices"][0]["message"]["content"]
+        assert fetch(url, json.loads(body))[0] == 401
+        assert "raydec:generation_tokens_total" in fetch(f"http://{HEAD}:8000/metrics", token=KEY)[1]
+        assert '"event": "request"' in wait_for(lambda: router.log().partition("replica_ready")[2], "the log")
+        roles = {"raydec-router", "raydec-replica"}
+        wait_for(lambda: roles <= {span.resource["service.name"] for span in collector.spans}, "the trace", 10)
+
+        client = client_of(SimpleNamespace(url=f"http://{router.address}:8000", api_key=KEY))
+
+        def stream():
+            options = {"max_tokens": 100, "seed": 1, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+            return client.completions.create(model=release.settings["model"], prompt="A", stream=True, **options)
+
+        ((_, logprobs, reasons),) = reference = gather(stream())
+        assert (len(logprobs), reasons) == (100, ["length"])
+
+        def replaced_under_load():
+            assert gather(stream()) == reference
+            after = serving_replicas(pods)
+            return after and all(after[name][0]["replica_id"] != before[name][0]["replica_id"] for name in before)
+
+        assert pods.submit(render(**values, max_depth=4), pods.token) == 200
+        wait_for(replaced_under_load, "the update")
+
+        first = next(rest := stream())
+        for pod in pods.all:  # as when KubeRay deletes the old cluster
+            pod.stop()
+        assert gather([first, *rest]) == reference
