@@ -33,9 +33,11 @@ def test_a_replica_fills_its_pods_and_a_second_needs_more(tmp_path):
             "strategy": replica._replica_config.placement_group_strategy,
             "bundle_label_selector": [{"pool": pool}] * len(bundles),
         }
-        assert (first := ray.util.placement_group(bundles, **options)).wait(30), profile
+        first = ray.util.placement_group(bundles, **options)
+        assert first.wait(30), profile
         nodes = set(ray.util.placement_group_table(first)["bundles_to_node_id"].values())
         assert nodes == {node["NodeID"] for node in ray.nodes() if node["Labels"].get("pool") == pool}
-        assert not (second := ray.util.placement_group(bundles, **options)).wait(0.5), profile
+        second = ray.util.placement_group(bundles, **options)
+        assert not second.wait(0.5), profile
         ray.util.remove_placement_group(second)
         ray.util.remove_placement_group(first)
