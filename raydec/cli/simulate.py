@@ -82,7 +82,7 @@ def simulate(
     from raydec.planner.configs import read_subject
     from raydec.planner.simulator import report, study
     from raydec.planner.simulator.acceptance import Uniform, read_recording
-    from raydec.planner.simulator.fleet import Fleet, Scenario
+    from raydec.planner.simulator.fleet import Scenario
     from raydec.planner.simulator.replica import AUTO
     from raydec.planner.subject import ASSUMED_DRAFTER
 
@@ -113,9 +113,8 @@ def simulate(
         scenario = study.with_replicas(scenario, *found or (limit, limit))
         verdict = {"seconds": goal, "policy": judged, "met": found is not None}
 
-    lines, runs = TimedLines(), []
-    for each in policies:
-        runs.append(Fleet(scenario, each).play(progress=partial(lines, doing=f"Simulating {report.policy_name(each)}")))
+    progress = {each: partial(TimedLines(), doing=f"Simulating {report.policy_name(each)}") for each in policies}
+    runs = study.play_each(scenario, progress)
     values = report.simulation_report(scenario, runs, len(arrivals) - len(fitting), price, verdict)
     if as_json:
         print(json.dumps(values, indent=1))

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from raydec.core.errors import SetupError
+from raydec.planner.simulator import study
 
 BURST = {"bursts": "rate=0.3,peak=12,every=40,length=8,prompt=3000,output=12", "minutes": 0.6, "policy": "off"}
 
@@ -100,6 +101,13 @@ def test_the_range_that_meets_a_goal_is_the_least(simulate):
     assert found["off"]["first_token_seconds"]["p99"] <= 3 < waits(most - 1, most - 1)["p99"]
     assert waits(fewest - 1, most)["p99"] > 3
     assert simulate(**BURST, goal=0.01, max_replicas=3)["goal"]["met"] is False
+
+
+def test_policies_in_processes_give_the_same(simulate, monkeypatch):
+    here = simulate([(0, 100, 50), (1, 100, 50)])
+    monkeypatch.setattr(study, "WORTH_PROCESSES", 0)
+    monkeypatch.setattr(study, "usable_cores", lambda: 2)
+    assert simulate([(0, 100, 50), (1, 100, 50)]) == here
 
 
 def test_the_table_and_the_chart(printed, kimi, tmp_path):

@@ -15,7 +15,7 @@ SAVED = {
     "04.03.2024 23:59:58,5;1.200;10,0\n05.03.2024 00:00:01;7;1",
     "american": HEADER + '3/4/2024 11:59:58.5 PM,"1,200",10\n3/5/2024 12:00:01 AM,7,0\n',
     "zones, unsorted": HEADER + "2024-03-05T01:00:01+01:00,7,1\n2024-03-04T23:59:58.5Z,1200,10\n",
-    "seconds, other columns": "id\tGeneratedTokens\tSeconds\tContextTokens\na\t10\t100\t1200.0\nb\t1\t102.5\t7\n",
+    "seconds, other columns": "id\tGeneratedTokens\tSeconds\tContextTokens\na\t10.0\t100\t1.2E+03\nb\t1\t102.5\t7\n",
 }
 
 
@@ -37,6 +37,7 @@ def test_a_trace_as_people_save_it(tmp_path, text):
         (CLEAN + "2024-03-05 00:00:02,1.5,5", "'1.5' is not a number of tokens"),
         (CLEAN + "2024-03-05 00:00:02,1,200,5", "line 4: it has 4 cells under 3 headings"),
         (CLEAN + "2042-03-05 00:00:02,5,5", "lines 2 and 4 are more than the limit of 8 days apart"),
+        ('Seconds,ContextTokens,GeneratedTokens\n"1,300",5,5', "could mark thousands or decimals"),
         ("Seconds,ContextTokens,GeneratedTokens\nnan,5,5", "'nan' is not a number of seconds"),
     ],
 )

@@ -1,17 +1,22 @@
-"""Sets a scenario up, and finds the replicas that it needs."""
+"""Sets a scenario up, plays it under each policy, and finds the replicas that it needs."""
 
+import signal
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from multiprocessing import get_context
 from statistics import fmean
 
 from raydec.core.errors import SetupError
+from raydec.engine.machine import usable_cores
 from raydec.planner.prediction import DEFAULT_LOAD, Load, Prediction
 from raydec.planner.simulator.arrivals import Arrival
-from raydec.planner.simulator.fleet import Fleet, Scenario
+from raydec.planner.simulator.fleet import Fleet, Run, Scenario
 from raydec.planner.simulator.replica import Design, Policy
 
 LATE_SHARE = 0.01  # a goal is for the 99th percentile
+WORTH_PROCESSES = 2000  # requests
 
 
 def typical_load(arrivals: list[Arrival], longest: int) -> Load:
@@ -35,6 +40,19 @@ def design_for(layout: Prediction, load: Load, arrivals: list[Arrival]) -> tuple
 
 def with_replicas(scenario: Scenario, fewest: int, most: int) -> Scenario:
     return replace(scenario, settings=replace(scenario.settings, min_replicas=fewest, max_replicas=most))
+
+
+def _play(scenario: Scenario, policy: Policy, progress: Callable[[float], None]) -> Run:
+    return Fleet(scenario, policy).play(progress=progress)
+
+
+def play_each(scenario: Scenario, policies: Mapping[Policy, Callable[[float], None]]) -> list[Run]:
+    """Each policy comes with what shows its progress. Long runs get a process each."""
+    play, workers = partial(_play, scenario), min(len(policies), usable_cores())
+    if workers == 1 or len(scenario.arrivals) < WORTH_PROCESSES:
+        return list(map(play, policies, policies.values()))
+    with get_context("spawn").Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        return pool.starmap(play, policies.items(), 1)
 
 
 def find_range(scenario: Scenario, policy: Policy, goal: float, say: Callable[[str], None]) -> tuple[int, int] | None:

@@ -23,8 +23,8 @@ _DATE = re.compile(r"\d[-/.]\w+[-/.]\d|[A-Za-z]{3}")
 Row = tuple[int, str, str, str]  # its line, then its time and its two counts
 
 
-def _rows(path: Path) -> tuple[bool, list[Row]]:
-    """Also says whether the times are plain seconds."""
+def _rows(path: Path) -> tuple[bool, str, list[Row]]:
+    """Also says whether the times are plain seconds, and the delimiter."""
     text = read_text(path)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -34,7 +34,7 @@ def _rows(path: Path) -> tuple[bool, list[Row]]:
                 places = [next((names.index(name) for name in column if name in names), -1) for column in _COLUMNS]
                 if min(places) >= 0:
                     body = ((reader.line_num, row) for row in reader if row != cells)  # joined files repeat it
-                    return names[places[0]] == "seconds", list(_picked(path, body, places, len(cells)))
+                    return names[places[0]] == "seconds", delimiter, list(_picked(path, body, places, len(cells)))
         except csv.Error as error:
             raise SetupError(f"{path}, line {reader.line_num}: not CSV: {error}") from error
     raise SetupError(f"{path} needs columns named TIMESTAMP (or Seconds), ContextTokens and GeneratedTokens")
@@ -50,12 +50,16 @@ def _picked(path: Path, body: Iterator[tuple[int, list[str]]], places: list[int]
 
 
 def _count(text: str) -> int:
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text) and float(text).is_integer():
+        return int(float(text))
     if not (match := _COUNT.fullmatch(text)):
         raise ValueError(f"{text!r:.60} is not a number of tokens")
     return int(re.sub(r"\D", "", match[1]))
 
 
-def _plain_seconds(text: str) -> float:
+def _plain_seconds(text: str, delimiter: str) -> float:
+    if delimiter != ";" and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"the comma in {text!r} could mark thousands or decimals; write seconds as 1300.75")
     if not re.fullmatch(r"\d+([.,]\d*)?([eE][-+]?\d+)?", text) or math.isinf(seconds := float(text.replace(",", "."))):
         raise ValueError(f"{text!r:.60} is not a number of seconds")
     return seconds
@@ -79,11 +83,11 @@ def _moments(text: str) -> tuple[float, float]:
 
 def read_trace(path: Path) -> list[Arrival]:
     """In order, from 0 seconds. A count of 0 is taken as 1."""
-    plain, rows = _rows(path)
+    plain, delimiter, rows = _rows(path)
     times, counts = list[tuple[float, float]](), []
     for line, when, prompt, output in rows:
         try:
-            times.append((_plain_seconds(when),) * 2 if plain else _moments(when))
+            times.append((_plain_seconds(when, delimiter),) * 2 if plain else _moments(when))
             counts.append((max(_count(prompt), 1), max(_count(output), 1)))
         except ValueError as error:
             raise SetupError(f"{path}, line {line}: {error}") from None
