@@ -32,6 +32,7 @@ def _write(path: Path, text: str) -> None:
 def plan(
     model: planning.ModelArgument = None,
     gpu: planning.GpuOption = "b200",
+    tp: planning.TpOption = None,
     drafter: planning.DrafterOption = None,
     batch: Annotated[int, _load_option("Streams that decode at once in a replica.", min=1, max=_MOST_STREAMS)] = 1,
     context: Annotated[int | None, _load_option("Tokens that each holds. Default: 4096.", min=1)] = None,
@@ -56,7 +57,7 @@ def plan(
     planning.check_range("--acceptance", acceptance, 0, 1)
     planning.check_range("--price", price, 0, 1e9)
     check_outputs(html, helm_values)
-    given = planning.read_settings(config, flags | {"model": model, "drafter": drafter}, ASSUMED_DRAFTER)
+    given = planning.read_settings(config, flags | {"model": model, "tp": tp, "drafter": drafter}, ASSUMED_DRAFTER)
     planning.check_range("max_running", given.settings.max_running, 1, _MOST_STREAMS)
     if batch > min(given.settings.max_running, given.settings.max_batch_tokens):
         raise SetupError(f"a batch of {batch} needs --max-running and --max-batch-tokens of at least that")

@@ -21,13 +21,16 @@ if TYPE_CHECKING:
 
 # The settings that change a prediction.
 ENGINE_FLAGS = (
-    *("revision", "tp", "pp", "expert_parallel", "quantize", "draft_context", "depth", "max_depth", "max_model_len"),
+    *("revision", "pp", "expert_parallel", "quantize", "draft_context", "depth", "max_depth", "max_model_len"),
     *("kv_cache_tokens", "kv_cache_dtype", "resident_tokens", "max_batch_tokens", "max_running", "threads"),
 )
 _DEVICES = f"{', '.join(GPUS)}, cpu (this machine, measured), or custom (your own figures, from --assume)"
 
 ModelArgument = Annotated[str | None, typer.Argument(help="A hub id, a folder, or a config.json under any name.")]
 GpuOption = Annotated[str, typer.Option(help=f"{_DEVICES}.")]
+TpOption = Annotated[
+    str | None, typer.Option(metavar="N", help="Tensor-parallel ranks a stage. By default, the recommended number.")
+]
 DrafterOption = Annotated[
     str | None,
     typer.Option(help="As for serve, or block: an assumed block drafter, which is the default without --config."),
@@ -77,6 +80,8 @@ def choose_layout(
     """The layout, and those that it was chosen from. Where none holds the load, it is the largest."""
     from raydec.planner.prediction import Prediction, compare_layouts, recommend
 
+    if not assumed.on_gpu and subject.settings.ranks > 1:
+        raise SetupError("--gpu cpu measures this machine for one rank, so it takes no tp or pp above 1")
     if "tp" in given.stated:
         return Prediction(subject, assumed), []
     compared = compare_layouts(subject, assumed, load, more_stages="pp" not in given.stated)

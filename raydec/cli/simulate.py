@@ -59,6 +59,7 @@ def _policies(names: list[str], settings: ServeSettings) -> list["Policy"]:
 def simulate(
     model: planning.ModelArgument = None,
     gpu: planning.GpuOption = "b200",
+    tp: planning.TpOption = None,
     drafter: planning.DrafterOption = None,
     trace: Annotated[Path | None, _option("Arrivals, as CSV: TIMESTAMP, ContextTokens, GeneratedTokens.")] = None,
     bursts: Annotated[list[str] | None, _option(f"Or else generated: {_BURSTS}.", metavar="NAME=VALUE")] = None,
@@ -69,7 +70,9 @@ def simulate(
         str | None, _option(f"A draft's chance, or its range by request. Default: {_ACCEPTANCE}.")
     ] = None,
     rounds: Annotated[Path | None, _option("Or else what `serve --record-rounds` wrote: a folder or a file.")] = None,
-    policy: Annotated[list[str] | None, _option("off, a depth, auto or oracle. Repeatable. Default: all four.")] = None,
+    policy: Annotated[
+        list[str] | None, _option("off, a depth, auto or oracle. Repeatable. Default: all four.", metavar="NAME")
+    ] = None,
     goal: Annotated[float | None, _option("Find the replicas that give 99% of first tokens in these seconds.")] = None,
     price: planning.PriceOption = None,
     assume: planning.AssumeOption = None,
@@ -87,14 +90,15 @@ def simulate(
     from raydec.planner.subject import ASSUMED_DRAFTER
 
     planning.check_range("--minutes", minutes, 0.001, MOST_SECONDS / 60)
-    for flag, value in (("--scale", scale), ("--cold-start", cold_start), ("--goal", goal), ("--price", price)):
+    for flag, value in (("--scale", scale), ("--goal", goal), ("--price", price)):
         planning.check_range(flag, value, 0, 1e9)
+    planning.check_range("--cold-start", cold_start, 0, MOST_SECONDS)
     check_outputs(chart=chart)
     if rounds and acceptance:
         raise SetupError("give --acceptance or --rounds, not both")
     recording = read_recording(rounds) if rounds else None
     default_drafter = "ngram" if recording and not recording.modelled else ASSUMED_DRAFTER
-    given = planning.read_settings(config, flags | {"model": model, "drafter": drafter}, default_drafter)
+    given = planning.read_settings(config, flags | {"model": model, "tp": tp, "drafter": drafter}, default_drafter)
     settings, copies = given.settings, given.settings.drafter in ("ngram", "none")
     planning.check_range("max_replicas", settings.most_replicas, 1, _MOST_REPLICAS)
     if recording and recording.modelled and copies:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.models.sharding import Shard
 from raydec.models.sizes import kv_bytes_per_token, rank_work, weight_bytes
+from raydec.planner.assumptions import GPUS
 from raydec.planner.catalog import CATALOG
 from raydec.planner.configs import read_subject
 from tests.deploy.chart import CHART, Release, helm
@@ -136,6 +138,12 @@ def test_this_machine_is_measured(tiny):
     found = json.loads(subprocess.check_output(command))
     assert (found["gpu"], found["tp"], found["fits"], found["assumptions"]["row_us"]) == ("cpu", 1, True, 7)
     assert found["kv_bytes_per_token"] == 3 * 2 * 2 * 16 * 4  # in float32
+
+
+def test_ranks_that_would_share_this_machine_are_refused(plan, tiny, monkeypatch):
+    monkeypatch.setattr("raydec.planner.probe.measure_cpu", lambda threads: replace(GPUS["h100"], on_gpu=False))
+    with pytest.raises(SetupError, match="for one rank"):
+        plan(tiny(), gpu="cpu", tp=2)
 
 
 def test_the_chart_takes_the_helm_values(plan, kimi, tmp_path):
