@@ -1,10 +1,13 @@
 """Starts a release's Ray nodes on this machine, as KubeRay and the kubelet would start them in pods."""
 
+import fcntl
 import functools
 import json
 import os
 import secrets
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import urllib.error
@@ -20,20 +23,23 @@ from tests.deploy.tools import ROOT, run
 
 INSIDE = "RAYDEC_TEST_ISOLATED" in os.environ
 _OWN_PROCESSES = "--pid", "--fork", "--kill-child", "--mount-proc"
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 HEAD = "127.0.0.2"
 
 
 def isolated(test):
     """Runs a test where there is only loopback, so the rendered ports are free, and where no process outlives it."""
     if INSIDE:
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         return test
 
     def outside():
-        unshare = "unshare", "--map-root-user", "--net", *_OWN_PROCESSES, "sh", "-c", 'ip link set lo up && "$@"', "sh"
+        unshare = "unshare", "--map-root-user", "--net", *_OWN_PROCESSES
         name = f"{test.__code__.co_filename}::{test.__name__}"
         pytest = sys.executable, "-m", "pytest", "-n0", "--noconftest", "--disable-warnings", "--tb=short", "-s", name
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        environment |= {"RAYDEC_TEST_ISOLATED": "1", "HF_HUB_OFFLINE": "1", "PATH": f"{os.environ['PATH']}:/usr/sbin"}
+        environment |= {"RAYDEC_TEST_ISOLATED": "1", "HF_HUB_OFFLINE": "1"}
         print(output := run(*unshare, *pytest, env=environment, cwd=ROOT))
         assert "1 passed" in output
 

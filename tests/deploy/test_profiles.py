@@ -67,9 +67,9 @@ def test_a_profile_fits_its_gpus(profile, tmp_path):
         load = [f"--tp={settings.tp}", f"--batch={batch}", f"--context={context}"]
         return json.loads(CliRunner().invoke(app, ["plan", *words, *load, "--json"], catch_exceptions=False).stdout)
 
-    longest = plan(1, settings.max_model_len)
-    assert longest["fits"] and longest["max_context"] == settings.max_model_len  # with every stream's slot reserved
-    assert plan(settings.max_running, 2048)["fits"]
+    longest, busiest = plan(1, settings.max_model_len), plan(settings.max_running, 2048)
+    assert longest["fits"] and busiest["fits"]
+    assert busiest["max_context"] == settings.max_model_len  # with every stream's slot reserved
     spec = quantized(spec_of(config), settings.quantize)
     fullest = max(weight_bytes(spec, shard) for shard in all_shards(settings.tp, settings.pp, False))
     assert longest["weights_gb_per_rank"] == pytest.approx(fullest / 1e9)
