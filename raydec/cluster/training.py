@@ -32,6 +32,7 @@ def train_on_ray(job: Job, setup: Setup, show: Show, workers: int, address: str 
         from ray.train.torch import TorchTrainer
     except ImportError as error:
         raise SetupError("several workers need Ray Train: install raydec's `train` extra") from error
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")  # or each line of progress shows twice
     on_gpu = setup.blueprint.on_gpu
     try:
         if address:

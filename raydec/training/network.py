@@ -68,7 +68,7 @@ class Student(nn.Module):
 
     def __init__(self, network: ModelSpec, learned: Learned, embedding: Tensor, head: Tensor) -> None:
         super().__init__()
-        self.learned, self.embedding, self.head = learned, embedding, head
+        self.learned, self.embedding, self.head = learned, embedding.detach(), head.detach()
         hidden, eps = network.hidden, network.norm_eps
         self.fc = nn.Linear(len(learned.taps) * hidden, hidden, False)
         self.layers = nn.ModuleList(_Layer(layer, hidden, eps) for layer in network.layers)

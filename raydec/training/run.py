@@ -32,6 +32,7 @@ from raydec.training.workspace import Workspace, is_held_out
 
 Show = Callable[[float, str], None]  # takes the share of the time that has gone, and what is happening
 _SAVES, _LONGEST_UNSAVED = 10, 60.0  # checkpoints in a run, and seconds between them
+_LEAST_ANSWERS = 4  # of a worker, however late it starts
 _STEPS_A_POINT = 20  # of the learning curve
 
 
@@ -53,7 +54,7 @@ class Run:
         self._note(answered=True)
         indices = [i for i in self._workspace.indices() if len(self._workspace.load(i, torch.device("cpu")).anchors)]
         held_out, training = [i for i in indices if is_held_out(i)], [i for i in indices if not is_held_out(i)]
-        fitting, judging = ([index for index in held_out if index % 2 == side] for side in (0, 1))
+        fitting, judging = held_out[::2], held_out[1::2]
         if not (training and fitting and judging):
             self._note(answered=False)
             raise SetupError(f"only {len(indices)} answers were made; give more --minutes, --disk-gb or prompts")
@@ -77,9 +78,10 @@ class Run:
         job, workspace, clock = self._job, self._workspace, self._clock
         self._note("Loading the target")
         capture = Capture(self._setup.blueprint, self._kernels, self._learned.taps, job.max_tokens)
-        done, own = set(workspace.indices()), range(self._rank, len(self._setup.prompts), self._size)
+        own = range(self._rank, len(self._setup.prompts), self._size)
+        done = set(workspace.indices()).intersection(own)
         waiting, room = [index for index in reversed(own) if index not in done], job.disk_gb * 1e9 / self._size
-        room -= sum(workspace.bytes_of(index) for index in own if index in done)
+        room -= sum(workspace.bytes_of(index) for index in done)
         end = max(min(workspace.notes().get("answering_end", clock.end), clock.generating_end()), 0.0)
         self._note(answering_end=end)
         last = False
@@ -88,7 +90,8 @@ class Run:
                 capture.add(waiting[-1], self._setup.prompts[waiting.pop()])
             if not capture.busy:
                 return
-            for index, example in capture.step(last := clock.now > end):
+            last = clock.now > end and len(done) >= _LEAST_ANSWERS
+            for index, example in capture.step(last):
                 workspace.save(index, example)
                 room -= workspace.bytes_of(index)
                 done.add(index)
@@ -129,7 +132,7 @@ class Run:
         saved_at, rights = clock.now, list[float]()
         while (now := self._agreed(clock.now)) < clock.training_end or not state["steps"]:
             progress = min((now - state["began"]) / max(clock.training_end - state["began"], 1e-6), 1.0)
-            rights.append(trainer.step(examples, progress))
+            rights.append(trainer.step(examples, progress if state["steps"] else 0.0))
             state["steps"] += 1
             if len(rights) == _STEPS_A_POINT or not state["curve"]:
                 state["curve"].append([state["steps"], sum(rights) / len(rights)])

@@ -32,9 +32,9 @@ def test_every_kernel_compiles_for_each_architecture(tmp_path):
     found = selftest(tmp_path, "--compile-only", TRITON_CACHE_DIR=str(tmp_path / "cache"))
     assert any((tmp_path / "cache").glob("*/multiply.cubin"))
     for architecture, instruction in (("sm_86", "mma.sync"), ("sm_90", "wgmma.mma_async"), ("sm_100", "tcgen05.mma")):
-        for operation in ("matmul", "int4 experts", "fp8 experts", "nvfp4 experts"):
+        for operation in ("matmul", "int4 experts", "fp8 experts", "nvfp4 experts", "mxfp4 experts"):
             assert found[f"{architecture} {operation}"]["tensor cores"] == instruction  # one, whatever the batch
-        for operation in ("attention", "mla", "mxfp4 experts"):
+        for operation in ("attention", "mla"):
             assert found[f"{architecture} {operation}"]["tensor cores"] != "none"
         assert found[f"{architecture} delta"]["spills"] == found[f"{architecture} norm"]["spills"] == 0
 

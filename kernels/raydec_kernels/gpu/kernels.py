@@ -109,7 +109,8 @@ class GpuKernels:
             x = x.to(packed.dot).contiguous()
         columns = cdiv(outputs, tile.outputs)
         apart = splits > 1 and tile.tokens == NARROW and count * columns <= _MOST_SPLIT_TILES
-        operation = ("matmul" if packed.kind == "float" else packed.kind) + " experts" * (pairs is not _DENSE)
+        names = {"float": "matmul", "fp4": "mxfp4" if packed.group == 32 else "nvfp4"}
+        operation = names.get(packed.kind, packed.kind) + " experts" * (pairs is not _DENSE)
         self._run(
             operation, matmul.multiply, (count, columns, splits if apart else 1),
             x, packed.codes, packed.scales, packed.zeros, packed.factors, packed.biases,
