@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from raydec.cli.config_file import CONFIG_VERSION
+from raydec.cluster.from_config import BINDING_SETTINGS
 from raydec.core.settings import ServeSettings
 
 DEPLOY = Path(__file__).resolve().parent
@@ -97,11 +98,11 @@ def plain_config(profile: Path) -> str:
 
 
 def generated() -> dict[Path, str]:
-    names = ["# The values that are raydec's settings. Written by deploy/generate.py"]
-    names += [setting.name for setting in fields(ServeSettings)]
+    heading = "# raydec's settings, and those that can't change in place. Written by deploy/generate.py\n"
+    names = {"all": [setting.name for setting in fields(ServeSettings)], "binding": list(BINDING_SETTINGS)}
     return {
         CHART / "values.schema.json": json.dumps(values_schema(), indent=1) + "\n",
-        CHART / "files" / "settings.txt": "\n".join(names) + "\n",
+        CHART / "files" / "settings.yaml": heading + yaml.safe_dump(names, default_flow_style=None, width=110),
         **{DEPLOY / "profiles" / path.name: plain_config(path) for path in (CHART / "profiles").glob("*.yaml")},
     }
 

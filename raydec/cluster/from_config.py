@@ -16,14 +16,16 @@ from raydec.engine.blueprint import Blueprint
 from raydec.engine.prepare import prepare
 from raydec.telemetry.tracing import export_protocol
 
-_DECIDE_TOKENS = ("tp", "pp", "expert_parallel", "quantize", "kv_cache_dtype", "resident_tokens", "kernels", "verifier")
+# A stream can't move between replicas that differ in one of these, so the chart never changes one in place.
+BINDING_SETTINGS = (
+    "model", "revision", "tp", "pp", "expert_parallel", "quantize", "drafters", "verifier", "max_model_len",
+    "kv_cache_tokens", "kv_cache_dtype", "resident_tokens", "kernels",
+)  # fmt: skip
 
 
 def _lineage(blueprint: Blueprint) -> str:
     """Equal where one's replicas can serve the other's routers, so that an update in place can roll."""
-    settings = blueprint.settings
-    deciding = [getattr(settings, name) for name in _DECIDE_TOKENS]
-    facts = blueprint.target.source, blueprint.limits, sorted(settings.named_drafters), deciding
+    facts = blueprint.target.source, blueprint.limits, [getattr(blueprint.settings, name) for name in BINDING_SETTINGS]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 

@@ -242,7 +242,13 @@ def _as_kuberay_compares(release):
 
 
 @pytest.mark.parametrize(
-    ("change", "rolls"), [({"max_depth": 4}, True), ({"max_replicas": 9}, False), ({"image": {"tag": "next"}}, False)]
+    ("change", "rolls"),
+    [
+        ({"drafter": "a/b"}, True),
+        ({"max_replicas": 9}, False),
+        ({"image": {"tag": "next"}}, False),
+        ({"model": "a/b"}, False),  # the old routers' queues would wait for replicas that never come
+    ],
 )
 def test_no_upgrade_is_ignored(change, rolls):
     (name, cluster), (new_name, new_cluster) = (_as_kuberay_compares(render(**values)) for values in ({}, change))

@@ -43,7 +43,7 @@
 {{- define "raydec.settings" -}}
 {{- $layout := include "raydec.layout" . | fromJson }}
 {{- $settings := dict }}
-{{- range $key := .Files.Get "files/settings.txt" | trim | splitList "\n" | rest }}
+{{- range $key := (.Files.Get "files/settings.yaml" | fromYaml).all }}
   {{- if not (kindIs "invalid" (index $.Values $key)) }}
     {{- $_ := set $settings $key (index $.Values $key) }}
   {{- end }}

@@ -45,21 +45,24 @@ readinessProbe:
   failureThreshold: 3
 {{- end }}
 
+{{/* Those whose change must replace the cluster. KubeRay would apply them in place, and ignore new replica bounds. */}}
+{{- define "raydec.settingsOfTheCluster" -}}
+{{- $binding := (.Files.Get "files/settings.yaml" | fromYaml).binding }}
+{{- range $key, $value := include "raydec.settings" . | fromJson }}
+  {{- if or (has $key $binding) (eq $.Values.upgrade.strategy "NewCluster") }}{{ list $key $value | toJson }}{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* A Ray node's pod template. Takes (dict root component group gpus). */}}
 {{- define "raydec.rayNode" -}}
 {{- $root := .root }}
 {{- $annotations := .group.annotations | default dict | deepCopy }}
-{{- if eq $root.Values.upgrade.strategy "NewCluster" }}
-  {{- /* Else KubeRay would apply new settings to the cluster that is serving, and ignore new replica bounds. */}}
-  {{- $_ := set $annotations "checksum/settings" (include "raydec.settings" $root | sha256sum) }}
-{{- end -}}
+{{- $_ := set $annotations "checksum/settings" (include "raydec.settingsOfTheCluster" $root | sha256sum) -}}
 metadata:
   labels:
     {{- include "raydec.podLabels" (list $root .component) | nindent 4 }}
-  {{- with $annotations }}
   annotations:
-    {{- toYaml . | nindent 4 }}
-  {{- end }}
+    {{- toYaml $annotations | nindent 4 }}
 spec:
   {{- include "raydec.pod" (list $root .group) | nindent 2 }}
   automountServiceAccountToken: {{ eq .component "head" }}  {{- /* for the autoscaler */}}
