@@ -97,7 +97,7 @@ class _Routes:
             return use(body)
 
         raw = await _read(request)
-        return read() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(read)
+        return read() if len(raw) <= _INLINE_BYTES else await asyncio.wrap_future(self._intake.threads.submit(read))
 
     async def _complete(self, order: Order, request: Request) -> Response:
         headers = {name: request.headers[name] for name in _KEPT_HEADERS if name in request.headers}

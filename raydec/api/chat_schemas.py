@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from raydec.api.schemas import Body, Content, GenerationBody, Strict, check_schema_size, read_object, text_of
+from raydec.api.schemas import Body, Content, GenerationBody, Items, Strict, check_schema_size, read_object, text_of
 from raydec.core.errors import RequestError
 from raydec.core.sampling import SamplingParams
 from raydec.text.markup.dialect import Tool
@@ -39,7 +39,7 @@ class ToolEntry(Strict):
 
 class AllowedTools(Strict):
     mode: Literal["auto", "required"]
-    tools: list[ToolEntry]
+    tools: Items[ToolEntry]
 
 
 class ToolChoice(Strict):
@@ -50,7 +50,7 @@ class ToolChoice(Strict):
 
 class FunctionCall(Strict):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Strict):
@@ -60,7 +60,7 @@ class ToolCall(Strict):
 
     def for_template(self) -> dict[str, Any]:
         """Arguments that a length limit cut short are kept as text, so that the conversation can go on."""
-        arguments = self.function.arguments
+        arguments = self.function.arguments or {}
         if isinstance(arguments, str):
             parsed = read_object(arguments.strip() or "{}")
             arguments = {"arguments": arguments} if parsed is None else parsed
@@ -73,7 +73,7 @@ class Message(Strict):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -96,8 +96,8 @@ class Message(Strict):
 
 
 class Conversation(Body):
-    messages: list[Message]
-    tools: list[ToolEntry] | None = Field(None, max_length=MAX_TOOLS)
+    messages: Items[Message]
+    tools: Items[ToolEntry] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: ToolChoice | Literal["none", "auto", "required"] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -129,15 +129,14 @@ class Conversation(Body):
 
 
 class TokenizeBody(Conversation):
-    messages: list[Message] = Field(default_factory=list)
+    messages: Items[Message] = Field(default_factory=list)
     prompt: str | None = None
     add_special_tokens: bool = True
     add_generation_prompt: bool = True
 
 
 class ChatBody(GenerationBody, Conversation):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
+    messages: Items[Message] = Field(min_length=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     parallel_tool_calls: bool | None = None

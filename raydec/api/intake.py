@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +18,10 @@ from raydec.text.markup.grammar import Format, needs_grammar, write_grammar
 from raydec.text.matching import Grammars
 from raydec.text.tokenizer import Tokenizer
 
-_COMPILERS = 4
+_THREADS = 64  # most only wait for a grammar
 _EFFORTS = ("low", "medium", "high")
+_CUT_TOKENS = 64  # that cutting a text short might add
+_COUNTED_CONTEXTS = 8  # a client may tokenise more than fits, to see what to leave out
 _OPENING_TOKENS = 12  # at a prompt's end, which show whether the template has opened the reasoning
 
 
@@ -37,7 +38,7 @@ class Order:
 class Intake:
     def __init__(self, tokenizer: Tokenizer, limits: Limits, grammars: Grammars) -> None:
         self.tokenizer, self.limits, self._grammars = tokenizer, limits, grammars
-        self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")  # apart from the threads that tokenise
+        self.threads = ThreadPoolExecutor(_THREADS, "intake")  # apart from those that the router itself needs
         tokenizer.warm()
 
     def chat(self, body: ChatBody) -> Order:
@@ -54,7 +55,7 @@ class Intake:
         if body.suffix and body.echo:
             raise RequestError("suffix", "can't be combined with echo")
         for prompt in body.prompts():
-            tokens, ends = self._encode_prompt(prompt, body.suffix or "")
+            tokens, ends = self._encode_prompt(prompt, body.suffix or "", body.add_special_tokens is not False)
             own = replace(sampling, stop_token_ids=[*sampling.stop_token_ids, *ends]) if ends else sampling
             prompts.append((tokens, self.limits.settle(tokens, own)))
             if body.echo:
@@ -67,9 +68,9 @@ class Intake:
         if (body.prompt is None) == (not body.messages):
             raise RequestError("prompt", "give either a prompt or messages")
         if body.prompt is None:
-            tokens = self._encode_chat(body, {"add_generation_prompt": body.add_generation_prompt})
+            tokens = self._encode_chat(body, {"add_generation_prompt": body.add_generation_prompt}, _COUNTED_CONTEXTS)
         else:
-            self._check_length("prompt", len(body.prompt))
+            self._check_length("prompt", body.prompt, _COUNTED_CONTEXTS)
             tokens = self.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         return {"count": len(tokens), "max_model_len": self.limits.max_model_len, "tokens": tokens}
 
@@ -87,30 +88,26 @@ class Intake:
         if sampling.min_tokens or sampling.ignore_eos:
             field = "min_tokens" if sampling.min_tokens else "ignore_eos"
             raise RequestError(field, "can't be combined with a format or an enforced tool call, which decides the end")
-        return await asyncio.get_running_loop().run_in_executor(self._compilers, self._compile, order, turn)
+        return await asyncio.get_running_loop().run_in_executor(self.threads, self._compile, order, turn)
 
     def _compile(self, order: Order, turn: Turn) -> str:
         markup = self.tokenizer.markup if order.call.turn else Markup("", {})
 
         def checked(turn: Turn, field: str) -> str:
-            self._grammars.check(grammar := write_grammar(markup, turn, order.format), field)
+            try:
+                self._grammars.check(grammar := write_grammar(markup, turn, order.format), field)
+            except RequestError as error:
+                raise RequestError(field, error.problem) from None
             return grammar
 
-        if order.format:
-            alone = checked(Turn(turn.opening), order.format_field)
-            if not turn.tools:
-                return alone
-        if turn.must_call:  # a call that is forced needs its schema most, so it gets it wherever that can be done
-            with suppress(RequestError):
-                strict = {name: replace(tool, strict=True) for name, tool in turn.tools.items()}
-                return checked(replace(turn, tools=strict), "tools")
-        return checked(turn, "tools")
+        alone = checked(Turn(turn.opening), order.format_field) if order.format else ""  # to name the right field
+        return checked(turn, "tools") if turn.tools else alone
 
     def _order(self, body: GenerationBody, prompts: list[tuple[list[int], SamplingParams]]) -> Order:
         chat, speculation, prediction = isinstance(body, ChatBody), body.speculation, []
         if body.prediction:
             expected = text_of(body.prediction.content, "prediction.content", "")
-            self._check_length("prediction", len(expected))
+            self._check_length("prediction", expected)
             prediction = self.tokenizer.encode_plain(expected, "prediction")
             if len(prediction) > self.limits.max_model_len:
                 raise RequestError("prediction", f"is longer than the context of {self.limits.max_model_len} tokens")
@@ -130,25 +127,29 @@ class Intake:
         style = Style(bool(body.stream), bool(options.include_usage), bool(options.continuous_usage_stats), steps)
         return Order(call, style, *body.format())
 
-    def _check_length(self, field: str, characters: int) -> None:
-        """Refuses, without tokenising it, a text that couldn't fit even in the longest tokens."""
-        if characters > self.limits.max_model_len * self.tokenizer.longest_token:
+    def _check_length(self, field: str, text: str, contexts: int = 1) -> None:
+        """Refuses a text that can't fit, having tokenised no more of it than shows that."""
+        most = contexts * self.limits.max_model_len
+        fits, size = len(text) <= most * self.tokenizer.longest_token, 8 * most
+        while fits and size < len(text):
+            fits, size = len(self.tokenizer.encode(text[:size], field)) <= most + _CUT_TOKENS, 4 * size
+        if not fits:
             raise RequestError(field, f"is far longer than the context of {self.limits.max_model_len} tokens")
 
-    def _encode_prompt(self, prompt: str | list[int], suffix: str) -> tuple[list[int], list[int]]:
+    def _encode_prompt(self, prompt: str | list[int], suffix: str, specials: bool) -> tuple[list[int], list[int]]:
         """With any further tokens that end its answer."""
         if not isinstance(prompt, str):
             if suffix:
                 raise RequestError("suffix", "needs a prompt that is text")
             return prompt, []
-        self._check_length("prompt", len(prompt) + len(suffix))
+        self._check_length("prompt", prompt + suffix)
         if suffix:
             return self.tokenizer.encode_infill(prompt, suffix)
-        return self.tokenizer.encode(prompt) if prompt else [], []
+        return self.tokenizer.encode(prompt, add_special_tokens=specials) if prompt else [], []
 
-    def _encode_chat(self, body: Conversation, variables: dict[str, Any]) -> list[int]:
+    def _encode_chat(self, body: Conversation, variables: dict[str, Any], contexts: int = 1) -> list[int]:
         messages = [message.for_template(index) for index, message in enumerate(body.messages)]
-        self._check_length("messages", sum(len(message["content"]) for message in messages))
+        self._check_length("messages", "".join(message["content"] for message in messages), contexts)
         markup, tools = self.tokenizer.markup, body.shown_tools()
         if tools and not markup.takes_tools:
             raise RequestError("tools", "this model's chat template has no tool markup that raydec reads")

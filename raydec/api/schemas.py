@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json, to_json
@@ -14,6 +14,9 @@ from raydec.text.markup.grammar import Format
 MAX_CHOICES = 128  # of one call, over all of its prompts
 MAX_SCHEMA_BYTES = 1 << 20  # of a format, and of all the tools
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}  # vLLM's older names
+_MOST_FAULTS = 1000
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong values would take seconds to describe
 
 
 class Strict(BaseModel):
@@ -39,16 +42,17 @@ class NamedSchema(Strict):
 class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp's clients put it
 
 
 class StructuredOutputs(Strict, extra="forbid"):
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: Items[str] | None = Field(None, min_length=1)
 
 
-Content = str | list[dict[str, Any]]
+Content = str | Items[dict[str, Any]]
 
 
 class Prediction(Strict):
@@ -91,6 +95,7 @@ class Body(Strict, extra="allow"):
         "include_stop_str_in_output": (False,), "skip_special_tokens": (True,), "allowed_token_ids": (),
         "bad_words": ([],), "logits_processors": ([],), "cache_salt": (), "prompt_embeds": (), "grammar": ("",),
         "return_token_ids": (False,), "return_tokens_as_token_ids": (False,), "include_reasoning": (True,),
+        "top_logprobs": (0,), "add_special_tokens": (False,),
     }  # fmt: skip
 
     model: str | None = None
@@ -100,6 +105,8 @@ class Body(Strict, extra="allow"):
         try:
             body = cls.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
+            if error.error_count() > _MOST_FAULTS:
+                raise RequestError("body", f"has {error.error_count()} wrong values") from None
             first = error.errors(include_input=False)[0]
             # A union's errors name its branches too, as in `list[str]`.
             path = [str(part) for part in first["loc"] if re.fullmatch(r"(?!str$)[a-z_\d]+", str(part))]
@@ -111,7 +118,7 @@ class Body(Strict, extra="allow"):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Items[int]
 
 
 class GenerationBody(Body):
@@ -119,6 +126,7 @@ class GenerationBody(Body):
     stream_options: StreamOptions | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
     min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -129,8 +137,8 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     speculation: SpeculationOptions | None = None
     priority: int | None = Field(None, ge=-(2**31), lt=2**31)
@@ -139,7 +147,7 @@ class GenerationBody(Body):
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = Field(None, min_length=1)
+    guided_choice: Items[str] | None = Field(None, min_length=1)
     prediction: Prediction | None = None
 
     def format(self) -> tuple[str, Format | None]:
@@ -148,9 +156,9 @@ class GenerationBody(Body):
         asked = [(f"structured_outputs.{kind}", kind, value) for kind, value in own.items()]
         asked += [(name, kind, getattr(self, name)) for name, kind in _GUIDED.items()]
         if (wanted := self.response_format) and wanted.type != "text":
-            if wanted.type == "json_schema" and not wanted.json_schema:
+            if wanted.type == "json_schema" and not (wanted.json_schema or wanted.schema_):
                 raise RequestError("response_format.json_schema", "is missing")
-            schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
+            schema = wanted.json_schema.schema_ if wanted.json_schema else wanted.schema_ or {"type": "object"}
             asked.append(("response_format", "json", schema))
         if not (asked := [entry for entry in asked if entry[2] is not None and entry[2] is not False]):
             return "", None
@@ -175,10 +183,11 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: int | None = None
     echo: bool | None = None
     suffix: str | None = None
+    add_special_tokens: bool | None = None
 
     @property
     def echo_only(self) -> bool:
@@ -186,7 +195,7 @@ class CompletionBody(GenerationBody):
 
     def sampling(self) -> SamplingParams:
         most = max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
-        return self._sampling(max_tokens=1 if self.echo_only else most)
+        return self._sampling(max_tokens=1 if self.echo_only else self.max_completion_tokens or most)
 
     def prompts(self) -> list[Any]:
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)

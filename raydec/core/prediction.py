@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 _GRAMS = (3, 1)
 _BEHIND, _AHEAD = 1, 4  # occurrences tried, around the last sure place
@@ -11,6 +11,16 @@ _LONGEST_MATCH = 32
 SURE_RUN = 4  # tokens in a row; fewer may agree by chance
 # What a place pays for each doubling of its distance, in matched tokens. Edits mostly go forwards.
 _AHEAD_PRICE, _BEHIND_PRICE = 0.25, 0.6
+
+
+@lru_cache(4)  # a call's choices share one
+def _index(prediction: tuple[int, ...]) -> dict[tuple[int, ...], list[int]]:
+    """The places just after each n-gram."""
+    ends = defaultdict(list)
+    for size in _GRAMS:
+        for end, gram in enumerate(zip(*(prediction[at:] for at in range(size)), strict=False), size):
+            ends[gram].append(end)
+    return dict(ends)
 
 
 class Follower:
@@ -45,11 +55,7 @@ class Follower:
 
     @cached_property
     def _ends(self) -> dict[tuple[int, ...], list[int]]:
-        ends = defaultdict(list)
-        for size in _GRAMS:
-            for end, gram in enumerate(zip(*(self._prediction[at:] for at in range(size)), strict=False), size):
-                ends[gram].append(end)
-        return dict(ends)
+        return _index(tuple(self._prediction))
 
     def _search(self) -> tuple[int, int]:
         best, found = -math.inf, (self._sure_place, 0)

@@ -3,7 +3,7 @@
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raydec.core.plan import Plan
 from raydec.core.proposal import Proposal
@@ -14,21 +14,22 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 SLOW_SECONDS = 0.004  # of a step, for one request's masks
-_THREADS = 4
+_THREADS = 8
 
 
 class _Guide:
-    def __init__(self) -> None:
+    def __init__(self, compiled: "Future[LLMatcher]") -> None:
+        self.compiled = compiled
         self._scout: tuple[list[int], LLMatcher] | None = None  # some drafts, and a copy that has read them
         self.masks: list[bytes] = []  # for the next token, and for the one after each draft
         self.forced: list[int] = []
         self.error: str | None = None
         self.slow = True
-        self.work: Future[None] | None = None
+        self.work: Future[Any] | None = compiled
 
-    def start(self, grammars: Grammars, request: Request) -> None:
-        self._matcher = grammars.start(request.grammar or "")
-        self._matcher.consume_tokens(request.output)
+    def start(self, output: list[int]) -> None:
+        self._matcher = self.compiled.result().deep_copy()
+        self._matcher.consume_tokens(output)
         self.advance([])
 
     def advance(self, tokens: list[int]) -> None:
@@ -72,13 +73,12 @@ class Guidance:
 
     def add(self, request: Request) -> None:
         assert self._grammars, "only a server's engine takes grammars"
-        guide = self._guides[request.id] = _Guide()
-        self.unstarted[request.id], guide.work = request, self._threads.submit(guide.start, self._grammars, request)
+        self._guides[request.id] = _Guide(self._grammars.compile(request.grammar or ""))
+        self.unstarted[request.id] = request
 
     def forget(self, request_id: str) -> None:
         self.unstarted.pop(request_id, None)
-        if (guide := self._guides.pop(request_id, None)) and guide.work:
-            guide.work.cancel()
+        self._guides.pop(request_id, None)
 
     def poll(self, seconds: float) -> tuple[list[Request], set[str], list[Update]]:
         """Requests that can now start, those whose next mask isn't ready, and those whose grammar has failed."""
@@ -86,7 +86,9 @@ class Guidance:
             wait(works, seconds, FIRST_COMPLETED)
         ready, behind, failed = [], set(), []
         for request_id, guide in self._guides.items():
-            if guide.work and not guide.work.done():
+            if guide.work is guide.compiled and guide.work.done():
+                guide.work = self._threads.submit(guide.start, self.unstarted[request_id].output)
+            if guide.work and (guide.work is guide.compiled or not guide.work.done()):
                 behind.add(request_id)
                 continue
             self._finish(guide)

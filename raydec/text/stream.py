@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from raydec.core.request import Logprob, Speculation, Update
 from raydec.core.sampling import SamplingParams
-from raydec.text.markup.dialect import Turn
+from raydec.text.markup.dialect import Opening, Turn
 from raydec.text.markup.parser import Parser, Parts
 from raydec.text.tokenizer import Tokenizer
 
@@ -92,6 +92,8 @@ class TextStream:
         marked = map(tokenizer.markup.marked, sampling.stop if turn else ())
         self._scanner = StopScanner(list({*sampling.stop, *marked}))
         self._min_tokens = sampling.min_tokens
+        self._headers = tokenizer.markup.header_edges if turn else {}
+        self._in_header = bool(self._headers and turn and turn.opening is Opening.FRESH)
         self.tokens: list[int] = []
         self.speculation = Speculation()
         self.cached_tokens = self.reasoning_tokens = 0
@@ -122,7 +124,8 @@ class TextStream:
             new = self._detokenizer.push(token)
         if ending:
             new += self._detokenizer.flush()
-        safe, stopped = self._scanner.push(new, len(self.tokens) > self._min_tokens)
+        self._in_header = self._headers.get(token, self._in_header)
+        safe, stopped = self._scanner.push(new, len(self.tokens) > self._min_tokens and not self._in_header)
         safe += self._scanner.held if ending else ""
         self.finish_reason = "stop" if stopped else ending
         if self._parser is None:

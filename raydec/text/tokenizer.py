@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import zlib
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Any
 from raydec.core.errors import RequestError, SetupError
 from raydec.text.files import as_plain_utf8
 from raydec.text.markup.dialect import END, HARMONY_STOPS, Dialect, Markup
-from raydec.text.markup.history import Control, for_template
+from raydec.text.markup.history import Control, for_template, tools_for_template, with_one_system
+from raydec.text.matching import pack_vocabulary
 from raydec.text.tiktoken_model import RANKS_FILE, read_tiktoken
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
@@ -96,8 +96,8 @@ class Tokenizer:
         self.encode_plain("a" * self.longest_token, "prompt")
 
     def packed(self) -> bytes:
-        """Its size and its description, for llguidance in another process."""
-        return zlib.compress(f"{self._backend.get_vocab_size()} {self._backend.to_str()}".encode(), 1)
+        """For llguidance, in any process."""
+        return pack_vocabulary(self._backend.to_str(), self._backend.get_vocab_size(), self._controls)
 
     def stop_tokens(self, configured: set[int]) -> set[int]:
         """With the tokenizer's own, and the one with which the template ends an answer, which configs often omit."""
@@ -139,6 +139,8 @@ class Tokenizer:
         if reserved := _RESERVED.intersection(variables or ()):
             raise RequestError("chat_template_kwargs", f"{min(reserved)} is not a template variable")
         marker = secrets.token_hex(8)
+        if any(message.get("role") == "system" for message in messages[1:]) and not self._shows_later_systems:
+            messages = with_one_system(messages)
         text = self._render(messages, {"add_generation_prompt": True} | (variables or {}), marker)
         if marker not in text:
             return self.encode(text, "messages", add_special_tokens=False)
@@ -147,16 +149,27 @@ class Tokenizer:
             if place % 2:
                 tokens.append(self._controls[piece])
             else:
-                plain = re.sub(f"{marker}(\\d+);", lambda found: self._added[int(found[1])], piece)
+                plain = re.sub(f"{marker}(-?\\d+);", lambda found: self._added.get(int(found[1]), ""), piece)
                 tokens += self.encode_plain(plain, "messages")
         return tokens
+
+    @cached_property
+    def _shows_later_systems(self) -> bool:
+        """gpt-oss's template drops them, and Qwen3.5's refuses them."""
+        word = secrets.token_hex(8)
+        turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "system", "user")]
+        turns[3]["content"] = word
+        with suppress(RequestError):
+            return word in self._render(turns, {}, "")
+        return False
 
     def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any], marker: str) -> str:
         if not self.has_chat_template:
             raise RequestError("messages", "this model has no chat template; send a prompt to /v1/completions")
         try:
             shown = self._disguise(for_template(self.markup, messages), marker)
-            return str(self._inner.apply_chat_template(shown, tokenize=False, **self._disguise(variables, marker)))
+            given = self._disguise(tools_for_template(self.markup, variables), marker)
+            return str(self._inner.apply_chat_template(shown, tokenize=False, **given))
         except Exception as error:  # a template may raise anything
             raise RequestError("messages", f"the chat template refused them: {error}") from error
 
@@ -164,7 +177,11 @@ class Tokenizer:
         if isinstance(value, tuple):
             return "".join(part if isinstance(part, Control) else self._disguise(part, marker) for part in value)
         if isinstance(value, str):
-            return self._control.sub(lambda found: f"{marker}{self._controls[found[0]]};", value)
+            text = self._control.sub(lambda found: f"{marker}{self._controls[found[0]]};", value)
+            # Some templates put a key between brackets of their own. A bare word is left, since it may be a role.
+            ends = text if len(text) < 200 else f"{text[:99]} {text[-99:]}"
+            forges = not ends.isidentifier() and self._control.search(f"<{ends}>")
+            return f"{marker}-1;{text}{marker}-1;" if forges else text
         if isinstance(value, dict):
             return {self._disguise(key, marker): self._disguise(item, marker) for key, item in value.items()}
         return [self._disguise(item, marker) for item in value] if isinstance(value, list) else value

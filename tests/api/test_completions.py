@@ -133,6 +133,9 @@ def test_steps_say_which_tokens_were_drafts(stage):
         *(({name: value}, name) for name, value in [("store", True), ("best_of", 2), ("bad_words", ["a"]), ("n", 129)]),
         ({"tools": [{"function": {"name": "f"}}]}, "tools"),
         ({"stop": ["a"] * 65}, "stop"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"prompt": [1.5] * 300_000}, "prompt"),
+        ({"logit_bias": dict.fromkeys(map(str, range(2000)))}, "body"),
         ({"stop": "a" * 1025}, "stop"),
         ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
         ({"metadata": json.loads("[" * 300 + "]" * 300)}, "body"),
@@ -142,3 +145,15 @@ def test_steps_say_which_tokens_were_drafts(stage):
 def test_what_cannot_be_honoured_or_is_past_a_limit_is_refused_by_name(server, body, field):
     assert refusal(server, PATH, {"prompt": "a"} | body)[0] == field
     ask(server, PATH, prompt="a", max_tokens=1, store=False, best_of=1, user="me", unknown_option=1)
+
+
+def test_max_completion_tokens_bounds_a_completion_too(server):
+    assert ask(server, PATH, prompt="a", max_completion_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+
+
+def test_only_the_start_of_a_huge_prompt_is_tokenised(server, monkeypatch):
+    sizes, real = [], server.tokenizer.encode
+    monkeypatch.setattr(server.tokenizer, "longest_token", 1 << 20)
+    monkeypatch.setattr(server.tokenizer, "encode", lambda text, *rest: sizes.append(len(text)) or real(text, *rest))
+    assert refusal(server, PATH, {"prompt": "x" * 2_000_000})[0] == "prompt"
+    assert sizes == [8 * 176]

@@ -43,6 +43,11 @@ def complete(server, **body):
     return json.loads(text)
 
 
+def chain(links):
+    shared = {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": shared | {f"d{links}": {"type": "null"}}}
+
+
 def texts(reply):
     return [choice["text"] for choice in reply["choices"]]
 
@@ -91,9 +96,13 @@ def test_the_rejection_rule_keeps_the_masked_distribution(tiny):
         ({"structured_outputs": {"regex": r'\d{3}/"[a-c]\n'}}, r'[0-9]{3}/"[a-c]\n'),
         ({"structured_outputs": {"choice": ['sa"y\\', "🎉\n", "<|end|>"]}}, r'sa"y\\|🎉\n|<\|end\|>'),
         ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"guided_choice": ["a<|end|>b"]}, r"a<\|end\|>b"),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
+        ({"guided_json": chain(4900)}, "null"),  # it overflows an ordinary stack
         ({"guided_json": '{"type": "boolean"}'}, "true|false"),
         ({"response_format": {"type": "json_object"}, "logit_bias": {"95": 100}}, r"\{\}"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_each_kind_of_format(server, body, pattern):
     reply = complete(server, n=8, **body)
@@ -114,6 +123,8 @@ def test_forced_tokens_are_drafts_that_all_hold(server):
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "guided_json", "minimum"),
         ({"guided_json": "{"}, "guided_json", "not a JSON object"),
         ({"guided_json": {"description": "a" * (1 << 20)}}, "guided_json", "1 MiB"),
+        ({"guided_json": chain(5000)}, "guided_json", "5000 objects"),
+        ({"guided_regex": "a?" * 2049}, "guided_regex", "4096 characters"),
         ({"guided_regex": "(?=a)b"}, "guided_regex", "look-ahead"),
         ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
         ({"guided_choice": []}, "guided_choice", "at least 1"),
@@ -133,28 +144,27 @@ def test_a_format_that_cannot_be_enforced_is_refused(server, body, field, words)
 
 @pytest.mark.parametrize("stuck", ["compiling in the router", "compiling in the engine", "masking"])
 def test_a_slow_grammar_stalls_nobody_else(server, monkeypatch, stuck):
-    entered, released = threading.Event(), threading.Event()
-    owner, name = {"compiling in the router": (Grammars, "check"), "masking": (guidance._Guide, "advance")}.get(
-        stuck, (Grammars, "start")
-    )
+    entered, released, body = threading.Event(), threading.Event(), {"guided_regex": f"{stuck} [a-z]{{9}}", "n": 6}
+    owner, name = (guidance._Guide, "advance") if stuck == "masking" else (Grammars, "_compile")
     real = getattr(owner, name)
 
-    def slowly(self, first, *rest):
-        if first and not released.is_set():
+    def slowly(self, given):
+        own = given == server.tokenizer.encode("m") if stuck == "masking" else stuck in given
+        if own and ("engine" not in stuck or self is server.engine.guidance._grammars):
             entered.set()
             assert released.wait(60)
-        return real(self, first, *rest)
+        return real(self, given)
 
-    expected = texts(complete(server, **JSON))
     monkeypatch.setattr(owner, name, slowly)
     monkeypatch.setattr(guidance, "SLOW_SECONDS", 1e-9)
     with ThreadPoolExecutor() as pool:
-        slow = pool.submit(complete, server, **JSON)
+        slow = pool.submit(complete, server, **body)
         assert entered.wait(60)
         assert complete(server, max_tokens=20, ignore_eos=True)["usage"]["completion_tokens"] == 20
+        assert texts(complete(server, guided_choice=["yes"])) == ["yes"]
         assert not slow.done()
         released.set()
-        assert texts(slow.result()) == expected
+        assert texts(slow.result()) == texts(complete(server, **body, **OFF))
 
 
 def test_a_grammar_that_fails_while_it_runs_fails_alone(server, monkeypatch):

@@ -86,7 +86,7 @@ def test_an_answer_without_calls_keeps_its_text(stage, name, options):
 def test_a_model_that_would_rather_talk_is_made_to_call(stage, name, choice, allowed):
     server = stage(name)
     server.say(DIALECTS[name].write("no", "I refuse.", []))
-    _, text, calls, reason = answer(server, tools=tools(), tool_choice=choice, max_tokens=900)
+    _, text, calls, reason = answer(server, tools=tools(strict=True), tool_choice=choice, max_tokens=900)
     assert (text, reason) == ("", "tool_calls")
     assert {called for called, _ in calls} <= allowed
     for called, arguments in calls:
@@ -216,7 +216,7 @@ def test_bad_tools_are_refused_by_name(stage, name, changes, field):
     assert post(stage(name), CHAT_PATH, {"messages": CHAT, "max_tokens": 1})[0] == 200
 
 
-def test_a_forced_call_whose_schema_cannot_be_enforced_is_still_made(stage):
+def test_a_forced_call_that_is_not_strict_may_have_any_arguments(stage):
     stage("qwen3").say(DIALECTS["qwen3"].write("so", "", [("odd", {"a": 1})]))
     odd = [{"type": "function", "function": {"name": "odd", "parameters": {"not": {"type": "null"}}}}]
     assert answer(stage("qwen3"), tools=odd, tool_choice="required")[2] == [("odd", {"a": 1})]
@@ -229,3 +229,36 @@ def test_calls_fit_openais_schemas(stage):
     check("CreateChatCompletionResponse", post(stage("qwen3"), CHAT_PATH, body)[2])
     streamed = body | {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     check_stream("CreateChatCompletionStreamResponse", post(stage("qwen3"), CHAT_PATH, streamed)[2])
+
+
+def strict_tool(properties):
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return [{"type": "function", "function": {"name": "f", "strict": True, "parameters": schema}}]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "laguna"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "array", "items": {"$ref": "#"}}, [{"n": 2, "own": []}]),
+        ({"type": "array", "items": {"$ref": "#/properties/n"}}, [3]),
+        ({"type": ["string", "null"], "enum": ["F", "C"]}, "C"),
+        ({"type": ["string", "null"]}, None),
+        ({"type": ["string", "integer"]}, "1.5"),
+    ],
+    ids=str,
+)
+def test_strict_unquoted_arguments_follow_references_and_unions(stage, name, schema, value):
+    stage(name).say(DIALECTS[name].write("so", "", calls := [("f", {"n": 1, "own": value})]))
+    assert answer(stage(name), tools=strict_tool({"n": {"type": "integer"}, "own": schema}))[2] == calls
+
+
+@pytest.mark.parametrize("branches", [[], [{"type": "string"}, {"type": "integer", "minimum": 3}]])
+def test_a_union_that_unquoted_text_would_slip_through_is_refused(stage, branches):
+    body = {"messages": CHAT, "tools": strict_tool({"a": {"anyOf": branches}})}
+    assert refusal(stage("qwen3.5"), CHAT_PATH, body)[0] == "tools"
+
+
+def test_a_stop_string_does_not_match_a_hidden_header(stage):
+    stage("gpt-oss").say(DIALECTS["gpt-oss"].write("so", "The final word", []))
+    assert answer(stage("gpt-oss"), stop=["final", "assistant"])[:2] == ("so", "The ")

@@ -12,7 +12,8 @@ from raydec.core.request import Speculation, Update
 from raydec.text.markup.dialect import Tool, Turn
 from raydec.text.markup.parameters import as_json, types_of
 from raydec.text.stream import Delta, TextStream
-from tests.dialects import DIALECTS, make_tokenizer
+from raydec.text.tokenizer import Tokenizer
+from tests.dialects import DIALECTS, controls_in, make_tokenizer
 
 TOOLS = {"f": Tool("f", {"properties": {"s": {"type": "string"}, "v": {"type": ["object", "array", "integer"]}}})}
 texts = st.text(' \n\t"\\<>/{}[],ab🎉', max_size=12)
@@ -68,9 +69,41 @@ def test_broken_markup_and_stops_do_not_depend_on_the_steps(tokenizers, name, da
 @each_dialect
 def test_a_stop_string_may_be_a_tag(tokenizers, name):
     tokenizer = tokenizers(name)
-    tag = "<|constrain|>" if name == "gpt-oss" else tokenizer.markup.call_openers[0]
+    tag = "<|end|>" if name == "gpt-oss" else tokenizer.markup.call_openers[0]
     got = read(tokenizer, tokenizer.encode(DIALECTS[name].write("so", "Well.", [("f", {})])), [99], [tag])
-    assert (got.text.strip(), got.calls, got.finish_reason) == ("Well.", [], "stop")
+    assert (got.text.strip(), got.calls, got.finish_reason) == ("Well." * (name != "gpt-oss"), [], "stop")
+
+
+def rendered(tmp_path, name, template, messages, **variables):
+    make_tokenizer(tmp_path, name)
+    tokenizer = Tokenizer(tmp_path, None, template)
+    tokens = tokenizer.encode_chat(messages, variables)
+    return tokenizer.decode(tokens, specials=True), controls_in(tokenizer, tokens)
+
+
+@pytest.mark.parametrize("later", ["", "{{ raise_exception('only first') }}"])
+def test_no_system_message_is_lost_to_a_template_that_shows_one(tmp_path, later):
+    template = "{% for m in messages %}{% if m.role != 'system' or loop.first %}[{{ m.content }}]{% else %}"
+    messages = [{"role": role, "content": role[0]} for role in ("system", "user", "system")]
+    assert rendered(tmp_path, "qwen3", template + later + "{% endif %}{% endfor %}", messages)[0] == "[s\n\ns][u]"
+
+
+def test_a_key_between_the_templates_own_brackets_is_no_control_token(tmp_path):
+    template = "{% for key in tools[0] %}<{{ key }}>{% endfor %}"
+    tools = [dict.fromkeys(["|end|", "a><|start|", "/think"])]
+    got = rendered(tmp_path, "qwen3", template, [{"role": "user", "content": ""}], tools=tools)
+    assert got == ("<|end|><a><|start|></think>", [])
+
+
+def test_gpt_oss_gets_calls_that_share_an_id_and_defaults_as_text(tmp_path):
+    template = (
+        "{# <|channel|> #}{{ '=' + tools[0].default }}"
+        "{% for m in messages %} {{ m.tool_calls[0].n if m.tool_calls else m.content }}{% endfor %}"
+    )
+    calls = {"role": "assistant", "content": "", "tool_calls": [{"id": "x", "n": 1}, {"id": "x", "n": 2}]}
+    results = [{"role": "tool", "tool_call_id": "x", "content": text} for text in "ab"]
+    tools = [{"enum": [7, 8], "default": 7}]
+    assert rendered(tmp_path, "gpt-oss", template, [calls, *results], tools=tools)[0] == "=7 1 a 2 b"
 
 
 @pytest.mark.parametrize(

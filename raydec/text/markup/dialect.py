@@ -74,6 +74,12 @@ class Markup:
         return self.thinks or self.dialect is Dialect.HARMONY
 
     @property
+    def header_edges(self) -> dict[int, bool]:
+        """Tokens that open a header, or close one. No client sees its words, so no stop string may match them."""
+        edges = {START: True, CHANNEL: True, MESSAGE: False}
+        return {self.tokens[tag]: opens for tag, opens in edges.items() if tag in self.tokens}
+
+    @property
     def call_openers(self) -> tuple[str, ...]:
         """granite is told to write its token, and often spells Qwen's tag instead."""
         special = {Dialect.KIMI: (SECTION,), Dialect.GRANITE: (GRANITE_CALLS, CALL)}

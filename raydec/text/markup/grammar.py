@@ -8,11 +8,12 @@ from typing import Any
 from raydec.core.errors import RequestError
 from raydec.text.markup import dialect as tags
 from raydec.text.markup.dialect import Dialect, Markup, Opening, Tool, Turn
-from raydec.text.markup.parameters import branches, choices
+from raydec.text.markup.parameters import branches, choices, standalone
 
 # As chat templates write JSON. Free whitespace would let a model wander, and would leave fewer tokens forced.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY, _NEWLINE = "/(?s:.*)/", r'"\n"'
+MAX_SUBSCHEMAS, MAX_PATTERN_LENGTH, _MOST_GRAMMAR_BYTES = 5000, 4096, 8 << 20
 _NOTES = {"description", "title", "default", "examples", "$comment", "deprecated"}
 _RAW_STRING_KEYS = _NOTES | {"type", "enum", "const", "minLength", "maxLength"}
 _RAW_OBJECT_KEYS = _NOTES | {
@@ -43,11 +44,29 @@ def _either(options: list[str]) -> str:
     return f"({' | '.join(options)})"
 
 
+def _check_size(schema: dict[str, Any]) -> None:
+    """llguidance's stack and time grow with these."""
+    nodes: list[Any] = [schema]
+    for node in nodes:
+        children = node.values() if isinstance(node, dict) else node
+        nodes += [child for child in children if isinstance(child, dict | list)]
+    objects = [node for node in nodes if isinstance(node, dict)]
+    if len(objects) > MAX_SUBSCHEMAS:
+        raise RequestError("tools", f"a schema may hold up to {MAX_SUBSCHEMAS} objects")
+    for node in objects:
+        for pattern in (
+            node.get("pattern"),
+            *(keys if isinstance(keys := node.get("patternProperties"), dict) else ()),
+        ):
+            if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_LENGTH:
+                raise RequestError("tools", f"a pattern may have up to {MAX_PATTERN_LENGTH} characters")
+
+
 class _Writer:
     """A method returns an expression, and adds the rules that it needs."""
 
     def __init__(self, markup: Markup, turn: Turn) -> None:
-        self._markup, self._turn = markup, turn
+        self._markup, self._turn, self._bytes = markup, turn, 0
         self.rules = [f"TEXT: {_ANY}", r"BREAK: /\n{1,2}/"]
 
     def _rule(self, body: str, lazy: bool = False) -> str:
@@ -63,7 +82,11 @@ class _Writer:
         return f"TEXT {self._tag(tag)}" if tag in self._markup.tokens else self._rule(f"TEXT {_literal(tag)}", True)
 
     def _json(self, schema: dict[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': _SPACING})}")
+        _check_size(schema)
+        self._bytes += len(text := json.dumps(schema | {"x-guidance": _SPACING}))
+        if self._bytes > _MOST_GRAMMAR_BYTES:
+            raise RequestError("tools", f"with their references, the schemas pass {_MOST_GRAMMAR_BYTES >> 20} MiB")
+        return self._rule(f"%json {text}")
 
     def format(self, wanted: Format) -> str:
         from llguidance import regex_to_lark
@@ -71,6 +94,7 @@ class _Writer:
         if wanted.schema is not None:
             return self._json(wanted.schema)
         if wanted.regex is not None:
+            _check_size({"pattern": wanted.regex})
             return self._rule(f"/{regex_to_lark(wanted.regex, 'dw')}/")
         return self._rule(_either(list(map(_literal, wanted.choices or ()))))
 
@@ -142,13 +166,16 @@ class _Writer:
         schema = tool.parameters
         properties, required = schema.get("properties", {}), schema.get("required", [])
         self._refuse(tool, set(schema) - _RAW_OBJECT_KEYS)
+        if isinstance(schema.get("additionalProperties"), dict):
+            self._refuse(tool, {"additionalProperties"})
         if not (
             isinstance(properties, dict) and isinstance(required, list) and all(k in list(properties) for k in required)
         ):
             raise RequestError("tools", f"{tool.name}: each of `required` must be among its `properties`")
         parts = []
         for key, own in properties.items():
-            values = [self._value(tool, option, pad, closer) for option in branches(own, schema)]
+            self._check_apart(tool, key, options := branches(own, schema))
+            values = [self._value(tool, option, pad, closer) for option in options]
             parts.append(f"({head.format(key=_literal(key))} {_either(values)} {gap}){'?' * (key not in required)}")
         return " ".join(parts)
 
@@ -156,8 +183,7 @@ class _Writer:
         spelt = closer not in self._markup.tokens
         end = _literal(pad + closer) if spelt else f"{_literal(pad)} {self._tag(closer)}"
         if schema.get("type", "string") != "string":
-            shared = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
-            return f"{self._json(schema | shared)} {end}"
+            return f"{self._json(standalone(schema, tool.parameters))} {end}"
         self._refuse(tool, set(schema) - _RAW_STRING_KEYS)
         if values := choices(schema):
             return _either([self._raw(_literal(value), pad, closer) for value in values if isinstance(value, str)])
@@ -177,6 +203,15 @@ class _Writer:
     def _terminal(self, body: str) -> str:
         self.rules.append(f"T{len(self.rules)}: {body}")
         return f"T{len(self.rules) - 1}"
+
+    def _check_apart(self, tool: Tool, key: str, options: list[dict[str, Any]]) -> None:
+        """Free text can spell any other value, so beside it no other branch's rules would hold."""
+        if not options:
+            raise RequestError("tools", f"{tool.name}: no value fits {key!r:.40}")
+        others = [option for option in options if option.get("type", "string") != "string"]
+        if any(option not in others and not choices(option) for option in options):
+            for option in others:
+                self._refuse(tool, set(option) - _NOTES - {"type", "minLength", "maxLength"})
 
     @staticmethod
     def _refuse(tool: Tool, keys: set[str]) -> None:

@@ -45,19 +45,40 @@ def _with_kimi_ids(messages: list[Message]) -> list[Message]:
 
 def _one_call_a_message(messages: list[Message]) -> list[Message]:
     """gpt-oss's template shows only a message's first call, and credits a result to the latest."""
-    ordered, later = list[Message](), dict[str, Message]()
+    ordered, later = list[Message](), list[Message]()
     for message in messages:
-        if calls := message.get("tool_calls"):
-            thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
-            for at, call in enumerate(calls):
-                own = {"role": "assistant", "content": "", "thinking": "" if at else thought, "tool_calls": [call]}
-                later[call["id"]] = own
-        elif message.get("tool_call_id") in later:
-            ordered += [later.pop(message["tool_call_id"]), message]
-        else:
-            ordered += [*later.values(), message]
-            later = {}
-    return ordered + list(later.values())
+        if message["role"] == "tool" and later:
+            ids = [own["tool_calls"][0]["id"] for own in later]
+            ordered += [later.pop(ids.index(own) if (own := message.get("tool_call_id")) in ids else 0), message]
+            continue
+        calls = message.get("tool_calls") or []
+        ordered += later if calls else [*later, message]
+        thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"]))) if calls else ""
+        later = [
+            {"role": "assistant", "content": "", "thinking": "" if at else thought, "tool_calls": [call]}
+            for at, call in enumerate(calls)
+        ]
+    return ordered + later
+
+
+def with_one_system(messages: list[Message]) -> list[Message]:
+    system = "\n\n".join(str(message["content"]) for message in messages if message["role"] == "system")
+    return [{"role": "system", "content": system}, *(message for message in messages if message["role"] != "system")]
+
+
+def _with_text_defaults(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return list(map(_with_text_defaults, node)) if isinstance(node, list) else node
+    node = {key: _with_text_defaults(value) for key, value in node.items()}
+    listed = isinstance(node.get("enum", node.get("oneOf")), list) and not isinstance(node.get("default", ""), str)
+    return node | {"default": json.dumps(node["default"])} if listed else node
+
+
+def tools_for_template(markup: Markup, variables: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template adds the default of an `enum` or a `oneOf` to a string."""
+    if markup.dialect is Dialect.HARMONY and "tools" in variables:
+        return variables | {"tools": _with_text_defaults(variables["tools"])}
+    return variables
 
 
 def for_template(markup: Markup, messages: list[Message]) -> list[Message]:

@@ -5,7 +5,7 @@ from typing import Any
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen's template writes them
 _TYPES = {
-    type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"integer", "number"},
+    type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"number"},
     str: {"string"}, list: {"array"}, dict: {"object"},
 }  # fmt: skip
 _MOST_BRANCHES = 256
@@ -31,7 +31,9 @@ def branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
             options = node[key] if isinstance(node[key], list) else [_referent(node[key], root)]
             waiting += [rest | option for option in options if isinstance(option, dict)]
         elif isinstance(node.get("type"), list):
-            waiting += [node | {"type": kind} for kind in node["type"]]
+            values = choices(node)
+            kinds = (kind for kind in node["type"] if not values or any(str(kind) in _TYPES[type(v)] for v in values))
+            waiting += [node | {"type": kind} for kind in kinds]
         elif "type" not in node and (values := choices(node)):
             waiting += [node | {"type": kind} for kind in sorted({max(_TYPES[type(value)]) for value in values})]
         else:
@@ -56,8 +58,22 @@ def as_json(written: str, types: set[str]) -> str:
     text = _PYTHON_WORDS.get(written.strip(), written)
     try:
         value = json.loads(text)
+        if isinstance(value, float) and value.is_integer() and "integer" in types:
+            value = int(value)
         if not isinstance(value, str) and (_TYPES[type(value)] & types or "string" not in types):
             return json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         pass
     return json.dumps(written, ensure_ascii=False)
+
+
+def standalone(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """One property's schema, with the whole that its references point into."""
+
+    def moved(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return list(map(moved, node)) if isinstance(node, list) else node
+        node, reference = {key: moved(value) for key, value in node.items()}, str(node.get("$ref"))
+        return node | {"$ref": f"#/$defs/root{reference[1:]}"} if reference.startswith("#") else node
+
+    return schema if (own := moved(schema)) == schema else own | {"$defs": {"root": moved(root)}}
