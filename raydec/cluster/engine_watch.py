@@ -17,6 +17,12 @@ from raydec.telemetry.rounds import RoundRecorder
 _DECISIONS = ("no_draft", "declined", "trimmed", "whole")
 
 
+def _decision(offered: int, verified: int) -> str:
+    if not verified:
+        return "declined" if offered else "no_draft"
+    return "trimmed" if verified < offered else "whole"
+
+
 class EngineWatch:
     def __init__(self, blueprint: Blueprint, engine: Engine) -> None:
         self._engine, self._drafters = engine, list(blueprint.draft_models)
@@ -39,25 +45,14 @@ class EngineWatch:
             return
         proposed = Counter({proposal.request_id: len(proposal.tokens) for proposal in played.drafted.proposals})
         decoding = {sequence.id for sequence in played.decoding}
-        decodes = [update for update in updates if update.request_id in decoding]
-        for update in decodes:
-            offered, verified = proposed[update.request_id], update.speculation.drafted
-            decision = (
-                "no_draft"
-                if not offered
-                else "declined"
-                if not verified
-                else "trimmed"
-                if verified < offered
-                else "whole"
-            )
-            self._totals[f"gate_decisions_total/{decision}"] += 1
+        for update in updates:
+            if update.request_id in decoding:
+                decision = _decision(proposed[update.request_id], update.speculation.drafted)
+                self._totals[f"gate_decisions_total/{decision}"] += 1
         self._totals["engine_steps_total"] += 1
         self._totals["engine_seconds_total/draft"] += played.draft_seconds
         self._totals["engine_seconds_total/target"] += played.step_seconds
-        prompt_tokens = sum(len(s.tokens) for s in played.plan.segments if s.request_id not in decoding)
-        produced = sum(len(update.tokens) for update in decodes)
-        self._meter.record(prompt_tokens, len(decodes), produced, played.draft_seconds + played.step_seconds)
+        self._meter.observe(played, updates)
         if self._recorder:
             self._recorder.observe(played)
         if self._timelines:
@@ -74,23 +69,12 @@ class EngineWatch:
                 timeline.prefill_tokens += len(segment.tokens)
         for update in updates:
             if timeline := self._timelines.get(update.request_id):
-                counts = update.speculation
                 if timeline.prefilled is None:
                     timeline.prefilled = end
                     continue
-                drafting = played.draft_seconds if proposed[update.request_id] else 0.0
-                timeline.add(
-                    Window(
-                        start,
-                        end,
-                        1,
-                        drafting,
-                        proposed[update.request_id],
-                        counts.drafted,
-                        counts.accepted,
-                        counts.drafted,
-                    )
-                )
+                offered, counts = proposed[update.request_id], update.speculation
+                drafting = played.draft_seconds if offered else 0.0
+                timeline.add(Window(start, end, 1, drafting, offered, counts.drafted, counts.accepted, counts.drafted))
 
     def report(self) -> EngineReport:
         scheduler, drafter, service = self._engine.scheduler, self._engine.drafter, self._meter.read()

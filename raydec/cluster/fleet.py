@@ -13,7 +13,7 @@ from ray.serve.context import _get_global_client
 from raydec.cluster.board import Board, Pulse
 from raydec.cluster.deployment import APP_NAME, REPLICA_NAME
 from raydec.cluster.messages import ReplicaNote
-from raydec.core.scaling import Service
+from raydec.core.scaling import Service, mean_service
 from raydec.telemetry.logs import log
 
 LOOK_SECONDS = 0.35
@@ -59,10 +59,7 @@ class Fleet:
                 self._time_start(name, note, replica.start_time_s)
         self.members = members
         if services := [m.note.report.service for m in members.values() if m.state == "ready" and m.note.report]:
-            self.service = Service(
-                sum(service.prompt_token for service in services) / len(services),
-                sum(service.output_token for service in services) / len(services),
-            )
+            self.service = mean_service(services)
         for name in departed:
             self._start_seconds.pop(name, None)
             await asyncio.to_thread(self._board.erase, name)

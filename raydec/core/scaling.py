@@ -3,9 +3,12 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from statistics import fmean
 
 from raydec.core.cost import Footprint
 from raydec.core.estimator import Estimator
+from raydec.core.gate import Round
+from raydec.core.request import Update
 from raydec.core.sampling import SamplingParams
 
 _HORIZON = 256  # a stream's tokens further off than this aren't yet a backlog
@@ -20,6 +23,14 @@ class Service:
 
     prompt_token: float
     output_token: float
+    measured: bool = True  # or else a roofline's guess, from a replica that has served nothing
+
+
+def mean_service(services: list[Service]) -> Service:
+    """A new replica's guess must not move what the others have measured, or each start would call for the next."""
+    counted = [service for service in services if service.measured] or services
+    prompt, output = fmean(each.prompt_token for each in counted), fmean(each.output_token for each in counted)
+    return Service(prompt, output, counted[0].measured)
 
 
 @dataclass(frozen=True)
@@ -72,12 +83,18 @@ class ServiceMeter:
     cost of a step is told apart from the cost of each stream and prompt token in it."""
 
     def __init__(self, model: Footprint, max_running: int) -> None:
-        token = model.token_flops / 250e9
-        step = (model.dense_bytes + model.top_k * model.expert_bytes) / 35e9
-        self._seconds = Estimator([1e-3 + step, 1e-5 + token, 1e-4 + token + model.head_flops / 250e9])
-        self._max_running = max_running
+        bandwidth, flops, row = model.prior
+        step, token = (model.dense_bytes + model.top_k * model.expert_bytes) / bandwidth, model.token_flops / flops
+        self._seconds = Estimator([1e-3 + step, row / 5 + token, 2 * row + token + model.head_flops / flops])
+        self._max_running, self._measured = max_running, False
         self._amounts, self._elapsed = [0, 0, 0], 0.0
         self._decodes = self._yield = 1.0
+
+    def observe(self, played: Round, updates: list[Update]) -> None:
+        decoding = {sequence.id for sequence in played.decoding}
+        prompt_tokens = sum(len(s.tokens) for s in played.plan.segments if s.request_id not in decoding)
+        yields = [len(update.tokens) for update in updates if update.request_id in decoding]
+        self.record(prompt_tokens, len(yields), sum(yields), played.draft_seconds + played.step_seconds)
 
     def record(self, prompt_tokens: int, decodes: int, produced: int, seconds: float) -> None:
         self._amounts = [total + new for total, new in zip(self._amounts, (1, prompt_tokens, decodes), strict=True)]
@@ -87,10 +104,10 @@ class ServiceMeter:
     def read(self) -> Service:
         if self._elapsed:
             self._seconds.observe(self._amounts, self._elapsed)
-            self._amounts, self._elapsed = [0, 0, 0], 0.0
+            self._amounts, self._elapsed, self._measured = [0, 0, 0], 0.0, True
         step, prompt_token, decode = self._seconds.rates
         acceptance_length = max(self._yield / max(self._decodes, 1e-9), 1.0)
-        return Service(prompt_token, (step / self._max_running + decode) / acceptance_length)
+        return Service(prompt_token, (step / self._max_running + decode) / acceptance_length, self._measured)
 
 
 class Scaler:

@@ -4,7 +4,7 @@ import pytest
 
 from raydec import SamplingParams
 from raydec.core.cost import Footprint
-from raydec.core.scaling import Demand, DemandMeter, Scaler, Service, ServiceMeter
+from raydec.core.scaling import Demand, DemandMeter, Scaler, Service, ServiceMeter, mean_service
 
 SERVICE = Service(prompt_token=0.001, output_token=0.01)
 
@@ -33,6 +33,13 @@ def test_the_service_rate_includes_acceptance():
         return service.output_token
 
     assert (measured(1), measured(4)) == pytest.approx((0.01, 0.0025), rel=0.05)
+
+
+def test_a_new_replica_does_not_call_for_another():
+    kimi = Footprint(24e9, 64e9, 2e9, 7e4, 8e6, expert_bytes=1.5e9, experts=384, top_k=8, on_gpu=True)
+    guess, measured = ServiceMeter(kimi, 64).read(), Service(prompt_token=5e-5, output_token=3e-4)
+    assert mean_service([guess, measured, guess]) == measured
+    assert Scaler(64, 60).need(Demand(20, prompt_tokens=20_000, output_tokens=4000), mean_service([guess])) == 1
 
 
 def test_the_arrival_rate_is_measured_and_fades():

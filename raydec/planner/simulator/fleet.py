@@ -7,13 +7,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from statistics import fmean
 
 from raydec.core.depth_policy import depth_cap
 from raydec.core.dispatch import Dispatcher, Ticket
 from raydec.core.request import Request, Speculation, Update
 from raydec.core.sampling import SamplingParams
-from raydec.core.scaling import DemandMeter, Scaler, Service
+from raydec.core.scaling import DemandMeter, Scaler, Service, mean_service
 from raydec.core.settings import ServeSettings
 from raydec.planner.simulator.acceptance import Acceptance
 from raydec.planner.simulator.arrivals import Arrival
@@ -178,7 +177,7 @@ class Fleet:
     def _look(self) -> None:
         self._give_up_on_the_oldest()
         if services := [replica.meter.read() for replica in self._ready.values()]:
-            self._service = Service(fmean(s.prompt_token for s in services), fmean(s.output_token for s in services))
+            self._service = mean_service(services)
         streams = [
             (ticket.unread if ticket.replica else len(ticket.prompt), ticket.produced, stream.sampling)
             for ticket, stream in self._streams.items()

@@ -79,8 +79,5 @@ class Replica:
         self._clock.now = now
         updates = self.engine.step()
         if played := self.engine.last_round:
-            decoding = {sequence.id for sequence in played.decoding}
-            prompts = sum(len(s.tokens) for s in played.plan.segments if s.request_id not in decoding)
-            yields = [len(update.tokens) for update in updates if update.request_id in decoding]
-            self.meter.record(prompts, len(yields), sum(yields), played.draft_seconds + played.step_seconds)
+            self.meter.observe(played, updates)
         return self._clock.now, updates
