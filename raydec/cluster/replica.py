@@ -25,8 +25,8 @@ _POST_SECONDS = 0.35
 
 
 @dataclass(frozen=True)
-class Order:
-    """One attempt at one stream."""
+class Attempt:
+    """At one stream, on one replica."""
 
     request: Request
     router: str
@@ -38,7 +38,7 @@ class Replica:
     async def __init__(self, deployment: Deployment, rank_class: type[Rank]) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
         self._board, self._note = Board(deployment.id, ReplicaNote), ReplicaNote(pid=os.getpid())
-        self._open: dict[str, tuple[Order, asyncio.Future[str | None]]] = {}
+        self._open: dict[str, tuple[Attempt, asyncio.Future[str | None]]] = {}
         self._lost: str | None = None
         self._warmed_up = asyncio.Event()
         secret = new_secret()
@@ -59,17 +59,17 @@ class Replica:
         self._tasks.append(asyncio.create_task(self._end_with_ranks()))
         self._tasks.append(asyncio.create_task(self._crew.keep_drafter(lambda: self._engine.send(DrafterLost()))))
 
-    async def generate(self, order: Order, replica: str) -> str | None:
+    async def generate(self, attempt: Attempt, replica: str) -> str | None:
         """Returns None once the request is over, or else why it must go elsewhere."""
         if replica != self._name or self._lost:
             return MISDIRECTED
         ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._open[order.request.id] = order, ended
-        self._engine.send(Submit(order.request, order.router_address, bool(order.trace)))
+        self._open[attempt.request.id] = attempt, ended
+        self._engine.send(Submit(attempt.request, attempt.router_address, bool(attempt.trace)))
         try:
             return await ended
         except asyncio.CancelledError:
-            self._engine.send(Cancel(order.request.id))
+            self._engine.send(Cancel(attempt.request.id))
             raise
 
     def _hear(self, message: Ended | EngineReport) -> None:
@@ -77,17 +77,17 @@ class Replica:
             self._note.report = message
             self._warmed_up.set()
             return
-        order, ended = self._open.pop(message.request_id)
+        attempt, ended = self._open.pop(message.request_id)
         if not ended.done():
             ended.set_result(None)
         if message.timeline:
             tracers = self._tracing.tracer, self._drafter_tracing.tracer
-            record_timeline(*tracers, extract(order.trace), message.timeline, time.time())
+            record_timeline(*tracers, extract(attempt.trace), message.timeline, time.time())
 
     async def _post(self) -> None:
         while True:
             self._note.beat += 1
-            self._note.streams = Counter(order.router for order, _ in self._open.values())
+            self._note.streams = Counter(attempt.router for attempt, _ in self._open.values())
             with suppress(Exception):  # the head may be restarting; routers notice if it lasts
                 await asyncio.to_thread(self._board.post, self._name, self._note)
             await asyncio.sleep(_POST_SECONDS)

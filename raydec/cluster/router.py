@@ -21,7 +21,7 @@ from raydec.cluster.deployment import Deployment
 from raydec.cluster.fleet import LOOK_SECONDS, STATES, Fleet
 from raydec.cluster.messages import RouterNote, Tokens
 from raydec.cluster.process_tuning import settle_memory
-from raydec.cluster.replica import Order
+from raydec.cluster.replica import Attempt
 from raydec.cluster.traffic import Traffic
 from raydec.core.drafter_choice import check_drafter
 from raydec.core.errors import RequestError
@@ -86,8 +86,8 @@ class Router:
 
     def _send(self, request: Request, replica: str, trace: dict[str, str]) -> Any:
         # Serve routes and cancels a call by the HTTP request in whose context it is made, which may be another's.
-        order = Order(request, self._name, self._inbox.address, trace)
-        return contextvars.Context().run(self._replicas.remote, order, replica=replica)
+        attempt = Attempt(request, self._name, self._inbox.address, trace)
+        return contextvars.Context().run(self._replicas.remote, attempt, replica=replica)
 
     async def _look(self) -> None:
         """Follows the fleet, and posts this router's demand for the autoscaler."""

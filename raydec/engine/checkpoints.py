@@ -13,3 +13,11 @@ def open_checkpoint(model: Model) -> Checkpoint:
 def open_learned(drafter: Model, target: Model) -> LearnedCheckpoint:
     assert drafter.learned
     return LearnedCheckpoint(drafter.source, drafter.spec, drafter.learned, open_checkpoint(target))
+
+
+def check_weights(model: Model, target: Model) -> None:
+    """Against its config, from the files' headers alone."""
+    if model.learned:
+        open_learned(model, target)
+    else:
+        open_checkpoint(model).check()

@@ -7,7 +7,7 @@ from raydec.core.proposal import BACKLOG_A_ROUND
 from raydec.core.request import Limits
 from raydec.core.settings import EngineSettings, ServeSettings
 from raydec.engine.blueprint import Blueprint, Model
-from raydec.engine.checkpoints import open_checkpoint, open_learned
+from raydec.engine.checkpoints import check_weights
 from raydec.engine.gpu_start import check_gpu_count, wants_gpu
 from raydec.engine.memory_budget import size_caches
 from raydec.models.capacity import Capacity, Residency
@@ -100,7 +100,7 @@ def prepare(settings: EngineSettings, replicas_here: int = 1) -> tuple[Blueprint
         if not drafter.learned:
             _check_vocabulary(target, tokenizer, drafter)
     for model in (target, *drafters.values()) if replicas_here else ():
-        open_learned(model, target) if model.learned else open_checkpoint(model).check()
+        check_weights(model, target)
     named = tokenizer.stop_tokens(read_eos_tokens(target.source.small_files()))
     eos = tuple(sorted(token for token in named if 0 <= token < target.spec.vocab_size))
     limits = Limits(target.spec.vocab_size, settings.max_model_len or min(target.spec.max_positions, tokens), eos)

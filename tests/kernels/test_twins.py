@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from raydec_kernels import Piece, Router
+from raydec.models import capacity
+from raydec_kernels import PAGE_SIZE, Piece, Router
 from raydec_kernels.interface import GATES
 from raydec_kernels.quantized import FP4, FP8, INT4, Quantized
 from tests.kernels.twins import CPU, TWIN, assert_close, both, matrix, strided
@@ -13,6 +14,10 @@ from tests.kernels.twins import CPU, TWIN, assert_close, both, matrix, strided
 
 def pack(kernels, *piece):
     return kernels.pack([Piece(*piece)])
+
+
+def test_the_scheduler_counts_in_the_kernels_pages():
+    assert capacity.PAGE_SIZE == PAGE_SIZE
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
