@@ -8,9 +8,12 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+from raydec.models.config import read_spec
+from raydec.models.source import locate
 from tests.checkpoints import FAMILIES, edit_config
 from tests.clients import client_of, gather
 from tests.drafters import makers
+from tests.models.quantized_checkpoints import CASES, save_quantized
 
 _PATTERN = r'\{"id": [0-9]{2}, "words": "[a-h ]{70}"\}'
 _FEW = dict.fromkeys(map(str, range(67, 72)), 9)  # letters, so that there is text to copy and a random drafter is lucky
@@ -22,15 +25,21 @@ def seeds(count):
 
 def draw_deployment(chance: random.Random, tiny, folder):
     """A model's folder and its settings."""
-    family, drafter = chance.choice(sorted(FAMILIES)), chance.choice(["ngram", "self", "other", "dflash", "mtp"])
-    model = tiny(family, hidden_size=64)
+    drafter = chance.choice(["ngram", "self", "other", "dflash", "eagle", "mtp"])
+    family, quantizer = chance.choice([(family, None) for family in sorted(FAMILIES)] + list(CASES.values()))
+    model = plain = tiny(family, hidden_size=64)
     if drafter == "mtp":
         makers.make_mtp(model := str(folder), chance.choice(["deepseek_v3", "qwen3_5_text"]))
-    elif drafter == "dflash":
-        makers.make_dflash(drafter := str(folder), model, target_layer_ids=[0])
-        edit_config(folder, num_target_layers=FAMILIES[family].get("num_hidden_layers", 2))
+    elif quantizer:
+        model = str(save_quantized(folder, family, quantizer)[0])
+    if drafter == "dflash":
+        makers.make_dflash(drafter := str(folder), plain, target_layer_ids=[0])
+        edit_config(folder, num_target_layers=len(read_spec(locate(model)).layers))
+    elif drafter == "eagle":
+        makers.make_eagle(drafter := str(folder), plain, taps=[0, 1, 2])
     return model, {
         "drafter": {"self": model, "other": tiny("llama")}.get(drafter, drafter),
+        **chance.choice([{}, {}, {"drafters": "copies=ngram"}]),
         "depth": chance.choice(["auto", 1, 3, 7]),
         "verifier": chance.choice(["coupled", "coupled", "coupled", "rejection"]),
         "quantize": chance.choice(["none", "int4"]),
