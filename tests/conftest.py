@@ -24,6 +24,16 @@ def tiny(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from loadtests.browser import chromium, find_chromium
+
+    if not find_chromium():
+        pytest.skip("chromium is not installed")
+    with chromium() as running:
+        yield running
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file's tests share a worker and so their fixtures. All that start Ray share one, so only one cluster runs."""

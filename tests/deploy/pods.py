@@ -19,7 +19,8 @@ import psutil
 import yaml
 
 from loadtests.server import wait_for
-from tests.deploy.tools import ROOT, run
+from tests.deploy.tools import ROOT, run, tool
+from tests.programs import need
 
 INSIDE = "RAYDEC_TEST_ISOLATED" in os.environ
 _OWN_PROCESSES = "--pid", "--fork", "--kill-child", "--mount-proc"
@@ -35,6 +36,8 @@ def isolated(test):
         return test
 
     def outside():
+        tool("helm")  # which can't be fetched inside
+        need("unshare")
         unshare = "unshare", "--map-root-user", "--net", *_OWN_PROCESSES
         name = f"{test.__code__.co_filename}::{test.__name__}"
         pytest = sys.executable, "-m", "pytest", "-n0", "--noconftest", "--disable-warnings", "--tb=short", "-s", name

@@ -1,11 +1,10 @@
 """Each alert fires on its fault and stays quiet in health, by Prometheus's own rule tester."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
-import pytest
 import yaml
+
+from tests.deploy.tools import run, tool
 
 RULES = Path(__file__).parents[2] / "deploy" / "alerts.yaml"
 FIRST_TOKEN = "raydec:time_to_first_token_seconds_bucket"
@@ -44,11 +43,9 @@ def case(alert):
     return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
 def test_alerts(tmp_path):
     assert [rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]] == list(FAULTS)
     (tmp_path / "cases.yaml").write_text(
         yaml.dump({"rule_files": [str(RULES)], "tests": [*map(case, [None, *FAULTS])]})
     )
-    done = subprocess.run(["promtool", "test", "rules", tmp_path / "cases.yaml"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run(tool("promtool"), "test", "rules", tmp_path / "cases.yaml")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tests.programs import need
+
 ROOT = Path(__file__).parents[2]
 _TOOLS = Path(sys.prefix) / "deploy-tools"
 _KUBERNETES = ["kubernetes-helm=4.2.0", "kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16"]
@@ -25,7 +27,7 @@ def _fetch(folder, *command):
     receipt = folder / "fetched-by"
     with FileLock(f"{folder}.lock"):
         if not receipt.exists() or receipt.read_text() != repr(command):
-            assert shutil.which(command[0]), f"these tests fetch their tools with {command[0]}; please install it"
+            need(command[0])
             shutil.rmtree(folder, ignore_errors=True)
             run(*command, folder)
             receipt.write_text(repr(command))

@@ -4,14 +4,7 @@ import shutil
 
 import pytest
 
-from loadtests.browser import chromium
 from tests.pages import figures, open_page
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 def assert_equal(page, planned):

@@ -9,7 +9,6 @@ import pytest
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
-from loadtests.browser import chromium
 from loadtests.server import wait_for
 from raydec.cli.main import app
 from raydec.planner.simulator.acceptance import read_recording
@@ -17,12 +16,6 @@ from tests.pages import figures, open_page
 
 expect.set_options(timeout=60_000)
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @contextmanager
