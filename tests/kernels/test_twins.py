@@ -76,7 +76,7 @@ def test_gate(function, gates):
 
 
 def test_each_piece_has_rows_of_its_own():
-    x, pieces = torch.randn(3 * 29, 4099), [Piece(each, None, torch.randn(33)) for each in matrix(3, 33, 4099)]
+    x, pieces = strided(3, 29, 4099), [Piece(each, None, torch.randn(33)) for each in matrix(3, 33, 4099)]
     assert_close(*(k.matmul(x, k.pack(pieces, 3)) for k in (CPU, TWIN)))
 
 
