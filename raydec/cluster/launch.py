@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from raydec.core.errors import SetupError
 from raydec.engine.blueprint import Blueprint
 
 _OBJECT_STORE_BYTES = 128 << 20  # tokens and weights never pass through it
+_KNOCK_SECONDS = 10
 
 
 def make_deployment(blueprint: Blueprint, api_key: str | None) -> Deployment:
@@ -42,9 +44,17 @@ def start_local_ray(cpus: int, gpus: int = 0, **options: Any) -> None:
         )  # fmt: skip
 
 
-def _join(deployment: Deployment) -> None:
-    address, variables = deployment.settings.address, passed_to_actors()
+def _knock(address: str) -> None:
+    """Where nothing listens, Ray would blame the token, or go on trying in silence."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if host and port.isdecimal():  # Ray also takes words, such as `auto`
+        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+
+
+def _join(address: str) -> None:
+    variables = passed_to_actors()
     try:
+        _knock(address)
         ray.init(address, logging_level=logging.ERROR, runtime_env={"env_vars": variables} if variables else None)
     except Exception as error:  # a refused connection, a wrong token and another version all differ in kind
         raise SetupError(f"can't join the Ray cluster at {address}: {str(error).strip().splitlines()[0]}") from error
@@ -55,7 +65,7 @@ def _ray_session(deployment: Deployment) -> Iterator[None]:
     settings, ours = deployment.settings, set(psutil.Process().children(recursive=True))
     try:
         if settings.address:
-            _join(deployment)
+            _join(settings.address)
         else:
             needed = sum(bundle["CPU"] for bundle in bundles(deployment)) * (settings.most_replicas + 2)
             start_local_ray(int(needed) + 1, settings.ranks * settings.most_replicas * deployment.blueprint.on_gpu)

@@ -64,7 +64,8 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
         raise SetupError(f"{repo} has no revision {revision!r} on the hub") from error
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise SetupError(f"{repo} is not a folder here, and the hub did not supply it: {cause}") from error
+        advice = "check its name, and HF_TOKEN if it is gated"
+        raise SetupError(f"{repo} is not a folder here, and the hub did not supply it ({advice}): {cause}") from error
 
 
 def locate(name: str, revision: str | None = None) -> Source:

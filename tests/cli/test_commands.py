@@ -1,9 +1,12 @@
 import socket
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
+from loadtests.server import free_port
 from raydec import LLM, SamplingParams
 
 # Bare GPU images have none of these. typer needs pydantic; import-linter keeps the engine from it.
@@ -42,6 +45,18 @@ def test_a_port_in_use(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         assert_one_error(raydec("serve", tiny(), "--port", port), f"port {port}: address already in use")
+
+
+def test_a_cluster_that_is_not_there(tiny):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = raydec("serve", tiny(), "--address", f"127.0.0.1:{unused.getsockname()[1]}", "--port", str(free_port()))
+    assert_one_error(done, "Connection refused")
+
+
+def test_the_version():
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
+    assert raydec("--version").stdout == f"raydec {declared}\n"
 
 
 def test_a_bad_flag():
