@@ -66,6 +66,14 @@ def test_broken_markup_and_stops_do_not_depend_on_the_steps(tokenizers, name, da
     json.dumps([whole.text, whole.reasoning, *map(vars, whole.calls)], ensure_ascii=False).encode()  # no mark is left
 
 
+@pytest.mark.parametrize("ending", ["]", "}]", "]]", "}", "} ]}", ",]"])
+@pytest.mark.parametrize("between", [", ", "}, "])
+def test_a_bracket_too_many_is_no_content_and_loses_no_call(tokenizers, between, ending):
+    call = '{"arguments": {"v": 1}, "name": "f"}'
+    got = read(tokenizers("granite"), tokenizers("granite").encode(f"<tool_call>[{call}{between}{call}{ending}"), [1])
+    assert (got.text, [call.arguments for call in got.calls]) == ("", ['{"v": 1}'] * 2)
+
+
 @each_dialect
 def test_a_stop_string_may_be_a_tag(tokenizers, name):
     tokenizer = tokenizers(name)

@@ -142,11 +142,13 @@ class Parser:
                     yield from self._read_xml_call()
                 yield from reader.accept(tags.END_CALL)
             case _:
-                listed = yield from reader.expect("[")
-                while (yield from self._read_json_call()) and (yield from reader.expect(",")):
-                    pass
-                if listed:
-                    yield from reader.expect("]")
+                yield from reader.expect("[")
+                while (yield from self._read_json_call()):
+                    while (yield from reader.expect("}")) or (yield from reader.expect("]")):
+                        pass  # the list's end, and any bracket too many: small models miscount
+                    if not (yield from reader.expect(",")):
+                        break
+                yield from reader.expect("]")  # after a trailing comma
                 yield from reader.expect(tags.END_CALL)
 
     def _read_json_arguments(self, closer: str) -> Reading[None]:
