@@ -47,4 +47,5 @@ def configure_ray(local: bool) -> None:
 
 def passed_to_actors() -> dict[str, str]:
     """What a cluster that is already running must be told."""
-    return {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+    wanted = ("OTEL_", "PYTHONWARNINGS", "RAY_SERVE_LOG_TO_STDERR")
+    return {name: value for name, value in os.environ.items() if name.startswith(wanted)}
