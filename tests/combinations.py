@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from raydec.models.config import read_spec
 from raydec.models.source import locate
-from tests.checkpoints import FAMILIES, edit_config
+from tests.checkpoints import FAMILIES, WRAPPERS, edit_config
 from tests.clients import client_of, gather
 from tests.drafters import makers
 from tests.models.quantized_checkpoints import CASES, save_quantized
@@ -27,7 +27,7 @@ def draw_deployment(chance: random.Random, tiny, folder):
     """A model's folder and its settings."""
     drafter = chance.choice(["ngram", "self", "other", "dflash", "eagle", "mtp"])
     family, quantizer = chance.choice([(family, None) for family in sorted(FAMILIES)] + list(CASES.values()))
-    model = plain = tiny(family, hidden_size=64)
+    model = plain = tiny(WRAPPERS.get(family, family), hidden_size=64)  # drafters are made for the text model
     if drafter == "mtp":
         makers.make_mtp(model := str(folder), chance.choice(["deepseek_v3", "qwen3_5_text"]))
     elif quantizer:
