@@ -40,11 +40,12 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
         values |= {"upgrade": {"strategy": "InPlace"}}
         release = render(**values)
         assert release.spec["serveConfigV2"] == render().spec["serveConfigV2"]
-        _, router, worker = (pods.start(release, group) for group in ("head", "router", "worker"))
+        _, router = (pods.start(release, group) for group in ("head", "router"))
         assert pods.submit(release, token=None) == 401
         assert pods.submit(release, pods.token) == 200
         wait_for(lambda: fetch(f"http://{router.address}:8000/health")[0] == 503, "the router")
         assert not router.passes("startupProbe")
+        worker = pods.start(release, "worker")  # only now, or the model might load before the router answers
         wait_for(lambda: pods.application() and router.passes("startupProbe"), "the model to load")
         assert all(pod.passes(probe) for pod in pods.all for probe in ("livenessProbe", "readinessProbe"))
         before = wait_for(lambda: serving_replicas(pods), "Serve to say so")

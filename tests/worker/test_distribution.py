@@ -36,7 +36,7 @@ class KnifeEdgeGate(AdaptiveGate):
         vars(self).update(vars(llm._engine.gate))
         self.step_cost.predict = lambda work, experts=None: 0.55 * work.tokens + 0.45 * work.sequences
 
-    def _efforts(self, decoding, eligible, plain):
+    def _efforts(self, name, decoding, eligible, plain):
         return {sequence.id: Effort() for sequence in eligible}
 
     def observe(self, played):
