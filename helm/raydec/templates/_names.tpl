@@ -28,7 +28,7 @@ http://{{ include "raydec.name" . }}.{{ .Release.Namespace }}.svc:{{ int .Values
 
 {{- define "raydec.firstRequest" -}}
 {{- $messages := list (dict "role" "user" "content" "Why is the sky blue?") -}}
-{{ dict "model" (.Values.served_model_name | default .Values.model) "messages" $messages "max_tokens" 32 | toRawJson }}
+{{ dict "model" (.Values.served_model_name | default .Values.model) "messages" $messages "max_tokens" 32 "temperature" 0 | toRawJson }}
 {{- end }}
 
 {{/* Quotes text for a container's args or env, where Kubernetes would expand $(NAME). */}}
