@@ -74,6 +74,12 @@ def test_a_bracket_too_many_is_no_content_and_loses_no_call(tokenizers, between,
     assert (got.text, [call.arguments for call in got.calls]) == ("", ['{"v": 1}'] * 2)
 
 
+def test_a_comma_after_the_list_of_calls_is_content(tokenizers):
+    tokenizer = tokenizers("granite")
+    got = read(tokenizer, tokenizer.encode('<tool_call>[{"name": "f"}], and then more'), [1])
+    assert (got.text, len(got.calls)) == (", and then more", 1)
+
+
 @each_dialect
 def test_a_stop_string_may_be_a_tag(tokenizers, name):
     tokenizer = tokenizers(name)

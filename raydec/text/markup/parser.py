@@ -144,11 +144,12 @@ class Parser:
             case _:
                 yield from reader.expect("[")
                 while (yield from self._read_json_call()):
-                    while (yield from reader.expect("}")) or (yield from reader.expect("]")):
-                        pass  # the list's end, and any bracket too many: small models miscount
+                    while (yield from reader.expect("}")):
+                        pass  # a brace too many: small models miscount
                     if not (yield from reader.expect(",")):
                         break
-                yield from reader.expect("]")  # after a trailing comma
+                while (yield from reader.expect("]")) or (yield from reader.expect("}")):
+                    pass  # the list's end, and any bracket too many
                 yield from reader.expect(tags.END_CALL)
 
     def _read_json_arguments(self, closer: str) -> Reading[None]:
