@@ -151,8 +151,13 @@ class Crew:
                     await self._connect_drafter()
                 await self._watch("drafter", self._drafter, self._drafter_loop)
             except Exception as error:
-                log("drafter_lost", "warning", cause=describe(error))
+                cause = describe(error)
             on_loss()
+            try:
+                await self._ranks[0].vitals.remote()
+            except RayError:
+                return  # it only lost its line to a dead rank, and the replica is ending
+            log("drafter_lost", "warning", cause=cause)
             ray.kill(self._drafter)
             self._note.drafters, connected = [], False
             self._note.drafter_restarts += 1

@@ -84,8 +84,8 @@ class Traffic:
                 stream.answer.fail(ApiError(400, "grammar_failed", f"the format can't be enforced: {update.error}"))
                 continue
             stream.heard_at = time.time()
-            self.dispatcher.progress(stream.ticket, len(update.tokens))
             stream.answer.deliver(stream, update)
+            self.dispatcher.progress(stream.ticket, len(update.tokens), bool(stream.text.finish_reason))
             if stream.text.finish_reason:
                 self._meter.finish(len(stream.text.tokens))
                 self._stop(stream, still_running=update.finish_reason is None)
@@ -165,10 +165,9 @@ class Traffic:
         self._withdraw(stream, still_running=True)
         if cause != MISDIRECTED:
             stream.lost = stream.lost or (stream.heard_at, replica, cause)
-            if not self.dispatcher.blame(stream.ticket, replica):
-                message = (
-                    f"{len(stream.ticket.lost_on)} replicas failed while serving this request; the last because {cause}"
-                )
+            history = stream.ticket.history
+            if not self.dispatcher.judge.blame(history, replica, time.monotonic()):
+                message = f"{len(history.lost_on)} replicas failed while serving this request; the last because {cause}"
                 stream.answer.fail(ApiError(500, "replica_lost", message))
                 return
         self._enqueue(stream)

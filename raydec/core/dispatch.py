@@ -8,12 +8,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from raydec.core.blame import TRIAL_TOKENS, History, Judge
 from raydec.core.pages import extend_digests
 
 _BLOCK = 32  # tokens of prefix that one digest adds
 _STREAM_PRICE = 16  # what a running stream counts for, in tokens of prefill
-_SUSPECT_AFTER, _GUILTY_AFTER, _MOST_ATTEMPTS = 2, 2, 32
-TRIAL_TOKENS = 8  # a request that gets this far didn't kill the replica on arrival
 
 
 @dataclass(eq=False)
@@ -25,19 +24,12 @@ class Ticket:
     produced: int = 0
     replica: str | None = None
     unread: int = 0  # tokens that its replica must read before it yields one
-    attempts: int = 0
-    strikes: int = 0  # replicas lost in a row with little progress between
-    failed_trials: int = 0
-    lost_on: set[str] = field(default_factory=set)
+    history: History = field(default_factory=History)
     produced_before: int = 0  # this attempt
     digests: list[bytes] = field(default_factory=list)
 
     def __lt__(self, other: "Ticket") -> bool:
         return self.rank < other.rank
-
-    @property
-    def suspect(self) -> bool:
-        return self.strikes >= _SUSPECT_AFTER
 
 
 @dataclass
@@ -63,6 +55,7 @@ class Dispatcher:
         self._most_unread = 2 * max_batch_tokens  # enough to keep the next step full
         self._books: dict[str, _Book] = {}
         self._queue: list[Ticket] = []
+        self.judge = Judge()
 
     @property
     def queued(self) -> int:
@@ -94,7 +87,9 @@ class Dispatcher:
             if not roomy:
                 break
             heapq.heappop(self._queue)
-            if ticket.suspect and not (roomy := {name: book for name, book in roomy.items() if not book.on_trial}):
+            if ticket.history.suspect:
+                roomy = {name: book for name, book in roomy.items() if not book.on_trial}
+            if not roomy:
                 aside.append(ticket)
                 continue
             extend_digests(ticket.digests, ticket.prompt, _BLOCK, len(ticket.prompt) // _BLOCK)
@@ -103,11 +98,11 @@ class Dispatcher:
         for ticket in aside:
             self.enqueue(ticket)
 
-    def progress(self, ticket: Ticket, tokens: int) -> None:
+    def progress(self, ticket: Ticket, tokens: int, finished: bool = False) -> None:
         ticket.produced += tokens
-        cleared = ticket.produced - ticket.produced_before >= TRIAL_TOKENS
+        cleared = finished or ticket.produced - ticket.produced_before >= TRIAL_TOKENS
         if cleared:
-            ticket.strikes = ticket.failed_trials = 0
+            self.judge.acquit(ticket.history)
         if (book := self._books.get(ticket.replica or "")) and ticket in book.tickets:
             book.unread -= ticket.unread
             if cleared and book.on_trial is ticket:
@@ -126,22 +121,11 @@ class Dispatcher:
                 book.on_trial = None
         ticket.replica = None
 
-    def blame(self, ticket: Ticket, replica: str) -> bool:
-        """Its replica died. Returns whether it may be tried again.
-
-        Bystanders die with a request that kills replicas, so only a suspect can be convicted, and a
-        replica runs one suspect at a time.
-        """
-        ticket.attempts += 1
-        if replica not in ticket.lost_on:  # a dead replica may be offered again before the fleet knows
-            ticket.lost_on.add(replica)
-            ticket.failed_trials += ticket.suspect
-            ticket.strikes += 1
-        return ticket.failed_trials < _GUILTY_AFTER and ticket.attempts < _MOST_ATTEMPTS
-
     def _has_room(self, book: _Book, needed: int) -> bool:
         if not book.streams:
             return True
+        if book.on_trial and book.on_trial.history.failed_trials:
+            return False  # a retrial is kept short, so that chance is unlikely to fail it, and risks few others
         fits = needed <= book.free_tokens - book.unread
         return fits and book.streams < self._max_running and book.unread < self._most_unread
 
@@ -161,7 +145,7 @@ class Dispatcher:
         ticket.replica, ticket.unread, ticket.produced_before = name, self._unread(book, ticket), ticket.produced
         book.tickets.add(ticket)
         book.unread += ticket.unread
-        if ticket.suspect:
+        if ticket.history.suspect:
             book.on_trial = ticket
         for digest in reversed(ticket.digests):  # as in the cache, a prefix outlives what followed it
             book.prefixes[digest] = None

@@ -41,6 +41,27 @@ def reference(server):
     return gather(stream(server))
 
 
+def test_a_request_that_kills_replicas_fails_in_the_end(server):
+    """It comes first: the later tests' deaths are no stream's fault, so each would add a trial."""
+    wait_for(lambda: whole_fleet(server), "two replicas")
+    with ThreadPoolExecutor(1) as thread:
+        doomed, killed = thread.submit(stream, server, prompt=[9] * 32000, n=1, max_tokens=5), set()
+
+        def kill_its_replica():
+            for replica in server.replicas("ready"):
+                if replica["running"] + replica["waiting"]:
+                    killed.add(replica["id"])
+                    server.signal(replica["ranks"][0]["pid"])
+            return doomed.done()
+
+        wait_for(kill_its_replica, "the request to fail", 300)
+    with pytest.raises(openai.InternalServerError, match="4 replicas failed while serving this request"):
+        doomed.result()
+    assert len(killed) == 4
+    assert not server.events("drafter_lost")  # though each lost its line to a rank
+    assert len(gather(stream(server, max_tokens=5))) == 2
+
+
 @pytest.mark.parametrize(
     ("victim", "blow", "every"),
     [
@@ -93,21 +114,3 @@ def test_a_request_follows_its_prefix(server):
     for prompt in prompts * 2:
         usage = list(stream(server, prompt=[*prompt, 7], n=1, max_tokens=1))[-1].usage
         assert usage.prompt_tokens_details.cached_tokens == 192
-
-
-def test_a_request_that_kills_replicas_fails_in_the_end(server):
-    with ThreadPoolExecutor(1) as thread:
-        doomed, killed = thread.submit(stream, server, prompt=[9] * 32000, n=1, max_tokens=5), set()
-
-        def kill_its_replica():
-            for replica in server.replicas("ready"):
-                if replica["running"] + replica["waiting"]:
-                    killed.add(replica["id"])
-                    server.signal(replica["ranks"][0]["pid"])
-            return doomed.done()
-
-        wait_for(kill_its_replica, "the request to fail", 300)
-    with pytest.raises(openai.InternalServerError, match="4 replicas failed while serving this request"):
-        doomed.result()
-    assert len(killed) == 4
-    assert len(gather(stream(server, max_tokens=5))) == 2

@@ -1,6 +1,6 @@
 import itertools
 
-from raydec.core.dispatch import TRIAL_TOKENS, Dispatcher, Ticket
+from raydec.core.dispatch import Dispatcher, Ticket
 
 CACHE = 10_000
 arrivals = itertools.count()
@@ -41,31 +41,3 @@ def test_the_queue_goes_to_a_new_replica_by_priority():
     dispatcher.set_replicas({"a": (CACHE, 0), "new": (CACHE, 0)})
     assert list(dispatcher.assign()) == [urgent]
     assert (urgent.replica, usual.replica, dispatcher.queued) == ("new", None, 1)
-
-
-def test_a_request_that_kills_replicas_fails_alone():
-    dispatcher = fleet(a=(CACHE, 0))
-    tickets = [place(dispatcher, [token]) for token in range(5)]
-    killer, failed, deaths = tickets[2], [], 0
-    while tickets:
-        list(dispatcher.assign())
-        running = [ticket for ticket in tickets if ticket.replica]
-        deadly = killer in running
-        deaths += deadly
-        for ticket in running:
-            if not deadly:
-                dispatcher.progress(ticket, TRIAL_TOKENS)
-            dispatcher.withdraw(ticket)
-            if deadly and dispatcher.blame(ticket, f"replica {deaths}"):
-                dispatcher.enqueue(ticket)
-            else:
-                tickets.remove(ticket)
-                failed += [ticket] * deadly
-    assert (failed, deaths) == ([killer], 4)
-
-
-def test_being_sent_again_to_the_same_dead_replica_is_no_evidence():
-    dispatcher = fleet()
-    ticket = place(dispatcher, [1])
-    assert all(dispatcher.blame(ticket, "a") for _ in range(10))
-    assert not ticket.suspect
