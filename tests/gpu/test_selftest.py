@@ -36,7 +36,7 @@ def test_every_kernel_compiles_for_each_architecture(tmp_path):
             assert found[f"{architecture} {operation}"]["tensor cores"] == instruction  # one, whatever the batch
         for operation in ("attention", "mla"):
             assert found[f"{architecture} {operation}"]["tensor cores"] != "none"
-        assert found[f"{architecture} delta"]["spills"] == found[f"{architecture} norm"]["spills"] == 0
+    assert {name for name, figures in found.items() if figures["spills"]} <= {"sm_86 attention"}
 
 
 def test_a_failure_or_a_death_stops_nothing_else():

@@ -15,6 +15,7 @@ from raydec_kernels.interface import PAGE_SIZE, Clamp, DeltaRule, DeltaState, KV
 Launch = Callable[[str, Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _MOST_EXPERTS = 1024
+_REGISTERS = 1 << 16  # of a processor
 _MOST_SPLIT_TILES = 2048  # more fill the device without their sums being split
 
 
@@ -42,6 +43,11 @@ def _bits(pages: Tensor) -> Tensor:
 
 def _block(size: int) -> int:
     return max(next_power_of_2(size), 16)
+
+
+def _unspilled(warps: int) -> dict[str, int]:
+    """Unless it is told how many registers it may use, the assembler spills a few to fit more programs at once."""
+    return {"num_warps": warps, "maxnreg": min(_REGISTERS // (32 * warps), 255)}
 
 
 class GpuKernels:
@@ -119,7 +125,7 @@ class GpuKernels:
             outputs, weight.inputs, x.stride(1), x.stride(0) * (len(x) > 1), *packed.clamp,
             KIND=packed.kind, GROUP=packed.group, DOT=_TYPES[packed.dot], ACTIVATION=packed.activation,
             TOKENS=tile.tokens, OUTPUTS=tile.outputs, MOST_SPLITS=MOST_SPLITS if splits > 1 else 1, TOP_K=pairs.top_k,
-            num_warps=tile.warps, num_stages=tile.stages,
+            num_stages=tile.stages, **_unspilled(tile.warps),
         )  # fmt: skip
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
@@ -183,7 +189,7 @@ class GpuKernels:
             None if latent else _bits(cache.values), sums, peaks, totals, *table.shape, *table.stride(), float(scale),
             GROUP=group, KV_HEADS=cache.heads, SIZE=size, WINDOW=window, LANES=lanes, LEAD=lead, ROWS=tile.tokens,
             LEAD_BLOCK=_block(lead), MAIN_BLOCK=_block(size - lead), KEYS=tile.outputs, DOT=_TYPES[self.dtype],
-            num_warps=tile.warps, num_stages=tile.stages,
+            num_stages=tile.stages, **_unspilled(tile.warps),
         )  # fmt: skip
         shape = {"HEADS": heads, "SIZE": size, "LANES": lanes, "BLOCK": 128}
         self._run(
@@ -252,7 +258,7 @@ class GpuKernels:
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
         (count, size), out = logits.shape, self._empty(*logits.shape)
         arguments = logits.contiguous(), filters.contiguous(), out, size
-        self._run("sampling", sampling.probabilities, (count,), *arguments, BLOCK=8192, num_warps=16)
+        self._run("sampling", sampling.probabilities, (count,), *arguments, BLOCK=8192, **_unspilled(16))
         return out
 
     def draw(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
