@@ -37,5 +37,10 @@ class Deployment:
         return float(self.blueprint.on_gpu) - (0.0 if index else self.drafter_gpus)
 
     @property
+    def overlaps_device(self) -> bool:
+        """Whether a step's tokens are passed on during the next pass. A pipeline has another pass running anyway."""
+        return self.blueprint.on_gpu and self.settings.pp == 1
+
+    @property
     def has_drafter_actor(self) -> bool:
         return self.settings.drafter != "none" and self.settings.drafter_mode == "actor"

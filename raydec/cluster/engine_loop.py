@@ -44,6 +44,8 @@ class EngineLoop:
         self._links: dict[Address, _Link] = {}
         self._link_of: dict[str, _Link] = {}
         self._unheard: set[str] = set()  # requests whose first token is still to come
+        self._overlap = deployment.overlaps_device
+        self._unsettled: list[Update] | None = None  # the last step's, until the next is on the device
         self._reported_at = 0.0
 
     def run(self) -> None:
@@ -70,6 +72,7 @@ class EngineLoop:
             if command.traced:
                 self._watch.trace(request.id)
         elif isinstance(command, Cancel):
+            self._settle()
             if command.request_id in self._link_of:
                 self._engine.cancel(command.request_id)
                 self._end(command.request_id)
@@ -77,18 +80,26 @@ class EngineLoop:
             self._remote.disconnect()
 
     def _step(self) -> None:
-        scheduler = self._engine.scheduler
-        if scheduler.next_prefill() > 32:  # a long step is coming
+        if self._engine.scheduler.next_prefill() > 32:  # a long step is coming
+            self._settle()
             self._send(0.0)
         self._vitals.busy_since = time.monotonic()
-        updates = self._engine.step()
+        self._unsettled = updates = self._engine.step(self._settle)
         self._vitals.busy_since = None
+        if not self._overlap or not self._engine.busy or any(u.request_id in self._unheard for u in updates):
+            self._settle()
+
+    def _settle(self) -> None:
+        """Records a step and passes on its tokens. The next step's plan needs none of this."""
+        updates, self._unsettled = self._unsettled, None
+        if updates is None:
+            return
         self._watch.record(updates)
         for update in updates:
             self._link_of[update.request_id].held.append(update)
         urgent = {u.request_id for u in updates if u.finish_reason or u.request_id in self._unheard}
         self._unheard -= urgent
-        intervals = min(max(len(scheduler.running) / _STREAMS_AN_INTERVAL, 1), _MOST_INTERVALS)
+        intervals = min(max(len(self._engine.scheduler.running) / _STREAMS_AN_INTERVAL, 1), _MOST_INTERVALS)
         self._send(self._interval * intervals, urgent)
         for update in updates:
             if update.finish_reason:

@@ -97,7 +97,7 @@ class Rank:
             for outbox in outboxes:
                 outbox.send(segments)
 
-        return RankExecutor(self._runner, announce)
+        return RankExecutor(self._runner, announce, self._deployment.overlaps_device)
 
     def lead(self, followers: list[Address], replica: Address) -> None:
         blueprint = self._deployment.blueprint

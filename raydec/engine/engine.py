@@ -57,11 +57,12 @@ class Engine:
         self.scheduler.cancel(request_id)
         self._forget(request_id)
 
-    def step(self) -> list[Update]:
-        """Fills the pipeline, then takes in its oldest batch."""
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Update]:
+        """Fills the pipeline, then takes in its oldest batch. `meanwhile` runs between, and sees the round before."""
         failed = self._follow_grammars()
         while len(self._flights) < self.scheduler.stages and (launched := self._launch()):
             self._flights.append(launched)
+        meanwhile()
         if not self._flights:
             self.last_round = None
             return failed

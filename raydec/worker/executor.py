@@ -11,17 +11,26 @@ from raydec.worker.verify import score_prompts, verify
 
 
 class RankExecutor:
-    """`announce` hands each plan's segments to the other ranks, so earlier stages start on it at once."""
+    """`announce` hands each plan's segments to the other ranks, so earlier stages start on it at once.
 
-    def __init__(self, runner: Runner, announce: Callable[[list[Segment]], None] | None = None) -> None:
+    With `early`, a pass starts as it is submitted. A GPU only queues it, which leaves the host free until `collect`.
+    """
+
+    def __init__(
+        self, runner: Runner, announce: Callable[[list[Segment]], None] | None = None, early: bool = False
+    ) -> None:
         self.runner = runner
-        self._announce = announce
-        self._submitted: deque[Plan] = deque()
+        self._announce, self._early = announce, early
+        self._submitted: deque[tuple[Plan, tuple[torch.Tensor | None, torch.Tensor] | None]] = deque()
 
     def submit(self, plan: Plan) -> None:
         if self._announce:
             self._announce(plan.segments)
-        self._submitted.append(plan)
+        self._submitted.append((plan, self._start(plan) if self._early else None))
+
+    @torch.inference_mode()
+    def _start(self, plan: Plan) -> tuple[torch.Tensor | None, torch.Tensor]:
+        return self.runner.run(plan.segments)
 
     def publish_states(self) -> None:
         if self.runner.states:
@@ -29,9 +38,9 @@ class RankExecutor:
 
     @torch.inference_mode()
     def collect(self) -> StepResult:
-        """The pass happens here. On a GPU it is only queued, and the host lays out the sampling meanwhile."""
-        plan = self._submitted.popleft()
-        logits, touched = self.runner.run(plan.segments)
+        """On a GPU, the host lays out the sampling while the pass runs."""
+        plan, started = self._submitted.popleft()
+        logits, touched = started or self.runner.run(plan.segments)
         scores, logits = score_prompts(logits, plan) if plan.scores and logits is not None else ([], logits)
         if logits is None or not plan.draws:
             return StepResult([], touched.item() / self.runner.expert_layers, scores)
