@@ -49,6 +49,8 @@ class Traffic:
 
     def start(self, call: Call, record: CallRecord) -> RoutedAnswer:
         answer = RoutedAnswer(call, record, self._stop, lambda: len(self._attempts) / _CHUNKS_A_SECOND)
+        for prompt, sampling in call.prompts * call.n:  # refused work is demand too
+            self._meter.arrive(time.monotonic(), len(prompt), sampling)
         if self.full:
             error = ApiError(
                 429, "queue_full", f"{self._settings.max_queue} requests are waiting already; try again soon"
@@ -67,7 +69,6 @@ class Traffic:
             )
             answer.streams.append(stream)
             self._streams[stream.ticket] = stream
-            self._meter.arrive(time.monotonic(), len(prompt), sampling)
             self._enqueue(stream)
         if call.deadline_seconds:
             error = ApiError(504, "deadline_exceeded", "the request's deadline has passed", "deadline_ms")

@@ -80,3 +80,18 @@ def test_a_request_that_no_replica_takes_gets_a_503(parts):
     with pytest.raises(ApiError, match="no replica took the request") as caught:
         asyncio.run(wait())
     assert caught.value.status == 503
+
+
+def test_a_refused_request_counts_as_demand(parts):
+    async def rates():
+        blueprint, *rest = parts
+        one_place = replace(blueprint, settings=replace(blueprint.settings, max_queue=1))
+        traffic, answer = start((one_place, *rest), SAMPLING, None)
+        before = traffic.demand()
+        with pytest.raises(ApiError, match="waiting already"):
+            traffic.start(answer.call, answer.record)
+        return before, traffic.demand()
+
+    before, after = asyncio.run(rates())
+    assert after.streams == before.streams == 2
+    assert after.prompt_rate == pytest.approx(2 * before.prompt_rate, rel=0.2)

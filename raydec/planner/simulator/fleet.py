@@ -111,13 +111,13 @@ class Fleet:
 
     def _arrive(self, index: int, arrival: Arrival) -> None:
         self._run.answers.append(answer := Answer(arrival))
+        sampling = SamplingParams(max_tokens=arrival.output, ignore_eos=True, temperature=0, seed=0)
+        self._demand.arrive(self._now, arrival.prompt, sampling)
         if self._dispatcher.queued >= self._settings.max_queue * self._settings.routers:
             self._refuse(answer, "queue_full")
             return
-        sampling = SamplingParams(max_tokens=arrival.output, ignore_eos=True, temperature=0, seed=0)
         stream = _Stream(index, answer, Ticket((0, index), [index] * arrival.prompt), sampling)
         self._streams[stream.ticket] = stream
-        self._demand.arrive(self._now, arrival.prompt, sampling)
         self._waiting.append((self._now + self._settings.max_wait_seconds, stream))
         self._dispatcher.enqueue(stream.ticket)
         self._dispatch()
