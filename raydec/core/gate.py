@@ -143,27 +143,38 @@ class AdaptiveGate:
         cost, acceptance, modeller.probing = modeller.cost, modeller.acceptance, False
         if not account.in_credit:
             return {}
-        deeper = work.with_drafts(2 * streams, 2 * work.pairs * streams // len(decoding))
-        verifying = (self.step_cost.predict(deeper) - plain) / (2 * streams)
+        verifying = self._slot_seconds(work, streams, 0, 2)
         drafting = cost.predict(1, streams * cost.block) / streams
         price = (drafting + verifying) * len(decoding) / plain  # of one more drafted token, in plain tokens
         if price >= acceptance:
             modeller.probing = account.can_explore
-            return {min(eligible, key=lambda s: len(s.tokens)).id: Effort(1.0)} if modeller.probing else {}
+            return {min(eligible, key=lambda s: len(s.tokens)).id: Effort((1.0,))} if modeller.probing else {}
         saving = (1 - (1 + price) / (1 + acceptance)) * plain / len(decoding)  # seconds a token
         # From seconds to the survival that a draft needs for its next token to repay them.
         worth = ledger.speedup * len(decoding) / plain / acceptance
         lone_pass = cost.predict(1, 1) - cost.predict(0, 0)
         own_row = (cost.predict(1, streams) - cost.predict(1, 1)) / streams
+        floors: tuple[float, ...] = (0.0,)  # a block's later tokens are drafted already
+        if cost.block == 1:  # the first slots may hide behind the reading of weights, and the later ones don't
+            middle, deep = self._slot_seconds(work, streams, 2, 4), self._slot_seconds(work, streams, 4, 8)
+            floors = tuple((slot + own_row) * worth for slot in (verifying, verifying, middle, middle, deep))
         return {
             sequence.id: Effort(
-                (verifying + own_row) * worth if cost.block == 1 else 0.0,  # a block's later tokens are drafted already
+                floors,
                 lone_pass * worth,
                 self._calibration(MODELLED, sequence).curve(sequence.id),
                 4 + int(saving * min(sequence.remaining, _HORIZON) / cost.row_seconds),
             )
             for sequence in eligible
         }
+
+    def _slot_seconds(self, plain: Work, streams: int, shallow: int, deep: int) -> float:
+        """What verifying one more draft costs, as `streams` of the step's go from one depth to the other."""
+        low, high = (
+            self.step_cost.predict(plain.with_drafts(depth * streams, depth * streams * plain.pairs // plain.sequences))
+            for depth in (shallow, deep)
+        )
+        return (high - low) / ((deep - shallow) * streams)
 
     def choose(self, decoding: list[Sequence], proposals: list[Proposal], prefill: int) -> dict[str, Proposal]:
         if not proposals:

@@ -16,15 +16,19 @@ BACKLOG_A_ROUND = 384  # tokens; a draft model reads a longer prompt over severa
 class Effort:
     """How much of a model's time a draft is worth."""
 
-    floor: float = 0.0  # stop once the draft's chance of surviving is below this
+    floors: tuple[float, ...] = (0.0,)  # by its length: stop once the draft's chance of surviving is below this
     pass_floor: float = 0.0  # and stop all once their chances, less their floors, add up to less than this
     curve: Curve | None = None  # from confidence to that chance
     max_backlog: int = 2**31  # don't start if more tokens than this must be read first
 
+    def floor(self, length: int) -> float:
+        return self.floors[min(length, len(self.floors) - 1)]
 
-def worth_another_pass(drafts: list[tuple[float, Effort]]) -> bool:
-    """Takes each unfinished draft's chance of surviving. A pass reads all the weights, however few share it."""
-    return bool(drafts) and sum(survival - effort.floor for survival, effort in drafts) > drafts[0][1].pass_floor
+
+def worth_another_pass(drafts: list[tuple[float, int, Effort]]) -> bool:
+    """Takes each unfinished draft's chance of surviving and length. A pass reads all weights, however few share it."""
+    margin = sum(survival - effort.floor(length) for survival, length, effort in drafts)
+    return bool(drafts) and margin > drafts[0][2].pass_floor
 
 
 @dataclass(frozen=True, slots=True)

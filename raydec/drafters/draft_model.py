@@ -72,7 +72,9 @@ class DraftModel:
             if draft is None and copy.tokens:
                 proposals.append(propose_copy(ask, copy))
         passes, rows, active = 0, 0, drafts
-        while reading or (worth_another_pass([(d.survival, d.effort) for d in active]) if passes else active):
+        while reading or (
+            worth_another_pass([(d.survival, len(d.tokens), d.effort) for d in active]) if passes else active
+        ):
             passes, rows, reading = passes + 1, rows + self._advance(active, reading), []
             active = [draft for draft in active if not draft.finished]
         proposals += [draft.proposal() for draft in drafts]

@@ -35,7 +35,8 @@ class Draft:
     @property
     def finished(self) -> bool:
         ended = bool(self.tokens) and self.tokens[-1] in self.ask.sampling.stop_token_ids
-        return ended or len(self.tokens) >= self.depth or (bool(self.tokens) and self.survival <= self.effort.floor)
+        length = len(self.tokens)
+        return ended or length >= self.depth or (length > 0 and self.survival <= self.effort.floor(length))
 
     def draw(self, guesses: list[int]) -> Draw:
         """For its next token, and for one after each guess."""

@@ -176,6 +176,8 @@ class LearnedDrafter:
                 draft.add(pick)
             passes, rows = passes + 1, rows + len(drafts)
             going = [at for at, draft in enumerate(drafts) if not draft.finished]
-            if not worth_another_pass([(drafts[at].survival, drafts[at].effort) for at in going]):
+            if not worth_another_pass(
+                [(drafts[at].survival, len(drafts[at].tokens), drafts[at].effort) for at in going]
+            ):
                 return passes, rows
             drafts, states = [drafts[at] for at in going], self._rows(states, going)

@@ -52,8 +52,12 @@ class World:
         for depth in range(1, 17):
             depths |= {ask.request_id: (ask, depth) for ask in active}
             alive = [(a.effort.curve.chance(self.confidence) ** depth if a.effort.curve else 1, a) for a in active]
-            alive = [(survival, ask) for survival, ask in alive if survival > ask.effort.floor and depth < ask.depth]
-            active = [ask for _, ask in alive] * worth_another_pass([(chance, ask.effort) for chance, ask in alive])
+            alive = [
+                (survival, ask) for survival, ask in alive if survival > ask.effort.floor(depth) and depth < ask.depth
+            ]
+            active = [ask for _, ask in alive] * worth_another_pass(
+                [(chance, depth, ask.effort) for chance, ask in alive]
+            )
         return depths.values()
 
     def propose(self, asks, patience):
@@ -112,6 +116,17 @@ def test_the_gate_is_never_slower_and_near_the_best_fixed_depth(streams, chance,
     }
     assert speeds["auto"] >= 0.97 * speeds[0]
     assert speeds["auto"] >= 0.94 * max(speeds.values())
+
+
+def test_a_deep_draft_must_repay_the_dearer_slot_that_it_would_take():
+    dense = Footprint(3e9, 3e9, 1e8, 1e5, 1e5)
+    world = World([0.8], 0.002).start("auto")
+    world.speed(1)
+    gate = AdaptiveGate(dense, {"default": SMALL}, 16)
+    for tokens in [1, 2, 4, 6, 8, 12] * 100:  # four tokens hide behind the reading of weights
+        gate.step_cost.observe(Work(1, tokens, tokens, 100, 100 * tokens), 0, 0.12 + 0.02 * max(tokens - 4, 0))
+    (ask,), _ = gate.ask(world.engine.scheduler.decoding())
+    assert ask.effort.floor(1) < 0.05 < 0.15 < ask.effort.floor(4) == ask.effort.floor(12)
 
 
 def test_slots_go_to_the_requests_that_earn_them():

@@ -60,7 +60,7 @@ class _Draft:
         """By a token. Returns whether another is worth drafting."""
         self.survival *= self.effort.curve.chance(self.offer.confidences[self.depth]) if self.effort.curve else 1.0
         self.depth += 1
-        return self.depth < self.most and self.survival > self.effort.floor
+        return self.depth < self.most and self.survival > self.effort.floor(self.depth)
 
 
 def _proposal(ask: Ask, offer: Offer, depth: int) -> Proposal:
@@ -120,7 +120,7 @@ class Drafter:
                 while draft.extend():
                     pass
             return 1, len(drafts) * roofline.block
-        while backlog or (worth_another_pass([(d.survival, d.effort) for d in drafts]) if passes else drafts):
+        while backlog or (worth_another_pass([(d.survival, d.depth, d.effort) for d in drafts]) if passes else drafts):
             self.clock.now += roofline.drafting_pass(max(len(drafts), 1), 1, context, backlog)
             passes, rows, backlog = passes + 1, rows + len(drafts), 0
             drafts = [draft for draft in drafts if draft.extend()]
