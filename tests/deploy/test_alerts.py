@@ -4,7 +4,8 @@ from pathlib import Path
 
 import yaml
 
-from tests.deploy.tools import run, tool
+from tests.deploy.tools import run
+from tests.programs import need
 
 RULES = Path(__file__).parents[2] / "deploy" / "alerts.yaml"
 FIRST_TOKEN = "raydec:time_to_first_token_seconds_bucket"
@@ -48,4 +49,5 @@ def test_alerts(tmp_path):
     (tmp_path / "cases.yaml").write_text(
         yaml.dump({"rule_files": [str(RULES)], "tests": [*map(case, [None, *FAULTS])]})
     )
-    run(tool("promtool"), "test", "rules", tmp_path / "cases.yaml")
+    need("promtool")
+    run("promtool", "test", "rules", tmp_path / "cases.yaml")

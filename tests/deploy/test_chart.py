@@ -14,7 +14,8 @@ from raydec.cli.main import app
 from raydec.cli.options import merge_settings
 from raydec.core.settings import ServeSettings
 from tests.deploy.chart import CHART, EVERY_OPTION, KIMI, KIMI_ON_TWO_NODES, PROFILES, Refused, helm, render
-from tests.deploy.tools import run, tool
+from tests.deploy.tools import run
+from tests.programs import need
 
 NODES = ("head", "router", "worker")
 AWKWARD = [
@@ -293,4 +294,5 @@ def test_alerts_and_panels_read_only_this_releases_series(full, tmp_path):
     for rule in group["rules"]:
         assert set(re.findall(r'(?:raydec:\w+|\bup)\b(?:\{job="(.*?)")?', rule["expr"])) == {job}, rule
     (tmp_path / "rules.yaml").write_text(yaml.dump({"groups": [group]}))
-    run(tool("promtool"), "check", "rules", tmp_path / "rules.yaml")
+    need("promtool")
+    run("promtool", "check", "rules", tmp_path / "rules.yaml")
