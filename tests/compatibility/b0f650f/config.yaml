@@ -1,0 +1,14 @@
+version: 1
+model: target
+drafter: drafter
+drafters: copy=ngram
+depth: 3
+Max-Model-Len: 256
+kv_cache_tokens: 1024
+prefix_cache: no
+kernels: reference
+threads: 1
+port: 8123
+max_replicas: null
+served_model_name: 1.10
+cors_origins: https://example.com
