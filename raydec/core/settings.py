@@ -13,11 +13,21 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 
 
 def _setting(
-    default: Any, kind: type, about: str, *, low: int = 1, high: int = 2**31, words: tuple[str, ...] = ()
+    default: Any,
+    kind: type,
+    about: str,
+    *,
+    low: int = 1,
+    high: int = 2**31,
+    words: tuple[str, ...] = (),
+    secret: bool = False,
 ) -> Any:
-    """`words` are the choices of a text setting, or what a number may be instead."""
-    metadata = {"kind": kind, "help": about, "low": low, "high": high, "words": words}
-    return field(default=default, metadata=metadata, repr="secret" not in about)
+    """`words` are the choices of a text setting, or what a number may be instead.
+
+    The value of a `secret` setting never appears in a repr or in an error message.
+    """
+    metadata = {"kind": kind, "help": about, "low": low, "high": high, "words": words, "secret": secret}
+    return field(default=default, metadata=metadata, repr=not secret)
 
 
 def _convert(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
@@ -38,7 +48,7 @@ def _convert(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
         return text
     span = f"of at least {rule['low']}" if rule["high"] == 2**31 else f"from {rule['low']} to {rule['high']}"
     wanted = [*words, *{int: [f"an integer {span}"], bool: ["true", "false"], str: [] if words else ["text"]}[kind]]
-    given = "" if "secret" in rule["help"] else f", not {value!r}"
+    given = "" if rule["secret"] else f", not {value!r}"
     raise SetupError(f"{name} must be {' or '.join(wanted)}{given}")
 
 
@@ -159,7 +169,9 @@ class ServeSettings(EngineSettings):
     hang_seconds: int = _setting(120, int, "A step that takes longer counts as a dead replica.")
     max_queue: int = _setting(256, int, "Requests that may wait at a router. More are refused with 429.")
     max_wait_seconds: int = _setting(600, int, "A request that has waited this long for a replica gets a 503.")
-    api_key: str | None = _setting(None, str, "A secret that clients send as a bearer token. Also RAYDEC_API_KEY.")
+    api_key: str | None = _setting(
+        None, str, "A secret that clients send as a bearer token. Also RAYDEC_API_KEY.", secret=True
+    )
     served_model_name: str | None = _setting(None, str, "The name that clients use. By default the model's.")
     cors_origins: str | None = _setting(None, str, "Web origins that may call the API, with commas between, or *.")
     record_rounds: str | None = _setting(
