@@ -8,10 +8,10 @@ import numba
 import numpy as np
 import torch
 
-from raydec.engine.machine import usable_cores
+from raydec.engine.startup.machine import usable_cores
 from raydec.models.config import read_spec
-from raydec.models.sizes import footprint
-from raydec.models.source import locate
+from raydec.models.sizes import model_cost
+from raydec.models.weights.source import locate
 from raydec_kernels.cpu.arena import Arena
 
 
@@ -37,5 +37,5 @@ def read_bandwidth() -> float:
 
 def step_bytes(model: str, all_experts: bool = False) -> float:
     """The weights that a step reads: for one token, or for a batch that wakes every expert."""
-    work = footprint(read_spec(locate(model)))
+    work = model_cost(read_spec(locate(model)))
     return work.dense_bytes + work.expert_bytes * (work.experts if all_experts else work.top_k)

@@ -42,13 +42,13 @@ async def listen(
     server: Server,
     body: dict[str, Any],
     pause: float = 0.0,
-    patience: float | None = None,
+    timeout: float | None = None,
 ) -> Heard:
     """Streams a completion, waiting `pause` after each chunk, and hanging up after `patience` seconds."""
     heard, sent = Heard(), time.monotonic()
     last, body = sent, body | {"stream": True, "stream_options": {"include_usage": True}}
     try:
-        async with asyncio.timeout(patience), session.post(f"{server.url}/v1/completions", json=body) as response:
+        async with asyncio.timeout(timeout), session.post(f"{server.url}/v1/completions", json=body) as response:
             if response.status != 200:
                 refused = response.status in (429, 503) and "Retry-After" in response.headers
                 return Heard(

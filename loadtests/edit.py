@@ -13,12 +13,13 @@ from openai import OpenAI
 from loadtests.models import DENSE_MODEL
 from loadtests.report import Report
 from loadtests.server import Server
-from raydec.core import calibration, ledger, slots
+from raydec.core.scheduling import state_slots
+from raydec.core.speculation import calibration, regret_budget
 
 _EDITS = [
-    (ledger.Account, "Rename the attribute _balance to _credit"),
+    (regret_budget.Account, "Rename the attribute _balance to _credit"),
     (calibration.Calibration, "Rename the parameter request_id to name"),
-    (slots.SlotPool, "Rename the class to Slots"),
+    (state_slots.StateSlotPool, "Rename the class to Slots"),
 ]
 
 

@@ -9,14 +9,14 @@ import torch
 import typer
 
 from loadtests.report import Report
-from raydec.models.checkpoint import Checkpoint
 from raydec.models.config import read_spec
 from raydec.models.decoder import weights_of
-from raydec.models.loader import load_decoder
 from raydec.models.sharding import Shard
 from raydec.models.sizes import kv_bytes_per_token, parameter_count, weight_bytes
-from raydec.models.source import locate
 from raydec.models.spec import ModelSpec
+from raydec.models.weights.checkpoint import Checkpoint
+from raydec.models.weights.loader import load_decoder
+from raydec.models.weights.source import locate
 from raydec.selftest.generated import GeneratedTensors
 from raydec_kernels import load_kernels
 

@@ -16,19 +16,21 @@ from loadtests.turns import OnStage, Stage
 from raydec.bench.report import summarize
 from raydec.bench.rounds import run_rounds
 from raydec.bench.workloads import BUILT_IN, read_workloads
-from raydec.core.plan import Segment
+from raydec.core.scheduling.step_plan import Segment
 from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_kernels, build_runner
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.build import build_kernels, build_runner
+from raydec.engine.startup.resolve import resolve_config
 
 _CONTEXT = 512
 
 
 def _perplexity(text: str, chunks: int, **settings: str) -> float:
     """As llama.cpp counts it: over the second half of each chunk."""
-    blueprint, tokenizer = prepare(EngineSettings.from_mapping({"model": GRANITE, "kv_cache_tokens": 512} | settings))
+    resolved, tokenizer = resolve_config(
+        EngineSettings.from_mapping({"model": GRANITE, "kv_cache_tokens": 512} | settings)
+    )
     runner, tokens, losses = (
-        build_runner(blueprint, blueprint.target, build_kernels(blueprint)),
+        build_runner(resolved, resolved.target, build_kernels(resolved)),
         tokenizer.encode(text),
         [],
     )

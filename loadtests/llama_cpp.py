@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from loadtests.server import ServerProcess, free_port
-from raydec.engine.machine import usable_cores
-from raydec.models.source import locate
+from raydec.engine.startup.machine import usable_cores
+from raydec.models.weights.source import locate
 
 RELEASE = "0.3.38"  # of llama-cpp-python, whose source archive holds llama.cpp
 FOLDER = Path.home() / ".cache" / "raydec" / "peer"

@@ -14,19 +14,19 @@ import transformers
 from matplotlib.figure import Figure
 
 from loadtests.report import Report
-from raydec.core.plan import Segment, StateMove
-from raydec.engine.machine import usable_cores
-from raydec.models.batch import flatten
-from raydec.models.capacity import Capacity, Residency, pages_for
-from raydec.models.checkpoint import Checkpoint
+from raydec.core.scheduling.step_plan import Segment, StateUpdate
+from raydec.engine.startup.machine import usable_cores
+from raydec.models.batch import build_batch
+from raydec.models.capacity import CacheConfig, Residency, pages_for
 from raydec.models.config import read_spec
-from raydec.models.loader import load_decoder
-from raydec.models.mixers import Attention, RecurrentCache
-from raydec.models.resident import ResidentCache
+from raydec.models.layers.attention import Attention, RecurrentCache
+from raydec.models.layers.resident_cache import ResidentCache
 from raydec.models.sharding import Shard
-from raydec.models.source import locate
-from raydec.models.tensor_files import TensorFiles
-from raydec.worker.runner import Runner
+from raydec.models.weights.checkpoint import Checkpoint
+from raydec.models.weights.loader import load_decoder
+from raydec.models.weights.source import locate
+from raydec.models.weights.tensor_files import TensorFiles
+from raydec.worker.model_runner import ModelRunner
 from raydec_kernels import load_kernels
 
 _LENGTHS, _BUDGET, _STEPS, _CHUNK = [1024 * 2**power for power in range(9)], 4096, 48, 512
@@ -48,32 +48,32 @@ _SHAPE = {
 
 def _segment(start: int, count: int, fresh: bool = False) -> Segment:
     tokens, end = random.choices(range(8192), k=count), start + count
-    return Segment("long", tokens, start, list(range(pages_for(end))), 1, StateMove(0, start, end, fresh))
+    return Segment("long", tokens, start, list(range(pages_for(end))), 1, StateUpdate(0, start, end, fresh))
 
 
-def _fill(runner: Runner, start: int, end: int) -> None:
+def _fill(runner: ModelRunner, start: int, end: int) -> None:
     """The full layers' pages. The rings hold the first chunk's keys, which cost the same to read."""
     for layer, cache in zip(runner.model.layers, runner.caches, strict=True):
-        mixer = layer.mixer
-        assert isinstance(mixer, Attention) and not isinstance(cache, RecurrentCache)
-        for first in range(start, end, _CHUNK) if not mixer.spec.window else ():
-            batch, rows = flatten([_segment(first, _CHUNK)], 0, False), torch.randn(_CHUNK, 6 * 128)
-            runner.model.kernels.rope_store(rows, batch.paged, mixer.rotations, None, 0.0, cache.pages)
+        attention = layer.attention
+        assert isinstance(attention, Attention) and not isinstance(cache, RecurrentCache)
+        for first in range(start, end, _CHUNK) if not attention.spec.window else ():
+            batch, rows = build_batch([_segment(first, _CHUNK)], 0, False), torch.randn(_CHUNK, 6 * 128)
+            runner.model.kernels.rope_store(rows, batch.paged, attention.rotations, None, 0.0, cache.pages)
             if isinstance(cache, ResidentCache):
                 cache.bound(batch.segments[0].pages[first // 16 :])
 
 
-def _device_megabytes(runner: Runner, length: int) -> float:
+def _device_megabytes(runner: ModelRunner, length: int) -> float:
     """What attention reads from: the rings, and either the resident pages or all of the sequence's."""
     total = 0
     for layer, cache in zip(runner.model.layers, runner.caches, strict=True):
-        assert isinstance(layer.mixer, Attention) and not isinstance(cache, RecurrentCache)
+        assert isinstance(layer.attention, Attention) and not isinstance(cache, RecurrentCache)
         pages = cache.device if isinstance(cache, ResidentCache) else cache.pages
-        total += 2 * pages.keys[: None if layer.mixer.spec.window else pages_for(length)].nbytes
+        total += 2 * pages.keys[: None if layer.attention.spec.window else pages_for(length)].nbytes
     return total / 1e6
 
 
-def _measure(runner: Runner) -> dict[str, list[float]]:
+def _measure(runner: ModelRunner) -> dict[str, list[float]]:
     for first in (0, _CHUNK):
         runner.run([_segment(first, _CHUNK, not first)])
     speeds, memory, growth = [], [], []
@@ -111,7 +111,9 @@ def main() -> None:
     figure = Figure((9, 3.5), layout="constrained")
     panels = dict(zip(("tokens a second", "MB of cache on the device"), figure.subplots(1, 2), strict=True))
     for name, residency in {"full attention": None, f"a budget of {_BUDGET}": Residency.of(_BUDGET)}.items():
-        curves = _measure(Runner(decoder, Capacity(pages=pages_for(_LENGTHS[-1] + _CHUNK), residency=residency)))
+        curves = _measure(
+            ModelRunner(decoder, CacheConfig(pages=pages_for(_LENGTHS[-1] + _CHUNK), residency=residency))
+        )
         report.note(name, curves)
         for label, axes in panels.items():
             axes.plot([f"{length // 1024}K" for length in _LENGTHS], curves[label], "o-", label=name)

@@ -10,12 +10,12 @@ import typer
 from loadtests.models import GRANITE
 from loadtests.report import Report
 from raydec.bench.workloads import BUILT_IN, read_workloads
-from raydec.core.request import Request
+from raydec.core.request import EngineRequest
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_local_engine
-from raydec.engine.blueprint import Blueprint
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.build import build_local_engine
+from raydec.engine.startup.resolve import resolve_config
+from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.models.capacity import Residency, pages_for
 from raydec.text.tokenizer import Tokenizer
 
@@ -35,14 +35,14 @@ def _haystack(tokenizer: Tokenizer, prose: Path, tokens: int, codes: dict[str, s
     return " ".join(words)
 
 
-def _recalled(blueprint: Blueprint, tokenizer: Tokenizer, haystack: str, codes: dict[str, str]) -> list[bool]:
+def _recalled(resolved: ResolvedConfig, tokenizer: Tokenizer, haystack: str, codes: dict[str, str]) -> list[bool]:
     """The prompt is read once, and each question finds it in the prefix cache."""
-    engine, found = build_local_engine(blueprint), []
+    engine, found = build_local_engine(resolved), []
     for thing, code in codes.items():
         question = f"{haystack}\n\nWhat is the code for the {thing}?"
         prompt = tokenizer.encode_chat([{"role": "user", "content": question}])
         prompt += tokenizer.encode(f"The code for the {thing} is", add_special_tokens=False)
-        engine.add(Request(thing, prompt, SamplingParams(temperature=0, max_tokens=8, seed=0)))
+        engine.add(EngineRequest(thing, prompt, SamplingParams(temperature=0, max_tokens=8, seed=0)))
         answer: list[int] = []
         while engine.busy:
             answer += [token for update in engine.step() for token in update.tokens]
@@ -60,7 +60,7 @@ def main(
 ) -> None:
     torch.set_num_threads(1)
     settings = EngineSettings(model=model, drafter="none", kv_cache_tokens=tokens + 2048, max_running=1)
-    (blueprint, tokenizer), chance = prepare(settings), random.Random(seed)
+    (resolved, tokenizer), chance = resolve_config(settings), random.Random(seed)
     codes = {thing: str(chance.randrange(10000, 100000)) for thing in chance.sample(_THINGS, needles)}
     haystack = _haystack(tokenizer, prose, tokens, codes, chance)
     report = Report(
@@ -69,8 +69,8 @@ def main(
     residencies = {"full attention": None} | {f"a budget of {each}": Residency.of(each) for each in budget}
     residencies[f"the first page and the last {max(budget)}"] = Residency(pages_for(max(budget)) - 1, 1)
     for name, residency in residencies.items():
-        target = replace(blueprint.target, capacity=replace(blueprint.target.capacity, residency=residency))
-        found = _recalled(replace(blueprint, target=target), tokenizer, haystack, codes)
+        target = replace(resolved.target, cache_config=replace(resolved.target.cache_config, residency=residency))
+        found = _recalled(replace(resolved, target=target), tokenizer, haystack, codes)
         report.note(name, f"{sum(found)} of {needles}, from the start: {''.join('.x'[each] for each in found)}")
     report.finish()
 

@@ -21,7 +21,7 @@ from loadtests.clients import listen_to_all, seeded_request
 from loadtests.models import SMALL_MODEL
 from loadtests.report import Report
 from loadtests.server import Server, wait_for
-from raydec.models.source import locate
+from raydec.models.weights.source import locate
 
 _HEAD, _WORKER = "10.213.0.1", "10.213.0.2"
 

@@ -11,21 +11,21 @@ import torch
 
 from raydec.bench.rounds import Sample, Turn
 from raydec.bench.workloads import Chat
-from raydec.core.depth_policy import depth_cap
-from raydec.core.request import Request
+from raydec.core.request import EngineRequest
+from raydec.core.routing.depth_cap import depth_cap
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_drafter, build_engine, build_kernels, build_runner
 from raydec.engine.engine import Engine
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.build import build_drafter, build_engine, build_kernels, build_runner
+from raydec.engine.startup.resolve import resolve_config
 from raydec.worker.executor import RankExecutor
-from raydec.worker.runner import Runner
+from raydec.worker.model_runner import ModelRunner
 
 
 class _Run:
     """One engine working through requests, on a clock that counts only its own steps."""
 
-    def __init__(self, engine: Engine, requests: list[Request], streams: int) -> None:
+    def __init__(self, engine: Engine, requests: list[EngineRequest], streams: int) -> None:
         self._engine, self._waiting, self._streams = engine, requests, streams
         self.samples: dict[str, Sample] = {}
         self.now, self.tokens = 0.0, 0
@@ -50,16 +50,18 @@ class _Run:
 class Paired:
     def __init__(self, model: str, drafter: str, depths: dict[str, int | str]) -> None:
         torch.set_num_threads(1)
-        self._blueprint, self._tokenizer = prepare(EngineSettings(model=model, drafter=drafter, kv_cache_tokens=4096))
-        kernels = build_kernels(self._blueprint)
-        decoder = build_runner(self._blueprint, self._blueprint.target, kernels).model
+        self._resolved, self._tokenizer = resolve_config(
+            EngineSettings(model=model, drafter=drafter, kv_cache_tokens=4096)
+        )
+        kernels = build_kernels(self._resolved)
+        decoder = build_runner(self._resolved, self._resolved.target, kernels).model
         self._engines = {}
         for name, depth in depths.items():
-            blueprint = replace(self._blueprint, settings=replace(self._blueprint.settings, depth=depth))
-            executor = RankExecutor(Runner(decoder, blueprint.target.capacity))
+            resolved = replace(self._resolved, settings=replace(self._resolved.settings, depth=depth))
+            executor = RankExecutor(ModelRunner(decoder, resolved.target.cache_config))
             self._engines[name] = (
-                blueprint.settings,
-                build_engine(blueprint, executor, build_drafter(blueprint, kernels)),
+                resolved.settings,
+                build_engine(resolved, executor, build_drafter(resolved, kernels)),
             )
 
     def run(self, workload: str, chats: list[Chat], streams: int, max_tokens: int) -> list[Turn]:
@@ -69,10 +71,10 @@ class Paired:
             runs, greedy = {}, SamplingParams(temperature=0, max_tokens=length)
             for name, (settings, engine) in self._engines.items():
                 requests = [
-                    Request(
+                    EngineRequest(
                         str(index),
                         prompt,
-                        self._blueprint.limits.settle(prompt, greedy),
+                        self._resolved.limits.resolve_sampling(prompt, greedy),
                         depth_cap(settings, None, streams),
                     )
                     for index, prompt in enumerate(prompts)

@@ -16,11 +16,11 @@ from loadtests.turns import OnStage, Stage
 from raydec.bench.report import Cell, summarize, write_chart
 from raydec.bench.rounds import Contender, run_rounds
 from raydec.bench.workloads import BUILT_IN, MIXED, Workloads, read_workloads, select
-from raydec.engine.prepare import load_tokenizer
+from raydec.engine.startup.resolve import load_tokenizer
 from raydec.models.config import read_spec
 from raydec.models.sharding import Shard
 from raydec.models.sizes import kv_bytes_per_token, weight_bytes
-from raydec.models.source import locate
+from raydec.models.weights.source import locate
 
 _OFF = {"max_depth": 0}
 _ONE_STREAM = ("-np", "1", "-c", "4096")

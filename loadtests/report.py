@@ -5,7 +5,7 @@ import platform
 from pathlib import Path
 from typing import Any, NoReturn
 
-from raydec.engine.machine import usable_cores
+from raydec.engine.startup.machine import usable_cores
 
 RESULTS = Path(__file__).with_name("results")
 

@@ -3,9 +3,9 @@
 import random
 import time
 
-from raydec.cluster.rank import Rank
-from raydec.core.cost import Work
-from raydec.core.plan import Outcome, Plan, StepResult
+from raydec.cluster.replica.rank import Rank
+from raydec.core.scheduling.step_plan import SamplerOutput, StepPlan, StepResult
+from raydec.core.speculation.cost_model import BatchShape
 from raydec.engine.protocols import Executor
 
 # Predicted for Kimi on four B200s: one token, each of the next few, and each once most experts are awake.
@@ -13,8 +13,8 @@ _STEP_SECONDS, _FIRST_TOKENS_SECONDS, _TOKEN_SECONDS, _FIRST_TOKENS = 1.9e-3, 3.
 
 
 class _WaitingExecutor:
-    def submit(self, plan: Plan) -> None:
-        tokens = Work.of(plan).tokens
+    def submit(self, plan: StepPlan) -> None:
+        tokens = BatchShape.of(plan).tokens
         seconds = _STEP_SECONDS + _FIRST_TOKENS_SECONDS * min(tokens - 1, _FIRST_TOKENS) + _TOKEN_SECONDS * tokens
         self._plan, self._due = plan, time.monotonic() + seconds
 
@@ -22,7 +22,7 @@ class _WaitingExecutor:
         pass
 
     def collect(self) -> StepResult:
-        outcomes = [Outcome([random.randrange(1000, 2000)], []) for _ in self._plan.draws]
+        outcomes = [SamplerOutput([random.randrange(1000, 2000)], []) for _ in self._plan.sampling_inputs]
         time.sleep(max(self._due - time.monotonic(), 0))
         return StepResult(outcomes)
 

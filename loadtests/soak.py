@@ -25,8 +25,8 @@ async def _soak(server: Server, seconds: float) -> tuple[Counter[str], dict[str,
         while time.monotonic() < deadline:
             body = seeded_request(next(numbers), dice.randint(8, 96))
             pause = dice.choice([0, 0, 0, 0.5])
-            patience = dice.choice([None, None, dice.uniform(0, 0.1), dice.uniform(0, 3)])
-            endings[(await listen(session, server, body, pause, patience)).ending] += 1
+            timeout = dice.choice([None, None, dice.uniform(0, 0.1), dice.uniform(0, 3)])
+            endings[(await listen(session, server, body, pause, timeout)).ending] += 1
 
     async def weigh() -> None:
         for _ in range(_LOOKS):

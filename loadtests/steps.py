@@ -17,16 +17,16 @@ from loadtests.bandwidth import read_bandwidth
 from loadtests.models import DENSE_MODEL, GRANITE
 from loadtests.report import Report
 from raydec.bench.workloads import BUILT_IN, read_workloads
-from raydec.core.gate import FixedGate
-from raydec.core.pages import PagePool
-from raydec.core.plan import Draw, Outcome, Plan, Segment, StepResult
-from raydec.core.request import Request
+from raydec.core.request import EngineRequest
 from raydec.core.sampling import SamplingParams
-from raydec.core.scheduler import Scheduler
+from raydec.core.scheduling.page_pool import PagePool
+from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.step_plan import SamplerOutput, SamplingInput, Segment, StepPlan, StepResult
 from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_local_engine
+from raydec.core.speculation.gate import FixedGate
 from raydec.engine.engine import Engine
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.build import build_local_engine
+from raydec.engine.startup.resolve import resolve_config
 from raydec_kernels import PAGE_SIZE
 from raydec_kernels.cpu import attention, embedding, experts, matmul, norms, sampling
 from raydec_kernels.cpu.jit import ENTRY_POINTS
@@ -38,8 +38,8 @@ Curve = dict[int, tuple[float, float]]  # tokens a step -> (milliseconds, expert
 
 class Subject:
     def __init__(self, model: str, cache_tokens: int) -> None:
-        self.blueprint, tokenizer = prepare(EngineSettings(model=model, kv_cache_tokens=cache_tokens))
-        self.engine = build_local_engine(self.blueprint)
+        self.resolved, tokenizer = resolve_config(EngineSettings(model=model, kv_cache_tokens=cache_tokens))
+        self.engine = build_local_engine(self.resolved)
         self.texts = [tokenizer.encode(chat[0]["content"]) for chat in read_workloads(BUILT_IN)["editing"]]
 
     def run(self, streams: list[int], start: int, count: int) -> tuple[float, float]:
@@ -48,10 +48,10 @@ class Subject:
         for stream in streams:
             tokens, pages = self.texts[stream][start : start + count], range(stream * _PAGES, (stream + 1) * _PAGES)
             segments.append(Segment(str(stream), tokens, start, list(pages), count))
-            draws.append(Draw(_GREEDY, 0, 1, start + 1, [], tokens[1:]))
+            draws.append(SamplingInput(_GREEDY, 0, 1, start + 1, [], tokens[1:]))
         began = time.perf_counter()
-        self.engine.executor.submit(Plan(segments, draws))
-        experts = self.engine.executor.collect().experts
+        self.engine.executor.submit(StepPlan(segments, draws))
+        experts = self.engine.executor.collect().active_experts
         return 1000 * (time.perf_counter() - began), experts
 
     def curves(self, with_width: bool) -> tuple[Curve, Curve]:
@@ -98,7 +98,7 @@ def _kernel_clock() -> Iterator[list[float]]:
 
 def _decode(engine: Engine, prompt: list[int], depth: int) -> tuple[float, float]:
     """The median step's seconds, and the share of all steps' time that is outside kernels."""
-    engine.add(Request("timed", prompt, _GREEDY, depth))
+    engine.add(EngineRequest("timed", prompt, _GREEDY, depth))
     while not engine.step():
         pass
     seconds = []
@@ -114,20 +114,20 @@ def _context(report: Report, subject: Subject, bandwidth: float) -> None:
     text, lengths = [token for text in subject.texts for token in text] * 8, (1024, 2048, 5120, 10240)
     steps = {length: 1000 * _decode(subject.engine, text[:length], 0)[0] for length in lengths}
     report.note("granite, ms a token by context", steps)
-    reading = 1000 * (lengths[-1] - lengths[0]) * subject.blueprint.target.footprint.kv_bytes / bandwidth
+    reading = 1000 * (lengths[-1] - lengths[0]) * subject.resolved.target.cost.kv_bytes / bandwidth
     growth = steps[lengths[-1]] - steps[lengths[0]]
     report.note("granite, 1K to 10K of context: ms added, and ms to read the added cache", [growth, reading])
 
 
 class _Instant:
-    def submit(self, plan: Plan) -> None:
+    def submit(self, plan: StepPlan) -> None:
         self._plan = plan
 
     def publish_states(self) -> None:
         pass
 
     def collect(self) -> StepResult:
-        return StepResult([Outcome([1], []) for _ in self._plan.draws])
+        return StepResult([SamplerOutput([1], []) for _ in self._plan.sampling_inputs])
 
 
 def _scheduling_microseconds(waiting: int) -> float:
@@ -138,7 +138,7 @@ def _scheduling_microseconds(waiting: int) -> float:
         began = time.perf_counter()
         while len(engine.scheduler.waiting) < waiting:
             name = next(names)
-            engine.add(Request(str(name), [name] * 200, replace(_GREEDY, max_tokens=50 + name % 100)))
+            engine.add(EngineRequest(str(name), [name] * 200, replace(_GREEDY, max_tokens=50 + name % 100)))
         engine.step()
         seconds.append(time.perf_counter() - began)
     return 1e6 * statistics.mean(seconds[100:])

@@ -26,7 +26,7 @@ def _build(variant: str, deployment: Any) -> Any:
     if variant == "simulated":
         return build_application(deployment, rank_class=SimulatedRank)
     settings = deployment.settings
-    scaling = AutoscalingConfig(min_replicas=settings.min_replicas, max_replicas=settings.most_replicas)
+    scaling = AutoscalingConfig(min_replicas=settings.min_replicas, max_replicas=settings.replica_limit)
     return build_application(deployment, scaling)
 
 
@@ -36,7 +36,7 @@ def main(variant: str, model: str, **flags: Any) -> None:
     if variant not in ("simulated", "serve-policy"):
         raise typer.BadParameter(f"there is no variant {variant!r}")
     if variant == "simulated":  # its ranks hold neither weights nor a cache
-        patch("raydec.engine.memory_budget.available_memory", return_value=1 << 50).start()
+        patch("raydec.engine.startup.memory_budget.available_memory", return_value=1 << 50).start()
     run_server(merge_settings(ServeSettings, None, flags | {"model": model}), partial(_build, variant))
 
 

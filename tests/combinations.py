@@ -9,7 +9,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from raydec.models.config import read_spec
-from raydec.models.source import locate
+from raydec.models.weights.source import locate
 from tests.checkpoints import FAMILIES, WRAPPERS, edit_config
 from tests.clients import client_of, gather
 from tests.drafters import makers

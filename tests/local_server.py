@@ -10,14 +10,14 @@ from opentelemetry.trace import NoOpTracer
 
 from raydec.api.access import key_digest
 from raydec.api.app import create_app
-from raydec.api.intake import Intake
-from raydec.cluster.traffic import Traffic
+from raydec.api.input_processor import InputProcessor
+from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.core.settings import ServeSettings
-from raydec.engine.assemble import build_local_engine
-from raydec.engine.prepare import prepare
-from raydec.telemetry.call_record import CallRecord
+from raydec.engine.startup.build import build_local_engine
+from raydec.engine.startup.resolve import resolve_config
 from raydec.telemetry.metrics import RouterMetrics
-from raydec.text.matching import Grammars
+from raydec.telemetry.request_telemetry import RequestTelemetry
+from raydec.text.grammar_compiler import GrammarCompiler
 
 
 class LocalServer:
@@ -31,9 +31,9 @@ class LocalServer:
         self.lose_after = None  # steps until the replica is lost
         self.failovers = 0
         self._calls, self._metrics = {}, RouterMetrics()
-        self._traffic = Traffic(settings, tokenizer, self._send, lambda: False)
-        intake = Intake(tokenizer, limits, Grammars(tokenizer.packed(), limits))
-        app = create_app(self, settings, intake, self.api_key and key_digest(self.api_key))
+        self._traffic = RequestTracker(settings, tokenizer, self._send, lambda: False)
+        input_processor = InputProcessor(tokenizer, limits, GrammarCompiler(tokenizer.packed(), limits))
+        app = create_app(self, settings, input_processor, self.api_key and key_digest(self.api_key))
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -42,11 +42,11 @@ class LocalServer:
 
     @classmethod
     def of(cls, model, **settings):
-        blueprint, tokenizer = prepare(ServeSettings(model=model, **settings))
-        return cls(blueprint.settings, tokenizer, blueprint.limits, build_local_engine(blueprint))
+        resolved, tokenizer = resolve_config(ServeSettings(model=model, **settings))
+        return cls(resolved.settings, tokenizer, resolved.limits, build_local_engine(resolved))
 
     def __enter__(self):
-        self._quiet = mock.patch("raydec.telemetry.call_record.log")
+        self._quiet = mock.patch("raydec.telemetry.request_telemetry.log")
         self._quiet.start()
         self._thread.start()
         return self
@@ -57,7 +57,9 @@ class LocalServer:
         self._quiet.stop()
 
     def start(self, call):
-        record = CallRecord(NoOpTracer(), self._metrics, call.id, "chat", self.model, call.prompts[0][1], call.headers)
+        record = RequestTelemetry(
+            NoOpTracer(), self._metrics, call.id, "chat", self.model, call.prompts[0][1], call.headers
+        )
         return self._traffic.start(call, record)
 
     def accepting(self):
@@ -90,7 +92,7 @@ class LocalServer:
     async def _step(self):
         self._replace_replica()
         while await self._woken.wait():
-            self._traffic.hear(updates := self.engine.step())
+            self._traffic.on_tokens(updates := self.engine.step())
             for update in updates:
                 if update.finish_reason and not (call := self._calls.pop(update.request_id)).done():
                     call.set_result(None)

@@ -4,18 +4,27 @@ from importlib.util import find_spec
 
 from raydec_kernels.interface import (
     PAGE_SIZE,
+    AttentionMetadata,
     DeltaRule,
     DeltaState,
+    ExpertRouter,
     Kernels,
     KVCache,
-    Piece,
-    Ragged,
-    Router,
-    Weight,
+    PackedWeight,
+    WeightMatrix,
 )
 
 __all__ = [
-    "PAGE_SIZE", "DeltaRule", "DeltaState", "KVCache", "Kernels", "Piece", "Ragged", "Router", "Weight", "load_kernels",
+    "PAGE_SIZE",
+    "AttentionMetadata",
+    "DeltaRule",
+    "DeltaState",
+    "ExpertRouter",
+    "KVCache",
+    "Kernels",
+    "PackedWeight",
+    "WeightMatrix",
+    "load_kernels",
 ]  # fmt: skip
 
 

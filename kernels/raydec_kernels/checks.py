@@ -14,7 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raydec_kernels.interface import GATES, PAGE_SIZE, DeltaRule, DeltaState, Kernels, Piece, Ragged, Router
+from raydec_kernels.interface import (
+    GATES,
+    PAGE_SIZE,
+    AttentionMetadata,
+    DeltaRule,
+    DeltaState,
+    ExpertRouter,
+    Kernels,
+    WeightMatrix,
+)
 from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, Quantized
 from raydec_kernels.reference import ReferenceKernels
 
@@ -54,8 +63,8 @@ def _random(kernels: Kernels, *shape: int) -> Tensor:
 
 
 def _matmul(form: str, kernels: Kernels, chunks: list[int]) -> Tensor:
-    first = kernels.pack([Piece(random_matrix(form, 37, 1120), random_matrix(form, 37, 1120), torch.randn(74))])
-    stack = kernels.pack([Piece(random_matrix(form, 21, 160), None, torch.randn(21)) for _ in range(2)], 2)
+    first = kernels.pack([WeightMatrix(random_matrix(form, 37, 1120), random_matrix(form, 37, 1120), torch.randn(74))])
+    stack = kernels.pack([WeightMatrix(random_matrix(form, 21, 160), None, torch.randn(21)) for _ in range(2)], 2)
 
     def run(x: Tensor) -> Tensor:
         stacked = kernels.matmul(x[:, :320].unflatten(1, (2, -1)).transpose(0, 1), stack)
@@ -67,13 +76,13 @@ def _matmul(form: str, kernels: Kernels, chunks: list[int]) -> Tensor:
 def _experts(form: str, sigmoid: bool, kernels: Kernels, chunks: list[int]) -> Tensor:
     """The router's sums are exact in any order and precision, so that every back end makes the same choice."""
     held, clamp = (range(2, 5), (1.7, 0.8)) if sigmoid else (range(6), None)
-    router = Router(kernels.pack([Piece((torch.randint(-8, 9, (6, 64)) / 64).bfloat16())]), 3, not sigmoid)
+    router = ExpertRouter(kernels.pack([WeightMatrix((torch.randint(-8, 9, (6, 64)) / 64).bfloat16())]), 3, not sigmoid)
     if sigmoid:
         router = replace(router, corrections=_random(kernels, 6) / 4, groups=3, top_groups=2, scale=2.5, softcap=2.0)
-    pairs = [Piece(random_matrix(form, 32, 64), random_matrix(form, 32, 64), torch.randn(64)) for _ in held]
+    pairs = [WeightMatrix(random_matrix(form, 32, 64), random_matrix(form, 32, 64), torch.randn(64)) for _ in held]
     weights = (
         kernels.pack(pairs, len(held), clamp),
-        kernels.pack([Piece(random_matrix(form, 64, 32)) for _ in held], len(held)),
+        kernels.pack([WeightMatrix(random_matrix(form, 64, 32)) for _ in held], len(held)),
     )
 
     def run(x: Tensor) -> Tensor:
@@ -85,13 +94,13 @@ def _experts(form: str, sigmoid: bool, kernels: Kernels, chunks: list[int]) -> T
 
 
 def _norm(kernels: Kernels, chunks: list[int]) -> Tensor:
-    table, gain = kernels.pack([Piece(random_matrix("matmul", 77, 70))]), _random(kernels, 70)
+    table, gain = kernels.pack([WeightMatrix(random_matrix("matmul", 77, 70))]), _random(kernels, 70)
 
     def run(tokens: Tensor, x: Tensor) -> Tensor:
         residual = kernels.embed(tokens, table, 8.0)
         normed = [
-            kernels.add_norm(x[:, 3:73], None, 0.0, gain, 1e-5),
-            kernels.add_norm(residual, x[:, :70], 0.3, gain, 1e-5),
+            kernels.add_rms_norm(x[:, 3:73], None, 0.0, gain, 1e-5),
+            kernels.add_rms_norm(residual, x[:, :70], 0.3, gain, 1e-5),
         ]
         return torch.cat(
             [*normed, residual, *(kernels.gate(residual, 3 * x[:, :7], each) / 8 for each in GATES)], dim=1
@@ -101,12 +110,12 @@ def _norm(kernels: Kernels, chunks: list[int]) -> Tensor:
     return torch.cat(list(map(run, tokens.split(chunks), _random(kernels, _ROWS, 80).split(chunks))))
 
 
-def _ragged(kernels: Kernels, table: Tensor, *spans: range) -> Ragged:
+def _ragged(kernels: Kernels, table: Tensor, *spans: range) -> AttentionMetadata:
     positions = torch.tensor([position for span in spans for position in span])
     owners = torch.tensor([owner for owner, span in enumerate(spans) for _ in span])
     slots = table[owners, positions // PAGE_SIZE % table.shape[1]] * PAGE_SIZE + positions % PAGE_SIZE
     starts = torch.tensor([0, *itertools.accumulate(map(len, spans))])
-    return Ragged(*(tensor.to(kernels.device) for tensor in (positions, positions, slots, starts, table)))
+    return AttentionMetadata(*(tensor.to(kernels.device) for tensor in (positions, positions, slots, starts, table)))
 
 
 def _attention(kernels: Kernels, chunks: list[int], window: int = 0, fp8: bool = False, latent: bool = False) -> Tensor:
@@ -164,7 +173,7 @@ def _sampling(kernels: Kernels, chunks: list[int]) -> Tensor:
     logits[:, 2] = -math.inf
 
     def run(logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:
-        tokens, leads = kernels.draw(weights := kernels.probabilities(logits, filters), keys.clone())
+        tokens, leads = kernels.sample(weights := kernels.probabilities(logits, filters), keys.clone())
         return torch.cat([weights, torch.zeros_like(weights).scatter_(1, tokens[:, None], 1.0), leads[:, None]], dim=1)
 
     return torch.cat(list(map(run, logits.split(chunks), filters.split(chunks), keys.split(chunks))))

@@ -19,7 +19,7 @@ GATES = ("sigmoid", "softplus", "silu")
 Clamp = tuple[float, float]  # alpha and limit: (clip(up) + 1) * g * sigmoid(alpha * g), where g = min(gate, limit)
 
 
-class Piece(NamedTuple):
+class WeightMatrix(NamedTuple):
     """One matrix [outputs, inputs] to pack.
 
     With `up`, `matrix` is the gate of a SwiGLU pair, and `bias` is the gate's followed by up's.
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
+class PackedWeight:
     """`count` pieces, in their back end's own layout."""
 
     data: Any
@@ -42,10 +42,10 @@ class Weight:
 
 
 @dataclass(frozen=True, slots=True)
-class Router:
+class ExpertRouter:
     """How rows choose experts. Shares come from a softmax, unless there are `corrections`."""
 
-    weight: Weight
+    weight: PackedWeight
     top_k: int
     normalize: bool  # the chosen experts' shares sum to 1, before `scale`
     corrections: Tensor | None = None  # [E] added to sigmoid scores, for the choice only
@@ -66,7 +66,7 @@ class KVCache:
 
 
 @dataclass(frozen=True, slots=True)
-class Ragged:
+class AttentionMetadata:
     """Where the rows of a flat batch belong.
 
     A decode at position 40 beside a 3-token prompt has positions [40, 0, 1, 2] and starts [0, 1, 4].
@@ -74,9 +74,9 @@ class Ragged:
     """
 
     positions: Tensor  # [T]
-    places: Tensor  # [T] the position, less the tokens whose pages the table leaves out
-    slots: Tensor  # [T] page * PAGE_SIZE + offset, where the row's key and value go
-    starts: Tensor  # [S + 1] each sequence's first row
+    cache_positions: Tensor  # [T] the position, less the tokens whose pages the table leaves out
+    slot_mapping: Tensor  # [T] page * PAGE_SIZE + offset, where the row's key and value go
+    query_start_loc: Tensor  # [S + 1] each sequence's first row
     page_table: Tensor  # [S, most pages]; a place past its end wraps around, which makes a ring
 
 
@@ -106,7 +106,7 @@ class Kernels(Protocol):
     def compile(self) -> None:
         """Compiles the kernels that every model uses, or loads them from the cache. The rest wait for a warm-up."""
 
-    def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
+    def pack(self, pieces: Iterable[WeightMatrix], count: int = 1, clamp: Clamp | None = None) -> PackedWeight:
         """Lays out `count` pieces of one form, a piece at a time, keeping their precision."""
 
     def new_cache(
@@ -120,13 +120,13 @@ class Kernels(Protocol):
     def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
         """[len(pages), heads, PAGE_SIZE, D]."""
 
-    def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
+    def embed(self, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
         """Rows of the unquantised table [V, H], scaled: [T, H]."""
 
-    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+    def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """[T, inputs] to [T, outputs]. Several pieces have rows of their own, [count, T, ...], with any strides."""
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         """Adds `scale * delta` to `residual` [T, H] in place, and returns its RMS norm."""
 
     def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
@@ -135,9 +135,9 @@ class Kernels(Protocol):
     def rope_store(
         self,
         qkv: Tensor,
-        batch: Ragged,
+        batch: AttentionMetadata,
         rotations: Tensor,
-        head_gains: Tensor | None,
+        qk_norm_weights: Tensor | None,
         eps: float,
         cache: KVCache,
     ) -> Tensor:
@@ -149,27 +149,42 @@ class Kernels(Protocol):
         """
 
     def attend(
-        self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float, window: int = 0, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of each row over its own sequence's pages: [T, heads * D].
 
         With a `window`, a row sees that many keys, its own included. `sinks` [heads] are logits that have no value.
         """
 
-    def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
+    def gated_delta(
+        self, x: Tensor, batch: AttentionMetadata, spans: Tensor, rule: DeltaRule, state: DeltaState
+    ) -> Tensor:
         """The convolution and the gated delta rule: [T, C] to [T, value heads * value size].
 
         `spans` is [S, 3]: a sequence's slot, the tokens that its matrices have taken in, and the tokens that they
         are to have taken in afterwards. Those before its first row come from the log.
         """
 
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
         """Each row's best experts [T, top_k], lowest id first among ties, and their shares."""
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        held: range,
+        touched: Tensor,
         shared: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """Sums the outputs [T, H] of the chosen experts among the `held` ones, whose weights are given, and `shared`.
 
         Adds the number of distinct experts chosen, held or not, to `touched`.
@@ -182,7 +197,7 @@ class Kernels(Protocol):
         Tokens that tie at a cut all stay. Temperature 0 puts all mass on the first largest logit.
         """
 
-    def draw(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Samples a token [R] from each row of `weights` [R, V], with the noise of its key [R].
 
         The winner has the largest weight / exponential noise, which is the Gumbel-max rule.

@@ -13,13 +13,13 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from raydec.api.access import RequireKey
 from raydec.api.backend import ApiError, Backend
-from raydec.api.chat_schemas import ChatBody, TokenizeBody
 from raydec.api.console import add_console
-from raydec.api.delivery import Delivery, error_response
-from raydec.api.intake import Intake, Order
+from raydec.api.input_processor import InputProcessor, Order
+from raydec.api.openai.chat_schemas import ChatBody, TokenizeBody
+from raydec.api.openai.response_builder import ResponseBuilder
+from raydec.api.openai.schemas import Body, CompletionBody, DetokenizeBody
 from raydec.api.openapi import describe_bodies
-from raydec.api.responses import Responses
-from raydec.api.schemas import Body, CompletionBody, DetokenizeBody
+from raydec.api.streaming import StreamingResponse, error_response
 from raydec.core.errors import RequestError
 from raydec.core.settings import ServeSettings
 
@@ -49,25 +49,29 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 class _Routes:
-    def __init__(self, backend: Backend, settings: ServeSettings, intake: Intake) -> None:
-        self._backend, self._intake, self._name = backend, intake, settings.served_name
+    def __init__(self, backend: Backend, settings: ServeSettings, input_processor: InputProcessor) -> None:
+        self._backend, self._input_processor, self._name = backend, input_processor, settings.served_name
         self._names = {name.rstrip("/") for name in (settings.model, settings.served_name)}
         self._card = {
             "id": self._name, "object": "model", "created": int(time.time()), "owned_by": "raydec",
-            "max_model_len": intake.limits.max_model_len,
+            "max_model_len": input_processor.limits.max_model_len,
         }  # fmt: skip
 
     async def chat(self, request: Request) -> Response:
-        return await self._complete(await self._take(request, ChatBody, self._intake.chat), request)
+        return await self._complete(await self._take(request, ChatBody, self._input_processor.chat), request)
 
     async def completions(self, request: Request) -> Response:
-        return await self._complete(await self._take(request, CompletionBody, self._intake.completion), request)
+        return await self._complete(
+            await self._take(request, CompletionBody, self._input_processor.completion), request
+        )
 
     async def tokenize(self, request: Request) -> Response:
-        return await self._take(request, TokenizeBody, lambda body: JSONResponse(self._intake.tokenize(body)))
+        return await self._take(request, TokenizeBody, lambda body: JSONResponse(self._input_processor.tokenize(body)))
 
     async def detokenize(self, request: Request) -> Response:
-        return await self._take(request, DetokenizeBody, lambda body: JSONResponse(self._intake.detokenize(body)))
+        return await self._take(
+            request, DetokenizeBody, lambda body: JSONResponse(self._input_processor.detokenize(body))
+        )
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._card]})
@@ -97,16 +101,24 @@ class _Routes:
             return use(body)
 
         raw = await _read(request)
-        return read() if len(raw) <= _INLINE_BYTES else await asyncio.wrap_future(self._intake.threads.submit(read))
+        return (
+            read()
+            if len(raw) <= _INLINE_BYTES
+            else await asyncio.wrap_future(self._input_processor.threads.submit(read))
+        )
 
     async def _complete(self, order: Order, request: Request) -> Response:
         headers = {name: request.headers[name] for name in _KEPT_HEADERS if name in request.headers}
-        call = replace(order.call, headers=headers, grammar=await self._intake.grammar(order))
-        return Delivery(self._backend, call, Responses(call, order.style, self._name, self._intake.tokenizer))
+        call = replace(order.call, headers=headers, grammar=await self._input_processor.grammar(order))
+        return StreamingResponse(
+            self._backend, call, ResponseBuilder(call, order.style, self._name, self._input_processor.tokenizer)
+        )
 
 
-def create_app(backend: Backend, settings: ServeSettings, intake: Intake, key_digest: bytes | None) -> FastAPI:
-    routes = _Routes(backend, settings, intake)
+def create_app(
+    backend: Backend, settings: ServeSettings, input_processor: InputProcessor, key_digest: bytes | None
+) -> FastAPI:
+    routes = _Routes(backend, settings, input_processor)
     handlers: dict[Any, Any] = dict.fromkeys((RequestError, ApiError, HTTPException, Exception), _on_error)
     app = FastAPI(title="raydec", docs_url=None, redoc_url=None, exception_handlers=handlers)
     posts: dict[str, tuple[Callable[..., Any], type[Body]]] = {

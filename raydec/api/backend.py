@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from raydec.core.request import Speculation
 from raydec.core.sampling import SamplingParams
-from raydec.text.markup.dialect import Turn
+from raydec.text.parsers.chat_format import ParserOptions
 from raydec.text.stream import Delta
 
 
@@ -27,7 +27,7 @@ class ApiError(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class ProcessedRequest:
     """One checked API call. Its choices are numbered prompt by prompt, `n` to each."""
 
     id: str
@@ -39,7 +39,7 @@ class Call:
     deadline_seconds: float | None
     headers: Mapping[str, str]  # the trace context, and the HTTP request's id
     drafter: str | None = None
-    turn: Turn | None = None  # where answers have markup to read
+    parser_options: ParserOptions | None = None  # where answers have markup to read
     grammar: str | None = None
     prediction: list[int] = field(default_factory=list)
     score_prompt: bool = False
@@ -56,7 +56,7 @@ class Usage:
     rejected_prediction_tokens: int = 0
 
 
-class Answer(Protocol):
+class OutputStream(Protocol):
     async def next(self) -> dict[int, Delta]:
         """All that has arrived, by choice, once there is any. Empty at the end. May raise ApiError."""
 
@@ -67,7 +67,7 @@ class Answer(Protocol):
 
 
 class Backend(Protocol):
-    def start(self, call: Call) -> Answer:
+    def start(self, call: ProcessedRequest) -> OutputStream:
         """May raise ApiError."""
 
     def accepting(self) -> bool: ...

@@ -12,13 +12,13 @@ from dataclasses import replace
 from raydec.bench.rounds import Contender, Sample
 from raydec.bench.workloads import Chat
 from raydec.core.errors import SetupError
-from raydec.core.gate import FixedGate
-from raydec.core.proposal import MODELLED, Ask, Drafted, Proposal
-from raydec.core.request import Request
+from raydec.core.request import EngineRequest
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_local_engine
-from raydec.engine.prepare import prepare
+from raydec.core.speculation.gate import FixedGate
+from raydec.core.speculation.proposal import MODELLED, DraftRequest, DraftResult, Proposal
+from raydec.engine.startup.build import build_local_engine
+from raydec.engine.startup.resolve import resolve_config
 
 
 def token_chance(acceptance_length: float, depth: int) -> float:
@@ -37,17 +37,21 @@ class _Replay:
         self._answers, self._chance, self._seconds = answers, chance, seconds
         self._random = random.Random(0)
 
-    def propose(self, asks: list[Ask], patience: float) -> Drafted:
+    def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
         time.sleep(self._seconds)
         proposals = []
-        for ask in asks:
-            answer = self._answers[ask.request_id]
-            tokens = answer[len(ask.tokens) - ask.prompt_length :][: ask.depth]
+        for draft_request in draft_requests:
+            answer = self._answers[draft_request.request_id]
+            tokens = answer[len(draft_request.tokens) - draft_request.prompt_length :][: draft_request.depth]
             for place, token in enumerate(tokens):
                 if self._random.random() >= self._chance:  # a word from the same text wakes likely experts
                     tokens[place] = self._random.choice([t for t in answer if t != token] or [int(not token)])
-            proposals.append(Proposal(ask.request_id, len(ask.tokens), MODELLED, tokens, [self._chance] * len(tokens)))
-        return Drafted(proposals)
+            proposals.append(
+                Proposal(
+                    draft_request.request_id, len(draft_request.tokens), MODELLED, tokens, [self._chance] * len(tokens)
+                )
+            )
+        return DraftResult(proposals)
 
     def release(self, request_id: str) -> None:
         pass
@@ -57,8 +61,8 @@ class _Bench:
     """One engine, which every forced contender shares."""
 
     def __init__(self, settings: EngineSettings, depth: int, draft_seconds: float) -> None:
-        self._blueprint, self._tokenizer = prepare(replace(settings, drafter="none", prefix_cache=False))
-        self._engine = build_local_engine(self._blueprint)
+        self._resolved, self._tokenizer = resolve_config(replace(settings, drafter="none", prefix_cache=False))
+        self._engine = build_local_engine(self._resolved)
         self._depth, self._draft_seconds = depth, draft_seconds
         self._known: tuple[object, dict[str, list[int]]] = (None, {})
 
@@ -81,9 +85,9 @@ class _Bench:
         self._known = (chats, max_tokens), answers
         return list(samples.values())
 
-    def _request(self, name: str, chat: Chat, max_tokens: int) -> Request:
+    def _request(self, name: str, chat: Chat, max_tokens: int) -> EngineRequest:
         prompt, greedy = self._tokenizer.encode_chat(chat), SamplingParams(temperature=0, max_tokens=max_tokens)
-        return Request(name, prompt, self._blueprint.limits.settle(prompt, greedy))
+        return EngineRequest(name, prompt, self._resolved.limits.resolve_sampling(prompt, greedy))
 
 
 class _Forced:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from raydec.bench.workloads import Chat, Workloads
-from raydec.core.request import Update
+from raydec.core.request import RequestUpdate
 
 _WARM_UP = [[{"role": "user", "content": "Count from one to twenty in words."}]]
 
@@ -23,7 +23,7 @@ class Sample:
     tokens: int
     accepted: int | None  # drafts, where the server says
 
-    def extended(self, update: Update, now: float) -> "Sample":
+    def extended(self, update: RequestUpdate, now: float) -> "Sample":
         """For an engine in this process."""
         tokens, accepted = self.tokens + len(update.tokens), (self.accepted or 0) + update.speculation.accepted
         return Sample(self.sent, self.first_token if self.tokens else now, now, self.prompt_tokens, tokens, accepted)

@@ -17,12 +17,12 @@ def fetch(
 ) -> None:
     """Download and check all that serve would load with these settings. It needs no GPU."""
     settings = merge_settings(ServeSettings, config, flags | {"model": model})
-    from raydec.engine.checkpoints import check_weights
-    from raydec.engine.prepare import prepare
+    from raydec.engine.startup.checkpoints import check_weights
+    from raydec.engine.startup.resolve import resolve_config
 
-    blueprint, _ = prepare(settings, replicas_here=0)
-    for each in (blueprint.target, *blueprint.draft_models.values()):
+    resolved, _ = resolve_config(settings, replicas_here=0)
+    for each in (resolved.target, *resolved.draft_models.values()):
         say(f"Fetching {each.source.name}")
-        check_weights(each, blueprint.target)
+        check_weights(each, resolved.target)
         files = each.source.weight_files()
         print(f"{each.source.name}: {sum(file.stat().st_size for file in files) / 1e9:.2f} GB in {files[0].parent}")

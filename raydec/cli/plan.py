@@ -47,11 +47,11 @@ def plan(
 ) -> None:
     """Predict whether a model fits, and how fast it runs, from its config. Without --tp, compare layouts."""
     from raydec.planner.configs import read_subject
+    from raydec.planner.estimate import DEFAULT_LOAD, Load
     from raydec.planner.helm import helm_values_text
     from raydec.planner.page import page_data, standalone_page
-    from raydec.planner.prediction import DEFAULT_LOAD, Load
+    from raydec.planner.planned_model import ASSUMED_DRAFTER
     from raydec.planner.report import plan_report
-    from raydec.planner.subject import ASSUMED_DRAFTER
     from raydec.planner.tables import plan_tables
 
     planning.check_range("--acceptance", acceptance, 0, 1)

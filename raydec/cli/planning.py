@@ -16,8 +16,8 @@ from raydec.planner.assumptions import GPUS, Assumptions, own_device
 from raydec.planner.figures import parse_figures
 
 if TYPE_CHECKING:
-    from raydec.planner.prediction import Load, Prediction
-    from raydec.planner.subject import Subject
+    from raydec.planner.estimate import LayoutEstimate, Load
+    from raydec.planner.planned_model import PlannedModel
 
 # The settings that change a prediction.
 ENGINE_FLAGS = (
@@ -75,15 +75,15 @@ def read_assumptions(gpu: str, assume: list[str] | None, threads: int | None) ->
 
 
 def choose_layout(
-    subject: "Subject", assumed: Assumptions, load: "Load", given: Given
-) -> tuple["Prediction", list["Prediction"]]:
+    subject: "PlannedModel", assumed: Assumptions, load: "Load", given: Given
+) -> tuple["LayoutEstimate", list["LayoutEstimate"]]:
     """The layout, and those that it was chosen from. Where none holds the load, it is the largest."""
-    from raydec.planner.prediction import Prediction, compare_layouts, recommend
+    from raydec.planner.estimate import LayoutEstimate, compare_layouts, recommend
 
     if not assumed.on_gpu and subject.settings.ranks > 1:
         raise SetupError("--gpu cpu measures this machine for one rank, so it takes no tp or pp above 1")
     if "tp" in given.stated:
-        return Prediction(subject, assumed), []
+        return LayoutEstimate(subject, assumed), []
     compared = compare_layouts(subject, assumed, load, more_stages="pp" not in given.stated)
     return recommend(compared, load) or compared[-1], compared
 

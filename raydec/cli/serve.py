@@ -56,17 +56,17 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
     _stop_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         say(f"Checking {settings.model}")
-        from raydec.engine.prepare import prepare
+        from raydec.engine.startup.resolve import resolve_config
 
-        blueprint, _ = prepare(settings, 0 if settings.address else settings.most_replicas)
+        resolved, _ = resolve_config(settings, 0 if settings.address else settings.replica_limit)
         say(f"Joining Ray at {settings.address}" if settings.address else "Starting Ray")
         from raydec.cluster.launch import build_application, make_deployment, serving
 
         with start_up_display() as show:
-            stack.enter_context(serving(make_deployment(blueprint, settings.api_key), show, build or build_application))
+            stack.enter_context(serving(make_deployment(resolved, settings.api_key), show, build or build_application))
         _stop_on_signals()  # Ray has put in its own handler
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        say(f"Context of {blueprint.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}")
+        say(f"Context of {resolved.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}")
         print(f"raydec is serving {settings.model} at http://{host}:{settings.port}/v1", flush=True)
         while True:
             time.sleep(3600)

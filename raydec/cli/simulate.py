@@ -12,9 +12,9 @@ from raydec.cli.options import ConfigOption, with_flags
 from raydec.cli.outputs import check_outputs
 from raydec.cli.progress import TimedLines, say
 from raydec.core.errors import SetupError
-from raydec.core.proposal import COPIED, MODELLED
 from raydec.core.request import MAX_DEPTH
 from raydec.core.settings import ServeSettings
+from raydec.core.speculation.proposal import COPIED, MODELLED
 from raydec.planner.figures import figures_of, parse_figures
 from raydec.planner.simulator.arrivals import MOST_SECONDS, Arrival, Bursts, generate, scaled
 
@@ -83,11 +83,11 @@ def simulate(
 ) -> None:
     """Play traffic through the real scheduler, gate and autoscaler, on a simulated clock."""
     from raydec.planner.configs import read_subject
+    from raydec.planner.planned_model import ASSUMED_DRAFTER
     from raydec.planner.simulator import report, study
     from raydec.planner.simulator.acceptance import Uniform, read_recording
     from raydec.planner.simulator.fleet import Scenario
     from raydec.planner.simulator.replica import AUTO
-    from raydec.planner.subject import ASSUMED_DRAFTER
 
     planning.check_range("--minutes", minutes, 0.001, MOST_SECONDS / 60)
     for flag, value in (("--scale", scale), ("--goal", goal), ("--price", price)):
@@ -100,7 +100,7 @@ def simulate(
     default_drafter = "ngram" if recording and not recording.modelled else ASSUMED_DRAFTER
     given = planning.read_settings(config, flags | {"model": model, "tp": tp, "drafter": drafter}, default_drafter)
     settings, copies = given.settings, given.settings.drafter in ("ngram", "none")
-    planning.check_range("max_replicas", settings.most_replicas, 1, _MOST_REPLICAS)
+    planning.check_range("max_replicas", settings.replica_limit, 1, _MOST_REPLICAS)
     if recording and recording.modelled and copies:
         raise SetupError(f"the drafts in {rounds} came from a model: name it with --drafter")
     chances = recording or Uniform.parse(acceptance or _ACCEPTANCE, COPIED if copies else MODELLED)

@@ -11,8 +11,8 @@ import typer
 from raydec.cli.progress import TimedLines, say
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
-from raydec.models.source import read_json
-from raydec.training.job import Job
+from raydec.models.weights.source import read_json
+from raydec.training.job import TrainingJob
 from raydec.training.prompts import read_prompts
 from raydec.training.report import CHART_FILE, REPORT_FILE, in_words
 
@@ -46,12 +46,12 @@ def train_drafter(
     engine = EngineSettings(
         model=model, revision=revision, quantize=quantize, kernels=kernels, drafter="none", kv_cache_tokens=32768
     )
-    job = Job(
+    job = TrainingJob(
         engine=engine, prompts=read_prompts(prompts), out=out.expanduser().resolve(), minutes=minutes, began=began,
         init=init, layers=layers, block_size=block_size, max_tokens=max_tokens, disk_gb=disk_gb,
     )  # fmt: skip
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # beside another job, threads that spin are ten times slower
-    from raydec.training.run import Run
+    from raydec.training.run import TrainingRun
     from raydec.training.setup import set_up
 
     with set_up(job) as setup:
@@ -59,7 +59,7 @@ def train_drafter(
             say(f"{setup.too_long} prompts are too long to learn from, and are left out")
         if workers == 1 and not address:
             try:
-                Run(job, setup, TimedLines()).run()
+                TrainingRun(job, setup, TimedLines()).run()
             except OSError as error:
                 raise SetupError(f"{error}; the same command resumes the run") from error
         else:

@@ -5,10 +5,10 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouter
 
 from raydec.cluster.autoscaling import QueuedWorkPolicy
 from raydec.cluster.deployment import REPLICA_NAME, ROUTER_NAME, Deployment
-from raydec.cluster.rank import Rank
-from raydec.cluster.replica import Replica
-from raydec.cluster.replica_choice import NamedReplicaRouter
-from raydec.cluster.router import Router
+from raydec.cluster.replica.rank import Rank
+from raydec.cluster.replica.replica import Replica
+from raydec.cluster.router.replica_choice import NamedReplicaRouter
+from raydec.cluster.router.router import Router
 
 _UNBOUNDED = 1_000_000  # admission is ours, so Serve must neither queue nor refuse
 _HEAD_NODE = "node:__internal_head__"
@@ -18,7 +18,7 @@ LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 def bundles(deployment: Deployment) -> list[dict[str, float]]:
     """One a host, so that a host's ranks stay together. The replica and the drafter use the first."""
     ranks, most = deployment.settings.ranks, deployment.ranks_per_host
-    each = {"CPU": deployment.rank_cpus} | ({"GPU": 1.0} if deployment.blueprint.on_gpu else {})
+    each = {"CPU": deployment.rank_cpus} | ({"GPU": 1.0} if deployment.resolved.on_gpu else {})
     hosts = [min(most, ranks - first) for first in range(0, ranks, most)]
     return [{name: round(amount * count, 4) for name, amount in each.items()} for count in hosts]
 
@@ -33,7 +33,7 @@ def autoscaling(deployment: Deployment) -> AutoscalingConfig:
     return AutoscalingConfig(
         min_replicas=settings.min_replicas,
         initial_replicas=max(settings.min_replicas, 1),  # so that a model that can't load is found out at once
-        max_replicas=settings.most_replicas,
+        max_replicas=settings.replica_limit,
         upscale_delay_s=0,  # the policy has its own damping
         downscale_delay_s=0,
         policy=AutoscalingPolicy(policy_function=QueuedWorkPolicy, policy_kwargs=arguments),

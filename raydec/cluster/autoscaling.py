@@ -5,9 +5,9 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from raydec.cluster.board import Board, Pulse
-from raydec.cluster.messages import RouterNote
-from raydec.core.scaling import Demand, Scaler
+from raydec.cluster.transport.messages import RouterStatus
+from raydec.cluster.transport.status_store import HeartbeatMonitor, StatusStore
+from raydec.core.routing.scaling import Demand, Scaler
 
 _LOOK_SECONDS = 0.4
 _SILENT_LOOKS = 25  # after which a dead router's demand stops counting
@@ -17,7 +17,7 @@ class QueuedWorkPolicy:
     """Reads the routers' notes: Serve's own metrics count calls, and never see a router's queue."""
 
     def __init__(self, deployment_id: str, max_running: int, hold_seconds: float) -> None:
-        self._board, self._pulse = Board(deployment_id, RouterNote), Pulse(_SILENT_LOOKS)
+        self._board, self._pulse = StatusStore(deployment_id, RouterStatus), HeartbeatMonitor(_SILENT_LOOKS)
         self._scaler = Scaler(max_running, hold_seconds)
         self._looked_at = 0.0
         self._wanted = 0
@@ -28,7 +28,7 @@ class QueuedWorkPolicy:
         if now - self._looked_at >= _LOOK_SECONDS:
             self._looked_at = now
             notes = self._board.read()
-            silent = self._pulse.silent({name: note.beat for name, note in notes.items()})
+            silent = self._pulse.timed_out({name: note.heartbeat for name, note in notes.items()})
             live = [note for name, note in notes.items() if name not in silent]
             service = next((note.service for note in live if note.service), None)
             need = self._scaler.need(sum((note.demand for note in live), Demand()), service)

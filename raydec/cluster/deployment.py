@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from raydec.core.settings import ServeSettings
-from raydec.engine.blueprint import Blueprint
+from raydec.engine.startup.resolved_config import ResolvedConfig
 
 APP_NAME, ROUTER_NAME, REPLICA_NAME = "raydec", "Router", "Replica"
 
@@ -11,13 +11,13 @@ APP_NAME, ROUTER_NAME, REPLICA_NAME = "raydec", "Router", "Replica"
 @dataclass(frozen=True)
 class Deployment:
     id: str
-    blueprint: Blueprint
+    resolved: ResolvedConfig
     key_digest: bytes | None = field(repr=False)
 
     @property
     def settings(self) -> ServeSettings:
-        assert isinstance(self.blueprint.settings, ServeSettings)
-        return self.blueprint.settings
+        assert isinstance(self.resolved.settings, ServeSettings)
+        return self.resolved.settings
 
     @property
     def ranks_per_host(self) -> int:
@@ -31,15 +31,15 @@ class Deployment:
     @property
     def drafter_gpus(self) -> float:
         """A draft model's share of rank 0's GPU. Ray fills a partly taken GPU first, so the two end up together."""
-        return 0.25 if self.blueprint.on_gpu and self.blueprint.draft_models and self.has_drafter_actor else 0.0
+        return 0.25 if self.resolved.on_gpu and self.resolved.draft_models and self.has_drafter_actor else 0.0
 
     def rank_gpus(self, index: int) -> float:
-        return float(self.blueprint.on_gpu) - (0.0 if index else self.drafter_gpus)
+        return float(self.resolved.on_gpu) - (0.0 if index else self.drafter_gpus)
 
     @property
     def overlaps_device(self) -> bool:
         """Whether a step's tokens are passed on during the next pass. A pipeline has another pass running anyway."""
-        return self.blueprint.on_gpu and self.settings.pp == 1
+        return self.resolved.on_gpu and self.settings.pp == 1
 
     @property
     def has_drafter_actor(self) -> bool:

@@ -12,8 +12,8 @@ from raydec.cluster.deployment import Deployment
 from raydec.cluster.launch import make_deployment
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
-from raydec.engine.blueprint import Blueprint
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.resolve import resolve_config
+from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.telemetry.tracing import export_protocol
 
 # A stream can't move between replicas that differ in one of these, so the chart never changes one in place.
@@ -23,9 +23,9 @@ BINDING_SETTINGS = (
 )  # fmt: skip
 
 
-def _lineage(blueprint: Blueprint) -> str:
+def _lineage(resolved: ResolvedConfig) -> str:
     """Equal where one's replicas can serve the other's routers, so that an update in place can roll."""
-    facts = blueprint.target.source, blueprint.limits, [getattr(blueprint.settings, name) for name in BINDING_SETTINGS]
+    facts = resolved.target.source, resolved.limits, [getattr(resolved.settings, name) for name in BINDING_SETTINGS]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
@@ -34,8 +34,8 @@ def read_deployment(arguments: dict[str, Any]) -> Deployment:
         raise SetupError("Serve shows and logs its config, so give api_key as RAYDEC_API_KEY on every node")
     export_protocol()
     settings = ServeSettings.from_mapping(arguments | {"address": "auto", "api_key": os.environ.get("RAYDEC_API_KEY")})
-    blueprint, _ = prepare(settings, replicas_here=0)
-    return replace(make_deployment(blueprint, settings.api_key), id=_lineage(blueprint))
+    resolved, _ = resolve_config(settings, replicas_here=0)
+    return replace(make_deployment(resolved, settings.api_key), id=_lineage(resolved))
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:

@@ -16,20 +16,20 @@ from ray import serve
 
 from raydec.api.access import key_digest
 from raydec.cluster.application import LOGGING, build_application, bundles
-from raydec.cluster.board import Board
 from raydec.cluster.deployment import APP_NAME, Deployment
-from raydec.cluster.messages import ReplicaNote, RouterNote
 from raydec.cluster.process_tuning import set_preempting
 from raydec.cluster.ray_environment import passed_to_actors
+from raydec.cluster.transport.messages import ReplicaStatus, RouterStatus
+from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import SetupError
-from raydec.engine.blueprint import Blueprint
+from raydec.engine.startup.resolved_config import ResolvedConfig
 
 _OBJECT_STORE_BYTES = 128 << 20  # tokens and weights never pass through it
 _KNOCK_SECONDS = 10
 
 
-def make_deployment(blueprint: Blueprint, api_key: str | None) -> Deployment:
-    keyless = replace(blueprint, settings=replace(blueprint.settings, api_key=None))  # type: ignore[call-arg]
+def make_deployment(resolved: ResolvedConfig, api_key: str | None) -> Deployment:
+    keyless = replace(resolved, settings=replace(resolved.settings, api_key=None))  # type: ignore[call-arg]
     return Deployment(secrets.token_hex(6), keyless, key_digest(api_key) if api_key else None)
 
 
@@ -67,8 +67,8 @@ def _ray_session(deployment: Deployment) -> Iterator[None]:
         if settings.address:
             _join(settings.address)
         else:
-            needed = sum(bundle["CPU"] for bundle in bundles(deployment)) * (settings.most_replicas + 2)
-            start_local_ray(int(needed) + 1, settings.ranks * settings.most_replicas * deployment.blueprint.on_gpu)
+            needed = sum(bundle["CPU"] for bundle in bundles(deployment)) * (settings.replica_limit + 2)
+            start_local_ray(int(needed) + 1, settings.ranks * settings.replica_limit * deployment.resolved.on_gpu)
         yield
     finally:
         started = set(psutil.Process().children(recursive=True)) - ours
@@ -80,7 +80,7 @@ def _ray_session(deployment: Deployment) -> Iterator[None]:
 
 
 def _wait_until_ready(deployment: Deployment, show: Callable[[str, float], None]) -> None:
-    replicas, routers = Board(deployment.id, ReplicaNote), Board(deployment.id, RouterNote)
+    replicas, routers = StatusStore(deployment.id, ReplicaStatus), StatusStore(deployment.id, RouterStatus)
     while True:
         notes = list(replicas.read().values())
         if errors := [note.error for note in notes if note.error]:
@@ -91,7 +91,7 @@ def _wait_until_ready(deployment: Deployment, show: Callable[[str, float], None]
             raise SetupError(f"the deployment failed: {causes[0].strip().splitlines()[-1]}")
         if status.status == "RUNNING" and any(note.service for note in routers.read().values()):
             return
-        slowest = min(notes, key=lambda note: (note.ready, note.progress), default=ReplicaNote(phase="place"))
+        slowest = min(notes, key=lambda note: (note.ready, note.progress), default=ReplicaStatus(phase="place"))
         show(slowest.phase, slowest.progress)
         time.sleep(0.2)
 
@@ -116,5 +116,5 @@ def serving(
         finally:
             if settings.address:  # the cluster outlives us, and may have other applications
                 serve.shutdown() if list(serve.status().applications) == [APP_NAME] else serve.delete(APP_NAME)
-                Board(deployment.id, ReplicaNote).erase()
-                Board(deployment.id, RouterNote).erase()
+                StatusStore(deployment.id, ReplicaStatus).delete()
+                StatusStore(deployment.id, RouterStatus).delete()

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 
 
-def settle_memory() -> None:
+def freeze_heap() -> None:
     """Returns what loading used, and keeps the collector from walking what stays."""
     gc.collect()
     gc.freeze()

@@ -10,9 +10,9 @@ import torch
 from raydec.cluster.launch import start_local_ray
 from raydec.cluster.process_tuning import set_preempting
 from raydec.core.errors import SetupError
-from raydec.engine.machine import usable_cores
-from raydec.training.job import Job
-from raydec.training.run import Run, Show
+from raydec.engine.startup.machine import usable_cores
+from raydec.training.job import TrainingJob
+from raydec.training.run import Show, TrainingRun
 from raydec.training.setup import Setup
 
 
@@ -22,10 +22,10 @@ def _work(config: dict[str, Any]) -> None:
     here = train.get_context().get_local_world_size()
     set_preempting(True)
     torch.set_num_threads(config["job"].engine.threads or max(usable_cores() // here, 1))
-    Run(**config, workers_here=here).run()
+    TrainingRun(**config, workers_here=here).run()
 
 
-def train_on_ray(job: Job, setup: Setup, show: Show, workers: int, address: str | None) -> None:
+def train_on_ray(job: TrainingJob, setup: Setup, show: Show, workers: int, address: str | None) -> None:
     """Every worker must see the job's folder."""
     try:
         from ray.train import RunConfig, ScalingConfig, TrainingFailedError
@@ -33,7 +33,7 @@ def train_on_ray(job: Job, setup: Setup, show: Show, workers: int, address: str 
     except ImportError as error:
         raise SetupError("several workers need Ray Train: install raydec's `train` extra") from error
     os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")  # or each line of progress shows twice
-    on_gpu = setup.blueprint.on_gpu
+    on_gpu = setup.resolved.on_gpu
     try:
         if address:
             ray.init(address, logging_level=logging.ERROR)

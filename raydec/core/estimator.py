@@ -12,7 +12,7 @@ _OUTLIER = 1.5  # standard deviations past which a timing pulls no harder
 _LEAST_WEIGHT = 0.01
 
 
-class Estimator:
+class TimeEstimator:
     """seconds = slowdown * sum(weight * nominal seconds * amount), tracked by a Kalman filter in log space.
 
     The slowdown may move quickly and the weights only slowly. So a noisy neighbour, who slows all work

@@ -12,7 +12,7 @@ DEFAULT_DRAFTER = "default"  # the name of the one that `--drafter` gives
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     id: str
     prompt: list[int]
     sampling: SamplingParams  # as `Limits.settle` returns it
@@ -50,7 +50,7 @@ class Speculation:
 
 
 @dataclass(frozen=True)
-class Update:
+class RequestUpdate:
     """What one step gave one request."""
 
     request_id: str
@@ -71,7 +71,9 @@ class Limits:
     max_model_len: int
     eos_tokens: tuple[int, ...]
 
-    def settle(self, prompt: list[int], sampling: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
+    def resolve_sampling(
+        self, prompt: list[int], sampling: SamplingParams, prompt_field: str = "prompt"
+    ) -> SamplingParams:
         """Checks a request, and fixes its seed, its length and its stop tokens."""
         room = self.max_model_len - len(prompt)
         if not prompt:

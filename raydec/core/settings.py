@@ -200,5 +200,5 @@ class ServeSettings(EngineSettings):
         return self.served_model_name or self.model
 
     @property
-    def most_replicas(self) -> int:
+    def replica_limit(self) -> int:
         return self.max_replicas or max(self.min_replicas, 1)

@@ -6,7 +6,7 @@ MAX_WINDOWS = 8
 
 
 @dataclass
-class Window:
+class DecodeWindow:
     """Consecutive decode steps. Times are seconds since the epoch."""
 
     start: float
@@ -18,7 +18,7 @@ class Window:
     accepted: int = 0
     max_depth: int = 0
 
-    def absorb(self, later: "Window") -> "Window":
+    def absorb(self, later: "DecodeWindow") -> "DecodeWindow":
         self.end, self.max_depth = later.end, max(self.max_depth, later.max_depth)
         self.steps += later.steps
         self.draft_seconds += later.draft_seconds
@@ -34,10 +34,10 @@ class Timeline:
     started: float | None = None  # its first prefill chunk
     prefilled: float | None = None
     prefill_tokens: int = 0  # computed, those after a preemption too
-    windows: list[Window] = field(default_factory=list)
+    windows: list[DecodeWindow] = field(default_factory=list)
     window_steps: int = 1
 
-    def add(self, step: Window) -> None:
+    def add(self, step: DecodeWindow) -> None:
         if self.windows and self.windows[-1].steps < self.window_steps:
             self.windows[-1].absorb(step)
             return

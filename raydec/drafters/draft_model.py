@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from raydec.core.pages import Holding, PagePool
-from raydec.core.plan import Draw, Segment
-from raydec.core.proposal import BACKLOG_A_ROUND, Ask, Drafted, worth_another_pass
-from raydec.drafters.drafting import LONG_MATCH, Draft, Picker
+from raydec.core.scheduling.page_pool import PagePool, PageTable
+from raydec.core.scheduling.step_plan import SamplingInput, Segment
+from raydec.core.speculation.proposal import MAX_DRAFTER_PREFILL_TOKENS, DraftRequest, DraftResult, worth_another_pass
+from raydec.drafters.draft_sampler import LONG_MATCH, Draft, DraftSampler
 from raydec.drafters.ngram import NgramDrafter, propose_copy
-from raydec.worker.runner import Runner
+from raydec.worker.model_runner import ModelRunner
 from raydec.worker.sampler import row_spans
 
 _FREE_ROWS = 6  # a pass this small is bound by memory, so guesses may fill it
@@ -26,7 +26,7 @@ _FREE_ROWS = 6  # a pass this small is bound by memory, so guesses may fill it
 class _Cache:
     """What the model holds for one request."""
 
-    holding: Holding = field(default_factory=Holding)
+    page_table: PageTable = field(default_factory=PageTable)
     settled: int = 0  # computed tokens that are the request's own
     tentative: list[int] = field(default_factory=list)  # computed after those, perhaps wrongly
 
@@ -43,42 +43,46 @@ class _Draft(Draft):
     cache: _Cache = field(default_factory=_Cache)
 
 
-class DraftModel:
+class DraftModelDrafter:
     def __init__(
-        self, runner: Runner, pool: PagePool, max_length: int, context: int, vocab_size: int, rejection: bool
+        self, runner: ModelRunner, pool: PagePool, max_length: int, context: int, vocab_size: int, rejection: bool
     ) -> None:
         """`vocab_size` is the target's, which may be padded differently."""
         self.pool = pool
         self._runner, self._max_length = runner, max_length
-        self._pick = Picker(runner.model.kernels, vocab_size, rejection)
+        self._pick = DraftSampler(runner.model.kernels, vocab_size, rejection)
         self._shared_vocab = min(vocab_size, runner.model.spec.vocab_size)
         self._context, self._may_skip = context, not runner.model.spec.stateful
         self._copier = NgramDrafter()
         self._caches: dict[str, _Cache] = {}
 
     @torch.inference_mode()
-    def propose(self, asks: list[Ask], patience: float) -> Drafted:
-        proposals, drafts, reading, allowance = [], [], [], BACKLOG_A_ROUND
-        for ask in asks:
-            copy = self._copier.copy(ask)
-            draft = self._begin(ask) if copy.matched < LONG_MATCH else None
+    def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
+        proposals, drafts, reading, allowance = [], [], [], MAX_DRAFTER_PREFILL_TOKENS
+        for draft_request in draft_requests:
+            copy = self._copier.copy(draft_request)
+            draft = self._begin(draft_request) if copy.matched < LONG_MATCH else None
             if draft:
-                backlog = max(len(ask.tokens) - draft.cache.settled - 2, 0)  # two new tokens are usual
+                backlog = max(len(draft_request.tokens) - draft.cache.settled - 2, 0)  # two new tokens are usual
                 if backlog <= allowance:
                     drafts.append(draft)
                 elif allowance:
-                    reading.append(self._segment(ask, draft.cache, ask.tokens[draft.cache.settled :][:allowance], 0))
+                    reading.append(
+                        self._segment(
+                            draft_request, draft.cache, draft_request.tokens[draft.cache.settled :][:allowance], 0
+                        )
+                    )
                 draft, allowance = (draft, allowance - backlog) if backlog <= allowance else (None, 0)
             if draft is None and copy.tokens:
-                proposals.append(propose_copy(ask, copy))
+                proposals.append(propose_copy(draft_request, copy))
         passes, rows, active = 0, 0, drafts
         while reading or (
-            worth_another_pass([(d.survival, len(d.tokens), d.effort) for d in active]) if passes else active
+            worth_another_pass([(d.survival, len(d.tokens), d.budget) for d in active]) if passes else active
         ):
             passes, rows, reading = passes + 1, rows + self._advance(active, reading), []
             active = [draft for draft in active if not draft.finished]
         proposals += [draft.proposal() for draft in drafts]
-        return Drafted(proposals, passes, rows, BACKLOG_A_ROUND - allowance)
+        return DraftResult(proposals, passes, rows, MAX_DRAFTER_PREFILL_TOKENS - allowance)
 
     def release(self, request_id: str) -> None:
         self._copier.release(request_id)
@@ -86,66 +90,70 @@ class DraftModel:
 
     def _drop(self, request_id: str) -> None:
         if cache := self._caches.pop(request_id, None):
-            self.pool.close(cache.holding)
+            self.pool.release(cache.page_table)
 
-    def _begin(self, ask: Ask) -> _Draft | None:
+    def _begin(self, draft_request: DraftRequest) -> _Draft | None:
         """None where the model isn't wanted, has no room, or is too far behind to be worth it."""
-        length = len(ask.tokens)
-        cache = self._caches.get(ask.request_id)
-        if length > self._max_length or (cache and cache.holding.restore is not None):  # its snapshot may have gone
-            self._drop(ask.request_id)
-        if ask.effort is None or length > self._max_length:
+        length = len(draft_request.tokens)
+        cache = self._caches.get(draft_request.request_id)
+        if length > self._max_length or (cache and cache.page_table.restore is not None):  # its snapshot may have gone
+            self._drop(draft_request.request_id)
+        if draft_request.budget is None or length > self._max_length:
             return None
-        if (cache := self._caches.get(ask.request_id)) is None:
+        if (cache := self._caches.get(draft_request.request_id)) is None:
             cache = _Cache()
-            if (cached := self.pool.open(cache.holding, ask.tokens[: self._context])) is None:
+            if (cached := self.pool.allocate(cache.page_table, draft_request.tokens[: self._context])) is None:
                 return None
-            cache.settled, self._caches[ask.request_id] = cached, cache
-        cache.reconcile(ask.tokens)
-        self.pool.publish(cache.holding, ask.tokens, cache.settled)
+            cache.settled, self._caches[draft_request.request_id] = cached, cache
+        cache.reconcile(draft_request.tokens)
+        self.pool.cache_full_pages(cache.page_table, draft_request.tokens, cache.settled)
         resume = max(cache.settled, length - self._context) if self._may_skip else cache.settled
-        if length - resume > ask.effort.max_backlog:
+        if length - resume > draft_request.budget.max_prefill_tokens:
             return None
         if cache.settled >= self.pool.page_size:
-            self.pool.slide(cache.holding, (length if self._may_skip else cache.settled) - self._context)
-            cache.settled = max(cache.settled, self.pool.page_size + cache.holding.skipped)
-        reach = min(length, cache.settled + BACKLOG_A_ROUND + 2)
-        depth = min(ask.depth, self._max_length - length + 1, self.pool.room(cache.holding) - reach + 1)
+            self.pool.evict_before(cache.page_table, (length if self._may_skip else cache.settled) - self._context)
+            cache.settled = max(cache.settled, self.pool.page_size + cache.page_table.num_evicted)
+        reach = min(length, cache.settled + MAX_DRAFTER_PREFILL_TOKENS + 2)
+        depth = min(
+            draft_request.depth, self._max_length - length + 1, self.pool.max_length(cache.page_table) - reach + 1
+        )
         if depth < 1:
             return None
-        self.pool.grow(cache.holding, reach + depth - 1)
-        return _Draft(ask, ask.effort, depth, cache=cache)
+        self.pool.grow(cache.page_table, reach + depth - 1)
+        return _Draft(draft_request, draft_request.budget, depth, cache=cache)
 
-    def _segment(self, ask: Ask, cache: _Cache, tokens: list[int], sampled: int) -> Segment:
+    def _segment(self, draft_request: DraftRequest, cache: _Cache, tokens: list[int], sampled: int) -> Segment:
         start = cache.settled + len(cache.tentative)
         cache.tentative += tokens
         known = [token if token < self._shared_vocab else 0 for token in tokens]  # the target's padding ids
-        state = self.pool.move(cache.holding, min(start + len(tokens), len(ask.tokens) - 1))
-        return Segment(ask.request_id, known, start, cache.holding.pages, sampled, state, cache.holding.skipped)
+        state = self.pool.plan_state_update(cache.page_table, min(start + len(tokens), len(draft_request.tokens) - 1))
+        return Segment(
+            draft_request.request_id, known, start, cache.page_table.pages, sampled, state, cache.page_table.num_evicted
+        )
 
     def _guess(self, draft: _Draft, context: list[int], rows: int) -> list[int]:
         depth = min(rows, draft.depth - len(draft.tokens)) - 1
-        return self._copier.indexes[draft.ask.request_id].copy(context, depth).tokens if depth > 0 else []
+        return self._copier.indexes[draft.draft_request.request_id].copy(context, depth).tokens if depth > 0 else []
 
     def _advance(self, drafts: list[_Draft], reading: list[Segment]) -> int:
         """One pass, which adds at least a token to each draft. Returns its rows."""
-        segments, draws = list(reading), []
+        segments, sampling_inputs = list(reading), []
         for draft in drafts:
-            ask, cache, context = draft.ask, draft.cache, draft.ask.tokens + draft.tokens
+            draft_request, cache, context = draft.draft_request, draft.cache, draft.draft_request.tokens + draft.tokens
             new = context[cache.settled + len(cache.tentative) :]
             guess = self._guess(draft, context, _FREE_ROWS // len(drafts))
-            segments.append(self._segment(ask, cache, new + guess, len(guess) + 1))
-            draws.append(draft.draw(guess))
+            segments.append(self._segment(draft_request, cache, new + guess, len(guess) + 1))
+            sampling_inputs.append(draft.draw(guess))
         logits, _ = self._runner.run(segments)
         if logits is not None:
-            self._sample(logits, drafts, draws)
+            self._sample(logits, drafts, sampling_inputs)
         return sum(len(segment.tokens) for segment in segments)
 
-    def _sample(self, logits: Tensor, drafts: list[_Draft], draws: list[Draw]) -> None:
-        picks = self._pick(logits, [*drafts], draws)
-        for draft, (draw, rows) in zip(drafts, row_spans(draws), strict=True):
-            for pick, guessed in zip(picks[rows], [*draw.drafts, None], strict=True):
+    def _sample(self, logits: Tensor, drafts: list[_Draft], sampling_inputs: list[SamplingInput]) -> None:
+        picks = self._pick(logits, [*drafts], sampling_inputs)
+        for draft, (sampling_input, rows) in zip(drafts, row_spans(sampling_inputs), strict=True):
+            for pick, guessed in zip(picks[rows], [*sampling_input.drafts, None], strict=True):
                 draft.add(pick)
                 if pick.token != guessed or draft.finished:
                     break
-            del draft.cache.tentative[len(draft.ask.tokens) + len(draft.tokens) - 1 - draft.cache.settled :]
+            del draft.cache.tentative[len(draft.draft_request.tokens) + len(draft.tokens) - 1 - draft.cache.settled :]

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raydec.core.buckets import BUCKETS
-from raydec.core.plan import Segment, StateMove
-from raydec.core.proposal import Ask, Drafted, Effort, worth_another_pass
 from raydec.core.sampling import SamplingParams
-from raydec.drafters.drafting import LONG_MATCH, Draft, Pick, Picker
+from raydec.core.scheduling.graph_buckets import BUCKETS
+from raydec.core.scheduling.step_plan import Segment, StateUpdate
+from raydec.core.speculation.proposal import DraftBudget, DraftRequest, DraftResult, worth_another_pass
+from raydec.drafters.draft_sampler import LONG_MATCH, Draft, DraftSampler, SampledDraftToken
 from raydec.drafters.ngram import NgramDrafter, propose_copy
-from raydec.models.batch import Batch, flatten
-from raydec.models.capacity import PAGE_SIZE, Capacity, pages_for
+from raydec.models.batch import ForwardBatch, build_batch
+from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.learned.head import Head
 from raydec.models.learned.networks import BlockNetwork, ChainNetwork
-from raydec.worker.graphs import Capture, Graphed
+from raydec.worker.cuda_graphs import CaptureFunction, GraphRunner
+from raydec.worker.hidden_states import read_states, slots_of
 from raydec.worker.sampler import upload
-from raydec.worker.states import read_states, slots_of
 
 _CONTEXT_A_ROW = 4  # rows of context that cost about as much as one that passes through every sublayer
 _CONTEXT_A_ROUND = 16384  # later requests wait for the next round, and copy meanwhile
@@ -41,20 +41,22 @@ class LearnedDrafter:
         self,
         network: BlockNetwork | ChainNetwork,
         head: Head,
-        picker: Picker,
-        capacity: Capacity,
+        picker: DraftSampler,
+        cache_config: CacheConfig,
         window: int,
-        capture: Capture | None,
+        capture: CaptureFunction | None,
     ) -> None:
         self._network, self._head, self._pick, self._window = network, head, picker, window
         self._chain, self._device = isinstance(network, ChainNetwork), network.kernels.device
-        self._ring_pages, self._copier = capacity.ring_pages(window), NgramDrafter()
+        self._ring_pages, self._copier = cache_config.ring_pages(window), NgramDrafter()
         self._rings: dict[str, _Ring] = {}  # least recently used first
-        self._free = list(reversed(range(capacity.streams)))
-        caches = [layer.mixer.new_cache(network.kernels, capacity, self._ring_pages) for layer in network.layers]
+        self._free = list(reversed(range(cache_config.streams)))
+        caches = [
+            layer.attention.new_cache(network.kernels, cache_config, self._ring_pages) for layer in network.layers
+        ]
         passes: list[Any] = [partial(network.absorb, caches), partial(network.draft, caches)]
         if network.kernels.name.startswith("gpu"):
-            passes = [Graphed(work, self._device, capture, capacity.streams, 1) for work in passes]
+            passes = [GraphRunner(work, self._device, capture, cache_config.streams, 1) for work in passes]
         self._absorb, self._draft = passes
         self.states = torch.empty(0)  # the store's rows, once they are attached
 
@@ -64,75 +66,99 @@ class LearnedDrafter:
         sizes = [(1, rows + 1 + self._chain) for rows in (BUCKETS if on_gpu else [1])]
         for count, length in sizes + [(count, 2) for count in range(2, streams + 1) if on_gpu]:
             tokens = random.Random(0).choices(range(64), k=min(length, max_length))
-            ask = Ask("", tokens, 1, SamplingParams(seed=0), 0, 1, Effort(), pages=[0] * pages_for(length))
-            self.propose([replace(ask, request_id=str(index)) for index in range(count)], 0.0)
+            draft_request = DraftRequest(
+                "", tokens, 1, SamplingParams(seed=0), 0, 1, DraftBudget(), pages=[0] * pages_for(length)
+            )
+            self.propose([replace(draft_request, request_id=str(index)) for index in range(count)], 0.0)
             for index in range(count):
                 self.release(str(index))
 
     @torch.inference_mode()
-    def propose(self, asks: list[Ask], patience: float) -> Drafted:
+    def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
         proposals, drafts, missing, context = [], list[Draft](), [], 0
-        for ask in asks:
-            copy = self._copier.copy(ask)
-            wanted = copy.matched < LONG_MATCH and len(ask.tokens) > 1 and context < _CONTEXT_A_ROUND
-            span = self._missing(ask)
-            if wanted and ask.effort and len(span) <= ask.effort.max_backlog * _CONTEXT_A_ROW:
-                drafts.append(Draft(ask, ask.effort, min(ask.depth, self._network.learned.most_drafts or ask.depth)))
+        for draft_request in draft_requests:
+            copy = self._copier.copy(draft_request)
+            wanted = copy.matched < LONG_MATCH and len(draft_request.tokens) > 1 and context < _CONTEXT_A_ROUND
+            span = self._missing(draft_request)
+            if (
+                wanted
+                and draft_request.budget
+                and len(span) <= draft_request.budget.max_prefill_tokens * _CONTEXT_A_ROW
+            ):
+                drafts.append(
+                    Draft(
+                        draft_request,
+                        draft_request.budget,
+                        min(draft_request.depth, self._network.learned.most_drafts or draft_request.depth),
+                    )
+                )
                 missing.append(span)
                 context += len(span)
             elif copy.tokens:
-                proposals.append(propose_copy(ask, copy))
+                proposals.append(propose_copy(draft_request, copy))
         if not drafts:
-            return Drafted(proposals)
-        self._fill([draft.ask for draft in drafts], missing)
+            return DraftResult(proposals)
+        self._fill([draft.draft_request for draft in drafts], missing)
         passes, rows = self._draft_chains(drafts) if self._chain else self._draft_blocks(drafts)
         backlog = sum(max(len(span) - draft.depth - 1, 0) for draft, span in zip(drafts, missing, strict=True))
         proposals += [draft.proposal() for draft in drafts]
-        return Drafted(proposals, passes, rows + context // _CONTEXT_A_ROW, backlog // _CONTEXT_A_ROW)
+        return DraftResult(proposals, passes, rows + context // _CONTEXT_A_ROW, backlog // _CONTEXT_A_ROW)
 
     def release(self, request_id: str) -> None:
         self._copier.release(request_id)
         if ring := self._rings.pop(request_id, None):
             self._free.append(ring.slot)
 
-    def _missing(self, ask: Ask) -> range:
+    def _missing(self, draft_request: DraftRequest) -> range:
         """The positions of context that its first pass sees, and that its ring lacks."""
-        first_row, ring = len(ask.tokens) - 1 - self._chain, self._rings.get(ask.request_id)
+        first_row, ring = len(draft_request.tokens) - 1 - self._chain, self._rings.get(draft_request.request_id)
         return range(max(ring.filled if ring else 0, first_row + 1 - self._window), first_row)
 
-    def _batch(self, rows: list[tuple[Ask, int, list[int]]]) -> Batch:
+    def _batch(self, rows: list[tuple[DraftRequest, int, list[int]]]) -> ForwardBatch:
         """From each request's first position and tokens."""
         segments = [
-            Segment(ask.request_id, tokens, start, [0], 0, StateMove(self._rings[ask.request_id].slot, 0, 0, False))
-            for ask, start, tokens in rows
+            Segment(
+                draft_request.request_id,
+                tokens,
+                start,
+                [0],
+                0,
+                StateUpdate(self._rings[draft_request.request_id].slot, 0, 0, False),
+            )
+            for draft_request, start, tokens in rows
         ]
-        return flatten(segments, self._ring_pages, False)
+        return build_batch(segments, self._ring_pages, False)
 
-    def _states(self, spans: list[tuple[Ask, range]]) -> Tensor:
+    def _states(self, spans: list[tuple[DraftRequest, range]]) -> Tensor:
         return read_states(
-            self.states, [slot for ask, span in spans for slot in slots_of(ask.pages, span)], self._device
+            self.states,
+            [slot for draft_request, span in spans for slot in slots_of(draft_request.pages, span)],
+            self._device,
         )
 
-    def _fill(self, asks: list[Ask], missing: list[range]) -> None:
-        known = [self._rings.pop(ask.request_id, None) for ask in asks]
-        for ask, ring in zip(asks, known, strict=True):
+    def _fill(self, draft_requests: list[DraftRequest], missing: list[range]) -> None:
+        known = [self._rings.pop(draft_request.request_id, None) for draft_request in draft_requests]
+        for draft_request, ring in zip(draft_requests, known, strict=True):
             if ring is None:  # preempted requests may hold every slot
                 ring = _Ring(self._free.pop() if self._free else self._rings.pop(next(iter(self._rings))).slot)
-            self._rings[ask.request_id], ring.filled = ring, len(ask.tokens) - 1
-        pending, most = [pair for pair in zip(asks, missing, strict=True) if pair[1]], BUCKETS[-1]
+            self._rings[draft_request.request_id], ring.filled = ring, len(draft_request.tokens) - 1
+        pending, most = [pair for pair in zip(draft_requests, missing, strict=True) if pair[1]], BUCKETS[-1]
         while pending:
             taken, room = [], most
             while pending and room:
-                ask, span = pending.pop()
-                taken.append((ask, span[:room]))
-                pending += [(ask, span[room:])] if span[room:] else []
+                draft_request, span = pending.pop()
+                taken.append((draft_request, span[:room]))
+                pending += [(draft_request, span[room:])] if span[room:] else []
                 room -= len(taken[-1][1])
-            rows = [(ask, span.start, ask.tokens[span.start + 1 : span.stop + 1]) for ask, span in taken]
+            rows = [
+                (draft_request, span.start, draft_request.tokens[span.start + 1 : span.stop + 1])
+                for draft_request, span in taken
+            ]
             self._absorb(self._batch(rows), self._states(taken))
 
-    def _add(self, draft: Draft, pick: Pick, from_state: float | None) -> None:
+    def _add(self, draft: Draft, pick: SampledDraftToken, from_state: float | None) -> None:
         if self._head.confidence and from_state is not None and not pick.raced:
-            previous = (draft.tokens or draft.ask.tokens)[-1]
+            previous = (draft.tokens or draft.draft_request.tokens)[-1]
             pick = pick._replace(confidence=self._head.confidence.chance(from_state, previous, pick.confidence))
         draft.add(pick)
 
@@ -141,7 +167,14 @@ class LearnedDrafter:
 
     def _draft_blocks(self, drafts: list[Draft]) -> tuple[int, int]:
         learned, head, masks = self._network.learned, self._head, [self._network.learned.mask_token]
-        blocks = [(d.ask, len(d.ask.tokens) - 1, d.ask.tokens[-1:] + masks * (learned.block - 1)) for d in drafts]
+        blocks = [
+            (
+                d.draft_request,
+                len(d.draft_request.tokens) - 1,
+                d.draft_request.tokens[-1:] + masks * (learned.block - 1),
+            )
+            for d in drafts
+        ]
         hidden, _ = self._draft(self._batch(blocks))
         depth, first = max(draft.depth for draft in drafts), int(not learned.shifted)
         hidden = self._rows(hidden, [at * learned.block + first + k for at in range(len(drafts)) for k in range(depth)])
@@ -156,7 +189,9 @@ class LearnedDrafter:
                 break
             active = list(rows.values())
             if head.follows_tokens:
-                previous = upload(torch.tensor([(d.tokens or d.ask.tokens)[-1] for d in active]), self._device)
+                previous = upload(
+                    torch.tensor([(d.tokens or d.draft_request.tokens)[-1] for d in active]), self._device
+                )
                 scores = head.after(previous, self._rows(logits, [*rows]), self._rows(hidden, [*rows]))
                 now = self._pick(scores, active, [draft.draw([]) for draft in active])
             else:
@@ -166,10 +201,15 @@ class LearnedDrafter:
         return 1, len(drafts) * learned.block
 
     def _draft_chains(self, drafts: list[Draft]) -> tuple[int, int]:
-        states = self._states([(d.ask, range(len(d.ask.tokens) - 2, len(d.ask.tokens) - 1)) for d in drafts])
+        states = self._states(
+            [(d.draft_request, range(len(d.draft_request.tokens) - 2, len(d.draft_request.tokens) - 1)) for d in drafts]
+        )
         passes = rows = 0
         while True:
-            newest = [(d.ask, len(d.ask.tokens) - 2 + passes, (d.tokens or d.ask.tokens)[-1:]) for d in drafts]
+            newest = [
+                (d.draft_request, len(d.draft_request.tokens) - 2 + passes, (d.tokens or d.draft_request.tokens)[-1:])
+                for d in drafts
+            ]
             hidden, states = self._draft(self._batch(newest), states)
             picks = self._pick(self._head.logits(hidden[: len(drafts)]), drafts, [draft.draw([]) for draft in drafts])
             for draft, pick in zip(drafts, picks, strict=True):
@@ -177,7 +217,7 @@ class LearnedDrafter:
             passes, rows = passes + 1, rows + len(drafts)
             going = [at for at, draft in enumerate(drafts) if not draft.finished]
             if not worth_another_pass(
-                [(drafts[at].survival, len(drafts[at].tokens), drafts[at].effort) for at in going]
+                [(drafts[at].survival, len(drafts[at].tokens), drafts[at].budget) for at in going]
             ):
                 return passes, rows
             drafts, states = [drafts[at] for at in going], self._rows(states, going)

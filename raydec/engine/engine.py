@@ -6,25 +6,25 @@ from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
-from raydec.core.drafter_health import DrafterHealth
-from raydec.core.gate import Gate, Round
-from raydec.core.plan import Plan
-from raydec.core.proposal import Drafted, Drafter
-from raydec.core.request import Request, Update
-from raydec.core.scheduler import Scheduler
-from raydec.core.sequence import Sequence
-from raydec.engine.guidance import SLOW_SECONDS, Guidance
-from raydec.engine.own_drafts import OwnDrafts
+from raydec.core.request import EngineRequest, RequestUpdate
+from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.sequence import Sequence
+from raydec.core.scheduling.step_plan import StepPlan
+from raydec.core.speculation.drafter_health import DrafterHealth
+from raydec.core.speculation.gate import Gate, StepRecord
+from raydec.core.speculation.proposal import Drafter, DraftResult
 from raydec.engine.protocols import Executor
+from raydec.engine.request_drafts import RequestDrafts
+from raydec.engine.structured_output import SLOW_SECONDS, StructuredOutputManager
 
 
-class _Flight(NamedTuple):
+class _InFlightStep(NamedTuple):
     """A plan that has been submitted, and not yet collected."""
 
     decoding: list[Sequence]
-    drafted: Drafted
+    draft_result: DraftResult
     draft_seconds: float
-    plan: Plan
+    plan: StepPlan
     planned: float
 
 
@@ -37,69 +37,79 @@ class Engine:
         drafter: Drafter | None,
         clock: Callable[[], float] = perf_counter,
         health: DrafterHealth | None = None,
-        guidance: Guidance | None = None,
+        structured_output: StructuredOutputManager | None = None,
     ) -> None:
         self.scheduler, self.executor, self.gate, self.drafter = scheduler, executor, gate, drafter
-        self.health, self.guidance = health, guidance or Guidance(None)
-        self._own_drafts = OwnDrafts(self.guidance.forced)
-        self.last_round: Round | None = None
+        self.health, self.structured_output = health, structured_output or StructuredOutputManager(None)
+        self._own_drafts = RequestDrafts(self.structured_output.forced)
+        self.last_step: StepRecord | None = None
         self._clock, self._collected = clock, clock()
-        self._flights: deque[_Flight] = deque()
+        self._flights: deque[_InFlightStep] = deque()
+        self._grammar_failures: list[RequestUpdate] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self.guidance.unstarted)
+        return bool(self.scheduler.running or self.scheduler.waiting or self.structured_output.unstarted)
 
-    def add(self, request: Request) -> None:
-        (self.guidance if request.grammar else self.scheduler).add(request)
+    def add(self, request: EngineRequest) -> None:
+        (self.structured_output if request.grammar else self.scheduler).add(request)
 
     def cancel(self, request_id: str) -> None:
         self.scheduler.cancel(request_id)
         self._forget(request_id)
 
-    def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Update]:
-        """Fills the pipeline, then takes in its oldest batch. `meanwhile` runs between, and sees the round before."""
-        failed = self._follow_grammars()
+    def step(self) -> list[RequestUpdate]:
+        """Runs one whole step, for callers that have nothing to do while the forward pass runs."""
+        self.launch()
+        return self.collect()
+
+    def launch(self) -> None:
+        """Drafts, schedules and submits batches until every pipeline stage has one."""
+        self._grammar_failures += self._follow_grammars()
         while len(self._flights) < self.scheduler.stages and (launched := self._launch()):
             self._flights.append(launched)
-        meanwhile()
+
+    def collect(self) -> list[RequestUpdate]:
+        """Waits for the oldest submitted batch, commits its tokens, and records it in `last_step`."""
+        failed = self._grammar_failures
+        self._grammar_failures = []
         if not self._flights:
-            self.last_round = None
+            self.last_step = None
             return failed
         decoding, drafted, draft_seconds, plan, planned = self._flights.popleft()
         result = self.executor.collect()
         left = [s.request_id for s in plan.segments if self.scheduler.running[s.request_id].cancelled]
         updates = self.scheduler.commit(plan, result)
-        self.guidance.advance(updates)
+        self.structured_output.advance(updates)
         began, self._collected = max(planned, self._collected), self._clock()
-        self.last_round = Round(decoding, drafted, draft_seconds, plan, result, self._collected - began)
-        self.gate.observe(self.last_round)
+        self.last_step = StepRecord(decoding, drafted, draft_seconds, plan, result, self._collected - began)
+        self.gate.observe(self.last_step)
         if self.health:
-            self.health.observe(self.last_round)
+            self.health.observe(self.last_step)
         for request_id in left + [update.request_id for update in updates if update.finish_reason]:
             self._forget(request_id)
         return failed + updates
 
-    def _follow_grammars(self) -> list[Update]:
-        ready, self.scheduler.paused, failed = self.guidance.poll(0.0 if self.last_round else SLOW_SECONDS)
+    def _follow_grammars(self) -> list[RequestUpdate]:
+        ready, self.scheduler.paused, failed = self.structured_output.poll(0.0 if self.last_step else SLOW_SECONDS)
         for request in ready:
             self.scheduler.add(request)
         for update in failed:
             self.cancel(update.request_id)
         return failed
 
-    def _launch(self) -> _Flight | None:
+    def _launch(self) -> _InFlightStep | None:
         decoding = self.scheduler.decoding()
-        asks, patience = self.gate.ask(decoding)
-        asks = self._own_drafts.unanswered(decoding, asks)
+        draft_requests, timeout = self.gate.draft_requests(decoding)
+        draft_requests = self._own_drafts.unanswered(decoding, draft_requests)
         asked = self._clock()
-        if any(ask.effort for ask in asks):
+        if any(draft_request.budget for draft_request in draft_requests):
             self.executor.publish_states()
-        drafted = self.drafter.propose(asks, patience) if self.drafter and asks else Drafted()
+        drafted = self.drafter.propose(draft_requests, timeout) if self.drafter and draft_requests else DraftResult()
         answered = self._clock()
         drafted = replace(drafted, proposals=self._own_drafts.merge(decoding, drafted.proposals))
-        chosen = self.gate.choose(decoding, drafted.proposals, self.scheduler.next_prefill())
-        self.guidance.mask(plan := self.scheduler.plan(self.guidance.admit(chosen)))
+        chosen = self.gate.select_drafts(decoding, drafted.proposals, self.scheduler.next_prefill_tokens())
+        self.structured_output.mask(plan := self.scheduler.schedule(self.structured_output.admit(chosen)))
         if self.drafter and not drafted.answered:  # it may yet read pages that a preemption has just given away
             for sequence in decoding:
                 if not sequence.decoding:
@@ -107,10 +117,10 @@ class Engine:
         if not plan.segments:
             return None
         self.executor.submit(plan)
-        return _Flight(decoding, drafted, answered - asked, plan, answered)
+        return _InFlightStep(decoding, drafted, answered - asked, plan, answered)
 
     def _forget(self, request_id: str) -> None:
-        for keeper in (self.gate, self.guidance, self._own_drafts):
-            keeper.forget(request_id)
+        for keeper in (self.gate, self.structured_output, self._own_drafts):
+            keeper.release(request_id)
         if self.drafter:
             self.drafter.release(request_id)

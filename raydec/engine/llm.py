@@ -8,14 +8,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from raydec.core.depth_policy import depth_cap
-from raydec.core.drafter_choice import check_drafter, choose_drafter
 from raydec.core.errors import RequestError, SetupError
-from raydec.core.request import Logprob, Request, Speculation
+from raydec.core.request import EngineRequest, Logprob, Speculation
+from raydec.core.routing.depth_cap import depth_cap
+from raydec.core.routing.drafter_choice import check_drafter, choose_drafter
 from raydec.core.sampling import SamplingParams, check_number
 from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_local_engine
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.build import build_local_engine
+from raydec.engine.startup.resolve import resolve_config
 from raydec.text.stream import Delta, TextStream
 
 Prompt = str | list[int] | list[dict[str, Any]]  # text to continue, its token ids, or chat messages
@@ -42,8 +42,8 @@ class LLM:
         chosen = EngineSettings.from_mapping({"model": os.fspath(model), **settings})
         if chosen.ranks != 1:
             raise SetupError("an in-process engine has one rank; use `raydec serve` for tp or pp above 1")
-        self._blueprint, self._tokenizer = prepare(chosen)
-        self._engine = build_local_engine(self._blueprint, progress)
+        self._resolved, self._tokenizer = resolve_config(chosen)
+        self._engine = build_local_engine(self._resolved, progress)
         self._ids, self._chance = itertools.count(), random.Random()
         self._open: dict[str, tuple[TextStream, list[Delta]]] = {}
 
@@ -94,7 +94,7 @@ class LLM:
         return (delta.text for _, delta in self._run([self._job(prompt, sampling, max_depth, drafter)]) if delta.text)
 
     def _complete(
-        self, jobs: list[tuple[Request, TextStream]], on_text: Callable[[str], None] | None = None
+        self, jobs: list[tuple[EngineRequest, TextStream]], on_text: Callable[[str], None] | None = None
     ) -> list[Completion]:
         wholes = [Delta() for _ in jobs]
         with closing(self._run(jobs)) as deltas:
@@ -106,8 +106,8 @@ class LLM:
 
     def _job(
         self, prompt: Any, sampling: SamplingParams | None, max_depth: int | None, drafter: str | None = None
-    ) -> tuple[Request, TextStream]:
-        settings, gate = self._blueprint.settings, self._engine.gate
+    ) -> tuple[EngineRequest, TextStream]:
+        settings, gate = self._resolved.settings, self._engine.gate
         check_drafter(settings, drafter, "drafter")
         if max_depth is not None:
             check_number("max_depth", max_depth, 0, 2**63 - 1, whole=True)
@@ -117,12 +117,14 @@ class LLM:
             context, tokens = [], self._tokenizer.encode_chat(prompt)
         else:
             context = tokens = list(prompt)
-        settled = self._blueprint.limits.settle(tokens, sampling or SamplingParams())
-        drafter = choose_drafter(settings, drafter, gate.gains.read(), self._chance)
-        request = Request(str(next(self._ids)), tokens, settled, depth_cap(settings, max_depth, 1), drafter=drafter)
+        settled = self._resolved.limits.resolve_sampling(tokens, sampling or SamplingParams())
+        drafter = choose_drafter(settings, drafter, gate.speedups.read(), self._chance)
+        request = EngineRequest(
+            str(next(self._ids)), tokens, settled, depth_cap(settings, max_depth, 1), drafter=drafter
+        )
         return request, TextStream(self._tokenizer, settled, context)
 
-    def _run(self, jobs: list[tuple[Request, TextStream]]) -> Generator[tuple[int, Delta], None, None]:
+    def _run(self, jobs: list[tuple[EngineRequest, TextStream]]) -> Generator[tuple[int, Delta], None, None]:
         inboxes: list[list[Delta]] = [[] for _ in jobs]  # another open stream's steps may fill them too
         try:
             for (request, text), inbox in zip(jobs, inboxes, strict=True):
@@ -147,7 +149,7 @@ class LLM:
                 self._engine.cancel(update.request_id)
 
 
-def _completion(request: Request, text: TextStream, whole: Delta) -> Completion:
+def _completion(request: EngineRequest, text: TextStream, whole: Delta) -> Completion:
     assert whole.finish_reason
     return Completion(
         whole.text,

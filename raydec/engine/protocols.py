@@ -2,11 +2,11 @@
 
 from typing import Protocol
 
-from raydec.core.plan import Plan, StepResult
+from raydec.core.scheduling.step_plan import StepPlan, StepResult
 
 
 class Executor(Protocol):
-    def submit(self, plan: Plan) -> None: ...
+    def submit(self, plan: StepPlan) -> None: ...
 
     def collect(self) -> StepResult:
         """The result of the oldest plan that hasn't been collected."""

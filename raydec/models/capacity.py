@@ -23,7 +23,7 @@ class Residency:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Capacity:
+class CacheConfig:
     pages: int
     streams: int = 1  # slots for the rings and the recurrent state of running sequences
     snapshots: int = 0  # further slots, for the prefix cache

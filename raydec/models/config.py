@@ -6,9 +6,9 @@ from typing import Any
 
 from raydec.core.errors import SetupError
 from raydec.models.families import FAMILIES
-from raydec.models.schemes import read_quantization
-from raydec.models.source import Source, read_json
 from raydec.models.spec import ModelSpec
+from raydec.models.weights.quantization_config import read_quantization
+from raydec.models.weights.source import Source, read_json
 
 _TEXT_MODELS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 _ALIASES = {"kimi_k2": "deepseek_v3"}

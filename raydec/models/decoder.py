@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from raydec.models.batch import Batch
-from raydec.models.mixers import Attention, DeltaNet, LatentAttention
+from raydec.models.batch import ForwardBatch
+from raydec.models.layers.attention import Attention, DeltaNet, MlaAttention
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
-from raydec_kernels import Kernels, Router, Weight
+from raydec_kernels import ExpertRouter, Kernels, PackedWeight
 
 
-class Group(Protocol):
+class ProcessGroup(Protocol):
     """The other ranks of a replica."""
 
     def sum(self, partial: Tensor) -> Tensor:
@@ -32,38 +32,38 @@ class Group(Protocol):
 
 @dataclass(frozen=True)
 class Mlp:
-    gate_up: Weight
-    down: Weight
+    gate_up: PackedWeight
+    down: PackedWeight
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, touched: Tensor) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, touched: Tensor) -> Tensor:
         return kernels.matmul(kernels.matmul(x, self.gate_up), self.down)
 
 
 @dataclass(frozen=True)
-class ExpertMlp:
-    router: Router
-    gate_up: Weight
-    down: Weight
-    held: range
+class Moe:
+    router: ExpertRouter
+    gate_up: PackedWeight
+    down: PackedWeight
+    local_experts: range
     shared: Mlp | None
-    shared_gate: Weight | None
+    shared_gate: PackedWeight | None
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, touched: Tensor) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, touched: Tensor) -> Tensor:
         chosen, shares = kernels.route(x, self.router)
-        if batch.stand_ins is not None:
-            chosen = chosen.index_select(0, batch.stand_ins)
+        if batch.padding_rows is not None:
+            chosen = chosen.index_select(0, batch.padding_rows)
         shared = self.shared(kernels, x, batch, touched) if self.shared else None
         if shared is not None and self.shared_gate:
             shared = kernels.gate(shared, kernels.matmul(x, self.shared_gate), "sigmoid")
-        return kernels.experts(x, chosen, shares, self.gate_up, self.down, self.held, touched, shared)
+        return kernels.experts(x, chosen, shares, self.gate_up, self.down, self.local_experts, touched, shared)
 
 
 @dataclass(frozen=True)
-class Layer:
-    mixer_gain: Tensor
-    mixer: Attention | LatentAttention | DeltaNet
-    mlp_gain: Tensor
-    mlp: Mlp | ExpertMlp
+class DecoderLayer:
+    input_norm: Tensor
+    attention: Attention | MlaAttention | DeltaNet
+    post_attention_norm: Tensor
+    mlp: Mlp | Moe
 
 
 @dataclass(frozen=True)
@@ -77,18 +77,18 @@ class Decoder:
     spec: ModelSpec
     kernels: Kernels
     shard: Shard
-    group: Group | None
-    embedding: Weight | None
-    layers: list[Layer]
-    final_gain: Tensor | None  # with the logit scale folded in
-    head: Weight | None
+    group: ProcessGroup | None
+    embedding: PackedWeight | None
+    layers: list[DecoderLayer]
+    final_norm: Tensor | None  # with the logit scale folded in
+    head: PackedWeight | None
     taps: tuple[int, ...] = ()  # in order
 
     def _input(self, tokens: Tensor, tapped: list[Tensor]) -> Tensor:
         if self.embedding is None:
             assert self.group
             parts = 1 + sum(tap < self.shard.layers(self.spec).start for tap in self.taps)
-            residual, *earlier = self.group.receive(parts * len(tokens), self.spec.hidden).chunk(parts)
+            residual, *earlier = self.group.receive(parts * len(tokens), self.spec.hidden_size).chunk(parts)
             tapped += earlier
             return residual
         if self.group is None:
@@ -99,7 +99,7 @@ class Decoder:
             self.kernels.embed(rows * held, self.embedding, self.spec.embedding_scale) * held[:, None]
         )
 
-    def forward(self, batch: Batch, caches: list[Any], touched: Tensor, tapped: list[Tensor]) -> Tensor | None:
+    def forward(self, batch: ForwardBatch, caches: list[Any], touched: Tensor, tapped: list[Tensor]) -> Tensor | None:
         """The last stage returns the final hidden states [T, H].
 
         Adds each layer's distinct experts to `touched`, and the taps up to this stage's to `tapped`.
@@ -109,15 +109,17 @@ class Decoder:
         for index, (layer, cache) in enumerate(
             zip(self.layers, caches, strict=True), self.shard.layers(self.spec).start
         ):
-            x = kernels.add_norm(residual, delta, scale, layer.mixer_gain, eps)
+            x = kernels.add_rms_norm(residual, delta, scale, layer.input_norm, eps)
             if index in self.taps:
                 tapped.append(residual.clone())
-            delta = layer.mixer(kernels, x, batch, cache)
-            x = kernels.add_norm(residual, group.sum(delta) if group else delta, scale, layer.mlp_gain, eps)
+            delta = layer.attention(kernels, x, batch, cache)
+            x = kernels.add_rms_norm(
+                residual, group.sum(delta) if group else delta, scale, layer.post_attention_norm, eps
+            )
             delta = layer.mlp(kernels, x, batch, touched)
             delta = group.sum(delta) if group else delta
-        if self.final_gain is not None:
-            hidden = kernels.add_norm(residual, delta, scale, self.final_gain, eps)
+        if self.final_norm is not None:
+            hidden = kernels.add_rms_norm(residual, delta, scale, self.final_norm, eps)
             if len(self.spec.layers) in self.taps:
                 tapped.append(hidden / self.spec.logit_scale)
             return hidden
@@ -131,9 +133,9 @@ class Decoder:
         return self.group.gather(logits, self.spec.vocab_size) if self.group else logits
 
 
-def weights_of(part: Any) -> Iterator[Weight]:
+def weights_of(part: Any) -> Iterator[PackedWeight]:
     """Every packed weight in a decoder, or in a part of one."""
-    if isinstance(part, Weight):
+    if isinstance(part, PackedWeight):
         yield part
     elif isinstance(part, list) or is_dataclass(part):
         for each in part if isinstance(part, list) else (getattr(part, field.name) for field in fields(part)):

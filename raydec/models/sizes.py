@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from raydec.core.cost import Footprint
-from raydec.models.capacity import PAGE_SIZE, Capacity
-from raydec.models.layout import layer_layout, outer_layout
-from raydec.models.parts import ON_LOAD_GROUP, Part
+from raydec.core.speculation.cost_model import ModelCost
+from raydec.models.capacity import PAGE_SIZE, CacheConfig
 from raydec.models.sharding import Shard
-from raydec.models.spec import Attention, DeltaNet, Experts, Latent, Mixer, ModelSpec
+from raydec.models.spec import AnyAttentionSpec, AttentionSpec, DeltaNetSpec, MlaSpec, ModelSpec, MoeSpec
+from raydec.models.weights.tensor_slice import ON_LOAD_GROUP, TensorSlice
+from raydec.models.weights.weight_map import layer_weight_map, outer_weight_map
 
 _remembered = lru_cache(128)  # a walk of a large model's layout takes 10 ms, and a plan asks again for each device
 
 
-def _bytes(spec: ModelSpec, key: str, part: Part) -> int:
+def _bytes(spec: ModelSpec, key: str, part: TensorSlice) -> int:
     scheme = spec.quantization.scheme_of(part.name_of(0)) if part.linear else None
     if scheme and key == "expand":  # it is turned on its side, which its scales can't follow
         return part.elements * 4
@@ -28,8 +28,11 @@ def _bytes(spec: ModelSpec, key: str, part: Part) -> int:
     return part.elements * (spec.float_bytes if len(part.shape) == 2 else 4)
 
 
-def _parameters(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, Part]]:
-    for layout in (outer_layout(spec, shard), *(layer_layout(spec, shard, index) for index in shard.layers(spec))):
+def _parameters(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, TensorSlice]]:
+    for layout in (
+        outer_weight_map(spec, shard),
+        *(layer_weight_map(spec, shard, index) for index in shard.layers(spec)),
+    ):
         yield from ((key, part) for key, parts in layout.items() for part in parts)
 
 
@@ -42,46 +45,56 @@ def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
     return sum(_bytes(spec, *parameter) for parameter in _parameters(spec, shard))
 
 
-def _mixers(spec: ModelSpec, shard: Shard) -> list[Mixer]:
-    return [spec.layers[index].mixer for index in shard.layers(spec)]
+def _mixers(spec: ModelSpec, shard: Shard) -> list[AnyAttentionSpec]:
+    return [spec.layers[index].attention for index in shard.layers(spec)]
 
 
-def _token_elements(mixer: Attention | Latent, shard: Shard) -> int:
-    return mixer.head_dim * (1 if isinstance(mixer, Latent) else 2 * len(shard.kv_heads(mixer)))
+def _token_elements(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
+    return attention.head_dim * (1 if isinstance(attention, MlaSpec) else 2 * len(shard.kv_heads(attention)))
 
 
-def _paged(spec: ModelSpec, shard: Shard) -> list[Attention | Latent]:
-    attending = [mixer for mixer in _mixers(spec, shard) if not isinstance(mixer, DeltaNet)]
-    return [mixer for mixer in attending if not mixer.window]
+def _paged(spec: ModelSpec, shard: Shard) -> list[AttentionSpec | MlaSpec]:
+    attending = [attention for attention in _mixers(spec, shard) if not isinstance(attention, DeltaNetSpec)]
+    return [attention for attention in attending if not attention.window]
 
 
 def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int = 4) -> int:
     """Of the layers whose cache grows with the context."""
-    return sum(_token_elements(mixer, shard) for mixer in _paged(spec, shard)) * element_bytes
+    return sum(_token_elements(attention, shard) for attention in _paged(spec, shard)) * element_bytes
 
 
-def page_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
+def page_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
     """Under a resident budget a page also has bounds on its keys, to score it by."""
-    bounds = sum(_token_elements(m, shard) * (2 if isinstance(m, Latent) else 1) for m in _paged(spec, shard))
-    bounds *= max(capacity.element_bytes, 2)
-    return PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.element_bytes) + (bounds if capacity.residency else 0)
+    bounds = sum(_token_elements(m, shard) * (2 if isinstance(m, MlaSpec) else 1) for m in _paged(spec, shard))
+    bounds *= max(cache_config.element_bytes, 2)
+    return PAGE_SIZE * kv_bytes_per_token(spec, shard, cache_config.element_bytes) + (
+        bounds if cache_config.residency else 0
+    )
 
 
-def state_bytes(spec: ModelSpec, shard: Shard, capacity: Capacity) -> int:
+def state_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
     """What all of the slots take, however long the context: rings, recurrent state and resident pages."""
     slot = 0
-    for mixer in _mixers(spec, shard):
-        if isinstance(mixer, DeltaNet):
-            row = 2 * mixer.key_heads * mixer.key_dim + mixer.heads * (mixer.value_dim + 2)
+    for attention in _mixers(spec, shard):
+        if isinstance(attention, DeltaNetSpec):
+            row = 2 * attention.key_heads * attention.key_dim + attention.heads * (attention.value_dim + 2)
             slot += (
-                4 * (mixer.heads * mixer.key_dim * mixer.value_dim + capacity.log_rows(mixer.taps) * row) // shard.size
+                4
+                * (
+                    attention.heads * attention.key_dim * attention.value_dim
+                    + cache_config.log_rows(attention.conv_kernel_size) * row
+                )
+                // shard.tp_size
             )
-        elif mixer.window:
+        elif attention.window:
             slot += (
-                capacity.ring_pages(spec.window) * PAGE_SIZE * _token_elements(mixer, shard) * capacity.element_bytes
+                cache_config.ring_pages(spec.window)
+                * PAGE_SIZE
+                * _token_elements(attention, shard)
+                * cache_config.element_bytes
             )
-    resident = capacity.resident_pages * PAGE_SIZE * kv_bytes_per_token(spec, shard, capacity.element_bytes)
-    return capacity.slots * slot + capacity.streams * resident
+    resident = cache_config.resident_pages * PAGE_SIZE * kv_bytes_per_token(spec, shard, cache_config.element_bytes)
+    return cache_config.slots * slot + cache_config.streams * resident
 
 
 @dataclass(frozen=True)
@@ -112,22 +125,22 @@ class RankWork:
 
 @_remembered
 def rank_work(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) -> RankWork:
-    routed = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, Experts)]
+    routed = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, MoeSpec)]
     count, top_k = (routed[0].count, routed[0].top_k) if routed else (0, 0)
     sizes, elements, kv, pairs, recurrent = Counter[str](), Counter[str](), Counter[int](), Counter[int](), 0
     for shard in shards:
         for key, part in _parameters(spec, shard):
-            is_head = key == "head" or (key == "embedding" and spec.tied_head and shard.last)
+            is_head = key == "head" or (key == "embedding" and spec.tied_head and shard.is_last_stage)
             kind = "experts" if part.experts else "head" if is_head else key if key == "embedding" else "dense"
             sizes[kind] += _bytes(spec, key, part)
             elements[kind] += part.elements
-        for mixer in _mixers(spec, shard):
-            heads = len(shard.part(mixer.heads))
-            if isinstance(mixer, DeltaNet):
-                recurrent += heads * mixer.key_dim * mixer.value_dim
+        for attention in _mixers(spec, shard):
+            heads = len(shard.part(attention.heads))
+            if isinstance(attention, DeltaNetSpec):
+                recurrent += heads * attention.key_dim * attention.value_dim
             else:
-                kv[mixer.window] += _token_elements(mixer, shard) * element_bytes
-                pairs[mixer.window] += 4 * heads * mixer.head_dim
+                kv[attention.window] += _token_elements(attention, shard) * element_bytes
+                pairs[attention.window] += 4 * heads * attention.head_dim
     return RankWork(
         dense_bytes=sizes["dense"],
         dense_flops=2 * elements["dense"],
@@ -143,10 +156,10 @@ def rank_work(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) ->
     )
 
 
-def footprint(spec: ModelSpec, capacity: Capacity | None = None) -> Footprint:
-    work = rank_work(spec, (Shard(),), capacity.element_bytes if capacity else 4)
+def model_cost(spec: ModelSpec, cache_config: CacheConfig | None = None) -> ModelCost:
+    work = rank_work(spec, (Shard(),), cache_config.element_bytes if cache_config else 4)
     paged = next((cache for cache in work.caches if not cache.window), CacheWork(0, 0, 0))
-    return Footprint(
+    return ModelCost(
         dense_bytes=float(work.dense_bytes + work.head_bytes),
         token_flops=work.dense_flops + work.expert_flops,
         head_flops=work.head_flops,
@@ -155,5 +168,5 @@ def footprint(spec: ModelSpec, capacity: Capacity | None = None) -> Footprint:
         expert_bytes=work.expert_bytes,
         experts=work.experts,
         top_k=work.top_k,
-        on_gpu=bool(capacity and capacity.on_gpu),
+        on_gpu=bool(cache_config and cache_config.on_gpu),
     )

@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass, field
 
-from raydec.models.schemes import Quantization
+from raydec.models.weights.quantization_config import QuantizationConfig
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeSpec:
     frequencies: tuple[float, ...]  # one for each rotated pair; the rest of a head is left alone
     amplitude: float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention:
+class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Rope
+    rope: RopeSpec
     scale: float
     window: int = 0  # keys that a token sees, if it slides
     qkv_bias: bool = False
@@ -28,16 +28,16 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Latent:
+class MlaSpec:
     """Multi-head latent attention: every head reads one compressed key, which is also the value."""
 
     heads: int
-    query_rank: int | None
-    rank: int
-    plain_dim: int  # the part of a query that is not rotated
-    rope_dim: int
-    value_dim: int
-    rope: Rope
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int  # the part of a query that is not rotated
+    qk_rope_head_dim: int
+    v_head_dim: int
+    rope: RopeSpec
     scale: float
     interleaved: bool  # rotated pairs are neighbours
     bias: bool
@@ -45,20 +45,20 @@ class Latent:
 
     @property
     def head_dim(self) -> int:
-        return self.rope_dim + self.rank
+        return self.qk_rope_head_dim + self.kv_lora_rank
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNet:
+class DeltaNetSpec:
     key_heads: int
     heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    conv_kernel_size: int
 
 
 @dataclass(frozen=True)
-class Mlp:
+class MlpSpec:
     width: int
     bias: bool = False
 
@@ -76,7 +76,7 @@ class ExpertNames:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class MoeSpec:
     count: int
     top_k: int
     width: int
@@ -94,17 +94,17 @@ class Experts:
     shared_gate: bool = False
 
 
-Mixer = Attention | Latent | DeltaNet
+AnyAttentionSpec = AttentionSpec | MlaSpec | DeltaNetSpec
 
 
 @dataclass(frozen=True)
-class Layer:
-    mixer: Mixer
-    mlp: Mlp | Experts
+class LayerSpec:
+    attention: AnyAttentionSpec
+    mlp: MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
-class Names:
+class TensorNames:
     prefixes: tuple[str, ...] = ("model.",)  # the published one first
     layers: tuple[str, ...] = ("layers",)
     heads: tuple[str, ...] = ("lm_head.weight",)
@@ -115,15 +115,15 @@ class Names:
 class ModelSpec:
     family: str
     vocab_size: int
-    hidden: int
-    layers: tuple[Layer, ...]
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
     max_positions: int
     norm_eps: float
     tied_head: bool
     float_bytes: int  # an unquantised element's, by the config
-    names: Names = field(default_factory=Names)
-    quantization: Quantization = field(default_factory=Quantization)
-    gain_offset: float = 0.0  # a norm scales by this plus its weight
+    names: TensorNames = field(default_factory=TensorNames)
+    quantization: QuantizationConfig = field(default_factory=QuantizationConfig)
+    norm_weight_offset: float = 0.0  # a norm scales by this plus its weight
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -131,11 +131,14 @@ class ModelSpec:
     @property
     def window(self) -> int:
         """The widest sliding layer's, or 0."""
-        return max((layer.mixer.window for layer in self.layers if not isinstance(layer.mixer, DeltaNet)), default=0)
+        return max(
+            (layer.attention.window for layer in self.layers if not isinstance(layer.attention, DeltaNetSpec)),
+            default=0,
+        )
 
     @property
     def recurrent(self) -> bool:
-        return any(isinstance(layer.mixer, DeltaNet) for layer in self.layers)
+        return any(isinstance(layer.attention, DeltaNetSpec) for layer in self.layers)
 
     @property
     def stateful(self) -> bool:

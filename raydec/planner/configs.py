@@ -10,9 +10,9 @@ from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.models.config import read_spec
 from raydec.models.learned.config import read_learned, read_mtp, within
-from raydec.models.source import Source, locate
 from raydec.models.spec import ModelSpec
-from raydec.planner.subject import ASSUMED_DRAFTER, DrafterShape, Subject, assumed_drafter
+from raydec.models.weights.source import Source, locate
+from raydec.planner.planned_model import ASSUMED_DRAFTER, DrafterShape, PlannedModel, assumed_drafter
 from raydec.text.files import read_text
 
 _QUANT_CONFIG = "hf_quant_config.json"
@@ -44,7 +44,7 @@ def _read_drafter(settings: EngineSettings, target: ModelSpec) -> DrafterShape:
     return DrafterShape.of(within(spec, settings.draft_context), learned)
 
 
-def read_subject(settings: EngineSettings, draft_layers: int) -> Subject:
+def read_subject(settings: EngineSettings, draft_layers: int) -> PlannedModel:
     if settings.drafters:
         raise SetupError("a plan is for one drafter: leave drafters out, and name each in turn with --drafter")
     with _located(settings.model, settings.revision) as source:
@@ -57,7 +57,7 @@ def read_subject(settings: EngineSettings, draft_layers: int) -> Subject:
             f"max_model_len {settings.max_model_len} doesn't fit kv_cache_tokens {settings.kv_cache_tokens}"
         )
     if settings.drafter in ("ngram", "none"):
-        return Subject(settings, spec, None)
+        return PlannedModel(settings, spec, None)
     if settings.drafter == ASSUMED_DRAFTER:
-        return Subject(settings, spec, assumed_drafter(spec, draft_layers, settings.draft_context))
-    return Subject(settings, spec, _read_drafter(settings, spec))
+        return PlannedModel(settings, spec, assumed_drafter(spec, draft_layers, settings.draft_context))
+    return PlannedModel(settings, spec, _read_drafter(settings, spec))

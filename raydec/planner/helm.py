@@ -9,8 +9,8 @@ from raydec.core.errors import SetupError
 from raydec.models.sharding import Shard
 from raydec.models.sizes import weight_bytes
 from raydec.planner.assumptions import GPUS
-from raydec.planner.prediction import Load, Prediction
-from raydec.planner.subject import ASSUMED_DRAFTER
+from raydec.planner.estimate import LayoutEstimate, Load
+from raydec.planner.planned_model import ASSUMED_DRAFTER
 
 _THE_CHARTS_OWN = {"host", "address", "router_resource", "api_key"}
 _CACHE_HEADROOM = 1.15  # for what a checkpoint holds besides the language model, and for compiled kernels
@@ -23,7 +23,7 @@ def _scalar(value: object) -> str:
     return str(value).lower()
 
 
-def helm_values_text(layout: Prediction, load: Load, stated: set[str]) -> str:
+def helm_values_text(layout: LayoutEstimate, load: Load, stated: set[str]) -> str:
     """The settings that were `stated`, and those that follow from the plan."""
     settings, assumed, subject = layout.settings, layout.assumed, layout.subject
     if not layout.holds(load):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from raydec.models.capacity import PAGE_SIZE, Capacity, Residency
+from raydec.models.capacity import PAGE_SIZE, CacheConfig, Residency
 from raydec.models.sharding import Shard
 from raydec.models.sizes import kv_bytes_per_token, page_bytes, state_bytes, weight_bytes
 from raydec.planner.assumptions import Assumptions
-from raydec.planner.subject import Subject
+from raydec.planner.planned_model import PlannedModel
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Memory:
         return max(min(int((room.free - streams * room.stream) // room.token) for room in self.rooms), 0)
 
 
-def capacity_of(subject: Subject, on_gpu: bool) -> Capacity:
+def capacity_of(subject: PlannedModel, on_gpu: bool) -> CacheConfig:
     """For one stream."""
     settings = subject.settings
-    return Capacity(
+    return CacheConfig(
         pages=0,
         step_tokens=settings.max_batch_tokens,
         depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
@@ -58,23 +58,25 @@ def capacity_of(subject: Subject, on_gpu: bool) -> Capacity:
     )
 
 
-def _room(subject: Subject, shard: Shard, assumed: Assumptions) -> Room:
+def _room(subject: PlannedModel, shard: Shard, assumed: Assumptions) -> Room:
     spec, settings, one = subject.spec, subject.settings, capacity_of(subject, assumed.on_gpu)
     weights, drafting, stream = weight_bytes(spec, shard), 0, state_bytes(spec, shard, one)
     snapshots = replace(one, streams=0, snapshots=settings.state_snapshots * settings.prefix_cache)
     token, on_host = page_bytes(spec, shard, one) / PAGE_SIZE, assumed.on_gpu and bool(one.residency)
     token -= kv_bytes_per_token(spec, shard, one.element_bytes) * on_host
-    if (drafter := subject.drafter) and shard.last and not shard.rank:  # it is whole, and shares rank 0's device
-        own = Capacity(pages=0, step_tokens=max(drafter.block, one.depth) + 1, on_gpu=assumed.on_gpu)
+    if (
+        (drafter := subject.drafter) and shard.is_last_stage and not shard.tp_rank
+    ):  # it is whole, and shares rank 0's device
+        own = CacheConfig(pages=0, step_tokens=max(drafter.block, one.depth) + 1, on_gpu=assumed.on_gpu)
         drafting = weight_bytes(drafter.spec, Shard())
         stream += state_bytes(drafter.spec, Shard(), own)
         token += kv_bytes_per_token(drafter.spec, Shard(), own.element_bytes)
-        token += drafter.spec.hidden * own.element_bytes * (drafter.learned and not on_host)
+        token += drafter.spec.hidden_size * own.element_bytes * (drafter.learned and not on_host)
     free = 1e9 * (assumed.memory_gb - assumed.reserve_gb) - weights - drafting - state_bytes(spec, shard, snapshots)
     return Room(weights, drafting, free, stream, max(token, 1))
 
 
-def count_memory(subject: Subject, assumed: Assumptions) -> Memory:
+def count_memory(subject: PlannedModel, assumed: Assumptions) -> Memory:
     """Of each stage, the first rank has the biases and the last has any odd columns."""
     settings, element_bytes = subject.settings, capacity_of(subject, assumed.on_gpu).element_bytes
     shards = [

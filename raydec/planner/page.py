@@ -8,19 +8,19 @@ from typing import Any
 
 from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.settings import EngineSettings
-from raydec.engine.blueprint import Blueprint
+from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.planner.assumptions import FIGURES, GPUS, Assumptions
 from raydec.planner.catalog import CATALOG
-from raydec.planner.prediction import DEFAULT_LOAD, Load, Prediction, compare_layouts, recommend
+from raydec.planner.estimate import DEFAULT_LOAD, LayoutEstimate, Load, compare_layouts, recommend
+from raydec.planner.planned_model import ASSUMED_DRAFTER, DrafterShape, PlannedModel, assumed_drafter, describe_drafter
 from raydec.planner.report import RULE_HOLDS
-from raydec.planner.subject import ASSUMED_DRAFTER, DrafterShape, Subject, assumed_drafter, describe_drafter
 
 _CONSOLE = Path(__file__).parents[1] / "console"
 _SCRIPTS = ("dom.js", "roofline.js", "charts.js", "roofline-view.js")  # each after those that it imports
 _OF_THE_MODEL = ("depth_exponent", "width_exponent", "draft_layers")  # a change to these holds on every device
 
 
-def _layout(layout: Prediction, chosen: bool) -> dict[str, Any]:
+def _layout(layout: LayoutEstimate, chosen: bool) -> dict[str, Any]:
     roofline = asdict(layout.roofline)
     del roofline["assumed"]
     return roofline | {
@@ -31,7 +31,9 @@ def _layout(layout: Prediction, chosen: bool) -> dict[str, Any]:
     }
 
 
-def _model(subject: Subject, gpus: list[Assumptions], load: Load, given: Prediction | None = None) -> dict[str, Any]:
+def _model(
+    subject: PlannedModel, gpus: list[Assumptions], load: Load, given: LayoutEstimate | None = None
+) -> dict[str, Any]:
     load, layouts, settings = load._replace(context=min(load.context, subject.longest)), {}, subject.settings
     for gpu in gpus:
         compared = compare_layouts(subject, gpu, load)
@@ -48,11 +50,11 @@ def _model(subject: Subject, gpus: list[Assumptions], load: Load, given: Predict
 
 
 def page_data(
-    subject: Subject,
+    subject: PlannedModel,
     assumed: Assumptions = GPUS["b200"],
     load: Load = DEFAULT_LOAD,
     price: float | None = None,
-    layout: Prediction | None = None,
+    layout: LayoutEstimate | None = None,
 ) -> dict[str, Any]:
     """The page opens on these. The catalog's models and the other GPUs follow."""
     shared = {name: getattr(assumed, name) for name in _OF_THE_MODEL}
@@ -61,7 +63,7 @@ def page_data(
     for name, spec in CATALOG.items():
         settings = EngineSettings(model=name, drafter=ASSUMED_DRAFTER)
         drafter = assumed_drafter(spec, assumed.draft_layers, settings.draft_context)
-        models.append(_model(Subject(settings, spec, drafter), gpus, load))
+        models.append(_model(PlannedModel(settings, spec, drafter), gpus, load))
     return {
         "models": models,
         "gpus": [asdict(gpu) for gpu in gpus],
@@ -72,11 +74,11 @@ def page_data(
     }
 
 
-def served_page_data(blueprint: Blueprint, name: str) -> dict[str, Any]:
+def served_page_data(resolved: ResolvedConfig, name: str) -> dict[str, Any]:
     """For a running server's model, and its default drafter."""
-    drafter = blueprint.draft_models.get(DEFAULT_DRAFTER)
+    drafter = resolved.draft_models.get(DEFAULT_DRAFTER)
     shape = DrafterShape.of(drafter.spec, drafter.learned) if drafter else None
-    subject = Subject(replace(blueprint.settings, model=name), blueprint.target.spec, shape)
+    subject = PlannedModel(replace(resolved.settings, model=name), resolved.target.spec, shape)
     return page_data(subject, load=DEFAULT_LOAD._replace(context=min(DEFAULT_LOAD.context, subject.longest)))
 
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 import torch
 
 from raydec.core.errors import SetupError
-from raydec.engine.machine import available_memory, usable_cores
+from raydec.engine.startup.machine import available_memory, usable_cores
 from raydec.planner.assumptions import Assumptions
-from raydec_kernels import Piece, Weight, load_kernels
+from raydec_kernels import PackedWeight, WeightMatrix, load_kernels
 
 _TOTAL_BYTES = 1 << 29  # of each size of matrix: far more than a cache holds
 _LARGE, _SMALL = (16384, 1024), (512, 1024)
@@ -26,8 +26,8 @@ def measure_cpu(threads: int | None = None) -> Assumptions:
     except ValueError as error:
         raise SetupError(str(error)) from error
 
-    def matrices(shape: tuple[int, int]) -> list[Weight]:
-        piece = Piece(torch.randn(shape).bfloat16())
+    def matrices(shape: tuple[int, int]) -> list[PackedWeight]:
+        piece = WeightMatrix(torch.randn(shape).bfloat16())
         return [kernels.pack([piece]) for _ in range(_TOTAL_BYTES // (2 * shape[0] * shape[1]))]
 
     large, small, times = matrices(_LARGE), matrices(_SMALL), defaultdict(list)

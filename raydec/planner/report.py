@@ -4,7 +4,7 @@ from typing import Any
 
 from raydec.models.sizes import parameter_count
 from raydec.planner.assumptions import FIGURES
-from raydec.planner.prediction import Load, Prediction, Speed
+from raydec.planner.estimate import LayoutEstimate, Load, Speed
 
 REPORT_VERSION = 1
 RULE_HOLDS = 0.8  # while the speed-up is this share of the acceptance length
@@ -14,7 +14,7 @@ _CONTEXTS = (1024, 8192, 32768, 131072)
 Values = dict[str, Any]
 
 
-def _speed(layout: Prediction, load: Load, speed: Speed, price: float | None) -> Values:
+def _speed(layout: LayoutEstimate, load: Load, speed: Speed, price: float | None) -> Values:
     hourly = None if price is None else price * layout.settings.ranks
     return {
         "batch": load.batch,
@@ -32,13 +32,13 @@ def _speed(layout: Prediction, load: Load, speed: Speed, price: float | None) ->
     }
 
 
-def _rule_depth(layout: Prediction, load: Load) -> int:
+def _rule_depth(layout: LayoutEstimate, load: Load) -> int:
     """The deepest draft up to which the speed-up is about the acceptance length."""
     speeds = layout.by_depth(load)
     return next((s.depth - 1 for s in speeds if s.speedup < RULE_HOLDS * s.acceptance_length), speeds[-1].depth)
 
 
-def _depth_against_width(layout: Prediction, load: Load) -> Values:
+def _depth_against_width(layout: LayoutEstimate, load: Load) -> Values:
     """Two ways to double a step's tokens: a draft for each stream, or twice the streams."""
     deep, doubled = layout.speed(load, 1), load._replace(batch=2 * load.batch)
     wide = layout.speed(doubled, 0).tokens_per_second if layout.holds(doubled) else None
@@ -51,7 +51,7 @@ def _depth_against_width(layout: Prediction, load: Load) -> Values:
     }
 
 
-def _same_tokens(layout: Prediction, load: Load, times: int) -> Values:
+def _same_tokens(layout: LayoutEstimate, load: Load, times: int) -> Values:
     """A step with `times` the tokens: drafts for these streams, or more streams."""
     deep, wider = layout.speed(load, times - 1), load._replace(batch=times * load.batch)
     wide = layout.speed(wider, 0) if layout.holds(wider) else None
@@ -62,7 +62,7 @@ def _same_tokens(layout: Prediction, load: Load, times: int) -> Values:
     }
 
 
-def _fit(layout: Prediction, load: Load) -> Values:
+def _fit(layout: LayoutEstimate, load: Load) -> Values:
     rooms = layout.memory.rooms
     return {
         "tp": layout.settings.tp,
@@ -78,7 +78,7 @@ def _fit(layout: Prediction, load: Load) -> Values:
     }
 
 
-def _summary(layout: Prediction, load: Load, price: float | None) -> Values:
+def _summary(layout: LayoutEstimate, load: Load, price: float | None) -> Values:
     fit, full = _fit(layout, load), layout.full_load(load)
     filled = load._replace(batch=layout.running(load.context))
     return fit | {
@@ -87,7 +87,7 @@ def _summary(layout: Prediction, load: Load, price: float | None) -> Values:
     }
 
 
-def _curves(layout: Prediction, load: Load, price: float | None) -> Values:
+def _curves(layout: LayoutEstimate, load: Load, price: float | None) -> Values:
     most = max(layout.running(load.context), load.batch)
     batches = [load._replace(batch=batch) for batch in sorted({*_BATCHES, load.batch, most}) if batch <= most]
     chances = [load._replace(acceptance=chance) for chance in sorted({*_ACCEPTANCES, load.acceptance})]
@@ -108,7 +108,7 @@ def _curves(layout: Prediction, load: Load, price: float | None) -> Values:
     }
 
 
-def plan_report(layout: Prediction, compared: list[Prediction], load: Load, price: float | None) -> Values:
+def plan_report(layout: LayoutEstimate, compared: list[LayoutEstimate], load: Load, price: float | None) -> Values:
     """Where the load doesn't fit, the keys are the same, but speeds are null and the curves are empty."""
     served, fit, assumed = layout.served(load), _fit(layout, load), layout.assumed
     speed = _speed(layout, load, served, price) | {

@@ -6,18 +6,18 @@ raydec/console/roofline.js has the same formulas for the browser, and a test hol
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from raydec.core.cost import Work
+from raydec.core.speculation.cost_model import BatchShape
 from raydec.models.sharding import Shard, check_layout
 from raydec.models.sizes import RankWork, rank_work
-from raydec.models.spec import Attention, Experts, Latent, Layer, ModelSpec
+from raydec.models.spec import AttentionSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec
 from raydec.planner.assumptions import Assumptions
 from raydec.planner.memory import capacity_of
-from raydec.planner.subject import Subject
+from raydec.planner.planned_model import PlannedModel
 
 _SUM_BYTES = (16 << 10, 128 << 10, 1 << 20)  # at which an assumption gives a sum's time
 
 
-class Parts(NamedTuple):
+class StepTimeBreakdown(NamedTuple):
     """Seconds."""
 
     dense: float
@@ -67,7 +67,7 @@ class Roofline:
         )
         return max(measured, assumed.sum_16k_us + peers * size / (1e3 * link)) / 1e6
 
-    def _collectives(self, model: Pass, step: Work) -> float:
+    def _collectives(self, model: Pass, step: BatchShape) -> float:
         residual, tp = step.tokens * model.row_bytes, model.tp
         seconds = (model.pp - 1) * self._exchange(residual, 1, tp * model.pp) if model.pp > 1 else 0.0
         if tp > 1:  # two sums a layer and the embedding's, then the logits
@@ -75,7 +75,7 @@ class Roofline:
             seconds += self._exchange(step.sampled * model.logit_bytes, tp - 1, tp) if step.sampled else 0.0
         return seconds
 
-    def _pass(self, model: Pass, step: Work, host_us: float) -> Parts:
+    def _pass(self, model: Pass, step: BatchShape, host_us: float) -> StepTimeBreakdown:
         assumed, work, (sequences, tokens, sampled, context, pairs) = self.assumed, model.work, step
         bandwidth = 1e9 * assumed.bandwidth_gb * assumed.bandwidth_efficiency
         flops = 1e12 * assumed.tflops * assumed.compute_efficiency
@@ -92,9 +92,11 @@ class Roofline:
         compute = sum([max(operations / flops - size / bandwidth, 0.0) for size, operations in loads])
         overhead = host_us + model.kernels * assumed.kernel_us + sequences * assumed.stream_us
         overhead += sampled * assumed.row_us
-        return Parts(dense + head, experts, sum(attention), compute, self._collectives(model, step), overhead / 1e6)
+        return StepTimeBreakdown(
+            dense + head, experts, sum(attention), compute, self._collectives(model, step), overhead / 1e6
+        )
 
-    def step(self, work: Work) -> Parts:
+    def step(self, work: BatchShape) -> StepTimeBreakdown:
         return self._pass(self.target, work, self.assumed.step_us)
 
     def drafting_pass(self, streams: int, drafts: int, context: int, backlog: int = 0) -> float:
@@ -102,7 +104,7 @@ class Roofline:
         assert self.drafter
         rows = streams * self.block + backlog
         return sum(
-            self._pass(self.drafter, Work(streams, rows, streams * drafts, streams * context, rows * context), 0)
+            self._pass(self.drafter, BatchShape(streams, rows, streams * drafts, streams * context, rows * context), 0)
         )
 
     def drafting(self, streams: int, depth: int, context: int) -> float:
@@ -113,16 +115,22 @@ class Roofline:
         return self.assumed.draft_call_us / 1e6 + modelling
 
 
-def decode_work(streams: int, tokens_each: int, context: int) -> Work:
+def decode_work(streams: int, tokens_each: int, context: int) -> BatchShape:
     tokens = streams * tokens_each
-    return Work(streams, tokens, tokens, streams * context, tokens * context)
+    return BatchShape(streams, tokens, tokens, streams * context, tokens * context)
 
 
-def _kernels(layer: Layer) -> int:
-    """Those that models/mixers.py and models/decoder.py start, norms included."""
-    mixer, mlp = layer.mixer, layer.mlp
-    mixing = 5 + 2 * bool(mixer.gate) if isinstance(mixer, Attention) else 12 if isinstance(mixer, Latent) else 7
-    return mixing + (7 + 2 * bool(mlp.shared_width) + 2 * mlp.shared_gate if isinstance(mlp, Experts) else 3)
+def _kernels(layer: LayerSpec) -> int:
+    """Those that models/layers/attention.py and models/decoder.py start, norms included."""
+    attention, mlp = layer.attention, layer.mlp
+    mixing = (
+        5 + 2 * bool(attention.gate)
+        if isinstance(attention, AttentionSpec)
+        else 12
+        if isinstance(attention, MlaSpec)
+        else 7
+    )
+    return mixing + (7 + 2 * bool(mlp.shared_width) + 2 * mlp.shared_gate if isinstance(mlp, MoeSpec) else 3)
 
 
 def _pass_of(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) -> Pass:
@@ -130,9 +138,9 @@ def _pass_of(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) -> 
         work=rank_work(spec, shards, element_bytes),
         kernels=sum(map(_kernels, spec.layers)) + 3,
         layers=len(spec.layers),
-        row_bytes=4 * spec.hidden,
-        logit_bytes=4 * spec.vocab_size / shards[0].size,
-        tp=shards[0].size,
+        row_bytes=4 * spec.hidden_size,
+        logit_bytes=4 * spec.vocab_size / shards[0].tp_size,
+        tp=shards[0].tp_size,
         pp=len(shards),
     )
 
@@ -143,12 +151,12 @@ def _within(model: Pass, reach: int | None) -> Pass:
     return replace(model, work=replace(model.work, caches=caches))
 
 
-def build_roofline(subject: Subject, assumed: Assumptions) -> Roofline:
-    settings, shape, capacity = subject.settings, subject.drafter, capacity_of(subject, assumed.on_gpu)
+def build_roofline(subject: PlannedModel, assumed: Assumptions) -> Roofline:
+    settings, shape, cache_config = subject.settings, subject.drafter, capacity_of(subject, assumed.on_gpu)
     check_layout(subject.spec, settings.tp, settings.pp, settings.expert_parallel)
     shards = tuple(Shard(0, settings.tp, stage, settings.pp, settings.expert_parallel) for stage in range(settings.pp))
-    target = _within(_pass_of(subject.spec, shards, capacity.element_bytes), settings.resident_tokens)
+    target = _within(_pass_of(subject.spec, shards, cache_config.element_bytes), settings.resident_tokens)
     if shape is None:
         return Roofline(assumed, target, None, 1)
-    drafter = _pass_of(shape.spec, (Shard(),), replace(capacity, fp8=False).element_bytes)
+    drafter = _pass_of(shape.spec, (Shard(),), replace(cache_config, fp8=False).element_bytes)
     return Roofline(assumed, target, _within(drafter, settings.draft_context), shape.block)

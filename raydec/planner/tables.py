@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from raydec.planner.assumptions import FIGURES
+from raydec.planner.planned_model import describe_drafter
 from raydec.planner.report import RULE_HOLDS, Values
-from raydec.planner.subject import describe_drafter
 
 _HEADINGS = {
     "batch": "Streams",

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from raydec.worker.graphs import cuda_graphs
+from raydec.worker.cuda_graphs import cuda_graphs
 
 
-def settle(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()
 
@@ -25,10 +25,10 @@ def seconds_of(work: Callable[[], Any], device: torch.device, from_graph: bool =
     repeats, seconds = 20 if device.type == "cuda" else 1, []
     work = captured(work) if device.type == "cuda" and from_graph else work
     for _ in range(5):
-        settle(device)
+        synchronize(device)
         began = time.perf_counter()
         for _ in range(repeats):
             work()
-        settle(device)
+        synchronize(device)
         seconds.append((time.perf_counter() - began) / repeats)
     return statistics.median(seconds)

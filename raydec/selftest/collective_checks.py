@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from raydec.models.decoder import Group
+from raydec.models.decoder import ProcessGroup
 from raydec.models.sharding import Shard, all_shards
 from raydec.selftest.clock import captured, seconds_of
 from raydec.selftest.findings import Check, Figures
@@ -42,16 +42,16 @@ def as_rank(on_gpu: bool, rank: int, size: int, port: int) -> Iterator[Check]:
     first, *others = parts = torch.randn(size, 8, _WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
     own = parts[rank].clone()
 
-    def join(shard: Shard) -> Group:
-        store = torch.distributed.PrefixStore(f"{shard.stages} stages", join_store(HOST, port))
+    def join(shard: Shard) -> ProcessGroup:
+        store = torch.distributed.PrefixStore(f"{shard.pp_size} stages", join_store(HOST, port))
         return NcclGroup(store, shard, device) if on_gpu else GlooGroup(store, shard, HOST)
 
     tensor_ranks, stage = join(Shard(rank, size)), all_shards(1, size, False)[rank]
     pipeline = join(stage)
 
     def pass_on() -> Tensor:
-        total = own.clone() if stage.first else own + pipeline.receive(*own.shape)
-        if not stage.last:
+        total = own.clone() if stage.is_first_stage else own + pipeline.receive(*own.shape)
+        if not stage.is_last_stage:
             pipeline.send(total)
         return total
 

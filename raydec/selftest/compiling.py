@@ -13,13 +13,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from raydec.core.plan import Segment
-from raydec.models.capacity import Capacity
+from raydec.core.scheduling.step_plan import Segment
+from raydec.models.capacity import CacheConfig
 from raydec.models.sharding import Shard
 from raydec.selftest.findings import Check, Figures
 from raydec.selftest.generated import generated_decoder
 from raydec.selftest.shapes import SHAPES, TP
-from raydec.worker.device_runner import DeviceRunner
+from raydec.worker.gpu_model_runner import GpuModelRunner
 from raydec_kernels.gpu import GpuKernels
 from raydec_kernels.gpu.tiles import TileTable
 
@@ -39,10 +39,10 @@ def _calls(table: TileTable, shapes: list[str]) -> dict[str, list[Call]]:
             replace(spec, layers=tuple(dict.fromkeys(spec.layers))), kernels, 1024, Shard(0, TP)
         )
         for fp8 in (False, True):
-            runner = DeviceRunner(decoder, Capacity(pages=64, fp8=fp8), 1024, None)
+            runner = GpuModelRunner(decoder, CacheConfig(pages=64, fp8=fp8), 1024, None)
             logits, _ = [runner.run([Segment("a", [0] * count, 0, [0] * 32, count)]) for count in (512, 1)][-1]
         assert logits is not None
-        kernels.draw(kernels.probabilities(logits, logits.new_empty(1, 4)), logits.new_empty(1, dtype=torch.int64))
+        kernels.sample(kernels.probabilities(logits, logits.new_empty(1, 4)), logits.new_empty(1, dtype=torch.int64))
     kernels.page_keys(kernels.new_cache(1, 2, 128), torch.tensor([0]))
     return calls
 

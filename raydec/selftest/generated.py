@@ -7,22 +7,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from raydec.models.checkpoint import Checkpoint
 from raydec.models.decoder import Decoder
-from raydec.models.layout import all_parts
-from raydec.models.loader import load_decoder
-from raydec.models.parts import stored_as
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
-from raydec.models.tensor_files import DTYPES, Entry
+from raydec.models.weights.checkpoint import Checkpoint
+from raydec.models.weights.loader import load_decoder
+from raydec.models.weights.tensor_files import DTYPES, Entry
+from raydec.models.weights.tensor_slice import stored_as
+from raydec.models.weights.weight_map import all_slices
 from raydec_kernels import Kernels
 
 
 class GeneratedTensors:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.entries: dict[str, Entry] = {}
-        self.largest_read, self._device, self._spread = 0, device, spec.hidden**-0.5
-        for part in all_parts(spec, Shard()):
+        self.largest_read, self._device, self._spread = 0, device, spec.hidden_size**-0.5
+        for part in all_slices(spec, Shard()):
             scheme = spec.quantization.scheme_of(part.name_of(0)) if part.linear else None
             for stored in stored_as(part, scheme):
                 entry = Entry(Path(), 0, stored.shape, stored.types[0])

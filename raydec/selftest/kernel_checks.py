@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
-from raydec.engine.machine import usable_cores
+from raydec.engine.startup.machine import usable_cores
 from raydec.selftest.clock import seconds_of
 from raydec.selftest.findings import Check, Figures
-from raydec_kernels import Kernels, Piece, load_kernels
+from raydec_kernels import Kernels, WeightMatrix, load_kernels
 from raydec_kernels.checks import CASES, check, random_matrix
 
 _LEAST_SHARE = 0.75  # of a GPU's bandwidth
@@ -39,7 +39,7 @@ def _time_matmul(kernels: Kernels, form: str, bandwidth: float) -> Figures:
     """On a stack that is too large for any cache, with rows of its own for each piece, as experts have."""
     device, on_gpu = kernels.device, kernels.device.type == "cuda"
     count, outputs, inputs = (64, 2048, 7168) if on_gpu else (32, 1024, 4096)
-    weight = kernels.pack([Piece(random_matrix(form, outputs, inputs))] * count, count)
+    weight = kernels.pack([WeightMatrix(random_matrix(form, outputs, inputs))] * count, count)
     floats, figures = torch.zeros(count, inputs, outputs, dtype=torch.bfloat16, device=device), Figures()
     for rows in (1, 16, 512) if on_gpu else (1, 4):
         x = torch.randn(count, rows, inputs, device=device)

@@ -5,8 +5,8 @@ from functools import partial
 from importlib.util import find_spec
 
 from raydec.core.errors import SetupError
-from raydec.engine.gpu_start import wants_gpu
-from raydec.engine.machine import usable_cores
+from raydec.engine.startup.gpu import wants_gpu
+from raydec.engine.startup.machine import usable_cores
 from raydec.selftest import collective_checks, engine_checks, kernel_checks
 from raydec.selftest.findings import Finding, run_together
 from raydec.selftest.shapes import SHAPES

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from raydec.core.gate import Round
-from raydec.core.proposal import COPIED, MODELLED, Proposal
-from raydec.core.sequence import Sequence
+from raydec.core.scheduling.sequence import Sequence
+from raydec.core.speculation.gate import StepRecord
+from raydec.core.speculation.proposal import COPIED, MODELLED, Proposal
 from raydec.telemetry.logs import log
 
 ROUNDS_VERSION = 1
@@ -29,11 +29,11 @@ class RecordedRound(NamedTuple):
 
 
 def _judged(proposal: Proposal, tokens: list[int], start: int) -> RecordedRound:
-    hits = [ours == theirs for ours, theirs in zip(proposal.tokens, tokens[proposal.length :], strict=False)]
+    hits = [ours == theirs for ours, theirs in zip(proposal.tokens, tokens[proposal.sequence_length :], strict=False)]
     confidences = [round(confidence, 3) for confidence in proposal.confidences[: len(hits)]]
     right = [*hits, False].index(False)
     source = MODELLED if proposal.source == MODELLED else COPIED  # a request's own drafts cost as little as copies
-    return RecordedRound(proposal.length - start, source, proposal.from_prompt, right, confidences)
+    return RecordedRound(proposal.sequence_length - start, source, proposal.from_prompt, right, confidences)
 
 
 class RoundRecorder:
@@ -45,12 +45,12 @@ class RoundRecorder:
         self._room = MOST_BYTES
         self._write("")
 
-    def observe(self, played: Round) -> None:
-        for sequence in played.decoding if self._room else ():
+    def observe(self, step_record: StepRecord) -> None:
+        for sequence in step_record.decoding if self._room else ():
             if not sequence.cancelled:  # one that was cancelled in flight has ended already
                 start = len(sequence.request.prompt) + len(sequence.request.output)
                 self._answers.setdefault(sequence.id, (sequence, start, []))
-        for proposal in played.drafted.proposals:
+        for proposal in step_record.draft_result.proposals:
             if answer := self._answers.get(proposal.request_id):
                 answer[2].append(replace(proposal, probabilities=None))  # they are a vocabulary wide
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raydec.core.request import Logprob, Speculation, Update
+from raydec.core.request import Logprob, RequestUpdate, Speculation
 from raydec.core.sampling import SamplingParams
-from raydec.text.markup.dialect import Opening, Turn
-from raydec.text.markup.parser import Parser, Parts
+from raydec.text.parsers.chat_format import ParserOptions, ParserState
+from raydec.text.parsers.parser import OutputParser, ParsedText
 from raydec.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
@@ -65,7 +65,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Delta(Parts):
+class Delta(ParsedText):
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
@@ -83,23 +83,23 @@ class Delta(Parts):
 
 class TextStream:
     def __init__(
-        self, tokenizer: Tokenizer, sampling: SamplingParams, context: list[int], turn: Turn | None = None
+        self, tokenizer: Tokenizer, sampling: SamplingParams, context: list[int], turn: ParserOptions | None = None
     ) -> None:
         """`context` is the prompt where the answer continues its text. With a `turn`, its markup is read."""
         self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, context)
-        self._parser = Parser(tokenizer.markup, turn) if turn else None
-        self._marks = tokenizer.markup.marks if turn else {}
-        marked = map(tokenizer.markup.marked, sampling.stop if turn else ())
+        self._parser = OutputParser(tokenizer.chat_format, turn) if turn else None
+        self._marks = tokenizer.chat_format.marks if turn else {}
+        marked = map(tokenizer.chat_format.marked, sampling.stop if turn else ())
         self._scanner = StopScanner(list({*sampling.stop, *marked}))
         self._min_tokens = sampling.min_tokens
-        self._headers = tokenizer.markup.header_edges if turn else {}
-        self._in_header = bool(self._headers and turn and turn.opening is Opening.FRESH)
+        self._headers = tokenizer.chat_format.header_edges if turn else {}
+        self._in_header = bool(self._headers and turn and turn.opening is ParserState.FRESH)
         self.tokens: list[int] = []
         self.speculation = Speculation()
         self.cached_tokens = self.reasoning_tokens = 0
         self.finish_reason: str | None = None
 
-    def push(self, update: Update) -> Delta:
+    def push(self, update: RequestUpdate) -> Delta:
         """Tokens past a stop string are dropped, as if they had never been made."""
         if not self.tokens:
             self.cached_tokens = update.cached_tokens
@@ -114,7 +114,7 @@ class TextStream:
         self.speculation += Speculation(update.speculation.steps, update.speculation.drafted, len(texts) - 1)
         return delta
 
-    def _read(self, token: int, ending: str | None) -> Parts:
+    def _read(self, token: int, ending: str | None) -> ParsedText:
         self.tokens.append(token)
         if ending == "stop":  # a stop token has no text
             new = ""
@@ -129,7 +129,7 @@ class TextStream:
         safe += self._scanner.held if ending else ""
         self.finish_reason = "stop" if stopped else ending
         if self._parser is None:
-            return Parts(safe)
+            return ParsedText(safe)
         parts = self._parser.push(safe, self.finish_reason is not None)
         if parts.reasoning:
             self.reasoning_tokens = len(self.tokens)  # it comes first

@@ -9,9 +9,9 @@ from typing import Any
 
 from raydec.core.errors import RequestError, SetupError
 from raydec.text.files import as_plain_utf8
-from raydec.text.markup.dialect import END, HARMONY_STOPS, Dialect, Markup
-from raydec.text.markup.history import Control, for_template, tools_for_template, with_one_system
-from raydec.text.matching import pack_vocabulary
+from raydec.text.grammar_compiler import pack_vocabulary
+from raydec.text.parsers.chat_format import END, HARMONY_STOPS, ChatFormat, ToolCallFormat
+from raydec.text.parsers.history import Control, for_template, tools_for_template, with_one_system
 from raydec.text.tiktoken_model import RANKS_FILE, read_tiktoken
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
@@ -76,7 +76,7 @@ class Tokenizer:
         self._added = {id_: token.content for id_, token in added}
         # Qwen and Kimi don't mark their tags for tools and reasoning as special.
         self._controls = {t.content: id_ for id_, t in added if t.special or re.fullmatch("<.+>", t.content)}
-        self.markup = Markup(
+        self.chat_format = ChatFormat(
             "".join(template.values()) if isinstance(template, dict) else template or "", self._controls
         )
         spellings = sorted(self._controls, key=len, reverse=True)
@@ -101,7 +101,7 @@ class Tokenizer:
 
     def stop_tokens(self, configured: set[int]) -> set[int]:
         """With the tokenizer's own, and the one with which the template ends an answer, which configs often omit."""
-        if self.markup.dialect is Dialect.HARMONY:  # its END parts the messages of one answer
+        if self.chat_format.dialect is ToolCallFormat.HARMONY:  # its END parts the messages of one answer
             stops = {self._controls[tag] for tag in HARMONY_STOPS if tag in self._controls}
             return (configured | stops | self._end_of_turn()) - {self._controls.get(END)}
         return configured | self._end_of_turn()
@@ -111,7 +111,7 @@ class Tokenizer:
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
         with suppress(RequestError):
             after = self._render(turns, {"add_generation_prompt": False}, "").partition(answer)[2].lstrip()
-            if (found := self._control.match(after)) and found[0] not in self.markup.tokens:
+            if (found := self._control.match(after)) and found[0] not in self.chat_format.tokens:
                 ends.add(self._controls[found[0]])
         return ends
 
@@ -167,8 +167,8 @@ class Tokenizer:
         if not self.has_chat_template:
             raise RequestError("messages", "this model has no chat template; send a prompt to /v1/completions")
         try:
-            shown = self._disguise(for_template(self.markup, messages), marker)
-            given = self._disguise(tools_for_template(self.markup, variables), marker)
+            shown = self._disguise(for_template(self.chat_format, messages), marker)
+            given = self._disguise(tools_for_template(self.chat_format, variables), marker)
             return str(self._inner.apply_chat_template(shown, tokenize=False, **given))
         except Exception as error:  # a template may raise anything
             raise RequestError("messages", f"the chat template refused them: {error}") from error

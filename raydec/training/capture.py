@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import torch
 
-from raydec.core.request import Request
+from raydec.core.request import EngineRequest
 from raydec.core.sampling import SamplingParams
-from raydec.drafters.drafting import LONG_MATCH
+from raydec.drafters.draft_sampler import LONG_MATCH
 from raydec.drafters.suffix_index import SuffixIndex
-from raydec.engine.assemble import build_engine, build_runner
-from raydec.engine.blueprint import Blueprint
+from raydec.engine.startup.build import build_engine, build_runner
+from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.models.capacity import PAGE_SIZE
 from raydec.training.workspace import Example
 from raydec.worker.executor import RankExecutor
+from raydec.worker.hidden_states import HiddenStateStore, ProjectedStates, slots_of
 from raydec.worker.shared_table import SharedTable
-from raydec.worker.states import Reader, StateStore, slots_of
 from raydec_kernels import Kernels
 
 
@@ -29,16 +29,18 @@ def _anchors(tokens: list[int], prompt_length: int) -> list[int]:
 
 
 class Capture:
-    def __init__(self, blueprint: Blueprint, kernels: Kernels, taps: tuple[int, ...], max_tokens: int) -> None:
-        spec, self._limits = blueprint.target.spec, blueprint.limits
+    def __init__(self, resolved: ResolvedConfig, kernels: Kernels, taps: tuple[int, ...], max_tokens: int) -> None:
+        spec, self._limits = resolved.target.spec, resolved.limits
         wanted = (*taps, len(spec.layers))
         tapped = tuple(sorted(set(wanted)))
-        runner = build_runner(blueprint, blueprint.target, kernels, taps=tapped)
-        height, picks = runner.capacity.pages * PAGE_SIZE, [*map(tapped.index, wanted)]
-        table = SharedTable(height, len(wanted) * spec.hidden, torch.bfloat16, torch.device("cpu"))
-        runner.states = StateStore({"": Reader(lambda rows: rows[:, picks].flatten(1), table)}, kernels.device)
+        runner = build_runner(resolved, resolved.target, kernels, taps=tapped)
+        height, picks = runner.cache_config.pages * PAGE_SIZE, [*map(tapped.index, wanted)]
+        table = SharedTable(height, len(wanted) * spec.hidden_size, torch.bfloat16, torch.device("cpu"))
+        runner.hidden_states = HiddenStateStore(
+            {"": ProjectedStates(lambda rows: rows[:, picks].flatten(1), table)}, kernels.device
+        )
         self._rows = table.rows.view(height, len(wanted), -1)
-        self._engine = build_engine(blueprint, RankExecutor(runner), None, runner.capacity.pages)
+        self._engine = build_engine(resolved, RankExecutor(runner), None, runner.cache_config.pages)
         self._sampling = SamplingParams(max_tokens=max_tokens, temperature=0)
         self._open: dict[str, tuple[list[int], int]] = {}
 
@@ -58,14 +60,14 @@ class Capture:
         )
 
     def add(self, index: int, prompt: list[int]) -> None:
-        self._engine.add(Request(str(index), prompt, self._limits.settle(prompt, self._sampling), 0))
+        self._engine.add(EngineRequest(str(index), prompt, self._limits.resolve_sampling(prompt, self._sampling), 0))
         self._open[str(index)] = list(prompt), len(prompt)
 
     def step(self, last: bool) -> Iterator[tuple[int, Example]]:
         """Yields the examples that have ended. After the `last` step, all count as ended."""
         updates = self._engine.step()
-        assert self._engine.last_round
-        pages = {segment.request_id: segment.pages for segment in self._engine.last_round.plan.segments}
+        assert self._engine.last_step
+        pages = {segment.request_id: segment.pages for segment in self._engine.last_step.plan.segments}
         for update in updates:
             tokens, prompt_length = self._open[update.request_id]
             tokens += update.tokens

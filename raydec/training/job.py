@@ -12,7 +12,7 @@ _CLOSING, _LEAST_CLOSING, _MOST_CLOSING = 0.08, 15.0, 180.0  # for evaluating an
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainingJob:
     engine: EngineSettings
     prompts: list[Prompt] = field(repr=False)
     out: Path
@@ -30,10 +30,10 @@ class Job:
         return self.out.with_name(f"{self.out.name}.work")
 
 
-class Clock:
+class TimeBudget:
     """Counts seconds over all tries at a job."""
 
-    def __init__(self, job: Job, spent_before: float) -> None:
+    def __init__(self, job: TrainingJob, spent_before: float) -> None:
         self._zero, self.end = job.began - spent_before, 60 * job.minutes
         self.training_end = self.end - min(max(_CLOSING * self.end, _LEAST_CLOSING), _MOST_CLOSING, self.end / 3)
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from raydec.models.learned.spec import Learned
-from raydec.models.spec import Attention, Layer, ModelSpec
+from raydec.models.learned.spec import LearnedDrafterSpec
+from raydec.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
 def _rotated(x: Tensor, angles: Tensor, amplitude: float) -> Tensor:
@@ -16,7 +16,7 @@ def _rotated(x: Tensor, angles: Tensor, amplitude: float) -> Tensor:
 
 
 class _Attention(nn.Module):
-    def __init__(self, sizes: Attention, hidden: int, eps: float) -> None:
+    def __init__(self, sizes: AttentionSpec, hidden: int, eps: float) -> None:
         super().__init__()
         self.sizes, wide, narrow = sizes, sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(hidden, n, sizes.qkv_bias) for n in (wide, narrow, narrow))
@@ -50,10 +50,10 @@ class _Mlp(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, sizes: Layer, hidden: int, eps: float) -> None:
+    def __init__(self, sizes: LayerSpec, hidden: int, eps: float) -> None:
         super().__init__()
-        assert isinstance(sizes.mixer, Attention)
-        self.self_attn, self.mlp = _Attention(sizes.mixer, hidden, eps), _Mlp(hidden, sizes.mlp.width)
+        assert isinstance(sizes.attention, AttentionSpec)
+        self.self_attn, self.mlp = _Attention(sizes.attention, hidden, eps), _Mlp(hidden, sizes.mlp.width)
         self.input_layernorm, self.post_attention_layernorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(hidden, eps)
 
     def forward(self, x: Tensor, context: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
@@ -66,10 +66,10 @@ class Student(nn.Module):
 
     tap_scales: Tensor
 
-    def __init__(self, network: ModelSpec, learned: Learned, embedding: Tensor, head: Tensor) -> None:
+    def __init__(self, network: ModelSpec, learned: LearnedDrafterSpec, embedding: Tensor, head: Tensor) -> None:
         super().__init__()
         self.learned, self.embedding, self.head = learned, embedding.detach(), head.detach()
-        hidden, eps = network.hidden, network.norm_eps
+        hidden, eps = network.hidden_size, network.norm_eps
         self.fc = nn.Linear(len(learned.taps) * hidden, hidden, False)
         self.layers = nn.ModuleList(_Layer(layer, hidden, eps) for layer in network.layers)
         self.hidden_norm, self.norm = nn.RMSNorm(hidden, eps), nn.RMSNorm(hidden, eps)

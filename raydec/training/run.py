@@ -11,19 +11,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from raydec.core.errors import SetupError
-from raydec.engine.assemble import build_kernels
-from raydec.engine.checkpoints import open_checkpoint
-from raydec.models.layout import outer_layout
+from raydec.engine.startup.build import build_kernels
+from raydec.engine.startup.checkpoints import open_checkpoint
 from raydec.models.learned.config import read_learned
 from raydec.models.learned.spec import EXTRAS_FILE, RECORD_VERSION
-from raydec.models.parameters import Parameters
 from raydec.models.sharding import Shard
-from raydec.models.source import SINGLE_FILE, locate, read_json
+from raydec.models.weights.parameters import Parameters
+from raydec.models.weights.source import SINGLE_FILE, locate, read_json
+from raydec.models.weights.weight_map import outer_weight_map
 from raydec.training import evaluate
 from raydec.training.capture import Capture
 from raydec.training.fit import Trainer, common_tokens, mean_over_workers, shuffled_for_ever
 from raydec.training.initial import initialize
-from raydec.training.job import Clock, Job
+from raydec.training.job import TimeBudget, TrainingJob
 from raydec.training.network import Student
 from raydec.training.report import CHART_FILE, REPORT_FILE, REPORT_VERSION, write_chart
 from raydec.training.setup import Setup
@@ -36,12 +36,12 @@ _LEAST_ANSWERS = 4  # of a worker, however late it starts
 _STEPS_A_POINT = 20  # of the learning curve
 
 
-class Run:
-    def __init__(self, job: Job, setup: Setup, show: Show, workers_here: int = 1) -> None:
+class TrainingRun:
+    def __init__(self, job: TrainingJob, setup: Setup, show: Show, workers_here: int = 1) -> None:
         self._job, self._setup, self._workspace = job, setup, Workspace(job.work)
         self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self._clock, self._show = Clock(job, self._workspace.notes().get("spent", 0.0)), show
-        self._kernels, self._target = build_kernels(setup.blueprint, workers_here), setup.blueprint.target
+        self._clock, self._show = TimeBudget(job, self._workspace.notes().get("spent", 0.0)), show
+        self._kernels, self._target = build_kernels(setup.resolved, workers_here), setup.resolved.target
         self._device = self._kernels.device
         described = read_learned(locate(str(self._workspace.drafter)), self._target.spec)
         assert described
@@ -77,7 +77,7 @@ class Run:
     def _answer_prompts(self) -> None:
         job, workspace, clock = self._job, self._workspace, self._clock
         self._note("Loading the target")
-        capture = Capture(self._setup.blueprint, self._kernels, self._learned.taps, job.max_tokens)
+        capture = Capture(self._setup.resolved, self._kernels, self._learned.taps, job.max_tokens)
         own = range(self._rank, len(self._setup.prompts), self._size)
         done = set(workspace.indices()).intersection(own)
         waiting, room = [index for index in reversed(own) if index not in done], job.disk_gb * 1e9 / self._size
@@ -100,7 +100,7 @@ class Run:
     def _new_student(self, training: list[int]) -> tuple[Student, Tensor]:
         """The same on every worker. Also returns its reduced vocabulary."""
         checkpoint = open_checkpoint(self._target)
-        outer = Parameters(checkpoint, outer_layout(checkpoint.spec, Shard(), checkpoint.entries), self._kernels)
+        outer = Parameters(checkpoint, outer_weight_map(checkpoint.spec, Shard(), checkpoint.entries), self._kernels)
         embedding = outer.floats("embedding").to(self._device)
         head = outer.floats("head").to(self._device) if "head" in outer else embedding
         torch.manual_seed(0)
@@ -119,7 +119,7 @@ class Run:
         return student, common_tokens(counts)
 
     def _train(self, student: Student, vocabulary: Tensor, training: list[int]) -> dict[str, Any]:
-        clock, rate = self._clock, (0.3 if self._job.init else 1.0) * min(1 / self._network.hidden, 5e-3)
+        clock, rate = self._clock, (0.3 if self._job.init else 1.0) * min(1 / self._network.hidden_size, 5e-3)
         trainer = Trainer(student, vocabulary, self._target.spec.logit_scale, rate)
         state: dict[str, Any] = {"steps": 0, "curve": [], "began": self._agreed(clock.now)}
         state |= (saved := self._workspace.load_checkpoint(self._device))

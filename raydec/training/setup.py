@@ -10,15 +10,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from raydec.core.errors import RequestError, SetupError
-from raydec.engine.blueprint import Blueprint
-from raydec.engine.checkpoints import open_checkpoint
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.checkpoints import open_checkpoint
+from raydec.engine.startup.resolve import resolve_config
+from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.models.learned.config import read_learned
 from raydec.models.learned.loader import LearnedCheckpoint
-from raydec.models.source import locate
+from raydec.models.weights.source import locate
 from raydec.text.tokenizer import Tokenizer
 from raydec.training.design import starting_config
-from raydec.training.job import Job
+from raydec.training.job import TrainingJob
 from raydec.training.prompts import Prompt
 from raydec.training.workspace import Workspace, write_whole
 
@@ -28,7 +28,7 @@ LONGEST_EXAMPLE = 4096  # tokens
 
 @dataclass(frozen=True)
 class Setup:
-    blueprint: Blueprint
+    resolved: ResolvedConfig
     prompts: list[list[int]]  # shuffled
     too_long: int
     fingerprint: str
@@ -43,19 +43,19 @@ def _encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
         raise SetupError(f"the prompt on line {prompt.line}: {error}") from error
 
 
-def _set_up(job: Job, workspace: Workspace) -> Setup:
-    blueprint, tokenizer = prepare(job.engine)
-    target, config = open_checkpoint(blueprint.target), starting_config(job, blueprint.target)
+def _set_up(job: TrainingJob, workspace: Workspace) -> Setup:
+    resolved, tokenizer = resolve_config(job.engine)
+    target, config = open_checkpoint(resolved.target), starting_config(job, resolved.target)
     if job.init and (described := read_learned(source := locate(job.init), target.spec)):
         LearnedCheckpoint(source, *described, target)
-    longest = min(blueprint.limits.max_model_len, LONGEST_EXAMPLE)
+    longest = min(resolved.limits.max_model_len, LONGEST_EXAMPLE)
     prompts = [tokens for prompt in job.prompts if len(tokens := _encode(tokenizer, prompt)) < longest - 2]
     if len(prompts) < _LEAST_PROMPTS:
         raise SetupError(
             f"training needs {_LEAST_PROMPTS} different prompts of under {longest} tokens, not {len(prompts)}"
         )
     random.Random(0).shuffle(prompts)
-    setup = Setup(blueprint, prompts, len(job.prompts) - len(prompts), target.fingerprint())
+    setup = Setup(resolved, prompts, len(job.prompts) - len(prompts), target.fingerprint())
     identity = [_VERSION, setup.fingerprint, prompts, config, job.init, job.max_tokens]
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     if workspace.notes().get("digest", digest) != digest:
@@ -69,7 +69,7 @@ def _set_up(job: Job, workspace: Workspace) -> Setup:
 
 
 @contextmanager
-def set_up(job: Job) -> Iterator[Setup]:
+def set_up(job: TrainingJob) -> Iterator[Setup]:
     """Holds the job's folder for the length of the block. Once the drafter is in place, the folder goes."""
     workspace = Workspace(job.work)
     with ExitStack() as stack:

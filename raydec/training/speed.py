@@ -8,12 +8,14 @@ from typing import Any
 from raydec.core.request import Speculation
 from raydec.core.sampling import SamplingParams
 from raydec.engine.llm import LLM
-from raydec.training.job import Clock, Job
+from raydec.training.job import TimeBudget, TrainingJob
 
 _MOST_TOKENS, _SPARE_SECONDS = 128, 3.0
 
 
-def measure_speed(job: Job, drafter: Path, prompts: list[list[int]], clock: Clock) -> dict[str, Any] | None:
+def measure_speed(
+    job: TrainingJob, drafter: Path, prompts: list[list[int]], clock: TimeBudget
+) -> dict[str, Any] | None:
     """One greedy stream, each prompt both ways in turn, for as long as there is time."""
     llm = LLM(**asdict(replace(job.engine, drafter=str(drafter), max_running=1)))
     seconds, tokens, counts, longest, done = {0: 0.0, None: 0.0}, 0, Speculation(), 0.0, 0

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from raydec.models.source import read_json
+from raydec.models.weights.source import read_json
 
 _HELD_OUT_EVERY, _HELD_OUT_UNTIL = 24, 1440
 

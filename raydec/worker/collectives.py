@@ -30,7 +30,7 @@ def join_store(host: str, port: int) -> dist.TCPStore:
     return dist.TCPStore(host, port, timeout=_TIMEOUT)
 
 
-def least_among(store: dist.Store, rank: int, size: int) -> Callable[[int], int]:
+def min_across_ranks(store: dist.Store, rank: int, size: int) -> Callable[[int], int]:
     """A function that every rank calls in turn, and that gives the least of their values once all have."""
     turns = itertools.count()
 
@@ -49,10 +49,10 @@ class GlooGroup:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = _TIMEOUT
-        self._shard, self._leader = shard, (shard.stages - 1 - shard.stage) * shard.size
-        self._own = self._leader + shard.rank
-        self._stage = range(self._leader, self._leader + shard.size)
-        self._group: Any = dist.ProcessGroupGloo(store, self._own, shard.size * shard.stages, options)
+        self._shard, self._leader = shard, (shard.pp_size - 1 - shard.pp_rank) * shard.tp_size
+        self._own = self._leader + shard.tp_rank
+        self._stage = range(self._leader, self._leader + shard.tp_size)
+        self._group: Any = dist.ProcessGroupGloo(store, self._own, shard.tp_size * shard.pp_size, options)
         self._sending: deque[Any] = deque()
 
     def sum(self, partial: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class GlooGroup:
         if self._own != self._leader:
             self._group.send([columns], self._leader, 0).wait()
             return columns
-        shares = [replace(self._shard, rank=rank).part(width) for rank in range(1, self._shard.size)]
+        shares = [replace(self._shard, tp_rank=rank).part(width) for rank in range(1, self._shard.tp_size)]
         parts = [columns.new_empty(len(columns), len(share)) for share in shares]
         for transfer in [self._group.recv([part], peer, 0) for part, peer in zip(parts, self._stage[1:], strict=True)]:
             transfer.wait()
@@ -77,10 +77,10 @@ class GlooGroup:
 
     def receive(self, rows: int, width: int) -> Tensor:
         residual = torch.empty(rows, width)
-        self._group.recv([residual], self._own + self._shard.size, 0).wait()
+        self._group.recv([residual], self._own + self._shard.tp_size, 0).wait()
         return residual
 
     def send(self, residual: Tensor) -> None:
-        self._sending.append(self._group.send([residual], self._own - self._shard.size, 0))
-        if len(self._sending) > self._shard.stages:  # no more batches than that are in flight, so it has arrived
+        self._sending.append(self._group.send([residual], self._own - self._shard.tp_size, 0))
+        if len(self._sending) > self._shard.pp_size:  # no more batches than that are in flight, so it has arrived
             self._sending.popleft().wait()

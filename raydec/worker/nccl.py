@@ -34,26 +34,26 @@ class NcclGroup:
             return connect(dist.PrefixStore(name, store), rank, size)
 
         self._shard, self._device = shard, device
-        self._stage = group(f"stage {shard.stage}", shard.rank, shard.size) if shard.size > 1 else None
-        self._before = None if shard.first else group(f"link {shard.stage} {shard.rank}", 1, 2)
-        self._after = None if shard.last else group(f"link {shard.stage + 1} {shard.rank}", 0, 2)
+        self._stage = group(f"stage {shard.pp_rank}", shard.tp_rank, shard.tp_size) if shard.tp_size > 1 else None
+        self._before = None if shard.is_first_stage else group(f"link {shard.pp_rank} {shard.tp_rank}", 1, 2)
+        self._after = None if shard.is_last_stage else group(f"link {shard.pp_rank + 1} {shard.tp_rank}", 0, 2)
 
     def _everyones(self, own: Tensor) -> list[Tensor]:
         if self._stage is None:
             return [own]
-        parts = own.new_empty(self._shard.size * len(own), own.shape[1])
+        parts = own.new_empty(self._shard.tp_size * len(own), own.shape[1])
         gather = getattr(self._stage, "all_gather_single", None) or self._stage._allgather_base  # before torch 2.13
         gather(parts, own.contiguous()).wait()
-        return list(parts.chunk(self._shard.size))
+        return list(parts.chunk(self._shard.tp_size))
 
     def sum(self, partial: Tensor) -> Tensor:
         first, *others = self._everyones(partial)
         return sum(others, first)
 
     def gather(self, columns: Tensor, width: int) -> Tensor:
-        widths = [len(replace(self._shard, rank=rank).part(width)) for rank in range(self._shard.size)]
+        widths = [len(replace(self._shard, tp_rank=rank).part(width)) for rank in range(self._shard.tp_size)]
         parts = self._everyones(pad(columns, (0, max(widths) - columns.shape[1])))
-        if self._shard.rank:
+        if self._shard.tp_rank:
             return columns
         return torch.cat([part[:, :own] for part, own in zip(parts, widths, strict=True)], dim=1)
 

@@ -4,16 +4,16 @@ import functools
 import pytest
 import torch
 
-from raydec.core.gate import FixedGate
-from raydec.core.pages import PagePool
-from raydec.core.plan import StepResult
-from raydec.core.proposal import MODELLED, Drafted, Proposal
 from raydec.core.request import Limits
-from raydec.core.scheduler import Scheduler
+from raydec.core.scheduling.page_pool import PagePool
+from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.step_plan import StepResult
 from raydec.core.settings import ServeSettings
+from raydec.core.speculation.gate import FixedGate
+from raydec.core.speculation.proposal import MODELLED, DraftResult, Proposal
 from raydec.engine.engine import Engine
-from raydec.engine.guidance import Guidance
-from raydec.text.matching import Grammars
+from raydec.engine.structured_output import StructuredOutputManager
+from raydec.text.grammar_compiler import GrammarCompiler
 from raydec.worker.verify import verify
 from raydec_kernels import load_kernels
 from tests.dialects import make_tokenizer
@@ -23,7 +23,7 @@ from tests.local_server import LocalServer
 @pytest.fixture(autouse=True)
 def no_grammar_is_slow(monkeypatch):
     """Or a busy machine would cut drafts short."""
-    monkeypatch.setattr("raydec.engine.guidance.SLOW_SECONDS", 600)
+    monkeypatch.setattr("raydec.engine.structured_output.SLOW_SECONDS", 600)
 
 
 class Puppet:
@@ -40,15 +40,17 @@ class Puppet:
         self.prompts += [segment.tokens for segment in plan.segments if not segment.start]
 
     def collect(self):
-        draws = self._plan.draws
+        draws = self._plan.sampling_inputs
         wanted = [token for d in draws for token in self._wanted(d.position - d.prompt_length, len(d.drafts) + 1)]
         logits = torch.zeros(len(wanted), self._limits.vocab_size)
         logits[range(len(wanted)), wanted] = 50
         return StepResult(verify(self._kernels, logits, draws))
 
-    def propose(self, asks, patience):
-        drafts = ((ask, self._wanted(len(ask.tokens) - ask.prompt_length, ask.depth)) for ask in asks)
-        return Drafted([Proposal(a.request_id, len(a.tokens), MODELLED, own, [0.9] * len(own)) for a, own in drafts])
+    def propose(self, draft_requests, timeout):
+        drafts = ((ask, self._wanted(len(ask.tokens) - ask.prompt_length, ask.depth)) for ask in draft_requests)
+        return DraftResult(
+            [Proposal(a.request_id, len(a.tokens), MODELLED, own, [0.9] * len(own)) for a, own in drafts]
+        )
 
     def publish_states(self):
         pass
@@ -74,9 +76,9 @@ def stage(tmp_path_factory):
     def make(name):
         tokenizer = make_tokenizer(tmp_path_factory.mktemp("tokenizer"), name)
         limits = Limits(len(tokenizer.vocabulary()) + 5, 4096, tuple(sorted(tokenizer.stop_tokens(set()))))
-        puppet, guidance = Puppet(limits), Guidance(Grammars(tokenizer.packed(), limits))
+        puppet, guidance = Puppet(limits), StructuredOutputManager(GrammarCompiler(tokenizer.packed(), limits))
         scheduler = Scheduler(PagePool(2048, 16, prefix_cache=False), 4096, 8)
-        engine = Engine(scheduler, puppet, FixedGate(64), puppet, guidance=guidance)
+        engine = Engine(scheduler, puppet, FixedGate(64), puppet, structured_output=guidance)
         return servers.enter_context(Stage(ServeSettings(model=name, depth=64), tokenizer, limits, engine))
 
     with contextlib.ExitStack() as servers:

@@ -15,4 +15,4 @@ def test_the_promises_hold(tiny, tmp_path, seed):
         for _ in range(2):
             check_promises(server, settings, draw_request(chance), lambda: setattr(server, "lose_after", 2))
     scheduler = server.engine.scheduler
-    scheduler.pool.audit([sequence.holding for sequence in scheduler.running.values()])
+    scheduler.pool.audit([sequence.page_table for sequence in scheduler.running.values()])

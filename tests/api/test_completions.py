@@ -8,7 +8,7 @@ import torch
 
 from raydec import SetupError
 from raydec.core.settings import ServeSettings
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.resolve import resolve_config
 from tests.checkpoints import VOCAB, oracle
 from tests.clients import client_of, gather, post, refusal
 from tests.local_server import LocalServer
@@ -86,12 +86,12 @@ def test_tokenize_and_detokenize_under_an_overridden_template(server):
 
 def test_a_template_file_as_people_save_it_and_ones_that_are_wrong(tiny, tmp_path):
     (file := tmp_path / "own.jinja").write_bytes(f"\ufeff{TEMPLATE}\r\n!".encode())
-    tokenizer = prepare(ServeSettings(model=tiny(), chat_template=str(file)))[1]
+    tokenizer = resolve_config(ServeSettings(model=tiny(), chat_template=str(file)))[1]
     assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "a"}])) == "[a!"
     for template, words in [("absent.jinja", "can't read"), ("{{ 1 }}", "never reads"), ("\n{% messages", "line 2")]:
         file.write_text(template)
         with pytest.raises(SetupError, match=words):
-            prepare(ServeSettings(model=tiny(), chat_template=template if "." in template else str(file)))
+            resolve_config(ServeSettings(model=tiny(), chat_template=template if "." in template else str(file)))
 
 
 def test_a_model_without_tool_markup_refuses_tools(server):

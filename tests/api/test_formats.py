@@ -10,8 +10,8 @@ from unittest import mock
 import jsonschema
 import pytest
 
-from raydec.engine import guidance
-from raydec.text.matching import Grammars
+from raydec.engine import structured_output
+from raydec.text.grammar_compiler import GrammarCompiler
 from tests.clients import client_of, gather, post, refusal
 from tests.local_server import LocalServer
 
@@ -145,18 +145,18 @@ def test_a_format_that_cannot_be_enforced_is_refused(server, body, field, words)
 @pytest.mark.parametrize("stuck", ["compiling in the router", "compiling in the engine", "masking"])
 def test_a_slow_grammar_stalls_nobody_else(server, monkeypatch, stuck):
     entered, released, body = threading.Event(), threading.Event(), {"guided_regex": f"{stuck} [a-z]{{9}}", "n": 6}
-    owner, name = (guidance._Guide, "advance") if stuck == "masking" else (Grammars, "_compile")
+    owner, name = (structured_output._Guide, "advance") if stuck == "masking" else (GrammarCompiler, "_compile")
     real = getattr(owner, name)
 
     def slowly(self, given):
         own = given == server.tokenizer.encode("m") if stuck == "masking" else stuck in given
-        if own and ("engine" not in stuck or self is server.engine.guidance._grammars):
+        if own and ("engine" not in stuck or self is server.engine.structured_output._grammars):
             entered.set()
             assert released.wait(60)
         return real(self, given)
 
     monkeypatch.setattr(owner, name, slowly)
-    monkeypatch.setattr(guidance, "SLOW_SECONDS", 1e-9)
+    monkeypatch.setattr(structured_output, "SLOW_SECONDS", 1e-9)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(complete, server, **body)
         assert entered.wait(60)
@@ -168,12 +168,12 @@ def test_a_slow_grammar_stalls_nobody_else(server, monkeypatch, stuck):
 
 
 def test_a_grammar_that_fails_while_it_runs_fails_alone(server, monkeypatch):
-    real = guidance._Guide.advance
-    monkeypatch.setattr(guidance._Guide, "advance", lambda self, tokens: real(self, tokens and [1]))
+    real = structured_output._Guide.advance
+    monkeypatch.setattr(structured_output._Guide, "advance", lambda self, tokens: real(self, tokens and [1]))
     status, _, text = post(server, PATH, {"prompt": "a"} | JSON)
     assert (status, json.loads(text)["error"]["code"]) == (400, "grammar_failed")
     complete(server, max_tokens=2)
-    assert server.engine.scheduler.pool.free == server.engine.scheduler.pool.size
+    assert server.engine.scheduler.pool.num_free == server.engine.scheduler.pool.num_pages
 
 
 def test_a_prediction_drafts_across_an_edit_and_changes_no_token(server):

@@ -3,14 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from raydec.cluster.channel import Address, Inbox, Outbox, new_secret
-from raydec.cluster.line import Line
-from raydec.cluster.messages import Cancel
+from raydec.cluster.transport.channel import Address, Receiver, Sender, new_secret
+from raydec.cluster.transport.messages import Cancel
+from raydec.cluster.transport.rpc import RpcConnection
 
 
 def test_a_message_without_the_secret_is_dropped():
-    inbox = Inbox("127.0.0.1", new_secret(), Cancel)
-    stranger, friend = Outbox(replace(inbox.address, secret=new_secret())), Outbox(inbox.address)
+    inbox = Receiver("127.0.0.1", new_secret(), Cancel)
+    stranger, friend = Sender(replace(inbox.address, secret=new_secret())), Sender(inbox.address)
     stranger.send(Cancel("theirs"))
     assert inbox.receive(1.0) is None
     friend.send(Cancel("ours"))
@@ -19,8 +19,8 @@ def test_a_message_without_the_secret_is_dropped():
 
 def line_pair(ours, theirs):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        caller = Line.connect(Address(f"tcp://127.0.0.1:{listener.getsockname()[1]}", theirs), Cancel)
-        return caller, Line(listener.accept()[0], ours, Cancel)
+        caller = RpcConnection.connect(Address(f"tcp://127.0.0.1:{listener.getsockname()[1]}", theirs), Cancel)
+        return caller, RpcConnection(listener.accept()[0], ours, Cancel)
 
 
 def test_a_line_keeps_messages_apart_and_reports_a_hang_up():

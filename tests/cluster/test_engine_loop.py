@@ -3,14 +3,14 @@ from types import SimpleNamespace
 import pytest
 
 from raydec import LLM, SamplingParams
-from raydec.cluster.channel import Inbox, Outbox, new_secret
 from raydec.cluster.deployment import Deployment
-from raydec.cluster.engine_loop import EngineLoop
-from raydec.cluster.messages import Cancel, Ended, Submit, Tokens
-from raydec.core.request import Request
+from raydec.cluster.replica.engine_loop import EngineLoop
+from raydec.cluster.transport.channel import Receiver, Sender, new_secret
+from raydec.cluster.transport.messages import Cancel, Ended, Submit, Tokens
+from raydec.core.request import EngineRequest
 from raydec.core.settings import ServeSettings
-from raydec.engine.assemble import build_local_engine
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.build import build_local_engine
+from raydec.engine.startup.resolve import resolve_config
 from raydec.worker.executor import RankExecutor
 
 OPTIONS = SamplingParams(seed=0, max_tokens=6)
@@ -18,18 +18,22 @@ OPTIONS = SamplingParams(seed=0, max_tokens=6)
 
 class Rig:
     def __init__(self, model, overlap, monkeypatch):
-        monkeypatch.setattr("raydec.cluster.engine_loop.time.monotonic", lambda: 0.0)  # no timer ever comes due
+        monkeypatch.setattr("raydec.cluster.replica.engine_loop.time.monotonic", lambda: 0.0)  # no timer ever comes due
         monkeypatch.setattr(Deployment, "overlaps_device", overlap)
-        self.blueprint, _ = prepare(ServeSettings(model=model, drafter="none"))
-        self.router, self.replica = (Inbox("127.0.0.1", new_secret(), kind) for kind in (Tokens, Ended))
-        self.engine = build_local_engine(self.blueprint)
+        self.resolved, _ = resolve_config(ServeSettings(model=model, drafter="none"))
+        self.router, self.replica = (Receiver("127.0.0.1", new_secret(), kind) for kind in (Tokens, Ended))
+        self.engine = build_local_engine(self.resolved)
         self.engine.executor = RankExecutor(self.engine.executor.runner, early=overlap)
-        deployment = Deployment("id", self.blueprint, None)
-        self.loop = EngineLoop(deployment, self.engine, None, Outbox(self.replica.address), SimpleNamespace())
+        deployment = Deployment("id", self.resolved, None)
+        self.loop = EngineLoop(deployment, self.engine, None, Sender(self.replica.address), SimpleNamespace())
 
     def submit(self, name):
         self.loop._obey(
-            Submit(Request(name, [5], self.blueprint.limits.settle([5], OPTIONS)), self.router.address, False)
+            Submit(
+                EngineRequest(name, [5], self.resolved.limits.resolve_sampling([5], OPTIONS)),
+                self.router.address,
+                False,
+            )
         )
 
     def finish(self):

@@ -12,10 +12,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raydec.cluster.application import bundles
 from raydec.cluster.launch import make_deployment, start_local_ray
 from raydec.core.settings import ServeSettings
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.resolve import resolve_config
 
 settings = ServeSettings(model=sys.argv[1], drafter=sys.argv[1], tp=2, kernels="gpu")
-deployment = make_deployment(prepare(settings, replicas_here=0)[0], None)
+deployment = make_deployment(resolve_config(settings, replicas_here=0)[0], None)
 start_local_ray(1, 2)
 strategy = PlacementGroupSchedulingStrategy(ray.util.placement_group(bundles(deployment)), 0)
 

@@ -1,6 +1,6 @@
 import itertools
 
-from raydec.core.dispatch import Dispatcher, Ticket
+from raydec.core.routing.dispatch import Dispatcher, QueueEntry
 
 CACHE = 10_000
 arrivals = itertools.count()
@@ -13,9 +13,9 @@ def fleet(max_running=8, **loads):
 
 
 def place(dispatcher, prompt, priority=0):
-    dispatcher.enqueue(ticket := Ticket((priority, next(arrivals)), prompt))
+    dispatcher.enqueue(entry := QueueEntry((priority, next(arrivals)), prompt))
     list(dispatcher.assign())
-    return ticket
+    return entry
 
 
 def test_a_cached_prefix_outweighs_a_few_streams():

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from raydec.core.drafter_choice import Gains, choose_drafter
+from raydec.core.routing.drafter_choice import DrafterSpeedups, choose_drafter
 from raydec.core.settings import EngineSettings
 
 
@@ -21,7 +21,7 @@ def test_each_is_tried_and_then_the_best_gets_nearly_all():
 
 
 def test_a_gain_counts_the_cost_and_forgets():
-    gains = Gains()
+    gains = DrafterSpeedups()
     for accepted, steps in ((0, 5000), (2, 20000)):
         for _ in range(steps):
             gains.add("a", accepted, 0.25)

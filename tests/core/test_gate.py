@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 import pytest
 
 from raydec import SamplingParams
-from raydec.core.calibration import Calibration
-from raydec.core.cost import Footprint, StepCost, Work
-from raydec.core.depth_policy import depth_cap
-from raydec.core.gate import AdaptiveGate, FixedGate
-from raydec.core.pages import PagePool
-from raydec.core.plan import Outcome, StepResult
-from raydec.core.proposal import COPIED, MODELLED, Drafted, Proposal, worth_another_pass
-from raydec.core.request import Request
-from raydec.core.scheduler import Scheduler
+from raydec.core.request import EngineRequest
+from raydec.core.routing.depth_cap import depth_cap
+from raydec.core.scheduling.page_pool import PagePool
+from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.step_plan import SamplerOutput, StepResult
 from raydec.core.settings import EngineSettings
+from raydec.core.speculation.calibration import Calibration
+from raydec.core.speculation.cost_model import BatchShape, ModelCost, StepCostModel
+from raydec.core.speculation.gate import AdaptiveGate, FixedGate
+from raydec.core.speculation.proposal import COPIED, MODELLED, DraftResult, Proposal, worth_another_pass
 from raydec.engine.engine import Engine
 from raydec.worker.verify import coupled
 
-TARGET = Footprint(2.5e8, 7.5e8, 1e8, 1e5, 1e5, expert_bytes=7.5e7, experts=32, top_k=8)
-SMALL = Footprint(5e7, 4e7, 1e7, 1e4, 1e4)
+TARGET = ModelCost(2.5e8, 7.5e8, 1e8, 1e5, 1e5, expert_bytes=7.5e7, experts=32, top_k=8)
+SMALL = ModelCost(5e7, 4e7, 1e7, 1e4, 1e4)
 RIGHT, WRONG = 1, 2
 
 
@@ -45,31 +45,38 @@ class World:
     text: list[int] = field(default_factory=list)  # what the target says, where that isn't always RIGHT
     dice: random.Random = field(default_factory=lambda: random.Random(0))
 
-    def depths(self, asks):
+    def depths(self, draft_requests):
         if not self.pass_seconds:
-            return [(ask, ask.depth) for ask in asks]
-        active, depths = [ask for ask in asks if ask.effort], {}
+            return [(draft_request, draft_request.depth) for draft_request in draft_requests]
+        active, depths = [draft_request for draft_request in draft_requests if draft_request.budget], {}
         for depth in range(1, 17):
-            depths |= {ask.request_id: (ask, depth) for ask in active}
-            alive = [(a.effort.curve.chance(self.confidence) ** depth if a.effort.curve else 1, a) for a in active]
+            depths |= {draft_request.request_id: (draft_request, depth) for draft_request in active}
+            alive = [(a.budget.curve.probability(self.confidence) ** depth if a.budget.curve else 1, a) for a in active]
             alive = [
-                (survival, ask) for survival, ask in alive if survival > ask.effort.floor(depth) and depth < ask.depth
+                (survival, draft_request)
+                for survival, draft_request in alive
+                if survival > draft_request.budget.stop_threshold(depth) and depth < draft_request.depth
             ]
-            active = [ask for _, ask in alive] * worth_another_pass(
-                [(chance, depth, ask.effort) for chance, ask in alive]
+            active = [draft_request for _, draft_request in alive] * worth_another_pass(
+                [(chance, depth, draft_request.budget) for chance, draft_request in alive]
             )
         return depths.values()
 
-    def propose(self, asks, patience):
+    def propose(self, draft_requests, timeout):
         proposals = []
-        for ask, depth in self.depths(asks):
-            tokens = [RIGHT if self.dice.random() < self.chances[int(ask.request_id)] else WRONG for _ in range(depth)]
+        for draft_request, depth in self.depths(draft_requests):
+            tokens = [
+                RIGHT if self.dice.random() < self.chances[int(draft_request.request_id)] else WRONG
+                for _ in range(depth)
+            ]
             source = MODELLED if self.pass_seconds else COPIED
-            proposals.append(Proposal(ask.request_id, len(ask.tokens), source, tokens, [self.confidence] * depth))
+            proposals.append(
+                Proposal(draft_request.request_id, len(draft_request.tokens), source, tokens, [self.confidence] * depth)
+            )
         depths = [len(proposal.tokens) for proposal in proposals] if self.pass_seconds else []
         self.passes += max(depths, default=0)
         self.now += self.slowdown * (0.0001 + self.pass_seconds * (max(depths, default=0) + 0.1 * sum(depths)))
-        return Drafted(proposals, max(depths, default=0), sum(depths))
+        return DraftResult(proposals, max(depths, default=0), sum(depths))
 
     def release(self, request_id):
         pass
@@ -81,11 +88,11 @@ class World:
         pass
 
     def collect(self):
-        tokens = Work.of(self.plan).tokens
+        tokens = BatchShape.of(self.plan).tokens
         self.now += true_seconds(tokens) * self.slowdown * self.dice.lognormvariate(0, 0.05)
         outcomes = [
-            Outcome(coupled(draw.drafts, self.text[draw.position - 1 :] or [RIGHT] * 70), [])
-            for draw in self.plan.draws
+            SamplerOutput(coupled(draw.drafts, self.text[draw.position - 1 :] or [RIGHT] * 70), [])
+            for draw in self.plan.sampling_inputs
         ]
         return StepResult(outcomes, experts_touched(tokens))
 
@@ -97,7 +104,7 @@ class World:
         )
         self.engine = Engine(Scheduler(PagePool(1000, 4096), 512, 64), self, gate, self, lambda: self.now)
         for index in range(len(self.chances)):
-            self.engine.add(Request(str(index), [0], SamplingParams(max_tokens=10**5, temperature=0, seed=0)))
+            self.engine.add(EngineRequest(str(index), [0], SamplingParams(max_tokens=10**5, temperature=0, seed=0)))
         return self
 
     def speed(self, steps=600):
@@ -119,14 +126,20 @@ def test_the_gate_is_never_slower_and_near_the_best_fixed_depth(streams, chance,
 
 
 def test_a_deep_draft_must_repay_the_dearer_slot_that_it_would_take():
-    dense = Footprint(3e9, 3e9, 1e8, 1e5, 1e5)
+    dense = ModelCost(3e9, 3e9, 1e8, 1e5, 1e5)
     world = World([0.8], 0.002).start("auto")
     world.speed(1)
     gate = AdaptiveGate(dense, {"default": SMALL}, 16)
     for tokens in [1, 2, 4, 6, 8, 12] * 100:  # four tokens hide behind the reading of weights
-        gate.step_cost.observe(Work(1, tokens, tokens, 100, 100 * tokens), 0, 0.12 + 0.02 * max(tokens - 4, 0))
-    (ask,), _ = gate.ask(world.engine.scheduler.decoding())
-    assert ask.effort.floor(1) < 0.05 < 0.15 < ask.effort.floor(4) == ask.effort.floor(12)
+        gate.step_cost.observe(BatchShape(1, tokens, tokens, 100, 100 * tokens), 0, 0.12 + 0.02 * max(tokens - 4, 0))
+    (draft_request,), _ = gate.draft_requests(world.engine.scheduler.decoding())
+    assert (
+        draft_request.budget.stop_threshold(1)
+        < 0.05
+        < 0.15
+        < draft_request.budget.stop_threshold(4)
+        == draft_request.budget.stop_threshold(12)
+    )
 
 
 def test_slots_go_to_the_requests_that_earn_them():
@@ -155,7 +168,7 @@ def test_a_prediction_is_verified_as_far_as_it_pays(right, least):
         world = World([]).start("auto")
         world.engine.drafter, world.text = None, text
         sampling = SamplingParams(max_tokens=2000, temperature=0, seed=0)
-        world.engine.add(Request("a", [0], sampling, max_depth=16, prediction=prediction))
+        world.engine.add(EngineRequest("a", [0], sampling, max_depth=16, prediction=prediction))
         while world.engine.busy:
             world.engine.step()
         return 1 / world.now
@@ -176,8 +189,8 @@ def test_a_noisy_neighbour_leaves_the_depths_alone():
 
 
 def test_the_cost_of_a_step_is_learnt():
-    cost, dice = StepCost(TARGET), random.Random(0)
-    works = [Work(1, tokens, tokens, 100, 100 * tokens) for tokens in (1, 2, 4, 8, 16)]
+    cost, dice = StepCostModel(TARGET), random.Random(0)
+    works = [BatchShape(1, tokens, tokens, 100, 100 * tokens) for tokens in (1, 2, 4, 8, 16)]
     for work in dice.choices(works, k=600):
         cost.observe(work, experts_touched(work.tokens), true_seconds(work.tokens) * dice.lognormvariate(0, 0.05))
     assert [cost.predict(work) for work in works] == pytest.approx([true_seconds(w.tokens) for w in works], rel=0.1)
@@ -189,7 +202,7 @@ def test_confidence_is_calibrated_against_what_was_accepted():
         calibration.record("a", [0.95], dice.random() < 0.3)
         calibration.record("a", [0.15], dice.random() < 0.8)
     curve = calibration.curve("another")
-    assert (curve.chance(0.95), curve.chance(0.15)) == pytest.approx((0.3, 0.8), abs=0.08)
+    assert (curve.probability(0.95), curve.probability(0.15)) == pytest.approx((0.3, 0.8), abs=0.08)
 
 
 @pytest.mark.parametrize(

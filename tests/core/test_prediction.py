@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from raydec.core.prediction import Follower
+from raydec.core.speculation.prediction_matcher import PredictionMatcher
 
 _chance = random.Random(0)
 # Lines that begin and end alike, as code's do.
@@ -12,7 +12,7 @@ NEW = [[1, 1, *range(300 + 6 * at, 306 + 6 * at), 2] for at in range(5)]
 
 def follow(lines):
     """How many tokens were not the expected one, and how many of the prediction's were used."""
-    follower, surprises = Follower([token for line in LINES for token in line]), 0
+    follower, surprises = PredictionMatcher([token for line in LINES for token in line]), 0
     for token in (token for line in lines for token in line):
         surprises += follower.expected(1) != [token]
         follower.extend([token])

@@ -3,10 +3,10 @@ import itertools
 import pytest
 
 from raydec import SamplingParams
-from raydec.core.cost import Footprint
-from raydec.core.scaling import Demand, DemandMeter, Scaler, Service, ServiceMeter, mean_service
+from raydec.core.routing.scaling import Demand, DemandMeter, Scaler, ServiceRate, ServiceRateMeter, mean_service_rate
+from raydec.core.speculation.cost_model import ModelCost
 
-SERVICE = Service(prompt_token=0.001, output_token=0.01)
+SERVICE = ServiceRate(prompt_token=0.001, output_token=0.01)
 
 
 def test_need_follows_queued_work_and_the_service_rate():
@@ -14,7 +14,7 @@ def test_need_follows_queued_work_and_the_service_rate():
     assert scaler.need(Demand(), SERVICE) == 0
     assert scaler.need(Demand(streams=1, prompt_tokens=10**6), SERVICE) == 1
     assert scaler.need(burst, SERVICE) == 3
-    assert scaler.need(burst, Service(0.001, 0.0025)) == 1
+    assert scaler.need(burst, ServiceRate(0.001, 0.0025)) == 1
     assert scaler.need(burst, None) == 1
 
 
@@ -26,7 +26,7 @@ def test_it_rises_at_once_does_not_flap_and_falls_after_the_hold():
 
 def test_the_service_rate_includes_acceptance():
     def measured(tokens_a_step):
-        meter = ServiceMeter(Footprint(1e9, 1e9, 1e8, 1e5, 1e5), 16)
+        meter = ServiceRateMeter(ModelCost(1e9, 1e9, 1e8, 1e5, 1e5), 16)
         for _ in range(500):
             meter.record(0, 16, 16 * tokens_a_step, 0.16)
             service = meter.read()
@@ -36,10 +36,10 @@ def test_the_service_rate_includes_acceptance():
 
 
 def test_a_new_replica_does_not_call_for_another():
-    kimi = Footprint(24e9, 64e9, 2e9, 7e4, 8e6, expert_bytes=1.5e9, experts=384, top_k=8, on_gpu=True)
-    guess, measured = ServiceMeter(kimi, 64).read(), Service(prompt_token=5e-5, output_token=3e-4)
-    assert mean_service([guess, measured, guess]) == measured
-    assert Scaler(64, 60).need(Demand(20, prompt_tokens=20_000, output_tokens=4000), mean_service([guess])) == 1
+    kimi = ModelCost(24e9, 64e9, 2e9, 7e4, 8e6, expert_bytes=1.5e9, experts=384, top_k=8, on_gpu=True)
+    guess, measured = ServiceRateMeter(kimi, 64).read(), ServiceRate(prompt_token=5e-5, output_token=3e-4)
+    assert mean_service_rate([guess, measured, guess]) == measured
+    assert Scaler(64, 60).need(Demand(20, prompt_tokens=20_000, output_tokens=4000), mean_service_rate([guess])) == 1
 
 
 def test_the_arrival_rate_is_measured_and_fades():

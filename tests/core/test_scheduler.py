@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from raydec import SamplingParams
-from raydec.core.pages import PagePool
-from raydec.core.plan import Outcome, StepResult
-from raydec.core.proposal import COPIED, Proposal
-from raydec.core.request import Request
-from raydec.core.scheduler import Scheduler
-from raydec.core.slots import SlotPool
+from raydec.core.request import EngineRequest
+from raydec.core.scheduling.page_pool import PagePool
+from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.state_slots import StateSlotPool
+from raydec.core.scheduling.step_plan import SamplerOutput, StepResult
+from raydec.core.speculation.proposal import COPIED, Proposal
 from raydec.worker.verify import coupled
 
 PAGE, STOP = 2, 4
@@ -39,7 +39,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         stages=st.integers(1, 2),
     )
     def start(self, pages, budget, running, cache, snapshots, stages):
-        slots = None if snapshots is None else SlotPool(running, snapshots)
+        slots = None if snapshots is None else StateSlotPool(running, snapshots)
         self.scheduler = Scheduler(PagePool(pages, PAGE, cache, slots), budget, running, stages)
         self.states = {}  # a slot -> the tokens that its recurrent state has taken in
         self.slots = {}  # (page, offset) -> the tokens that its key and value were computed from
@@ -56,7 +56,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         answer = continuation(prompt, length)
         self.owed[str(self.count)] = answer[: answer.index(STOP) + 1] if stops and STOP in answer else answer
         sampling = SamplingParams(max_tokens=length, seed=0, stop_token_ids=[STOP] * stops)
-        self.scheduler.add(Request(str(self.count), prompt, sampling, max_depth=4, priority=priority))
+        self.scheduler.add(EngineRequest(str(self.count), prompt, sampling, max_depth=4, priority=priority))
 
     @precondition(lambda self: self.owed)
     @rule(data=st.data())
@@ -72,9 +72,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             s.id: Proposal(s.id, len(s.tokens) - stale, COPIED, continuation(s.tokens, right) + [9] * wrong, [])
             for s in self.scheduler.decoding()
         }
-        plan = self.scheduler.plan(drafts)
+        plan = self.scheduler.schedule(drafts)
         assert sum(len(segment.tokens) for segment in plan.segments) <= self.scheduler.max_batch_tokens
-        assert all(len(draw.drafts) <= (0 if stale else 4) for draw in plan.draws)
+        assert all(len(draw.drafts) <= (0 if stale else 4) for draw in plan.sampling_inputs)
         self.in_flight.append(plan)
 
     @precondition(lambda self: self.in_flight)
@@ -84,8 +84,8 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def collect(self):
         plan, outcomes = self.in_flight.popleft(), []
-        draws, moves = iter(plan.draws), [segment.state for segment in plan.segments if segment.state]
-        self.states |= {move.slot: self.states[move.restore] for move in moves if move.restore is not None}
+        draws, moves = iter(plan.sampling_inputs), [segment.state for segment in plan.segments if segment.state]
+        self.states |= {move.state_slot: self.states[move.restore] for move in moves if move.restore is not None}
         for segment in plan.segments:
             seen = self.scheduler.running[segment.request_id].tokens[: segment.start] + segment.tokens
             for position in range(len(seen)):
@@ -94,13 +94,18 @@ class SchedulerMachine(RuleBasedStateMachine):
                     self.slots[slot] = seen[: position + 1]
                 assert self.slots[slot] == seen[: position + 1]
             if move := segment.state:
-                assert not move.absorbed or self.states[move.slot] == seen[: move.absorbed]
-                assert move.absorbed <= segment.start <= move.to_absorb <= len(seen) - max(segment.sampled - 1, 0)
-                assert len(seen) - move.to_absorb <= PAGE + 4
-                self.states[move.slot] = self.states[move.save] = seen[: move.to_absorb]
-            if segment.sampled:
-                samples = [next_token(seen[:end]) for end in range(len(seen) - segment.sampled + 1, len(seen) + 1)]
-                outcomes.append(Outcome(coupled(next(draws).drafts, samples), []))
+                assert not move.num_committed or self.states[move.state_slot] == seen[: move.num_committed]
+                assert (
+                    move.num_committed
+                    <= segment.start
+                    <= move.commit_until
+                    <= len(seen) - max(segment.num_sampled - 1, 0)
+                )
+                assert len(seen) - move.commit_until <= PAGE + 4
+                self.states[move.state_slot] = self.states[move.save] = seen[: move.commit_until]
+            if segment.num_sampled:
+                samples = [next_token(seen[:end]) for end in range(len(seen) - segment.num_sampled + 1, len(seen) + 1)]
+                outcomes.append(SamplerOutput(coupled(next(draws).drafts, samples), []))
         for update in self.scheduler.commit(plan, StepResult(outcomes)):
             owed = self.owed.pop(update.request_id)
             assert update.tokens == owed[: len(update.tokens)]
@@ -119,9 +124,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def every_page_is_accounted_for(self):
         scheduler = self.scheduler
-        scheduler.pool.audit([sequence.holding for sequence in scheduler.running.values()])
+        scheduler.pool.audit([sequence.page_table for sequence in scheduler.running.values()])
         assert len(scheduler.running) <= scheduler.max_running
-        assert not any(sequence.holding.pages for sequence in scheduler.waiting.values())
+        assert not any(sequence.page_table.pages for sequence in scheduler.waiting.values())
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -132,7 +137,10 @@ class SchedulerMachine(RuleBasedStateMachine):
             if self.owed:
                 self.run(1, 1)
         assert not self.owed, "a request starved"
-        assert (self.scheduler.pool.free, self.scheduler.prefill_tokens()) == (self.scheduler.pool.size, 0)
+        assert (self.scheduler.pool.num_free, self.scheduler.pending_prefill_tokens()) == (
+            self.scheduler.pool.num_pages,
+            0,
+        )
 
 
 TestScheduler = SchedulerMachine.TestCase
@@ -142,5 +150,5 @@ TestScheduler.settings = settings(max_examples=200, stateful_step_count=50)
 def test_priority_goes_first_then_arrival():
     scheduler = Scheduler(PagePool(50, PAGE), 100, 2)
     for name, priority in [("late", 5), ("first", 0), ("urgent", -1), ("second", 0)]:
-        scheduler.add(Request(name, [1], SamplingParams(max_tokens=1, seed=0), priority=priority))
-    assert [segment.request_id for segment in scheduler.plan({}).segments] == ["urgent", "first"]
+        scheduler.add(EngineRequest(name, [1], SamplingParams(max_tokens=1, seed=0), priority=priority))
+    assert [segment.request_id for segment in scheduler.schedule({}).segments] == ["urgent", "first"]

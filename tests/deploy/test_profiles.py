@@ -16,7 +16,7 @@ from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 from raydec.models.sharding import Shard, all_shards, check_layout
 from raydec.models.sizes import weight_bytes
-from raydec.models.source import locate
+from raydec.models.weights.source import locate
 from raydec.planner.assumptions import GPUS
 from tests.deploy.chart import CHART, GPU_PROFILES, PROFILES, render
 from tests.models.test_full_size import CONFIGS, save_laguna_config

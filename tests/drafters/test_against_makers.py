@@ -9,8 +9,8 @@ import torch
 
 from raydec import LLM, SamplingParams
 from raydec.drafters import learned
-from raydec.drafters.drafting import Picker
-from raydec.engine import prepare
+from raydec.drafters.draft_sampler import DraftSampler
+from raydec.engine.startup import resolve
 from tests.checkpoints import oracle
 from tests.drafters import makers
 from tests.models.passes import TOKENS
@@ -34,15 +34,19 @@ MAKERS = {
 
 @torch.no_grad()
 def compare(monkeypatch, target, drafter, reference, tokens=5, prompt=TOKENS[:37], tolerance=2e-3, **settings):
-    llm, rounds, pick = LLM(target, drafter=str(drafter), depth=4, max_batch_tokens=16, **settings), {}, Picker.__call__
+    llm, rounds, pick = (
+        LLM(target, drafter=str(drafter), depth=4, max_batch_tokens=16, **settings),
+        {},
+        DraftSampler.__call__,
+    )
     heard = defaultdict(list)
 
     def listen(self, logits, drafts, draws):
-        rounds[len(drafts[0].ask.tokens)] = drafts[0]
-        heard[len(drafts[0].ask.tokens)].append(self._widened(logits.clone()).cpu())
+        rounds[len(drafts[0].draft_request.tokens)] = drafts[0]
+        heard[len(drafts[0].draft_request.tokens)].append(self._widened(logits.clone()).cpu())
         return pick(self, logits, drafts, draws)
 
-    monkeypatch.setattr(Picker, "__call__", listen)
+    monkeypatch.setattr(DraftSampler, "__call__", listen)
     whole = prompt + llm.generate(prompt, SamplingParams(max_tokens=tokens + 2, temperature=0, ignore_eos=True)).tokens
     model = oracle(target)
     assert len(rounds) >= min(tokens, 3)
@@ -68,14 +72,14 @@ def test_mtp_logits(tmp_path, monkeypatch, family):
 @pytest.mark.parametrize("kind", ["dflash", "eagle"])
 @pytest.mark.parametrize("shift", ["layer", "position"])
 def test_a_tap_that_is_off_by_one_is_caught(tiny, tmp_path, monkeypatch, kind, shift):
-    read, slots_of = prepare.read_learned, learned.slots_of
+    read, slots_of = resolve.read_learned, learned.slots_of
 
     def misread(*arguments):
         network, sizes = read(*arguments)
         return network, replace(sizes, taps=(sizes.taps[0] - 1, *sizes.taps[1:]))
 
     if shift == "layer":
-        monkeypatch.setattr(prepare, "read_learned", misread)
+        monkeypatch.setattr(resolve, "read_learned", misread)
     else:
         monkeypatch.setattr(learned, "slots_of", lambda pages, span: slots_of(pages, [max(at - 1, 0) for at in span]))
     with pytest.raises(AssertionError, match="not close"):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from raydec import LLM, SamplingParams
 from raydec.core.errors import RequestError, SetupError
 from raydec.drafters.learned import LearnedDrafter
-from raydec.engine.assemble import build_inline_drafter
+from raydec.engine.startup.build import build_inline_drafter
 from tests.checkpoints import edit_config
 from tests.drafters import makers
 from tests.drafters.test_against_makers import MAKERS, compare
@@ -42,8 +42,8 @@ def drafts(monkeypatch):
     """Every draft that is made, by all that it may depend on."""
     made, propose = {}, LearnedDrafter.propose
 
-    def listen(self, asks, patience):
-        drafted, by_id = propose(self, asks, patience), {ask.request_id: ask for ask in asks}
+    def listen(self, draft_requests, timeout):
+        drafted, by_id = propose(self, draft_requests, timeout), {ask.request_id: ask for ask in draft_requests}
         for proposal in drafted.proposals:
             ask = by_id[proposal.request_id]
             key = repr(ask.sampling), ask.prompt_length, ask.depth, *ask.tokens
@@ -74,7 +74,7 @@ def test_drafts_are_the_same_alone_in_a_crowd_from_the_cache_and_after_a_restart
 
     def restart_once():
         if len(engine.scheduler.waiting) == 6 == restart_once.left:
-            engine.drafter, restart_once.left = build_inline_drafter(llm._blueprint, engine.executor.runner), 0
+            engine.drafter, restart_once.left = build_inline_drafter(llm._resolved, engine.executor.runner), 0
         return step()
 
     restart_once.left, engine.step = 6, restart_once
@@ -88,8 +88,8 @@ def test_drafts_are_the_same_alone_in_a_crowd_from_the_cache_and_after_a_restart
 def test_any_layout_stores_the_same_states(pair, layout):
     def stored(**layout):
         _, runner = our_pass(target, chunk=40, drafter=drafter, threads=1, **layout)
-        runner.states.publish()
-        return runner.states.readers["default"].table.rows
+        runner.hidden_states.publish()
+        return runner.hidden_states.readers["default"].table.rows
 
     target, drafter = pair("dspark")  # which taps the first stage, the second and the final state
     expected = stored()
@@ -125,7 +125,7 @@ def test_a_request_names_its_drafter_or_gets_the_one_that_gains_most(pair):
     llm = LLM(target, drafter=block, drafters=f"chain={chain}")
     for _ in range(2):
         llm.generate(TOKENS[:20], options)
-    assert llm._engine.gate.gains.read().keys() == {"default", "chain"}
+    assert llm._engine.gate.speedups.read().keys() == {"default", "chain"}
 
 
 def _without(folder, name):

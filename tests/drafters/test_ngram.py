@@ -1,10 +1,10 @@
 from raydec import SamplingParams
-from raydec.core.proposal import Ask
+from raydec.core.speculation.proposal import DraftRequest
 from raydec.drafters.ngram import NgramDrafter
 
 
 def proposal(tokens, depth=4):
-    proposals = NgramDrafter().propose([Ask("a", tokens, 1, SamplingParams(), 0, depth, None)], 0).proposals
+    proposals = NgramDrafter().propose([DraftRequest("a", tokens, 1, SamplingParams(), 0, depth, None)], 0).proposals
     return proposals[0] if proposals else None
 
 
@@ -33,6 +33,6 @@ def test_a_copy_finds_its_place_again_after_an_edit():
     text = [*range(100, 110), 5, *range(110, 120), 5, 7, 5, 8]
     drafter, drafts = NgramDrafter(), []
     for output in ([*text[:6]], [*text[:8], 999], [*text[:8], 999, 998, 5]):
-        ask = Ask("a", [*text, 1, *output], 1, SamplingParams(), 0, 2, None)
-        drafts.append(drafter.propose([ask], 0).proposals[0].tokens)
+        draft_request = DraftRequest("a", [*text, 1, *output], 1, SamplingParams(), 0, 2, None)
+        drafts.append(drafter.propose([draft_request], 0).proposals[0].tokens)
     assert drafts == [[106, 107], [109, 5], [110, 111]]

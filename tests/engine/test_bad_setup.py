@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from raydec import LLM, SamplingParams, SetupError
 from raydec.core.settings import EngineSettings
-from raydec.engine import memory_budget
-from raydec.engine import prepare as preparing
+from raydec.engine.startup import memory_budget
+from raydec.engine.startup import resolve as preparing
 from tests.checkpoints import edit_config, save_tokenizer
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -22,7 +22,7 @@ def folder(tiny, tmp_path):
 
 def refusal(model, **settings):
     with pytest.raises(SetupError) as caught:
-        preparing.prepare(EngineSettings.from_mapping({"model": str(model), **settings}))
+        preparing.resolve_config(EngineSettings.from_mapping({"model": str(model), **settings}))
     assert "\n" not in str(caught.value)
     return str(caught.value)
 

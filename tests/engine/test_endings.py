@@ -70,6 +70,6 @@ def test_closing_a_stream_frees_its_pages_and_the_drafters(llm):
     stream = llm.stream("go", LETTERS)
     next(stream), next(stream)
     pools = llm._engine.scheduler.pool, llm._engine.drafter.pool
-    assert all(pool.free < pool.size for pool in pools)
+    assert all(pool.num_free < pool.num_pages for pool in pools)
     stream.close()
-    assert all(pool.free == pool.size for pool in pools)
+    assert all(pool.num_free == pool.num_pages for pool in pools)

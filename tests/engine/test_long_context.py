@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from raydec import LLM, SamplingParams
-from raydec.core.plan import Segment
-from raydec.core.proposal import Ask, Effort
-from raydec.models.batch import flatten
-from raydec.models.caches import RingCache
-from raydec.models.capacity import Capacity, Residency
-from raydec.models.resident import ResidentCache
+from raydec.core.scheduling.step_plan import Segment
+from raydec.core.speculation.proposal import DraftBudget, DraftRequest
+from raydec.models.batch import build_batch
+from raydec.models.capacity import CacheConfig, Residency
+from raydec.models.layers.kv_cache import RingCache
+from raydec.models.layers.resident_cache import ResidentCache
 from raydec_kernels import load_kernels
 from tests.checkpoints import VOCAB
 from tests.engine.test_same_tokens import essence
@@ -35,7 +35,7 @@ def test_a_draft_model_holds_a_bounded_ring_and_reads_each_token_once(tiny, fami
     run = drafter._runner.run
 
     def watch(segments):
-        held.append(drafter.pool.size - drafter.pool.free)
+        held.append(drafter.pool.num_pages - drafter.pool.num_free)
         read.append(sum(len(segment.tokens) for segment in segments))
         return run(segments)
 
@@ -43,7 +43,7 @@ def test_a_draft_model_holds_a_bounded_ring_and_reads_each_token_once(tiny, fami
     done = llm.generate(PROMPT, OPTIONS)
     assert essence(done) == essence(LLM(tiny(family), drafter="none", max_running=1).generate(PROMPT, OPTIONS))
     assert done.speculation.drafted > 2 * done.speculation.steps  # it drafts to the end
-    assert drafter.pool.size * 16 < 512
+    assert drafter.pool.num_pages * 16 < 512
     assert max(held[-50:]) <= 64 // 16 + 3
     assert sum(read) <= (384 + 80 if family == "llama" else len(PROMPT)) + 100 + 2 * done.speculation.drafted
     drafter.pool.audit([])
@@ -56,7 +56,7 @@ def test_a_sliding_draft_model_drafts_as_one_that_saw_only_its_window(tiny):
     drafter = llm._engine.drafter
     for middle, recent in [(3, 5), (4, 5), (4, 6)]:
         tokens = PROMPT[:16] + [middle] * 200 + [recent] * 150 + PROMPT[:8]
-        ask = Ask("a", tokens, 1, replace(OPTIONS, temperature=0), 0, 3, Effort())
+        ask = DraftRequest("a", tokens, 1, replace(OPTIONS, temperature=0), 0, 3, DraftBudget())
         drafter.propose([replace(ask, tokens=[*tokens[:-1], 7])], 0.0)
         drafts.append(drafter.propose([replace(ask, tokens=[*tokens[:-1], 7, 9])], 0.0).proposals[0].confidences)
         drafter.release("a")
@@ -80,8 +80,8 @@ def test_a_budget_changes_nothing_until_it_is_passed(tiny, family, dtype):
 @pytest.mark.parametrize("name", ["cpu", "reference"])
 def test_each_head_recalls_the_page_that_its_query_wants(name):
     kernels, pages = load_kernels(name, 1), list(reversed(range(40)))
-    capacity = Capacity(pages=40, step_tokens=32, residency=Residency(recent=1, chosen=3))
-    cache = ResidentCache(kernels, kernels.new_cache(40, 2, 16), capacity)
+    cache_config = CacheConfig(pages=40, step_tokens=32, residency=Residency(recent=1, chosen=3))
+    cache = ResidentCache(kernels, kernels.new_cache(40, 2, 16), cache_config)
     assert len(cache.device.keys) == 6
     qkv = torch.randn(640, 3, 2, 16, generator=torch.Generator().manual_seed(0)) / 10
     needles = {(0, 3): 100, (1, 3): 200, (0, 7): 300, (1, 7): 70}  # (head, direction) -> position
@@ -90,7 +90,7 @@ def test_each_head_recalls_the_page_that_its_query_wants(name):
     qkv[544:576, 0, :, 3] = qkv[608:, 0, :, 7] = 8
     outputs, unturned = [], torch.tensor([[1.0, 0.0]] * 640)
     for start in range(0, 640, 32):
-        batch = flatten([Segment("a", [0] * 32, start, pages, 0)], 0, False)
+        batch = build_batch([Segment("a", [0] * 32, start, pages, 0)], 0, False)
         queries = kernels.rope_store(qkv[start : start + 32].flatten(1), batch.paged, unturned, None, 0.0, cache.pages)
         outputs.append(kernels.attend(queries, *cache.visible(batch, queries, 0.5), 0.5)[-1, ::16])
     assert (outputs[17].round().tolist(), outputs[19].round().tolist()) == ([100, 200], [300, 70])

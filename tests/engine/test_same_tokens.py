@@ -86,7 +86,7 @@ def test_preemption(tiny, reference):
     assert [essence(done) for done in together(llm)] == reference
     assert llm._engine.scheduler.preemptions > 3
     for pool in (llm._engine.scheduler.pool, llm._engine.drafter.pool):
-        assert pool.free == pool.size
+        assert pool.num_free == pool.num_pages
 
 
 def test_decoded_tokens_prefill_to_the_same_state(tiny, reference):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raydec_kernels import Piece, load_kernels
+from raydec_kernels import WeightMatrix, load_kernels
 from raydec_kernels.checks import CASES, KernelMismatch, check, random_matrix
 from raydec_kernels.gpu.tiles import NARROW, TileTable, tuning_file
 
@@ -37,7 +37,7 @@ def test_tuned_tiles_are_kept_and_a_spoilt_table_is_named(tmp_path, monkeypatch)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     kernels = load_kernels("gpu", 1)
-    weight, x = kernels.pack([Piece(random_matrix("matmul", 9, 9))]), torch.randn(1, 9, device=kernels.device)
+    weight, x = kernels.pack([WeightMatrix(random_matrix("matmul", 9, 9))]), torch.randn(1, 9, device=kernels.device)
     best = tune(kernels, weight, NARROW, lambda: kernels.matmul(x, weight))
     saved = TileTable(kernels.tiles.architecture, tuning_file())
     assert list(saved.tuned.values()) == [saved.tile(weight, NARROW)] == [tuple(best.values())[:4]]

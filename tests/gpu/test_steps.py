@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from raydec import LLM, SamplingParams
-from raydec.core.cost import Footprint, StepCost, Work
-from raydec.core.plan import Segment, StateMove
+from raydec.core.scheduling.step_plan import Segment, StateUpdate
 from raydec.core.settings import EngineSettings
-from raydec.engine.assemble import build_kernels, build_runner
-from raydec.engine.gpu_start import cases_for
-from raydec.engine.prepare import prepare
+from raydec.core.speculation.cost_model import BatchShape, ModelCost, StepCostModel
+from raydec.engine.startup.build import build_kernels, build_runner
+from raydec.engine.startup.gpu import cases_for
+from raydec.engine.startup.resolve import resolve_config
 from raydec.models.sharding import all_shards
-from raydec.worker.collectives import join_store, least_among, open_store
-from raydec.worker.device_runner import DeviceRunner
+from raydec.worker.collectives import join_store, min_across_ranks, open_store
+from raydec.worker.gpu_model_runner import GpuModelRunner
 from raydec.worker.nccl import NcclGroup
 from raydec_kernels import load_kernels
 from tests.checkpoints import FAMILIES, save_model
@@ -66,13 +66,13 @@ def test_the_engine_keeps_promise_one_and_draws_as_the_cpu_does(small, family):
 @pytest.mark.parametrize("family", ["deepseek_v3", "laguna", "qwen3_5_moe_text"])
 @torch.inference_mode()
 def test_one_recorded_step_serves_any_mix_and_padding_changes_no_real_row(small, family):
-    blueprint, _ = prepare(EngineSettings(model=small(family), kernels="gpu", kv_cache_tokens=96, max_running=3))
-    kernels = build_kernels(blueprint)
-    eager = build_runner(blueprint, blueprint.target, kernels)
-    graphs, done = DeviceRunner(eager.model, eager.capacity, 96, Recording(kernels).capture), [0, 0, 0]
+    resolved, _ = resolve_config(EngineSettings(model=small(family), kernels="gpu", kv_cache_tokens=96, max_running=3))
+    kernels = build_kernels(resolved)
+    eager = build_runner(resolved, resolved.target, kernels)
+    graphs, done = GpuModelRunner(eager.model, eager.cache_config, 96, Recording(kernels).capture), [0, 0, 0]
     for counts in ([10, 0, 0], [7, 0, 2]):
         segments = [
-            Segment("", TOKENS[at : at + n], at, [2 * s + 1, 2 * s], 2, StateMove(2 - s, at, at + n, not at))
+            Segment("", TOKENS[at : at + n], at, [2 * s + 1, 2 * s], 2, StateUpdate(2 - s, at, at + n, not at))
             for s, (at, n) in enumerate(zip(done, counts, strict=True))
             if n
         ]
@@ -97,7 +97,7 @@ def test_a_resident_budget(small):
 
 def test_the_nccl_group_on_gloo_transfers(tiny):
     """The two back ends share their methods."""
-    blueprint, _ = prepare(EngineSettings(model=tiny("gpt_oss"), kv_cache_tokens=64, max_running=1, threads=1))
+    resolved, _ = resolve_config(EngineSettings(model=tiny("gpt_oss"), kv_cache_tokens=64, max_running=1, threads=1))
     master = open_store("127.0.0.1")
 
     def gloo(store, rank, size):
@@ -108,9 +108,9 @@ def test_the_nccl_group_on_gloo_transfers(tiny):
     def rank(index, shard):
         store = join_store("127.0.0.1", master.port)
         group = NcclGroup(store, shard, torch.device("cpu"), gloo)
-        runner = build_runner(blueprint, blueprint.target, build_kernels(blueprint), shard, group)
+        runner = build_runner(resolved, resolved.target, build_kernels(resolved), shard, group)
         logits, _ = runner.run([Segment("a", TOKENS[:20], 0, [0, 1], 20)])
-        return logits, least_among(store, index, 8)(10 - index), group
+        return logits, min_across_ranks(store, index, 8)(10 - index), group
 
     with ThreadPoolExecutor(8) as threads:
         results = list(threads.map(rank, range(8), all_shards(4, 2, False)))
@@ -120,7 +120,7 @@ def test_the_nccl_group_on_gloo_transfers(tiny):
 
 def test_start_up_checks_the_kernels_that_a_model_uses(tiny):
     def cases(family, **settings):
-        return set(cases_for(prepare(EngineSettings(model=tiny(family), **settings))[0].target)) - {
+        return set(cases_for(resolve_config(EngineSettings(model=tiny(family), **settings))[0].target)) - {
             "matmul",
             "norm",
             "sampling",
@@ -137,8 +137,8 @@ def test_start_up_checks_the_kernels_that_a_model_uses(tiny):
 
 
 def test_the_gate_knows_that_tokens_within_a_bucket_are_paid_for():
-    model = Footprint(1e9, 1e11, 0, 0, 0, on_gpu=True)
-    padded, exact = (StepCost(each).predict for each in (model, replace(model, on_gpu=False)))
-    few, most, more = (Work(1, tokens, 1, 1, 1) for tokens in (17, 20, 21))
+    model = ModelCost(1e9, 1e11, 0, 0, 0, on_gpu=True)
+    padded, exact = (StepCostModel(each).predict for each in (model, replace(model, on_gpu=False)))
+    few, most, more = (BatchShape(1, tokens, 1, 1, 1) for tokens in (17, 20, 21))
     assert padded(few) == padded(most) < padded(more)
     assert exact(few) < exact(most)

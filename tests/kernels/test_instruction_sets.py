@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from raydec_kernels.cpu.target import ISA
+from raydec_kernels.cpu.isa import ISA
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 targets")

@@ -10,8 +10,8 @@ import transformers
 from loadtests.full_size import build, spec_of
 from raydec.models.config import read_config
 from raydec.models.sharding import Shard, check_layout
-from raydec.models.sizes import footprint, kv_bytes_per_token, parameter_count, weight_bytes
-from raydec.models.source import locate
+from raydec.models.sizes import kv_bytes_per_token, model_cost, parameter_count, weight_bytes
+from raydec.models.weights.source import locate
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "data" / "model-configs"
 PUBLISHED = {  # billions of parameters in the language model, to the precision that they are stated in
@@ -44,10 +44,10 @@ def test_a_real_config(name, tmp_path):
     assert_counts_as_transformers(tmp_path, spec)
     for tp in (4, 8):
         check_layout(spec, tp, 2, False)
-    shard = Shard(1, 4, stage=8, stages=9)  # `loadtests.full_size` builds all of the layers
+    shard = Shard(1, 4, pp_rank=8, pp_size=9)  # `loadtests.full_size` builds all of the layers
     built, largest = build(spec, shard)
     assert math.isclose(built, weight_bytes(spec, shard), rel_tol=0.01)
-    assert largest <= math.ceil(spec.vocab_size / 4) * spec.hidden * 2
+    assert largest <= math.ceil(spec.vocab_size / 4) * spec.hidden_size * 2
 
 
 @needs_configs
@@ -55,7 +55,7 @@ def test_kimi_on_four_ranks():
     spec = spec_of(CONFIGS / "moonshotai--Kimi-K2.5_config.json")
     assert all(145e9 < weight_bytes(spec, Shard(rank, 4)) < 155e9 for rank in range(4))
     assert kv_bytes_per_token(spec, Shard(0, 4), element_bytes=1) == 61 * (512 + 64)
-    work = footprint(spec)
+    work = model_cost(spec)
     assert (round(work.dense_bytes / 1e9), round(work.top_k * work.expert_bytes / 1e9)) == (21, 12)
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raydec import SetupError
-from raydec.models.int4 import quantize
+from raydec.models.weights.int4 import quantize
 from raydec_kernels.quantized import dequantize
 from tests.checkpoints import edit_config, save_model
 from tests.models import quantizers

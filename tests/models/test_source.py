@@ -5,7 +5,7 @@ import pytest
 
 from loadtests.models import SMALL_MODEL
 from raydec import SetupError
-from raydec.models.source import locate
+from raydec.models.weights.source import locate
 
 
 def test_a_replica_with_an_empty_cache_fetches_the_commit_resolved_at_deploy_time(monkeypatch):

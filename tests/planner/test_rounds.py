@@ -6,12 +6,12 @@ import pytest
 
 from raydec import SamplingParams
 from raydec.core.errors import SetupError
-from raydec.core.gate import FixedGate
-from raydec.core.pages import PagePool
-from raydec.core.plan import Outcome, StepResult
-from raydec.core.proposal import COPIED, Drafted, Proposal
-from raydec.core.request import Request
-from raydec.core.scheduler import Scheduler
+from raydec.core.request import EngineRequest
+from raydec.core.scheduling.page_pool import PagePool
+from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.step_plan import SamplerOutput, StepResult
+from raydec.core.speculation.gate import FixedGate
+from raydec.core.speculation.proposal import COPIED, DraftResult, Proposal
 from raydec.engine.engine import Engine
 from raydec.planner.simulator.acceptance import read_recording
 from raydec.telemetry import rounds
@@ -31,29 +31,29 @@ class Counting(FixedGate):
         pass
 
     def collect(self):
-        draws = self.plan.draws
-        return StepResult([Outcome(coupled(d.drafts, [*range(1000 + d.position, 1100)]), []) for d in draws])
+        draws = self.plan.sampling_inputs
+        return StepResult([SamplerOutput(coupled(d.drafts, [*range(1000 + d.position, 1100)]), []) for d in draws])
 
-    def propose(self, asks, patience):
-        places = range(length := len(asks[0].tokens), length + 4)
+    def propose(self, draft_requests, timeout):
+        places = range(length := len(draft_requests[0].tokens), length + 4)
         tokens = [0 if place == len(PROMPT) + WRONG_AT else 1000 + place for place in places]
-        return Drafted([Proposal(asks[0].request_id, length, COPIED, tokens, [0.5] * 4)])
+        return DraftResult([Proposal(draft_requests[0].request_id, length, COPIED, tokens, [0.5] * 4)])
 
     def release(self, request_id):
         pass
 
-    def choose(self, decoding, proposals, prefill):
-        return {proposal.request_id: proposal.first(1) for proposal in proposals}
+    def select_drafts(self, decoding, proposals, prefill):
+        return {proposal.request_id: proposal.truncated(1) for proposal in proposals}
 
 
 def record(folder, answers=1):
     recorder, world = rounds.RoundRecorder(str(folder)), Counting(4)
     engine = Engine(Scheduler(PagePool(8, 16), 64, 4), world, world, world)
     for _ in range(answers):
-        engine.add(Request("private-id", PROMPT, SamplingParams(max_tokens=8, seed=0)))
+        engine.add(EngineRequest("private-id", PROMPT, SamplingParams(max_tokens=8, seed=0)))
         while engine.busy:
             engine.step()
-            recorder.observe(engine.last_round)
+            recorder.observe(engine.last_step)
         recorder.end("private-id")
 
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydec import SamplingParams
-from raydec.core.request import Speculation, Update
-from raydec.text.markup.dialect import Tool, Turn
-from raydec.text.markup.parameters import as_json, types_of
+from raydec.core.request import RequestUpdate, Speculation
+from raydec.text.parsers.chat_format import ParserOptions, Tool
+from raydec.text.parsers.parameters import as_json, types_of
 from raydec.text.stream import Delta, TextStream
 from raydec.text.tokenizer import Tokenizer
 from tests.dialects import DIALECTS, controls_in, make_tokenizer
@@ -30,12 +30,14 @@ def tokenizers(tmp_path_factory):
 
 def read(tokenizer, tokens, sizes, stops=(), ending="stop"):
     prompt = tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "go"}]), specials=True)
-    stream = TextStream(tokenizer, SamplingParams(stop=stops), [], Turn(tokenizer.markup.opening(prompt), TOOLS))
+    stream = TextStream(
+        tokenizer, SamplingParams(stop=stops), [], ParserOptions(tokenizer.chat_format.opening(prompt), TOOLS)
+    )
     whole, tokens = Delta(), tokens + [0] * (ending == "stop")
     while not stream.finish_reason:
         size = sizes[len(whole.steps) % len(sizes)]
         step, tokens = tokens[:size], tokens[size:]
-        whole.extend(stream.push(Update("a", step, [], Speculation(), 0, None if tokens else ending)))
+        whole.extend(stream.push(RequestUpdate("a", step, [], Speculation(), 0, None if tokens else ending)))
     return whole
 
 
@@ -83,7 +85,7 @@ def test_a_comma_after_the_list_of_calls_is_content(tokenizers):
 @each_dialect
 def test_a_stop_string_may_be_a_tag(tokenizers, name):
     tokenizer = tokenizers(name)
-    tag = "<|end|>" if name == "gpt-oss" else tokenizer.markup.call_openers[0]
+    tag = "<|end|>" if name == "gpt-oss" else tokenizer.chat_format.call_openers[0]
     got = read(tokenizer, tokenizer.encode(DIALECTS[name].write("so", "Well.", [("f", {})])), [99], [tag])
     assert (got.text.strip(), got.calls, got.finish_reason) == ("Well." * (name != "gpt-oss"), [], "stop")
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raydec import RequestError, SamplingParams
-from raydec.core.request import Speculation, Update
+from raydec.core.request import RequestUpdate, Speculation
 from raydec.text.stream import TextStream
 from raydec.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, VOCAB
@@ -20,7 +20,7 @@ def chunks(tokenizer, tokens, size, stops=()):
     stream, pieces = TextStream(tokenizer, SamplingParams(stop=stops), []), []
     for first in range(0, len(tokens), size):
         ending = "length" if first + size >= len(tokens) else None
-        pieces.append(stream.push(Update("a", tokens[first : first + size], [], Speculation(), 0, ending)).text)
+        pieces.append(stream.push(RequestUpdate("a", tokens[first : first + size], [], Speculation(), 0, ending)).text)
         if stream.finish_reason:
             break
     return pieces

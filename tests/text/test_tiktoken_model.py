@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from loadtests.models import SMALL_MODEL
 from raydec import SetupError
-from raydec.engine.prepare import load_tokenizer
-from raydec.models.source import locate
+from raydec.engine.startup.resolve import load_tokenizer
+from raydec.models.weights.source import locate
 from raydec.text.tiktoken_model import SPLIT
 from raydec.text.tokenizer import Tokenizer
 

@@ -18,12 +18,12 @@ from raydec import LLM, SamplingParams
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.drafters import learned
-from raydec.engine.assemble import build_kernels
-from raydec.engine.prepare import prepare
+from raydec.engine.startup.build import build_kernels
+from raydec.engine.startup.resolve import resolve_config
 from raydec.models.learned.config import read_learned
-from raydec.models.source import locate
+from raydec.models.weights.source import locate
 from raydec.training.capture import Capture
-from raydec.training.job import Job
+from raydec.training.job import TrainingJob
 from raydec.training.network import Student
 from raydec.training.prompts import read_prompts
 from raydec.training.setup import set_up
@@ -117,9 +117,9 @@ def test_without_its_extras_dflash_loads_it_and_agrees_with_serving_and_training
     reference = dflash_reference(theirs, model := oracle(target))
     compare(monkeypatch, target, folder, reference)
 
-    blueprint, _ = prepare(EngineSettings(model=target, drafter="none"))
-    network, sizes = read_learned(locate(str(folder)), blueprint.target.spec)
-    capture = Capture(blueprint, build_kernels(blueprint), sizes.taps, 6)
+    resolved, _ = resolve_config(EngineSettings(model=target, drafter="none"))
+    network, sizes = read_learned(locate(str(folder)), resolved.target.spec)
+    capture = Capture(resolved, build_kernels(resolved), sizes.taps, 6)
     capture.add(0, TOKENS[:20])
     ((_, example),) = [done for _ in range(6) if capture.busy for done in capture.step(False)]
     student = Student(network, sizes, model.get_input_embeddings().weight, model.lm_head.weight)
@@ -147,7 +147,9 @@ def test_a_run_never_takes_over_other_files(target, prompts, trained, tmp_path):
     def begin(out, count=20, **options):
         engine = EngineSettings(model=target, drafter="none")
         return set_up(
-            Job(engine=engine, prompts=read_prompts(prompts)[:count], out=out, minutes=1, began=time.time(), **options)
+            TrainingJob(
+                engine=engine, prompts=read_prompts(prompts)[:count], out=out, minutes=1, began=time.time(), **options
+            )
         )
 
     def refused(words, *arguments, **options):

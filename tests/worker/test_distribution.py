@@ -11,8 +11,8 @@ import transformers
 from scipy.stats import chisquare
 
 from raydec import LLM, SamplingParams
-from raydec.core.gate import AdaptiveGate
-from raydec.core.proposal import Effort
+from raydec.core.speculation.gate import AdaptiveGate
+from raydec.core.speculation.proposal import DraftBudget
 
 ALPHABET, PROMPT, LENGTH, SAMPLES = [10, 11, 12], [20, 21, 22], 4, 6000
 OPTIONS = SamplingParams(max_tokens=LENGTH, logit_bias=dict.fromkeys(ALPHABET, 40))
@@ -37,16 +37,16 @@ class KnifeEdgeGate(AdaptiveGate):
         self.step_cost.predict = lambda work, experts=None: 0.55 * work.tokens + 0.45 * work.sequences
 
     def _efforts(self, name, decoding, eligible, plain):
-        return {sequence.id: Effort() for sequence in eligible}
+        return {sequence.id: DraftBudget() for sequence in eligible}
 
-    def observe(self, played):
+    def observe(self, step_record):
         pass
 
 
 class PeekingGate(KnifeEdgeGate):
     """Biased: verifies a draft only when the drafter thought the token that it drew likely."""
 
-    def choose(self, decoding, proposals, prefill):
+    def select_drafts(self, decoding, proposals, prefill):
         drawn = [p for p in proposals if p.probabilities]
         return {p.request_id: p for p in drawn if np.frombuffer(p.probabilities, np.float32)[p.tokens[0]] > 0.5}
 

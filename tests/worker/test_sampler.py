@@ -5,8 +5,8 @@ import torch
 from transformers import generation
 
 from raydec import RequestError, SamplingParams
-from raydec.core.plan import Draw
-from raydec.worker.sampler import adjust, filters
+from raydec.core.scheduling.step_plan import SamplingInput
+from raydec.worker.sampler import apply_logits_processors, filters
 from raydec.worker.verify import verify
 from raydec_kernels import load_kernels
 
@@ -62,15 +62,15 @@ def test_an_option_acts_at_every_position(options):
     options = SamplingParams(seed=0, **options)
     logits = torch.randn(5, 50, generator=torch.Generator().manual_seed(0))
     expected = torch.stack([expected_row(logits[row], OUTPUT + DRAFTS[:row], options) for row in range(5)])
-    draws = [Draw(options, 0, 3, 6, PROMPT + OUTPUT, DRAFTS)]
-    adjust(logits, draws)
+    draws = [SamplingInput(options, 0, 3, 6, PROMPT + OUTPUT, DRAFTS)]
+    apply_logits_processors(logits, draws)
     torch.testing.assert_close(KERNELS.probabilities(logits, filters(draws)), expected)
 
 
 def test_logprobs_are_the_targets_own_before_any_option():
     logits = torch.randn(3, 50, generator=torch.Generator().manual_seed(0))
     options = SamplingParams(seed=0, temperature=1e-30, logit_bias={7: 100}, logprobs=2)
-    (outcome,) = verify(KERNELS, logits.clone(), [Draw(options, 0, 3, 3, [], [7, 7])])
+    (outcome,) = verify(KERNELS, logits.clone(), [SamplingInput(options, 0, 3, 3, [], [7, 7])])
     assert outcome.tokens == [7, 7, 7]
     assert [entry.value for entry in outcome.logprobs] == pytest.approx(logits.log_softmax(1)[:, 7].tolist())
     assert [[token for token, _ in entry.top] for entry in outcome.logprobs] == logits.topk(2).indices.tolist()

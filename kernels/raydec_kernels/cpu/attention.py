@@ -6,6 +6,7 @@ see gets a weight of exactly 0, so the row's bits don't depend on the rows that 
 
 import numpy as np
 
+from raydec_kernels.cpu.isa import ATTENTION_ROWS, ATTENTION_SPAN
 from raydec_kernels.cpu.jit import helper, kernel
 from raydec_kernels.cpu.memory import floats, ints, stack
 from raydec_kernels.cpu.simd import (
@@ -23,7 +24,6 @@ from raydec_kernels.cpu.simd import (
     splat,
     store,
 )
-from raydec_kernels.cpu.target import ATTENTION_ROWS, ATTENTION_SPAN
 from raydec_kernels.cpu.threads import parallel
 from raydec_kernels.cpu.tiles import BLOCK, BLOCK_PAGES, narrow_value_tile, score_tile, wide_value_tile
 from raydec_kernels.interface import PAGE_SIZE

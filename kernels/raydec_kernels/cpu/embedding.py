@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from raydec_kernels.cpu.isa import LANES
 from raydec_kernels.cpu.jit import kernel
 from raydec_kernels.cpu.memory import float_from_bits, floats, halves, ints
 from raydec_kernels.cpu.packing import first_element
-from raydec_kernels.cpu.target import LANES
 from raydec_kernels.cpu.tiles import BFLOAT16, FLOAT32, STRIP
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numba
 
-from raydec_kernels.cpu.target import ISA
+from raydec_kernels.cpu.isa import ISA
 
 # No fast-math: it would let LLVM reorder sums, and their order is what makes rows batch-invariant.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}

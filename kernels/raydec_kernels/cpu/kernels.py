@@ -7,21 +7,21 @@ from torch import Tensor, empty, float32, int64
 
 from raydec_kernels.cpu import attention, delta, embedding, experts, gates, matmul, norms, packing, sampling
 from raydec_kernels.cpu.arena import Arena
+from raydec_kernels.cpu.isa import ISA
 from raydec_kernels.cpu.jit import ENTRY_POINTS, compile_entry
 from raydec_kernels.cpu.simd import WIDTH
-from raydec_kernels.cpu.target import ISA
 from raydec_kernels.cpu.threads import ThreadPool
 from raydec_kernels.interface import (
     GATES,
     PAGE_SIZE,
+    AttentionMetadata,
     Clamp,
     DeltaRule,
     DeltaState,
+    ExpertRouter,
     KVCache,
-    Piece,
-    Ragged,
-    Router,
-    Weight,
+    PackedWeight,
+    WeightMatrix,
 )
 from raydec_kernels.reference.kernels import copy_pages
 
@@ -62,7 +62,7 @@ class CpuKernels:
         for entry in ENTRY_POINTS:
             compile_entry(entry)
 
-    def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
+    def pack(self, pieces: Iterable[WeightMatrix], count: int = 1, clamp: Clamp | None = None) -> PackedWeight:
         return packing.pack(self._pool, self._weights, pieces, count, clamp)
 
     def new_cache(
@@ -79,7 +79,7 @@ class CpuKernels:
         keys = cache.keys[pages].float()
         return (keys if cache.keys is cache.values else keys.transpose(2, 3))[..., : cache.head_dim]
 
-    def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
+    def embed(self, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
         if table.data.quantized:
             raise TypeError("an embedding table can't be quantised")
         tokens = _dense(tokens, int64)
@@ -91,7 +91,7 @@ class CpuKernels:
             raise IndexError(f"a token is outside the vocabulary of {table.outputs}")
         return out
 
-    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+    def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if x.dim() == 3:
             return self.matmul(x.flatten(0, 1), weight).unflatten(0, x.shape[:2])
         x, rows, packed = _dense(x), _rows(x, weight.inputs), weight.data
@@ -100,12 +100,12 @@ class CpuKernels:
         multiply(self._pool, packed.header, self._scratch(matmul.job_bytes(rows)), x.data_ptr(), rows, out.data_ptr())
         return out
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         stream, gain = _dense(residual), _dense(gain)
         tokens, size = stream.shape
         delta = None if delta is None else _dense(delta)
         out = torch.empty_like(stream)
-        norms.add_norm(
+        norms.add_rms_norm(
             self._pool, stream.data_ptr(), 0 if delta is None else delta.data_ptr(), gain.data_ptr(),
             out.data_ptr(), tokens, size, float(scale), eps,
         )  # fmt: skip
@@ -123,35 +123,64 @@ class CpuKernels:
         return out
 
     def rope_store(
-        self, qkv: Tensor, batch: Ragged, rotations: Tensor, head_gains: Tensor | None, eps: float, cache: KVCache
+        self,
+        qkv: Tensor,
+        batch: AttentionMetadata,
+        rotations: Tensor,
+        qk_norm_weights: Tensor | None,
+        eps: float,
+        cache: KVCache,
     ) -> Tensor:
         qkv, size, keys, values = _dense(qkv), cache.head_dim, cache.keys, cache.values
         tokens, width = qkv.shape
         heads = width // size - (1 if keys is values else 2) * cache.heads
         out = qkv.new_empty(tokens, heads * size)
         norms.rope_store(
-            self._pool, qkv.data_ptr(), batch.positions.data_ptr(), batch.slots.data_ptr(), rotations.data_ptr(),
-            0 if head_gains is None else head_gains.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr(),
-            tokens, heads, cache.heads, size, size + -size % WIDTH, rotations.shape[1], keys.dtype is not float32, eps,
-        )  # fmt: skip
+            self._pool,
+            qkv.data_ptr(),
+            batch.positions.data_ptr(),
+            batch.slot_mapping.data_ptr(),
+            rotations.data_ptr(),
+            0 if qk_norm_weights is None else qk_norm_weights.data_ptr(),
+            keys.data_ptr(),
+            values.data_ptr(),
+            out.data_ptr(),
+            tokens,
+            heads,
+            cache.heads,
+            size,
+            size + -size % WIDTH,
+            rotations.shape[1],
+            keys.dtype is not float32,
+            eps,
+        )
         return out
 
     def attend(
-        self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float, window: int = 0, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         queries, size, keys = _dense(queries), cache.head_dim, cache.keys
         tokens, width = queries.shape
         sequences, table_width = batch.page_table.shape
         out = torch.empty_like(queries)
         attention.attend(
-            self._pool, self._scratch(24 * tokens * width // size), queries.data_ptr(), batch.places.data_ptr(),
-            batch.starts.data_ptr(), batch.page_table.data_ptr(), keys.data_ptr(), cache.values.data_ptr(),
+            self._pool, self._scratch(24 * tokens * width // size),
+            queries.data_ptr(), batch.cache_positions.data_ptr(),
+            batch.query_start_loc.data_ptr(), batch.page_table.data_ptr(), keys.data_ptr(), cache.values.data_ptr(),
             0 if sinks is None else sinks.data_ptr(), out.data_ptr(), self._thread_count, sequences, table_width,
             width // size, cache.heads, size, size + -size % WIDTH, window, keys.dtype is not float32, float(scale),
         )  # fmt: skip
         return out
 
-    def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
+    def gated_delta(
+        self, x: Tensor, batch: AttentionMetadata, spans: Tensor, rule: DeltaRule, state: DeltaState
+    ) -> Tensor:
         (_, heads, key_size, size), (_, log_rows, width), taps = (
             state.matrices.shape,
             state.log.shape,
@@ -164,13 +193,13 @@ class CpuKernels:
         x, spans, filters = _dense(x), _dense(spans, int64), _dense(rule.convolution)
         out = x.new_empty(_rows(x, width), heads * size)
         delta.gated_delta(
-            self._pool, x.data_ptr(), batch.positions.data_ptr(), batch.starts.data_ptr(), spans.data_ptr(),
+            self._pool, x.data_ptr(), batch.positions.data_ptr(), batch.query_start_loc.data_ptr(), spans.data_ptr(),
             filters.data_ptr(), rule.decay_rates.data_ptr(), rule.step_biases.data_ptr(), state.matrices.data_ptr(),
             state.log.data_ptr(), out.data_ptr(), len(spans), rule.key_heads, heads, key_size, size, taps, log_rows,
         )  # fmt: skip
         return out
 
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
         logits, top_k, corrections = self.matmul(x, router.weight), router.top_k, router.corrections
         tokens, count = logits.shape
         if count > _MOST_EXPERTS:
@@ -184,9 +213,16 @@ class CpuKernels:
         return chosen, shares
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        held: range,
+        touched: Tensor,
         shared: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         x, chosen, shares = _dense(x), _dense(chosen, int64), _dense(shares)
         tokens, top_k, hidden, width = _rows(x, gate_up.inputs), chosen.shape[1], down.outputs, down.inputs
         pairs, pool, out = tokens * top_k, self._pool, torch.empty_like(x)
@@ -210,7 +246,7 @@ class CpuKernels:
         sampling.probabilities(self._pool, logits.data_ptr(), filters.data_ptr(), out.data_ptr(), *logits.shape)
         return out
 
-    def draw(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         weights, keys = _dense(weights), _dense(keys, int64)
         rows, size = weights.shape
         tokens, leads = torch.empty_like(keys), weights.new_empty(rows)

@@ -4,6 +4,7 @@ A job says which rows meet which piece. Its words are the count of groups, the a
 and then (piece, first row, row count) for each group.
 """
 
+from raydec_kernels.cpu.isa import LANES, MATMUL_ROWS
 from raydec_kernels.cpu.jit import helper, kernel, rare_kernel
 from raydec_kernels.cpu.memory import floats, ints, stack
 from raydec_kernels.cpu.quantized_tiles import (
@@ -16,7 +17,6 @@ from raydec_kernels.cpu.quantized_tiles import (
     signed_int4_tile,
 )
 from raydec_kernels.cpu.simd import WIDTH, exp, load, maximum, minimum, splat, store
-from raydec_kernels.cpu.target import LANES, MATMUL_ROWS
 from raydec_kernels.cpu.threads import parallel
 from raydec_kernels.cpu.tiles import BFLOAT16, FLOAT16, PANELS, STRIP, bfloat16_tile, float16_tile, float32_tile
 

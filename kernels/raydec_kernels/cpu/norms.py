@@ -37,7 +37,7 @@ def _add_norm_rows(
 
 
 @kernel
-def add_norm(
+def add_rms_norm(
     pool: int, residual: int, delta: int, gain: int, out: int, tokens: int, size: int, scale: float, eps: float
 ) -> None:
     _add_norm_rows(pool, (tokens + _ROWS - 1) // _ROWS, (residual, delta, gain, out, tokens, size, scale, eps))

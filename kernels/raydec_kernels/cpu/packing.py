@@ -16,20 +16,20 @@ from torch.nn.functional import pad
 
 from raydec_kernels.cpu import quantized_tiles
 from raydec_kernels.cpu.arena import Arena
+from raydec_kernels.cpu.isa import LANES, WIDENS_FLOAT16
 from raydec_kernels.cpu.jit import helper, kernel
 from raydec_kernels.cpu.memory import halves, words
 from raydec_kernels.cpu.simd import WIDTH
-from raydec_kernels.cpu.target import LANES, WIDENS_FLOAT16
 from raydec_kernels.cpu.threads import parallel
 from raydec_kernels.cpu.tiles import BFLOAT16, FLOAT16, FLOAT32, PANELS, STRIP
-from raydec_kernels.interface import Clamp, Piece, Weight
+from raydec_kernels.interface import Clamp, PackedWeight, WeightMatrix
 from raydec_kernels.quantized import Quantized, form_of
 
 _PRECISIONS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
+class CpuWeightData:
     quantized: bool
     header: int  # the address of the words that matmul.py names
     strips: Tensor  # uint8 [pieces, strips, bytes]
@@ -90,11 +90,11 @@ def _fill_quantized(out: Tensor, pair: list[Quantized], precision: int) -> None:
     out[:, 4 * STRIP :] = torch.cat([section.view(len(out), groups, -1) for section in sections], dim=2).flatten(1)
 
 
-def _pair(piece: Piece) -> list[Any]:
+def _pair(piece: WeightMatrix) -> list[Any]:
     return [piece.matrix] if piece.up is None else [piece.matrix, piece.up]
 
 
-def pack(pool: int, arena: Arena, pieces: Iterable[Piece], count: int, clamp: Clamp | None) -> Weight:
+def pack(pool: int, arena: Arena, pieces: Iterable[WeightMatrix], count: int, clamp: Clamp | None) -> PackedWeight:
     pieces = iter(pieces)
     first = next(pieces)
     sample, gated = first.matrix, first.up is not None
@@ -126,5 +126,5 @@ def pack(pool: int, arena: Arena, pieces: Iterable[Piece], count: int, clamp: Cl
     limits = None if clamp is None else torch.tensor(clamp, dtype=torch.float32)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (data, biases, limits)]
     header = torch.tensor([*addresses, count, outputs, inputs, strips, strip_bytes, gated, precision, *layout])
-    packed = Packed(isinstance(sample, Quantized), header.data_ptr(), data, precision, (header, biases, limits))
-    return Weight(packed, count, outputs, inputs, data.nbytes)
+    packed = CpuWeightData(isinstance(sample, Quantized), header.data_ptr(), data, precision, (header, biases, limits))
+    return PackedWeight(packed, count, outputs, inputs, data.nbytes)

@@ -11,9 +11,9 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
+from raydec_kernels.cpu.isa import LANES, MATMUL_ROWS
 from raydec_kernels.cpu.memory import F32, I8, I16, I32, I64, emit_prefetch
 from raydec_kernels.cpu.simd import constant, emit_fma, emit_load, emit_load_fp8, emit_store, emit_widen_halves
-from raydec_kernels.cpu.target import LANES, MATMUL_ROWS
 from raydec_kernels.cpu.tiles import STRIP, Sums, make_tile, offset
 from raydec_kernels.quantized import FP4, FP8, Quantized
 

@@ -13,8 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
+from raydec_kernels.cpu.isa import WIDENS_FLOAT16
 from raydec_kernels.cpu.memory import F32, I8, I16, I32, I64, emit_call
-from raydec_kernels.cpu.target import WIDENS_FLOAT16
 
 WIDTH = 16
 VECTOR = ir.VectorType(F32, WIDTH)

@@ -13,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from raydec_kernels.cpu.isa import ATTENTION_ROWS, ATTENTION_SPAN, LANES, MATMUL_ROWS, WIDENS_FLOAT16
 from raydec_kernels.cpu.memory import F32, I32, I64, emit_prefetch
 from raydec_kernels.cpu.simd import VECTOR, WIDTH, constant, emit_fma, emit_load, emit_splat, emit_store
-from raydec_kernels.cpu.target import ATTENTION_ROWS, ATTENTION_SPAN, LANES, MATMUL_ROWS, WIDENS_FLOAT16
 from raydec_kernels.interface import PAGE_SIZE
 
 BFLOAT16, FLOAT16, FLOAT32 = range(3)

@@ -10,7 +10,17 @@ from triton import cdiv, next_power_of_2
 
 from raydec_kernels.gpu import attention, delta, experts, matmul, packing, rows, sampling
 from raydec_kernels.gpu.tiles import MOST_SPLITS, NARROW, Tile, TileTable
-from raydec_kernels.interface import PAGE_SIZE, Clamp, DeltaRule, DeltaState, KVCache, Piece, Ragged, Router, Weight
+from raydec_kernels.interface import (
+    PAGE_SIZE,
+    AttentionMetadata,
+    Clamp,
+    DeltaRule,
+    DeltaState,
+    ExpertRouter,
+    KVCache,
+    PackedWeight,
+    WeightMatrix,
+)
 
 Launch = Callable[[str, Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -69,7 +79,7 @@ class GpuKernels:
     def compile(self) -> None:
         pass  # each depends on the model's shapes
 
-    def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
+    def pack(self, pieces: Iterable[WeightMatrix], count: int = 1, clamp: Clamp | None = None) -> PackedWeight:
         return packing.pack(pieces, count, clamp, self.device, self.dtype)
 
     def new_cache(
@@ -100,14 +110,16 @@ class GpuKernels:
         self._copy(cache.keys, keys, reads, torch.arange(len(reads)))
         return keys.float()
 
-    def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
+    def embed(self, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
         out, packed = self._empty(len(tokens), table.inputs), table.data
         arguments = tokens.contiguous(), packed.codes, out, table.outputs, table.inputs, float(scale)
         grid = len(tokens), cdiv(table.inputs, 1024)
         self._run("embed", rows.embed, grid, *arguments, WIDTH=packed.codes.shape[-1], BLOCK=1024)
         return out
 
-    def _multiply(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile, count: int, pairs: _Pairs = _DENSE) -> None:
+    def _multiply(
+        self, x: Tensor, weight: PackedWeight, out: Tensor, tile: Tile, count: int, pairs: _Pairs = _DENSE
+    ) -> None:
         """x is [pieces or 1, rows, inputs], and is taken in `count` tiles of rows."""
         packed, splits, outputs = weight.data, self.tiles.splits(weight), weight.data.codes.shape[2]
         # Rounding x afresh for each tile is free only while the tile waits for its weights.
@@ -128,7 +140,7 @@ class GpuKernels:
             num_stages=tile.stages, **_unspilled(tile.warps),
         )  # fmt: skip
 
-    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+    def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if x.shape[-1] != weight.inputs:
             raise ValueError(f"expected rows of {weight.inputs} values, not {x.shape[-1]}")
         tokens, count = x.shape[-2], weight.count
@@ -136,11 +148,11 @@ class GpuKernels:
         self._multiply(x if x.dim() == 3 else x[None], weight, out, tile, count * cdiv(tokens, tile.tokens))
         return out if x.dim() == 2 else out.view(tokens, count, -1).transpose(0, 1)
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         stream = residual if residual.stride(1) == 1 else residual.contiguous()
         (tokens, size), out = stream.shape, self._empty(*stream.shape)
         self._run(
-            "norm", rows.add_norm, (tokens,), stream, None if delta is None else delta.contiguous(), gain, out,
+            "norm", rows.add_rms_norm, (tokens,), stream, None if delta is None else delta.contiguous(), gain, out,
             stream.stride(0), size, float(scale), eps, BLOCK=_block(size), num_warps=8 if size > 1024 else 2,
         )  # fmt: skip
         if stream is not residual:
@@ -158,20 +170,48 @@ class GpuKernels:
         return out
 
     def rope_store(
-        self, qkv: Tensor, batch: Ragged, rotations: Tensor, head_gains: Tensor | None, eps: float, cache: KVCache
+        self,
+        qkv: Tensor,
+        batch: AttentionMetadata,
+        rotations: Tensor,
+        qk_norm_weights: Tensor | None,
+        eps: float,
+        cache: KVCache,
     ) -> Tensor:
         (tokens, width), size, latent = qkv.shape, cache.head_dim, cache.keys is cache.values
         heads = width // size - (1 if latent else 2) * cache.heads
         out = self._empty(tokens, heads * size)
         self._run(
-            "rope", rows.rope_store, (tokens, heads + cache.heads), qkv.contiguous(), batch.positions, batch.slots,
-            rotations, head_gains, _bits(cache.keys), None if latent else _bits(cache.values), out, width, eps,
-            HEADS=heads, KV_HEADS=cache.heads, SIZE=size, HALF=rotations.shape[1] // 2, BLOCK=_block(size), num_warps=2,
-        )  # fmt: skip
+            "rope",
+            rows.rope_store,
+            (tokens, heads + cache.heads),
+            qkv.contiguous(),
+            batch.positions,
+            batch.slot_mapping,
+            rotations,
+            qk_norm_weights,
+            _bits(cache.keys),
+            None if latent else _bits(cache.values),
+            out,
+            width,
+            eps,
+            HEADS=heads,
+            KV_HEADS=cache.heads,
+            SIZE=size,
+            HALF=rotations.shape[1] // 2,
+            BLOCK=_block(size),
+            num_warps=2,
+        )
         return out
 
     def attend(
-        self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float, window: int = 0, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         size, latent, table = cache.head_dim, cache.keys is cache.values, batch.page_table
         tokens, heads = len(queries), queries.shape[1] // size
@@ -185,7 +225,7 @@ class GpuKernels:
         grid = tokens * group // tile.tokens + len(table), cache.heads, lanes
         self._run(
             "mla" if latent else "attention", attention.attend_lane, grid,
-            queries.contiguous(), batch.places, batch.starts, table, _bits(cache.keys),
+            queries.contiguous(), batch.cache_positions, batch.query_start_loc, table, _bits(cache.keys),
             None if latent else _bits(cache.values), sums, peaks, totals, *table.shape, *table.stride(), float(scale),
             GROUP=group, KV_HEADS=cache.heads, SIZE=size, WINDOW=window, LANES=lanes, LEAD=lead, ROWS=tile.tokens,
             LEAD_BLOCK=_block(lead), MAIN_BLOCK=_block(size - lead), KEYS=tile.outputs, DOT=_TYPES[self.dtype],
@@ -197,10 +237,12 @@ class GpuKernels:
         )
         return out
 
-    def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
+    def gated_delta(
+        self, x: Tensor, batch: AttentionMetadata, spans: Tensor, rule: DeltaRule, state: DeltaState
+    ) -> Tensor:
         (_, heads, key_size, size), (_, log_rows, width) = state.matrices.shape, state.log.shape
         out, convolved = self._empty(len(x), heads * size), self._empty(len(x) + len(spans) * log_rows, width)
-        inputs = x.contiguous(), batch.positions, batch.starts, spans
+        inputs = x.contiguous(), batch.positions, batch.query_start_loc, spans
         shape = {"KEY_HEADS": rule.key_heads, "HEADS": heads, "KEY_SIZE": key_size, "SIZE": size, "LOG_ROWS": log_rows}
         self._run(
             "delta", delta.convolve, (len(spans), 2 * rule.key_heads + heads, min(cdiv(len(x), 16), 32)), *inputs,
@@ -215,7 +257,7 @@ class GpuKernels:
         )  # fmt: skip
         return out
 
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
         logits, top_k, count = self.matmul(x, router.weight), router.top_k, router.weight.outputs
         if count > _MOST_EXPERTS:
             raise ValueError(f"the gpu kernels take up to {_MOST_EXPERTS} experts, not {count}")
@@ -228,9 +270,16 @@ class GpuKernels:
         return chosen, shares
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        held: range,
+        touched: Tensor,
         shared: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         chosen, count, top_k, few = chosen.contiguous(), chosen.numel(), chosen.shape[1], len(x) <= NARROW
         rows_each = 1 if few else count // len(held)
         first, second = (self.tiles.tile(weight, rows_each, grouped=True) for weight in (gate_up, down))
@@ -261,7 +310,7 @@ class GpuKernels:
         self._run("sampling", sampling.probabilities, (count,), *arguments, BLOCK=8192, **_unspilled(16))
         return out
 
-    def draw(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         (count, size), heats = weights.shape, cdiv(weights.shape[1], 1024)
         results = self._empty(count, heats, 3, dtype=torch.float64)
         tokens, leads = self._empty(count, dtype=torch.int64), self._empty(count)

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from raydec_kernels.gpu.matmul import BLOCK_K
-from raydec_kernels.interface import Clamp, Piece, Weight
+from raydec_kernels.interface import Clamp, PackedWeight, WeightMatrix
 from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, Quantized, form_of, scales_of
 
 _BLOCK: int = BLOCK_K.value
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
+class GpuWeightData:
     """Its tables are [pieces, blocks of inputs, rows, ...], and the rest [pieces, rows]. Gates and ups alternate."""
 
     kind: str  # float, fp8, int4 or fp4
@@ -78,7 +78,9 @@ def _quantized(matrix: Quantized, group: int, device: torch.device, dtype: torch
     return tables | {"codes": _words(codes, 8 if matrix.kind == FP8 else 4), "factors": factors}
 
 
-def pack(pieces: Iterable[Piece], count: int, clamp: Clamp | None, device: torch.device, dtype: torch.dtype) -> Weight:
+def pack(
+    pieces: Iterable[WeightMatrix], count: int, clamp: Clamp | None, device: torch.device, dtype: torch.dtype
+) -> PackedWeight:
     pieces = iter(pieces)
     first = next(pieces)
     sample, (outputs, inputs) = first.matrix, first.matrix.shape
@@ -107,5 +109,5 @@ def pack(pieces: Iterable[Piece], count: int, clamp: Clamp | None, device: torch
                     stacks[name] = table.new_empty(count, len(table), len(pair) * outputs, table.shape[2])
                 stacks[name][index, :, half :: len(pair)] = table
     activation = "none" if first.up is None else "silu" if clamp is None else "clamped"
-    packed = Packed(kind, group, dot, activation, clamp or (1.0, 0.0), **stacks)
-    return Weight(packed, count, outputs, inputs, sum(stack.nbytes for stack in stacks.values()))
+    packed = GpuWeightData(kind, group, dot, activation, clamp or (1.0, 0.0), **stacks)
+    return PackedWeight(packed, count, outputs, inputs, sum(stack.nbytes for stack in stacks.values()))

@@ -24,7 +24,7 @@ def embed(
 
 
 @triton.jit
-def add_norm(
+def add_rms_norm(
     residual: tl.tensor, delta: tl.tensor, gain: tl.tensor, out: tl.tensor, stride: tl.tensor, size: tl.tensor,
     scale: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from raydec_kernels.interface import Weight
+from raydec_kernels.interface import PackedWeight
 
 NARROW = 16  # tokens in a decode's tile
 MOST_SPLITS = 8
@@ -54,11 +54,11 @@ class TileTable:
             except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 raise ValueError(f"{file} is not a table of tiles, so delete it: {error}") from error
 
-    def key(self, weight: Weight, height: int) -> str:
+    def key(self, weight: PackedWeight, height: int) -> str:
         outputs = weight.data.codes.shape[2]
         return f"sm_{self.architecture} {weight.data.kind} {weight.count}x{outputs}x{weight.inputs} by {height}"
 
-    def tile(self, weight: Weight, tokens: int, grouped: bool = False) -> Tile:
+    def tile(self, weight: PackedWeight, tokens: int, grouped: bool = False) -> Tile:
         roomy = self.limits.shared_bytes > 200 << 10 and weight.data.dot.itemsize == 2
         if tokens <= NARROW:
             usual = Tile(NARROW, 64, 4, 4 if roomy else 2)
@@ -71,7 +71,7 @@ class TileTable:
         rows, stages = 16 if size > 256 else 32 if size > 128 else 64, 3 if self.limits.shared_bytes > 200 << 10 else 2
         return Tile(rows, 32 if size > 64 else 64, 8 if size > 128 else 4, stages)
 
-    def splits(self, weight: Weight) -> int:
+    def splits(self, weight: PackedWeight) -> int:
         """Enough that one token's programs fill the device twice, while each has a few blocks to read."""
         pieces, blocks, outputs = weight.data.codes.shape[:3]
         wanted = (

@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from raydec_kernels.interface import PAGE_SIZE, Clamp, DeltaRule, DeltaState, KVCache, Piece, Ragged, Router, Weight
+from raydec_kernels.interface import (
+    PAGE_SIZE,
+    AttentionMetadata,
+    Clamp,
+    DeltaRule,
+    DeltaState,
+    ExpertRouter,
+    KVCache,
+    PackedWeight,
+    WeightMatrix,
+)
 from raydec_kernels.quantized import dequantize, join
 from raydec_kernels.reference.delta import gated_delta
 from raydec_kernels.reference.noise import exponential_noise
@@ -26,7 +36,7 @@ def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
     return (up.clamp(-limit, limit) + 1) * gate * (alpha * gate).sigmoid()
 
 
-def _project(x: Tensor, weight: Weight, index: int) -> Tensor:
+def _project(x: Tensor, weight: PackedWeight, index: int) -> Tensor:
     pieces, clamp = weight.data
     first, up, bias = pieces[index]
     matrix = dequantize(join([first] if up is None else [first, up]))
@@ -46,7 +56,7 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.sort(descending=True, stable=True).indices[:count]
 
 
-def _choose(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def _choose(logits: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
     if router.softcap:
         logits = (logits / router.softcap).tanh() * router.softcap
     scores = logits.softmax(0) if router.corrections is None else logits.sigmoid()
@@ -87,11 +97,11 @@ class ReferenceKernels:
     def compile(self) -> None:
         pass
 
-    def pack(self, pieces: Iterable[Piece], count: int = 1, clamp: Clamp | None = None) -> Weight:
+    def pack(self, pieces: Iterable[WeightMatrix], count: int = 1, clamp: Clamp | None = None) -> PackedWeight:
         kept = list(pieces)
         outputs, inputs = kept[0].matrix.shape
         nbytes = sum(part.nbytes for piece in kept for part in piece if part is not None)
-        return Weight((kept, clamp), count, outputs, inputs, nbytes)
+        return PackedWeight((kept, clamp), count, outputs, inputs, nbytes)
 
     def new_cache(
         self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False, on_host: bool = False
@@ -102,15 +112,15 @@ class ReferenceKernels:
     def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
         return cache.keys[pages].float()
 
-    def embed(self, tokens: Tensor, table: Weight, scale: float) -> Tensor:
+    def embed(self, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
         return table.data[0][0].matrix[tokens].float() * scale
 
-    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+    def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if x.dim() == 2:
             return _project(x, weight, 0)
         return torch.stack([_project(rows.contiguous(), weight, index) for index, rows in enumerate(x)])
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
         if delta is not None:
             residual += delta * scale
         return _by_row(lambda row: _rms_norm(row, gain, eps), residual)
@@ -121,18 +131,18 @@ class ReferenceKernels:
     def rope_store(
         self,
         qkv: Tensor,
-        batch: Ragged,
+        batch: AttentionMetadata,
         rotations: Tensor,
-        head_gains: Tensor | None,
+        qk_norm_weights: Tensor | None,
         eps: float,
         cache: KVCache,
     ) -> Tensor:
         heads = qkv.reshape(len(qkv), -1, cache.head_dim)
         values = 0 if cache.keys is cache.values else cache.heads
         q, k, v = heads.split([heads.shape[1] - cache.heads - values, cache.heads, values], dim=1)
-        if head_gains is not None:
-            q = _by_row(lambda row: _rms_norm(row, head_gains[0], eps), q)
-            k = _by_row(lambda row: _rms_norm(row, head_gains[1], eps), k)
+        if qk_norm_weights is not None:
+            q = _by_row(lambda row: _rms_norm(row, qk_norm_weights[0], eps), q)
+            k = _by_row(lambda row: _rms_norm(row, qk_norm_weights[1], eps), k)
         cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
 
         def rotate(x: Tensor) -> Tensor:
@@ -141,7 +151,7 @@ class ReferenceKernels:
 
         def store(pages: Tensor, x: Tensor) -> None:
             rounded = x if pages.dtype == torch.float32 else x.clamp(-448, 448).to(pages.dtype)
-            pages[batch.slots // PAGE_SIZE, :, batch.slots % PAGE_SIZE] = rounded
+            pages[batch.slot_mapping // PAGE_SIZE, :, batch.slot_mapping % PAGE_SIZE] = rounded
 
         store(cache.keys, rotate(k))
         if values:
@@ -149,7 +159,13 @@ class ReferenceKernels:
         return rotate(q).flatten(1)
 
     def attend(
-        self, queries: Tensor, batch: Ragged, cache: KVCache, scale: float, window: int = 0, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         def one(query: Tensor, place: Tensor, pages: Tensor) -> Tensor:
             seen = torch.arange(int(place) + 1)[-window:]
@@ -161,21 +177,33 @@ class ReferenceKernels:
             weights = scores.softmax(-1)[..., : len(seen)]
             return torch.einsum("hgt,thd->hgd", weights, cache.values[at].float()).flatten()
 
-        pages_by_row = batch.page_table.repeat_interleave(batch.starts.diff(), dim=0)
-        return _by_row(one, queries, batch.places, pages_by_row)
+        pages_by_row = batch.page_table.repeat_interleave(batch.query_start_loc.diff(), dim=0)
+        return _by_row(one, queries, batch.cache_positions, pages_by_row)
 
-    def gated_delta(self, x: Tensor, batch: Ragged, spans: Tensor, rule: DeltaRule, state: DeltaState) -> Tensor:
-        firsts, rows = batch.positions[batch.starts[:-1]].tolist(), x.split(batch.starts.diff().tolist())
+    def gated_delta(
+        self, x: Tensor, batch: AttentionMetadata, spans: Tensor, rule: DeltaRule, state: DeltaState
+    ) -> Tensor:
+        firsts, rows = (
+            batch.positions[batch.query_start_loc[:-1]].tolist(),
+            x.split(batch.query_start_loc.diff().tolist()),
+        )
         return torch.cat([gated_delta(rule, state, *each) for each in zip(rows, firsts, spans.tolist(), strict=True)])
 
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
         chosen, shares = zip(*(_choose(row.clone(), router) for row in self.matmul(x, router.weight)), strict=True)
         return torch.stack(chosen), torch.stack(shares)
 
     def experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Weight, down: Weight, held: range, touched: Tensor,
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        held: range,
+        touched: Tensor,
         shared: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         outputs = x.new_zeros(*chosen.shape, down.outputs)
         for expert in chosen.unique().tolist():
             touched += 1
@@ -190,7 +218,7 @@ class ReferenceKernels:
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
         return _by_row(_distribution, logits, filters)
 
-    def draw(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         noise = torch.stack([exponential_noise(key, weights.shape[1]) for key in keys.tolist()])
         best, tokens = (weights.double() / noise).topk(2)
         return tokens[:, 0], (best[:, 0] / best.sum(-1)).float()

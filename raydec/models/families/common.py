@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from raydec.core.errors import SetupError
-from raydec.models.spec import Attention, ExpertNames, Experts, Layer, ModelSpec, Rope
+from raydec.models.spec import AttentionSpec, ExpertNames, LayerSpec, ModelSpec, MoeSpec, RopeSpec
 
 # The other types change their frequencies with the sequence's length, which cached keys can't follow.
 _SCALED_ROPES = ("linear", "llama3", "yarn")
@@ -40,7 +40,7 @@ def layer_types(config: Any, *allowed: str) -> list[str]:
     return list(types)
 
 
-def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None) -> Rope:
+def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None) -> RopeSpec:
     parameters = config.rope_parameters.get(layer_type) if layer_type else config.rope_parameters
     if not parameters or "rope_theta" not in parameters:
         raise SetupError(f"rope_parameters has no rope_theta for {layer_type or 'its'} layers")
@@ -50,16 +50,16 @@ def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str
         raise SetupError(f"partial_rotary_factor {share} is not supported in {config.model_type}")
     if kind == "default":
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-        return Rope(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()), 1.0)
+        return RopeSpec(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()), 1.0)
     if kind not in _SCALED_ROPES:
         raise SetupError(f"RoPE type {kind!r} is not supported; these are: default, {', '.join(_SCALED_ROPES)}")
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    return Rope(tuple(frequencies.tolist()), float(amplitude))
+    return RopeSpec(tuple(frequencies.tolist()), float(amplitude))
 
 
-def attention(config: Any, layer_type: str = FULL, **differences: Any) -> Attention:
+def attention(config: Any, layer_type: str = FULL, **differences: Any) -> AttentionSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     usual = {
         "heads": config.num_attention_heads,
@@ -71,13 +71,13 @@ def attention(config: Any, layer_type: str = FULL, **differences: Any) -> Attent
         "qkv_bias": getattr(config, "attention_bias", False),
         "output_bias": getattr(config, "attention_bias", False),
     }
-    spec = Attention(**usual | differences)
+    spec = AttentionSpec(**usual | differences)
     if spec.kv_heads < 1 or spec.heads % spec.kv_heads:
         raise SetupError(f"its {spec.heads} attention heads don't divide among {spec.kv_heads} key-value heads")
     return spec
 
 
-def _check_experts(spec: Experts) -> None:
+def _check_experts(spec: MoeSpec) -> None:
     grouped = spec.groups >= spec.top_groups >= 1 and spec.count % spec.groups == 0
     if not grouped or (spec.top_groups < spec.groups and spec.count < 2 * spec.groups):
         raise SetupError(
@@ -89,12 +89,12 @@ def _check_experts(spec: Experts) -> None:
         )
 
 
-def decoder_spec(config: Any, layers: Iterable[Layer], **differences: Any) -> ModelSpec:
+def decoder_spec(config: Any, layers: Iterable[LayerSpec], **differences: Any) -> ModelSpec:
     require(config, hidden_act=("silu", "swish"), is_causal=(True,), **dict.fromkeys(_FOREIGN_KEYS, (0,)))
     spec = ModelSpec(
         family=config.model_type,
         vocab_size=config.vocab_size,
-        hidden=config.hidden_size,
+        hidden_size=config.hidden_size,
         layers=tuple(layers),
         max_positions=config.max_position_embeddings,
         norm_eps=float(config.rms_norm_eps),
@@ -107,6 +107,6 @@ def decoder_spec(config: Any, layers: Iterable[Layer], **differences: Any) -> Mo
     if not spec.window and getattr(config, "layer_types", None) is None:
         require(config, sliding_window=())
     for layer in spec.layers:
-        if isinstance(layer.mlp, Experts):
+        if isinstance(layer.mlp, MoeSpec):
             _check_experts(layer.mlp)
     return spec

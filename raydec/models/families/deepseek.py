@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from raydec.models.families.common import EXPERT_NAMES, FULL, decoder_spec, layer_types, read_rope, require
-from raydec.models.spec import Experts, Latent, Layer, Mlp, ModelSpec, Names
+from raydec.models.spec import LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 
-_WRAPPED = Names(
+_WRAPPED = TensorNames(
     prefixes=("language_model.model.", "model.language_model."),
     layers=("layers", "blocks"),  # transformers saves the second
     heads=("language_model.lm_head.weight", "lm_head.weight"),
@@ -27,19 +27,19 @@ def describe(config: Any) -> ModelSpec:
     heads = config.num_attention_heads
     require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,), index_topk=())
     require(config, num_key_value_heads=(heads,))
-    latent = Latent(
+    latent = MlaSpec(
         heads=heads,
-        query_rank=config.q_lora_rank,
-        rank=config.kv_lora_rank,
-        plain_dim=config.qk_nope_head_dim,
-        rope_dim=config.qk_rope_head_dim,
-        value_dim=config.v_head_dim,
+        q_lora_rank=config.q_lora_rank,
+        kv_lora_rank=config.kv_lora_rank,
+        qk_nope_head_dim=config.qk_nope_head_dim,
+        qk_rope_head_dim=config.qk_rope_head_dim,
+        v_head_dim=config.v_head_dim,
         rope=read_rope(config, config.qk_rope_head_dim),
         scale=_softmax_scale(config),
         interleaved=bool(config.rope_interleave),
         bias=config.attention_bias,
     )
-    experts = Experts(
+    experts = MoeSpec(
         count=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
@@ -53,9 +53,11 @@ def describe(config: Any) -> ModelSpec:
         shared_names=("shared_experts",),
     )
     count, dense = len(layer_types(config, FULL)), config.first_k_dense_replace or 0
-    layers = (Layer(latent, Mlp(config.intermediate_size) if index < dense else experts) for index in range(count))
+    layers = (
+        LayerSpec(latent, MlpSpec(config.intermediate_size) if index < dense else experts) for index in range(count)
+    )
     predictors = tuple(f"model.layers.{count + index}." for index in range(config.num_mtp_layers))
-    return decoder_spec(config, layers, names=Names(skipped=predictors))
+    return decoder_spec(config, layers, names=TensorNames(skipped=predictors))
 
 
 def describe_wrapped(config: Any) -> ModelSpec:

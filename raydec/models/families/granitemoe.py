@@ -3,7 +3,7 @@
 from typing import Any
 
 from raydec.models.families.common import FULL, attention, decoder_spec, layer_types
-from raydec.models.spec import ExpertNames, Experts, Layer, ModelSpec
+from raydec.models.spec import ExpertNames, LayerSpec, ModelSpec, MoeSpec
 
 _EXPERT_NAMES = (
     ExpertNames(
@@ -20,13 +20,13 @@ _EXPERT_NAMES = (
 
 
 def describe(config: Any) -> ModelSpec:
-    experts = Experts(
+    experts = MoeSpec(
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         width=config.intermediate_size,
         names=_EXPERT_NAMES,
     )
-    layer = Layer(attention(config, scale=float(config.attention_multiplier)), experts)
+    layer = LayerSpec(attention(config, scale=float(config.attention_multiplier)), experts)
     return decoder_spec(
         config,
         (layer for _ in layer_types(config, FULL)),

@@ -3,12 +3,12 @@
 from typing import Any
 
 from raydec.models.families.common import EXPERT_NAMES, FULL, SLIDING, attention, decoder_spec, layer_types
-from raydec.models.spec import Experts, Layer, Mlp, ModelSpec
+from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
 
 def _describe_dense(config: Any, **differences: Any) -> ModelSpec:
-    mlp, types = Mlp(config.intermediate_size), layer_types(config, FULL, SLIDING)
-    return decoder_spec(config, (Layer(attention(config, kind, **differences), mlp) for kind in types))
+    mlp, types = MlpSpec(config.intermediate_size), layer_types(config, FULL, SLIDING)
+    return decoder_spec(config, (LayerSpec(attention(config, kind, **differences), mlp) for kind in types))
 
 
 def describe_qwen2(config: Any) -> ModelSpec:
@@ -20,7 +20,7 @@ def describe_qwen3(config: Any) -> ModelSpec:
 
 
 def describe_qwen3_moe(config: Any) -> ModelSpec:
-    experts = Experts(
+    experts = MoeSpec(
         count=config.num_experts,
         top_k=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
@@ -28,9 +28,11 @@ def describe_qwen3_moe(config: Any) -> ModelSpec:
         names=EXPERT_NAMES,
     )
 
-    def layer(index: int, kind: str) -> Layer:
+    def layer(index: int, kind: str) -> LayerSpec:
         sparse = experts.count and index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
-        return Layer(attention(config, kind, qk_norm=True), experts if sparse else Mlp(config.intermediate_size))
+        return LayerSpec(
+            attention(config, kind, qk_norm=True), experts if sparse else MlpSpec(config.intermediate_size)
+        )
 
     types = layer_types(config, SLIDING if config.sliding_window else FULL)
     return decoder_spec(config, (layer(*each) for each in enumerate(types)))

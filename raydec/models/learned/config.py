@@ -7,13 +7,13 @@ from typing import Any
 from raydec.core.errors import SetupError
 from raydec.models.config import read_config, text_values
 from raydec.models.families.common import FULL, SLIDING, attention, layer_types, read_rope, require
-from raydec.models.learned.spec import BLOCK, EAGLE, MTP, RECORD_VERSION, Learned, Record
-from raydec.models.schemes import read_quantization
-from raydec.models.source import Source, read_json
-from raydec.models.spec import Attention, DeltaNet, Latent, Layer, Mlp, ModelSpec
+from raydec.models.learned.spec import BLOCK, EAGLE, MTP, RECORD_VERSION, LearnedDrafterSpec, TrainingRecord
+from raydec.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec
+from raydec.models.weights.quantization_config import read_quantization
+from raydec.models.weights.source import Source, read_json
 
 Values = dict[str, Any]
-Described = tuple[ModelSpec, Learned]  # the first has the drafter's layers, and the target's vocabulary
+Described = tuple[ModelSpec, LearnedDrafterSpec]  # the first has the drafter's layers, and the target's vocabulary
 _MOST_ROWS = 64
 
 
@@ -47,7 +47,7 @@ def _layer_config(values: Values, target: ModelSpec) -> Any:
         raise SetupError(f"config.json is invalid: {' '.join(str(error).split())}") from error
     require(config, hidden_act=("silu", "swish"))
     for what, ours, theirs in (
-        ("hidden size", values.get("target_hidden_size") or config.hidden_size, target.hidden),
+        ("hidden size", values.get("target_hidden_size") or config.hidden_size, target.hidden_size),
         ("vocabulary size", config.vocab_size, target.vocab_size),
         ("layer count", values.get("num_target_layers") or len(target.layers), len(target.layers)),
     ):
@@ -59,12 +59,14 @@ def _layer_config(values: Values, target: ModelSpec) -> Any:
 def _network(config: Any, values: Values, target: ModelSpec, **differences: Any) -> ModelSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     differences |= {"rope": read_rope(config, head_dim, partial=True), "qk_norm": config.model_type == "qwen3"}
-    mlp = Mlp(config.intermediate_size, getattr(config, "mlp_bias", False))
+    mlp = MlpSpec(config.intermediate_size, getattr(config, "mlp_bias", False))
     return ModelSpec(
         family="drafter",
         vocab_size=target.vocab_size,
-        hidden=config.hidden_size,
-        layers=tuple(Layer(attention(config, kind, **differences), mlp) for kind in layer_types(config, FULL, SLIDING)),
+        hidden_size=config.hidden_size,
+        layers=tuple(
+            LayerSpec(attention(config, kind, **differences), mlp) for kind in layer_types(config, FULL, SLIDING)
+        ),
         max_positions=target.max_positions,
         norm_eps=float(config.rms_norm_eps),
         tied_head=False,
@@ -81,12 +83,12 @@ def _block_taps(values: Values, layers: int, target: ModelSpec) -> tuple[int, ..
     return _taps(usual if values.get("target_layer_ids") is None else values["target_layer_ids"], 1, target)
 
 
-def _record(values: Values) -> Record | None:
+def _record(values: Values) -> TrainingRecord | None:
     if (noted := values.get("raydec")) is None:
         return None
     if noted["version"] != RECORD_VERSION:
         raise SetupError(f"it has format version {noted['version']!r}; this raydec reads version {RECORD_VERSION}")
-    return Record(str(noted["target_fingerprint"]), float(noted["acceptance"][0]))
+    return TrainingRecord(str(noted["target_fingerprint"]), float(noted["acceptance"][0]))
 
 
 def _block(top: Values, name: str, target: ModelSpec) -> Described:
@@ -101,7 +103,7 @@ def _block(top: Values, name: str, target: ModelSpec) -> Described:
     if markov_rank and values.get("markov_head_type", "vanilla") != "vanilla":
         raise SetupError(f"markov_head_type {values['markov_head_type']!r} is not supported; only 'vanilla' is")
     confidence_inputs = config.hidden_size + markov_rank * values.get("confidence_head_with_markov", True)
-    learned = Learned(
+    learned = LearnedDrafterSpec(
         kind=BLOCK,
         taps=_block_taps(values, len(network.layers), target),
         vocabulary=_whole(values, "draft_vocab_size", target.vocab_size, high=target.vocab_size),
@@ -134,7 +136,7 @@ def _eagle(values: Values, name: str, target: ModelSpec) -> Described:
         raise SetupError(f"an EAGLE-3 drafter of {len(network.layers)} layers is not supported; only one of 1 is")
     key = "eagle_aux_hidden_state_layer_ids"
     makers = (values.get("eagle_config") or {}).get(key)
-    return network, Learned(
+    return network, LearnedDrafterSpec(
         kind=EAGLE,
         taps=_taps(makers or values.get(key) or [2, count // 2, count - 3], int(bool(makers)), target),
         vocabulary=_whole(values, "draft_vocab_size", target.vocab_size, high=target.vocab_size),
@@ -164,20 +166,24 @@ def read_learned(source: Source, target: ModelSpec) -> Described | None:
 
 def read_mtp(source: Source, target: ModelSpec) -> Described:
     """The first predictor layer of the target's own checkpoint, which is then used for every draft."""
-    mixer = next((layer.mixer for layer in target.layers if not isinstance(layer.mixer, DeltaNet)), None)
+    mixer = next((layer.attention for layer in target.layers if not isinstance(layer.attention, DeltaNetSpec)), None)
     values = text_values(read_json(source.small_files() / "config.json"))
     count = values.get("mtp_num_hidden_layers") if target.recurrent else 0
-    if not mixer or not (read_config(source).num_mtp_layers if isinstance(mixer, Latent) else count):
+    if not mixer or not (read_config(source).num_mtp_layers if isinstance(mixer, MlaSpec) else count):
         raise SetupError(f"drafter mtp: {source.name} has no MTP layer; DeepSeek's and Qwen3.5's checkpoints do")
-    network = replace(target, layers=(Layer(mixer, target.layers[-1].mlp),), tied_head=False)
-    return network, Learned(kind=MTP, taps=(len(target.layers),), vocabulary=target.vocab_size, normed_output=True)
+    network = replace(target, layers=(LayerSpec(mixer, target.layers[-1].mlp),), tied_head=False)
+    return network, LearnedDrafterSpec(
+        kind=MTP, taps=(len(target.layers),), vocabulary=target.vocab_size, normed_output=True
+    )
 
 
 def within(network: ModelSpec, context: int) -> ModelSpec:
     """Every layer slides, so that a ring holds all that it sees."""
 
-    def sliding(layer: Layer) -> Layer:
-        assert isinstance(layer.mixer, Attention | Latent)
-        return replace(layer, mixer=replace(layer.mixer, window=min(layer.mixer.window or context, context)))
+    def sliding(layer: LayerSpec) -> LayerSpec:
+        assert isinstance(layer.attention, AttentionSpec | MlaSpec)
+        return replace(
+            layer, attention=replace(layer.attention, window=min(layer.attention.window or context, context))
+        )
 
     return replace(network, layers=tuple(map(sliding, network.layers)))

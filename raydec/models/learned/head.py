@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raydec.models.mixers import Linear, project
-from raydec_kernels import Kernels, Weight
+from raydec.models.layers.attention import Linear, project
+from raydec_kernels import Kernels, PackedWeight
 
 NEAREST = 1e-4  # to 0 or 1, for a probability that becomes a logit
 
@@ -22,7 +22,7 @@ def odds_of(probability: float) -> float:
 class Markov:
     """DSpark's bias on the logits, by the token before."""
 
-    table: Weight
+    table: PackedWeight
     out: Linear
 
 
@@ -31,8 +31,8 @@ class Selector:
     """DFlash2's choice among the best few tokens, by how each follows the token before."""
 
     candidates: int
-    predecessors: Weight
-    successors: Weight
+    predecessors: PackedWeight
+    successors: PackedWeight
     projection: Linear
 
 
@@ -40,7 +40,7 @@ class Selector:
 class Confidence:
     """The logit of a draft's chance is a sum of terms: of its state, of the token before, and of its probability."""
 
-    state: Weight
+    state: PackedWeight
     by_previous: list[float] | None
     by_probability: float
 
@@ -52,7 +52,7 @@ class Confidence:
 @dataclass(frozen=True, kw_only=True)
 class Head:
     kernels: Kernels
-    weight: Weight
+    weight: PackedWeight
     tokens: Tensor | None  # the target's id for each column, if the vocabulary is reduced
     softcap: float
     scale: float

@@ -9,20 +9,20 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from raydec.core.errors import SetupError
-from raydec.models import layout as target_layout
-from raydec.models.checkpoint import Checkpoint
-from raydec.models.layout import Layout
 from raydec.models.learned.head import Confidence, Head, Markov, Selector
-from raydec.models.learned.layout import IGNORED, layer_layouts, outer_layout, projection_layout
 from raydec.models.learned.networks import BlockNetwork, ChainNetwork, Convolution, Projection
-from raydec.models.learned.spec import BLOCK, EXTRAS_FILE, MTP, Learned
-from raydec.models.loader import load_layer, rotation_tables
-from raydec.models.parameters import Parameters
+from raydec.models.learned.spec import BLOCK, EXTRAS_FILE, MTP, LearnedDrafterSpec
+from raydec.models.learned.weight_map import IGNORED, layer_weight_maps, outer_weight_map, projection_weight_map
 from raydec.models.sharding import Shard
-from raydec.models.source import Source
 from raydec.models.spec import ModelSpec
-from raydec.models.tensor_files import TensorFiles
-from raydec_kernels import Kernels, Piece, Weight
+from raydec.models.weights import weight_map as target_layout
+from raydec.models.weights.checkpoint import Checkpoint
+from raydec.models.weights.loader import load_layer, rotation_tables
+from raydec.models.weights.parameters import Parameters
+from raydec.models.weights.source import Source
+from raydec.models.weights.tensor_files import TensorFiles
+from raydec.models.weights.weight_map import WeightMap
+from raydec_kernels import Kernels, PackedWeight, WeightMatrix
 
 
 def _read_extras(path: Path, hidden: int) -> dict[str, Tensor]:
@@ -36,13 +36,13 @@ def _read_extras(path: Path, hidden: int) -> dict[str, Tensor]:
 
 
 class LearnedCheckpoint:
-    def __init__(self, source: Source, network: ModelSpec, learned: Learned, target: Checkpoint) -> None:
+    def __init__(self, source: Source, network: ModelSpec, learned: LearnedDrafterSpec, target: Checkpoint) -> None:
         self._name, self._network, self._learned, self._target = source.name, network, learned, target
         self._own = Checkpoint(source.name, network, TensorFiles(source.weight_files()))
-        self._extras = _read_extras(source.small_files() / EXTRAS_FILE, network.hidden) if learned.record else {}
+        self._extras = _read_extras(source.small_files() / EXTRAS_FILE, network.hidden_size) if learned.record else {}
         sizes = network, learned, target.spec
-        self._projection, self._outer = projection_layout(*sizes), outer_layout(*sizes, self._own.entries)
-        self._layers = layer_layouts(*sizes, self._own.entries)
+        self._projection, self._outer = projection_weight_map(*sizes), outer_weight_map(*sizes, self._own.entries)
+        self._layers = layer_weight_maps(*sizes, self._own.entries)
         layouts = [self._projection, self._outer, *self._layers]
         parts = [part for layout in layouts for parts in layout.values() for part in parts]
         self._own.check(parts, ("",) if learned.kind == MTP else IGNORED)
@@ -72,31 +72,31 @@ class LearnedCheckpoint:
         )
 
     @cached_property
-    def _borrowed(self) -> Layout:
-        layout = target_layout.outer_layout(self._target.spec, Shard(), self._target.entries)
+    def _borrowed(self) -> WeightMap:
+        layout = target_layout.outer_weight_map(self._target.spec, Shard(), self._target.entries)
         return {"head": layout["embedding"]} | layout
 
-    def _head(self, kernels: Kernels, found: Parameters, embedding: Weight) -> Weight:
+    def _head(self, kernels: Kernels, found: Parameters, embedding: PackedWeight) -> PackedWeight:
         borrowed = Parameters(self._target, self._borrowed, kernels)
         if "head" in found:
             return found.weight("head")
         if self._tokens is not None:
-            return kernels.pack([Piece(borrowed.floats("head")[self._tokens])])
+            return kernels.pack([WeightMatrix(borrowed.floats("head")[self._tokens])])
         tied = self._borrowed["head"] == self._borrowed["embedding"] and "embedding" not in found
         return embedding if tied else borrowed.weight("head")
 
     def _confidence(self, kernels: Kernels, found: Parameters) -> Confidence | None:
-        hidden = self._network.hidden
+        hidden = self._network.hidden_size
         if (ours := self._extras.get("confidence")) is not None:  # the state's weights, the probability's, a bias
             ours = ours.float()
-            return Confidence(kernels.pack([Piece(ours[None, :hidden], None, ours[-1:])]), None, float(ours[-2]))
+            return Confidence(kernels.pack([WeightMatrix(ours[None, :hidden], None, ours[-1:])]), None, float(ours[-2]))
         if "confidence" not in found:
             return None
         weights, bias = found.floats("confidence").float(), found.floats("confidence_bias").flatten().float()
         by_previous = (
             (found.floats("markov_in").float() @ weights[0, hidden:]).tolist() if weights.shape[1] > hidden else None
         )
-        return Confidence(kernels.pack([Piece(weights[:, :hidden].contiguous(), None, bias)]), by_previous, 0.0)
+        return Confidence(kernels.pack([WeightMatrix(weights[:, :hidden].contiguous(), None, bias)]), by_previous, 0.0)
 
     def load(self, kernels: Kernels, positions: int) -> tuple[BlockNetwork | ChainNetwork, Head]:
         learned, found = self._learned, Parameters(self._own, self._outer, kernels)
@@ -119,7 +119,7 @@ class LearnedCheckpoint:
         return self._load_network(kernels, found, embedding, positions), head
 
     def _load_network(
-        self, kernels: Kernels, outer: Parameters, embedding: Weight, positions: int
+        self, kernels: Kernels, outer: Parameters, embedding: PackedWeight, positions: int
     ) -> BlockNetwork | ChainNetwork:
         network, learned, rotations = self._network, self._learned, rotation_tables(positions, kernels)
         each = [Parameters(self._own, layout, kernels, network.quantization.on_load) for layout in self._layers]
@@ -127,16 +127,16 @@ class LearnedCheckpoint:
             load_layer(network, sizes, found, kernels, Shard(), rotations)
             for sizes, found in zip(network.layers, each, strict=True)
         ]
-        eps, final_gain = network.norm_eps, outer.gain("final_gain")
+        eps, final_norm = network.norm_eps, outer.norm_weight("final_gain")
         if learned.kind == BLOCK:
             return BlockNetwork(
-                kernels=kernels, learned=learned, eps=eps, embedding=embedding, layers=layers, final_gain=final_gain,
+                kernels=kernels, learned=learned, eps=eps, embedding=embedding, layers=layers, final_norm=final_norm,
                 convolutions=[self._convolutions(found) for found in each],
             )  # fmt: skip
         return ChainNetwork(
-            kernels=kernels, learned=learned, eps=eps, embedding=embedding, layers=layers, final_gain=final_gain,
-            embedding_gain=outer.gain("embedding_gain") if learned.kind == MTP else layers[0].mixer_gain,
-            state_gain=(outer if learned.kind == MTP else each[0]).gain("state_gain"), join=outer.linear("join"),
+            kernels=kernels, learned=learned, eps=eps, embedding=embedding, layers=layers, final_norm=final_norm,
+            embedding_gain=outer.norm_weight("embedding_gain") if learned.kind == MTP else layers[0].input_norm,
+            state_gain=(outer if learned.kind == MTP else each[0]).norm_weight("state_gain"), join=outer.linear("join"),
         )  # fmt: skip
 
     def _convolutions(self, found: Parameters) -> tuple[Convolution, Convolution] | tuple[None, None]:

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raydec.models.batch import Batch
-from raydec.models.decoder import Layer
-from raydec.models.learned.spec import Learned
-from raydec.models.mixers import DeltaNet, Linear, project
-from raydec_kernels import Kernels, Weight
+from raydec.models.batch import ForwardBatch
+from raydec.models.decoder import DecoderLayer
+from raydec.models.layers.attention import DeltaNet, Linear, project
+from raydec.models.learned.spec import LearnedDrafterSpec
+from raydec_kernels import Kernels, PackedWeight
 
 
 def _normed(kernels: Kernels, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return kernels.add_norm(x, None, 0.0, gain, eps)
+    return kernels.add_rms_norm(x, None, 0.0, gain, eps)
 
 
-def _store(kernels: Kernels, layer: Layer, x: Tensor, batch: Batch, cache: Any) -> None:
-    assert not isinstance(layer.mixer, DeltaNet)
-    layer.mixer.store(kernels, x, batch, cache)
+def _store(kernels: Kernels, layer: DecoderLayer, x: Tensor, batch: ForwardBatch, cache: Any) -> None:
+    assert not isinstance(layer.attention, DeltaNet)
+    layer.attention.store(kernels, x, batch, cache)
 
 
 @dataclass(frozen=True)
@@ -77,35 +77,35 @@ class BlockNetwork:
     """Drafts a whole block in one pass, from the newest token and masks."""
 
     kernels: Kernels
-    learned: Learned
+    learned: LearnedDrafterSpec
     eps: float
-    embedding: Weight
-    layers: list[Layer]
+    embedding: PackedWeight
+    layers: list[DecoderLayer]
     convolutions: list[tuple[Convolution, Convolution] | tuple[None, None]]
-    final_gain: Tensor
+    final_norm: Tensor
 
-    def absorb(self, caches: list[Any], batch: Batch, states: Tensor) -> None:
+    def absorb(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> None:
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = _normed(self.kernels, states, layer.mixer_gain, self.eps) if self.learned.laguna else states
+            x = _normed(self.kernels, states, layer.input_norm, self.eps) if self.learned.laguna else states
             _store(self.kernels, layer, x, batch, cache)
 
-    def draft(self, caches: list[Any], batch: Batch) -> tuple[Tensor, None]:
+    def draft(self, caches: list[Any], batch: ForwardBatch) -> tuple[Tensor, None]:
         """What the head reads, for every row."""
         kernels, ring, block = self.kernels, batch.ring, self.learned.block
         assert ring
         offsets = torch.arange(len(batch.tokens), device=kernels.device) % block
-        from_the_end = batch._replace(ring=replace(ring, places=ring.positions - offsets + (block - 1)))
+        from_the_end = batch._replace(ring=replace(ring, cache_positions=ring.positions - offsets + (block - 1)))
         residual, delta = kernels.embed(batch.tokens, self.embedding, self.learned.embedding_scale), None
         for layer, cache, two_way, (first, second) in zip(
             self.layers, caches, self.learned.two_way, self.convolutions, strict=True
         ):
-            x = kernels.add_norm(residual, delta, 1.0, layer.mixer_gain, self.eps)
+            x = kernels.add_rms_norm(residual, delta, 1.0, layer.input_norm, self.eps)
             filters = first.filters(kernels, x, offsets) if first else None
-            delta = layer.mixer(kernels, _filtered(x, filters, 0), from_the_end if two_way else batch, cache)
-            x = kernels.add_norm(residual, _filtered(delta, filters, 1), 1.0, layer.mlp_gain, self.eps)
+            delta = layer.attention(kernels, _filtered(x, filters, 0), from_the_end if two_way else batch, cache)
+            x = kernels.add_rms_norm(residual, _filtered(delta, filters, 1), 1.0, layer.post_attention_norm, self.eps)
             filters = second.filters(kernels, x, offsets) if second else None
             delta = _filtered(layer.mlp(kernels, _filtered(x, filters, 0), batch, offsets), filters, 1)
-        return kernels.add_norm(residual, delta, 1.0, self.final_gain, self.eps), None
+        return kernels.add_rms_norm(residual, delta, 1.0, self.final_norm, self.eps), None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,16 +113,16 @@ class ChainNetwork:
     """Drafts a token a pass. Row t joins the state at t to token t + 1, and predicts token t + 2."""
 
     kernels: Kernels
-    learned: Learned
+    learned: LearnedDrafterSpec
     eps: float
-    embedding: Weight
+    embedding: PackedWeight
     embedding_gain: Tensor
     state_gain: Tensor
     join: Linear  # MTP's. EAGLE-3's attention reads both halves itself.
-    layers: list[Layer]
-    final_gain: Tensor
+    layers: list[DecoderLayer]
+    final_norm: Tensor
 
-    def _inputs(self, batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _inputs(self, batch: ForwardBatch, states: Tensor) -> tuple[Tensor, Tensor]:
         """The residual stream, and what the attention reads."""
         kernels, normed = self.kernels, _normed(self.kernels, states, self.state_gain, self.eps)
         embedded = _normed(kernels, kernels.embed(batch.tokens, self.embedding, 1.0), self.embedding_gain, self.eps)
@@ -130,15 +130,17 @@ class ChainNetwork:
         if not self.join:
             return normed if self.learned.normed_residual else states.clone(), both
         residual = project(kernels, both, self.join)
-        return residual, _normed(kernels, residual, self.layers[0].mixer_gain, self.eps)
+        return residual, _normed(kernels, residual, self.layers[0].input_norm, self.eps)
 
-    def absorb(self, caches: list[Any], batch: Batch, states: Tensor) -> None:
+    def absorb(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> None:
         _store(self.kernels, self.layers[0], self._inputs(batch, states)[1], batch, caches[0])
 
-    def draft(self, caches: list[Any], batch: Batch, states: Tensor) -> tuple[Tensor, Tensor]:
+    def draft(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> tuple[Tensor, Tensor]:
         """What the head reads, and the next pass's states."""
         kernels, layer, (residual, x) = self.kernels, self.layers[0], self._inputs(batch, states)
-        x = kernels.add_norm(residual, layer.mixer(kernels, x, batch, caches[0]), 1.0, layer.mlp_gain, self.eps)
+        x = kernels.add_rms_norm(
+            residual, layer.attention(kernels, x, batch, caches[0]), 1.0, layer.post_attention_norm, self.eps
+        )
         delta = layer.mlp(kernels, x, batch, batch.tokens.new_zeros(1))
-        hidden = kernels.add_norm(residual, delta, 1.0, self.final_gain, self.eps)
+        hidden = kernels.add_rms_norm(residual, delta, 1.0, self.final_norm, self.eps)
         return hidden, hidden if self.learned.normed_output else residual

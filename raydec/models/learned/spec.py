@@ -8,7 +8,7 @@ EXTRAS_FILE = "raydec.safetensors"  # a trained drafter's confidence head and re
 
 
 @dataclass(frozen=True)
-class Record:
+class TrainingRecord:
     """What `train-drafter` notes in the config."""
 
     fingerprint: str  # of the target
@@ -16,13 +16,13 @@ class Record:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Learned:
+class LearnedDrafterSpec:
     kind: str
     taps: tuple[int, ...]  # as `Decoder` numbers them, in the order that they are joined
     vocabulary: int  # tokens that its head covers
     tap_norms: str | None = None  # with {} for the tap, the name of a norm on each
     joint_norm: bool = False  # one over all taps
-    record: Record | None = None
+    record: TrainingRecord | None = None
 
     # A block
     block: int = 1  # rows in a pass

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from raydec.core.errors import SetupError
-from raydec.core.proposal import COPIED, MODELLED
 from raydec.core.request import MAX_DEPTH
+from raydec.core.speculation.proposal import COPIED, MODELLED
 from raydec.telemetry.rounds import ROUNDS_VERSION, RecordedRound
 from raydec.text.files import read_text
 

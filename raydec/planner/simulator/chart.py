@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from raydec.planner.simulator.fleet import Run
+from raydec.planner.simulator.fleet import SimulationResult
 from raydec.planner.simulator.report import policy_name, stream_speeds
 
 _BINS = 120
 
 
-def _waits(run: Run, width: float) -> list[float]:
+def _waits(run: SimulationResult, width: float) -> list[float]:
     """The 90th percentile among each bin's arrivals."""
     binned = defaultdict(list)
     for answer in run.answers:
@@ -23,7 +23,7 @@ def _waits(run: Run, width: float) -> list[float]:
     return [float(np.percentile(binned[index], 90)) if index in binned else np.nan for index in range(_BINS)]
 
 
-def draw(runs: list[Run], title: str, path: Path) -> None:
+def draw(runs: list[SimulationResult], title: str, path: Path) -> None:
     figure = Figure((11, 6.2), layout="constrained")
     (traffic, waits), (fleet, speeds) = figure.subplots(2, 2)
     arrived = [answer.arrival.seconds for answer in runs[0].answers]

@@ -9,11 +9,11 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from raydec.planner.assumptions import FIGURES
+from raydec.planner.planned_model import describe_drafter
 from raydec.planner.report import Values
-from raydec.planner.simulator.fleet import Run, Scenario
+from raydec.planner.simulator.fleet import Scenario, SimulationResult
 from raydec.planner.simulator.replica import Policy
 from raydec.planner.simulator.study import LATE_SHARE
-from raydec.planner.subject import describe_drafter
 from raydec.planner.tables import assumption_table, section, shown
 
 REPORT_VERSION = 1
@@ -23,11 +23,11 @@ def policy_name(policy: Policy) -> str:
     return f"depth {policy}" if isinstance(policy, int) else policy
 
 
-def first_token_seconds(run: Run) -> list[float]:
+def first_token_seconds(run: SimulationResult) -> list[float]:
     return [a.first_token - a.arrival.seconds for a in run.answers if a.first_token is not None]
 
 
-def _decodes(run: Run) -> list[tuple[int, float]]:
+def _decodes(run: SimulationResult) -> list[tuple[int, float]]:
     """Each answer's tokens and seconds after its first token."""
     return [
         (a.arrival.output - 1, a.last_token - a.first_token)
@@ -36,7 +36,7 @@ def _decodes(run: Run) -> list[tuple[int, float]]:
     ]
 
 
-def stream_speeds(run: Run) -> list[float]:
+def stream_speeds(run: SimulationResult) -> list[float]:
     return [tokens / seconds for tokens, seconds in _decodes(run)]
 
 
@@ -44,7 +44,7 @@ def _percentiles(values: list[float], *ranks: int) -> dict[str, float | None]:
     return {f"p{rank}": float(np.percentile(values, rank)) if values else None for rank in ranks}
 
 
-def summarize(run: Run, gpus_a_replica: int, price: float | None) -> Values:
+def summarize(run: SimulationResult, gpus_a_replica: int, price: float | None) -> Values:
     changes = itertools.pairwise([*run.replicas, (run.seconds, 0, 0)])
     hours = gpus_a_replica * sum((later[0] - when) * held for (when, held, _), later in changes) / 3600
     refusals, decodes = Counter(a.refusal for a in run.answers), _decodes(run)
@@ -64,7 +64,7 @@ def summarize(run: Run, gpus_a_replica: int, price: float | None) -> Values:
 
 
 def simulation_report(
-    scenario: Scenario, runs: list[Run], too_long: int, price: float | None, goal: Values | None
+    scenario: Scenario, runs: list[SimulationResult], too_long: int, price: float | None, goal: Values | None
 ) -> Values:
     layout, settings = scenario.design.layout, scenario.settings
     return {
@@ -77,7 +77,7 @@ def simulation_report(
         "pp": layout.settings.pp,
         "max_running": scenario.design.max_running,
         "min_replicas": settings.min_replicas,
-        "max_replicas": settings.most_replicas,
+        "max_replicas": settings.replica_limit,
         "cold_start_seconds": scenario.cold_start,
         "acceptance": scenario.acceptance.label,
         "requests": len(scenario.arrivals),

@@ -9,11 +9,11 @@ from multiprocessing import get_context
 from statistics import fmean
 
 from raydec.core.errors import SetupError
-from raydec.engine.machine import usable_cores
-from raydec.planner.prediction import DEFAULT_LOAD, Load, Prediction
+from raydec.engine.startup.machine import usable_cores
+from raydec.planner.estimate import DEFAULT_LOAD, LayoutEstimate, Load
 from raydec.planner.simulator.arrivals import Arrival
-from raydec.planner.simulator.fleet import Fleet, Run, Scenario
-from raydec.planner.simulator.replica import Design, Policy
+from raydec.planner.simulator.fleet import FleetSimulator, Scenario, SimulationResult
+from raydec.planner.simulator.replica import Policy, ReplicaConfig
 
 LATE_SHARE = 0.01  # a goal is for the 99th percentile
 WORTH_PROCESSES = 2000  # requests
@@ -23,7 +23,7 @@ def typical_load(arrivals: list[Arrival], longest: int) -> Load:
     return DEFAULT_LOAD._replace(context=min(round(fmean(a.prompt + a.output for a in arrivals)), longest))
 
 
-def design_for(layout: Prediction, load: Load, arrivals: list[Arrival]) -> tuple[Design, list[Arrival]]:
+def design_for(layout: LayoutEstimate, load: Load, arrivals: list[Arrival]) -> tuple[ReplicaConfig, list[Arrival]]:
     """Also gives the arrivals that its context can take, with answers cut to fit as a server cuts them."""
     if not layout.holds(load):
         short = layout.memory.shortfall(1, load.context) / 1e9
@@ -35,18 +35,18 @@ def design_for(layout: Prediction, load: Load, arrivals: list[Arrival]) -> tuple
         raise SetupError(f"no prompt leaves room for an answer in a context of {longest} tokens")
     # A cache of more than could ever be held would only cost the simulator memory.
     usable = 2 * streams * (max(a.prompt + a.output for a in fitting) + layout.settings.max_batch_tokens)
-    return Design(layout, streams, min(layout.cache_tokens(load.context), usable)), fitting
+    return ReplicaConfig(layout, streams, min(layout.cache_tokens(load.context), usable)), fitting
 
 
 def with_replicas(scenario: Scenario, fewest: int, most: int) -> Scenario:
     return replace(scenario, settings=replace(scenario.settings, min_replicas=fewest, max_replicas=most))
 
 
-def _play(scenario: Scenario, policy: Policy, progress: Callable[[float], None]) -> Run:
-    return Fleet(scenario, policy).play(progress=progress)
+def _play(scenario: Scenario, policy: Policy, progress: Callable[[float], None]) -> SimulationResult:
+    return FleetSimulator(scenario, policy).play(progress=progress)
 
 
-def play_each(scenario: Scenario, policies: Mapping[Policy, Callable[[float], None]]) -> list[Run]:
+def play_each(scenario: Scenario, policies: Mapping[Policy, Callable[[float], None]]) -> list[SimulationResult]:
     """Each policy comes with what shows its progress. Long runs get a process each."""
     play, workers = partial(_play, scenario), min(len(policies), usable_cores())
     if workers == 1 or len(scenario.arrivals) < WORTH_PROCESSES:
@@ -63,11 +63,11 @@ def find_range(scenario: Scenario, policy: Policy, goal: float, say: Callable[[s
     allowed = LATE_SHARE * len(scenario.arrivals)
 
     def meets(fewest: int, most: int) -> bool:
-        met = Fleet(with_replicas(scenario, fewest, most), policy, goal).play(allowed).late <= allowed
+        met = FleetSimulator(with_replicas(scenario, fewest, most), policy, goal).play(allowed).late <= allowed
         say(f"{fewest} to {most} replicas: {'met' if met else 'missed'}")
         return met
 
-    missed, limit = 0, scenario.settings.most_replicas
+    missed, limit = 0, scenario.settings.replica_limit
     while not meets(size := min(max(2 * missed, 1), limit), size):  # from below, since a miss ends early
         if (missed := size) == limit:
             return None

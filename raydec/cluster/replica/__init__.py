@@ -1,0 +1,1 @@
+"""The replica deployment, and the rank and drafter actors that it owns."""

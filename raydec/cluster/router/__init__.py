@@ -1,0 +1,1 @@
+"""The router deployment, which takes HTTP requests and dispatches them to replicas."""

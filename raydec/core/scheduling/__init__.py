@@ -1,0 +1,1 @@
+"""Continuous batching inside one engine: the scheduler, its sequences, and the KV cache's pages."""

@@ -1,0 +1,1 @@
+"""Start-up: resolves the settings against the model and the machine, then builds the engine."""

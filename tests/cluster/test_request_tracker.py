@@ -1,0 +1,99 @@
+"""The router's journal over a real engine, with the replica lost after every possible token."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from opentelemetry.trace import NoOpTracer
+
+from raydec import SamplingParams
+from raydec.api.backend import ApiError, ProcessedRequest
+from raydec.cluster.router.request_tracker import RequestTracker
+from raydec.core.settings import ServeSettings
+from raydec.engine.startup.build import build_local_engine
+from raydec.engine.startup.resolve import resolve_config
+from raydec.telemetry.metrics import RouterMetrics
+from raydec.telemetry.request_telemetry import RequestTelemetry
+from raydec.text.stream import Delta
+
+SAMPLING = SamplingParams(seed=4, max_tokens=24, logprobs=1, presence_penalty=0.8, repetition_penalty=1.3)
+
+
+@pytest.fixture(scope="module")
+def parts(tiny):
+    resolved, tokenizer = resolve_config(
+        ServeSettings(model=tiny(), depth=2, drafter=tiny("llama"), max_wait_seconds=1)
+    )
+    return resolved, tokenizer, build_local_engine(resolved)
+
+
+def start(parts, sampling, send):
+    resolved, tokenizer, _ = parts
+    traffic, sampling = (
+        RequestTracker(resolved.settings, tokenizer, send, lambda: False),
+        resolved.limits.resolve_sampling([5], sampling),
+    )
+    record = RequestTelemetry(NoOpTracer(), RouterMetrics(), "id", "chat", "model", sampling, {})
+    return traffic, traffic.start(ProcessedRequest("id", False, [([5, 6], sampling)], 2, None, 0, None, {}), record)
+
+
+async def serve(parts, sampling, lose_at=None):
+    engine, calls = parts[2], {}
+
+    def send(request, replica, trace):
+        engine.add(request)
+        calls[request.id] = asyncio.get_running_loop().create_future()
+        return calls[request.id]
+
+    traffic, answer = start(parts, sampling, send)
+    traffic.set_replicas({"first": (10_000, 0)}, {"first"})
+    step = 0
+    while not all(stream.text.finish_reason for stream in answer.streams):
+        updates = engine.step()
+        if step == lose_at:  # this step's tokens are delayed, and turn up after the stream has moved
+            for name in calls:
+                engine.cancel(name)
+            traffic.set_replicas({"second": (10_000, 0)}, {"second"})
+        traffic.on_tokens(updates)
+        step += 1
+    for name in calls:
+        engine.cancel(name)
+    wholes = [Delta(), Delta()]
+    for index, delta in (await answer.next()).items():
+        wholes[index].extend(delta)
+    return wholes, answer.usage().completion_tokens, len(calls), step
+
+
+def test_a_stream_resumes_at_any_token_even_inside_a_stop_string_or_a_character(parts):
+    text = asyncio.run(serve(parts, SAMPLING))[0][0].text
+    sampling = replace(SAMPLING, stop=[text[-12:-4], text[2:8] + "never"])
+    expected, tokens, _, steps = asyncio.run(serve(parts, sampling))
+    assert (expected[0].text, expected[0].finish_reason) == (text[:-12], "stop")
+    for lose_at in range(steps):
+        wholes, count, attempts, _ = asyncio.run(serve(parts, sampling, lose_at))
+        assert (wholes, count) == (expected, tokens)
+        assert attempts > 2
+
+
+def test_a_request_that_no_replica_takes_gets_a_503(parts):
+    async def wait():
+        await start(parts, SAMPLING, None)[1].next()
+
+    with pytest.raises(ApiError, match="no replica took the request") as caught:
+        asyncio.run(wait())
+    assert caught.value.status == 503
+
+
+def test_a_refused_request_counts_as_demand(parts):
+    async def rates():
+        resolved, *rest = parts
+        one_place = replace(resolved, settings=replace(resolved.settings, max_queue=1))
+        traffic, answer = start((one_place, *rest), SAMPLING, None)
+        before = traffic.demand()
+        with pytest.raises(ApiError, match="waiting already"):
+            traffic.start(answer.call, answer.record)
+        return before, traffic.demand()
+
+    before, after = asyncio.run(rates())
+    assert after.streams == before.streams == 2
+    assert after.prompt_rate == pytest.approx(2 * before.prompt_rate, rel=0.2)
