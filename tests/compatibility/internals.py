@@ -45,10 +45,10 @@ def chosen_tile(tokens):
     """The tokens, outputs, warps and stages that an sm_100 takes from the user's table, for a 512 by 512 matrix."""
     import torch
 
-    from raydec_kernels import Piece
+    from raydec_kernels import WeightMatrix
     from raydec_kernels.gpu import GpuKernels
     from raydec_kernels.gpu.tiles import TileTable, tuning_file
 
     kernels = GpuKernels(torch.device("cpu"), torch.bfloat16, TileTable(100, tuning_file()))
-    weight = kernels.pack([Piece(torch.zeros(512, 512, dtype=torch.bfloat16))])
+    weight = kernels.pack([WeightMatrix(torch.zeros(512, 512, dtype=torch.bfloat16))])
     return tuple(kernels.tiles.tile(weight, tokens))
