@@ -1,4 +1,4 @@
-"""The router's journal over a real engine, with the replica lost after every possible token."""
+"""The router's request tracker over a real engine, with the replica lost after every possible token."""
 
 import asyncio
 from dataclasses import replace
@@ -8,7 +8,9 @@ from opentelemetry.trace import NoOpTracer
 
 from raydec import SamplingParams
 from raydec.api.backend import ApiError, ProcessedRequest
+from raydec.cluster.router import request_tracker
 from raydec.cluster.router.request_tracker import RequestTracker
+from raydec.core.request import RequestUpdate, Speculation
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.build import build_local_engine
 from raydec.engine.startup.resolve import resolve_config
@@ -27,41 +29,40 @@ def parts(tiny):
     return resolved, tokenizer, build_local_engine(resolved)
 
 
-def start(parts, sampling, send):
+def start(parts, sampling, send, has_unread_tokens=lambda: False):
     resolved, tokenizer, _ = parts
-    traffic, sampling = (
-        RequestTracker(resolved.settings, tokenizer, send, lambda: False),
-        resolved.limits.resolve_sampling([5], sampling),
-    )
-    record = RequestTelemetry(NoOpTracer(), RouterMetrics(), "id", "chat", "model", sampling, {})
-    return traffic, traffic.start(ProcessedRequest("id", False, [([5, 6], sampling)], 2, None, 0, None, {}), record)
+    tracker = RequestTracker(resolved.settings, tokenizer, send, has_unread_tokens)
+    sampling = resolved.limits.resolve_sampling([5], sampling)
+    telemetry = RequestTelemetry(NoOpTracer(), RouterMetrics(), "id", "chat", "model", sampling, {})
+    return tracker, tracker.start(ProcessedRequest("id", False, [([5, 6], sampling)], 2, None, 0, None, {}), telemetry)
 
 
 async def serve(parts, sampling, lose_at=None):
-    engine, calls = parts[2], {}
+    engine = parts[2]
+    calls = {}
 
     def send(request, replica, trace):
         engine.add(request)
         calls[request.id] = asyncio.get_running_loop().create_future()
         return calls[request.id]
 
-    traffic, answer = start(parts, sampling, send)
-    traffic.set_replicas({"first": (10_000, 0)}, {"first"})
+    tracker, output = start(parts, sampling, send)
+    tracker.set_replicas({"first": (10_000, 0)}, {"first"})
     step = 0
-    while not all(stream.text.finish_reason for stream in answer.streams):
+    while not all(stream.text.finish_reason for stream in output.choices):
         updates = engine.step()
         if step == lose_at:  # this step's tokens are delayed, and turn up after the stream has moved
             for name in calls:
                 engine.cancel(name)
-            traffic.set_replicas({"second": (10_000, 0)}, {"second"})
-        traffic.on_tokens(updates)
+            tracker.set_replicas({"second": (10_000, 0)}, {"second"})
+        tracker.on_tokens(updates)
         step += 1
     for name in calls:
         engine.cancel(name)
     wholes = [Delta(), Delta()]
-    for index, delta in (await answer.next()).items():
+    for index, delta in (await output.next()).items():
         wholes[index].extend(delta)
-    return wholes, answer.usage().completion_tokens, len(calls), step
+    return wholes, output.usage().completion_tokens, len(calls), step
 
 
 def test_a_stream_resumes_at_any_token_even_inside_a_stop_string_or_a_character(parts):
@@ -88,12 +89,47 @@ def test_a_refused_request_counts_as_demand(parts):
     async def rates():
         resolved, *rest = parts
         one_place = replace(resolved, settings=replace(resolved.settings, max_queue=1))
-        traffic, answer = start((one_place, *rest), SAMPLING, None)
-        before = traffic.demand()
+        tracker, output = start((one_place, *rest), SAMPLING, None)
+        before = tracker.demand()
         with pytest.raises(ApiError, match="waiting already"):
-            traffic.start(answer.call, answer.record)
-        return before, traffic.demand()
+            tracker.start(output.request, output.telemetry)
+        return before, tracker.demand()
 
     before, after = asyncio.run(rates())
-    assert after.streams == before.streams == 2
-    assert after.prompt_rate == pytest.approx(2 * before.prompt_rate, rel=0.2)
+    assert after.num_streams == before.num_streams == 2
+    assert after.prompt_tokens_per_second == pytest.approx(2 * before.prompt_tokens_per_second, rel=0.2)
+
+
+async def turn_the_loop():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("tokens_arrive", [True, False])
+def test_only_its_last_token_completes_a_stream_whose_handle_call_has_returned(parts, monkeypatch, tokens_arrive):
+    monkeypatch.setattr(request_tracker, "_LAST_TOKENS_TIMEOUT_SECONDS", 0)
+    calls = {}
+    router_is_behind = True
+
+    def send(request, replica, trace):
+        calls[request.id] = asyncio.get_running_loop().create_future()
+        return calls[request.id]
+
+    async def run():
+        nonlocal router_is_behind
+        tracker, output = start(parts, SAMPLING, send, lambda: router_is_behind)
+        tracker.set_replicas({"a": (10_000, 0)}, {"a"})
+        for call in calls.values():
+            call.set_result(None)
+        await turn_the_loop()
+        assert tracker.streams.running.keys() == calls.keys()
+        if tokens_arrive:
+            tracker.on_tokens([RequestUpdate(name, [70], [], Speculation(), 0, "length") for name in calls])
+        router_is_behind = False
+        await turn_the_loop()
+        tracker.set_replicas({"b": (10_000, 0)}, {"b"})
+        return [(stream.text.finish_reason, stream.failover and stream.failover.cause) for stream in output.choices]
+
+    expected = ("length", None) if tokens_arrive else (None, "its last tokens were lost")
+    assert asyncio.run(run()) == [expected] * 2
+    assert len(calls) == (2 if tokens_arrive else 4)

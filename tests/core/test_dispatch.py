@@ -20,7 +20,7 @@ def place(dispatcher, prompt, priority=0):
 
 def test_a_cached_prefix_outweighs_a_few_streams():
     dispatcher = fleet()
-    dispatcher.progress(first := place(dispatcher, [1] * 400), 1)
+    dispatcher.record_output(first := place(dispatcher, [1] * 400), 1)
     assert place(dispatcher, [1] * 400 + [2]).replica == first.replica != place(dispatcher, [3] * 400).replica
 
 

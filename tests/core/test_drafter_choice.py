@@ -3,13 +3,15 @@ from random import Random
 
 import pytest
 
-from raydec.core.routing.drafter_choice import DrafterSpeedups, choose_drafter
+from raydec.core.routing.drafter_choice import choose_drafter
 from raydec.core.settings import EngineSettings
+from raydec.core.speculation.drafter_speedups import DrafterSpeedups
 
 
-def choices(gains, named=None, **settings):
-    chosen, chance = EngineSettings(model="m", drafters="a=x,b=y", **settings), Random(0)
-    return Counter(choose_drafter(chosen, named, gains, chance) for _ in range(1000))
+def choices(speedups, named=None, **settings):
+    chosen = EngineSettings(model="m", drafters="a=x,b=y", **settings)
+    rng = Random(0)
+    return Counter(choose_drafter(chosen, named, speedups, rng) for _ in range(1000))
 
 
 def test_each_is_tried_and_then_the_best_gets_nearly_all():
@@ -20,10 +22,10 @@ def test_each_is_tried_and_then_the_best_gets_nearly_all():
     assert choices({}, depth=3) == {"default": 1000}
 
 
-def test_a_gain_counts_the_cost_and_forgets():
-    gains = DrafterSpeedups()
+def test_a_speedup_counts_the_cost_and_follows_recent_steps():
+    speedups = DrafterSpeedups()
     for accepted, steps in ((0, 5000), (2, 20000)):
         for _ in range(steps):
-            gains.add("a", accepted, 0.25)
-            gains.add_steps("a", 1, 0.25)
-        assert gains.read() == {"a": pytest.approx((1 + accepted) / 1.5, abs=0.01)}
+            speedups.add("a", accepted, 0.25)
+            speedups.add_steps("a", 1, 0.25)
+        assert speedups.read() == {"a": pytest.approx((1 + accepted) / 1.5, abs=0.01)}

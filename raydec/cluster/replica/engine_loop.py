@@ -1,134 +1,123 @@
-"""Rank 0's standing loop: take commands, step the engine, send tokens."""
+"""The loop that rank 0 runs for as long as it lives: handle commands, step the engine, and send the tokens."""
 
 import time
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.replica.engine_stats import EngineStats
 from raydec.cluster.replica.health_probe import HealthProbe
 from raydec.cluster.replica.remote_drafter import RemoteDrafter
-from raydec.cluster.transport.channel import Address, Receiver, Sender
-from raydec.cluster.transport.messages import Cancel, DrafterLost, Ended, Submit
+from raydec.cluster.replica.token_sender import TokenSender
+from raydec.cluster.transport.channel import Receiver, Sender
+from raydec.cluster.transport.messages import Cancel, DrafterLost, Ended, EngineCommand, Submit
 from raydec.core.request import RequestUpdate
+from raydec.core.routing.pacing import replica_interval_seconds
+from raydec.core.speculation.gate import StepRecord
 from raydec.engine.engine import Engine
 
-_REPORT_SECONDS = 0.25
-_IDLE_LINK_SECONDS = 60
-# A chunk costs Serve about a millisecond, so more streams merge their tokens for longer.
-_STREAMS_AN_INTERVAL, _MOST_INTERVALS = 3, 5
+_REPORT_INTERVAL_SECONDS = 0.25
+_LONG_PREFILL_TOKENS = 32  # a step with more prompt tokens is slow enough that buffered tokens shouldn't wait for it
 
 
-@dataclass
-class _Link:
-    """To one router."""
-
-    outbox: Sender
-    sent_at: float
-    held: list[RequestUpdate] = field(default_factory=list)
-    requests: int = 0
+class _StepOutput(NamedTuple):
+    updates: list[RequestUpdate]
+    record: StepRecord | None  # None if no forward pass ran
 
 
 class EngineLoop:
+    """Drives one replica's engine. Commands come from the replica actor, and tokens go straight to the routers."""
+
     def __init__(
         self,
         deployment: Deployment,
         engine: Engine,
-        inbox: Receiver[Submit | Cancel | DrafterLost],
+        commands: Receiver[EngineCommand],
         replica: Sender,
-        vitals: HealthProbe,
+        health_probe: HealthProbe,
     ) -> None:
-        self._engine, self._inbox, self._replica, self._vitals = engine, inbox, replica, vitals
-        self._interval = deployment.settings.stream_interval_ms / 1000
-        self._watch = EngineStats(deployment.resolved, engine)
-        self._remote = engine.drafter if isinstance(engine.drafter, RemoteDrafter) else None
-        self._links: dict[Address, _Link] = {}
-        self._link_of: dict[str, _Link] = {}
-        self._unheard: set[str] = set()  # requests whose first token is still to come
+        self._engine = engine
+        self._commands = commands
+        self._replica = replica
+        self._health_probe = health_probe
+        self._stream_interval_ms = deployment.settings.stream_interval_ms
         self._overlap = deployment.overlaps_device
-        self._unsettled: list[RequestUpdate] | None = None  # the last step's, until the next is on the device
+        self._remote_drafter = engine.drafter if isinstance(engine.drafter, RemoteDrafter) else None
+        self._stats = EngineStats(deployment.resolved, engine)
+        self._token_sender = TokenSender()
+        self._deferred_output: _StepOutput | None = None
         self._reported_at = 0.0
 
     def run(self) -> None:
         while True:
-            self._report()
-            wait = 0.0 if self._engine.busy else _REPORT_SECONDS
-            while (command := self._inbox.receive(wait)) is not None:
-                self._obey(command)
-                wait = 0.0
-            if self._engine.busy:
+            self._report_if_due()
+            self._handle_commands()
+            if self._has_work:
                 self._step()
-            elif self._remote:
-                self._remote.poll()
+            elif self._remote_drafter:
+                self._remote_drafter.poll()
 
-    def _obey(self, command: Submit | Cancel | DrafterLost) -> None:
-        if isinstance(command, Submit):
-            request = command.request
-            self._engine.add(request)
-            if command.router not in self._links:
-                self._links[command.router] = _Link(Sender(command.router), time.monotonic())
-            self._link_of[request.id] = self._links[command.router]
-            self._link_of[request.id].requests += 1
-            self._unheard.add(request.id)
-            if command.traced:
-                self._watch.trace(request.id)
-        elif isinstance(command, Cancel):
-            self._settle()
-            if command.request_id in self._link_of:
-                self._engine.cancel(command.request_id)
-                self._end(command.request_id)
-        elif self._remote:
-            self._remote.disconnect()
+    @property
+    def _has_work(self) -> bool:
+        return self._engine.busy or self._deferred_output is not None
 
     def _step(self) -> None:
-        if self._engine.scheduler.next_prefill_tokens() > 32:  # a long step is coming
-            self._settle()
-            self._send(0.0)
-        self._vitals.busy_since = time.monotonic()
+        """Runs one step. On a GPU, output that can wait is processed during the next step's forward pass."""
+        long_step = self._engine.scheduler.next_prefill_tokens() > _LONG_PREFILL_TOKENS
+        self._health_probe.busy_since = time.monotonic()
         self._engine.launch()
-        self._settle()
-        self._unsettled = updates = self._engine.collect()
-        self._vitals.busy_since = None
-        if not self._overlap or not self._engine.busy or any(u.request_id in self._unheard for u in updates):
-            self._settle()
+        if self._deferred_output:
+            self._process_output(self._deferred_output)
+            self._deferred_output = None
+        if long_step:
+            self._token_sender.flush()
+        updates = self._engine.collect()
+        self._health_probe.busy_since = None
 
-    def _settle(self) -> None:
-        """Records a step and passes on its tokens. The next step's plan needs none of this."""
-        updates, self._unsettled = self._unsettled, None
-        if updates is None:
-            return
-        self._watch.record(updates)
-        for update in updates:
-            self._link_of[update.request_id].held.append(update)
-        urgent = {u.request_id for u in updates if u.finish_reason or u.request_id in self._unheard}
-        self._unheard -= urgent
-        intervals = min(max(len(self._engine.scheduler.running) / _STREAMS_AN_INTERVAL, 1), _MOST_INTERVALS)
-        self._send(self._interval * intervals, urgent)
+        output = _StepOutput(updates, self._engine.last_step)
+        if self._overlap and self._engine.busy and not any(map(self._token_sender.is_urgent, updates)):
+            self._deferred_output = output
+        else:
+            self._process_output(output)
+
+    def _process_output(self, output: _StepOutput) -> None:
+        """Records a step and sends its tokens. Scheduling the next step depends on none of this."""
+        if output.record:
+            self._stats.record(output.record, output.updates)
+        # A request may have been cancelled while the output was deferred.
+        updates = [update for update in output.updates if update.request_id in self._token_sender]
+        interval = replica_interval_seconds(self._stream_interval_ms, len(self._engine.scheduler.running))
+        self._token_sender.send(updates, interval)
         for update in updates:
             if update.finish_reason:
-                self._end(update.request_id)
+                self._end_request(update.request_id)
 
-    def _send(self, interval: float, urgent: set[str] | None = None) -> None:
-        """A first or last token never waits for the timer."""
+    def _handle_commands(self) -> None:
+        """Handles every command that has arrived. An idle engine waits for one, until its next report is due."""
+        timeout = 0.0 if self._has_work else _REPORT_INTERVAL_SECONDS
+        while (command := self._commands.receive(timeout)) is not None:
+            self._handle_command(command)
+            timeout = 0.0
+
+    def _handle_command(self, command: EngineCommand) -> None:
+        match command:
+            case Submit(request=request):
+                self._engine.add(request)
+                self._token_sender.add_request(request.id, command.router)
+                self._stats.start_request(request.id, command.traced)
+            case Cancel(request_id=request_id) if request_id in self._token_sender:
+                self._engine.cancel(request_id)
+                self._end_request(request_id)
+            case DrafterLost() if self._remote_drafter:
+                self._remote_drafter.disconnect()
+
+    def _end_request(self, request_id: str) -> None:
+        self._token_sender.remove_request(request_id)
+        timeline = self._stats.end_request(request_id)
+        self._replica.send(Ended(request_id, timeline))
+
+    def _report_if_due(self) -> None:
         now = time.monotonic()
-        for link in self._links.values():
-            if link.held and now - link.sent_at >= interval:
-                link.outbox.send(link.held)
-                link.held, link.sent_at = [], now
-            elif urgent and (due := [update for update in link.held if update.request_id in urgent]):
-                link.outbox.send(due)
-                link.held = [update for update in link.held if update.request_id not in urgent]
-
-    def _end(self, request_id: str) -> None:
-        self._link_of.pop(request_id).requests -= 1
-        self._unheard.discard(request_id)
-        self._replica.send(Ended(request_id, self._watch.end(request_id)))
-
-    def _report(self) -> None:
-        now = time.monotonic()
-        if now - self._reported_at < _REPORT_SECONDS:
-            return
-        self._reported_at = now
-        self._replica.send(self._watch.report())
-        for address, link in list(self._links.items()):
-            if not link.requests and now - link.sent_at > _IDLE_LINK_SECONDS:
-                self._links.pop(address).outbox.close()
+        if now - self._reported_at >= _REPORT_INTERVAL_SECONDS:
+            self._reported_at = now
+            self._replica.send(self._stats.report())
+            self._token_sender.close_idle_connections()

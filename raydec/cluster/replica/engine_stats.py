@@ -1,4 +1,4 @@
-"""Watches an engine's steps: for its metrics, its service rate, traced requests' timelines and recorded rounds."""
+"""Collects an engine's statistics from its steps: metrics, service rate, request timelines and recorded rounds."""
 
 import time
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from raydec.cluster.replica.remote_drafter import RemoteDrafter
 from raydec.cluster.transport.messages import EngineReport
 from raydec.core.request import RequestUpdate
-from raydec.core.routing.scaling import ServiceRateMeter
+from raydec.core.routing.service_rate import ServiceRateMeter
 from raydec.core.settings import ServeSettings
 from raydec.core.speculation.gate import StepRecord
 from raydec.core.timeline import DecodeWindow, Timeline
@@ -14,87 +14,104 @@ from raydec.engine.engine import Engine
 from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.telemetry.rounds import RoundRecorder
 
-_DECISIONS = ("no_draft", "declined", "trimmed", "whole")
+_GATE_DECISIONS = ("no_draft", "declined", "trimmed", "whole")
 
 
-def _decision(offered: int, verified: int) -> str:
-    if not verified:
-        return "declined" if offered else "no_draft"
-    return "trimmed" if verified < offered else "whole"
+def _gate_decision(num_proposed: int, num_verified: int) -> str:
+    """Returns the `decision` label of gate_decisions_total for one request's decode step."""
+    if not num_verified:
+        return "declined" if num_proposed else "no_draft"
+    return "trimmed" if num_verified < num_proposed else "whole"
 
 
 class EngineStats:
+    """Lives in rank 0. Metrics are keyed `name` or `name/label value`, which the router renders for Prometheus."""
+
     def __init__(self, resolved: ResolvedConfig, engine: Engine) -> None:
-        self._engine, self._drafters = engine, list(resolved.draft_models)
-        self._meter = ServiceRateMeter(resolved.target.cost, engine.scheduler.max_running)
-        self._totals = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _DECISIONS})
-        self._timelines: dict[str, Timeline] = {}
+        self._engine = engine
+        self._draft_model_names = list(resolved.draft_models)
+        self._service_rate_meter = ServiceRateMeter(resolved.target.cost, engine.scheduler.max_running)
+        self._counters = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _GATE_DECISIONS})
+        self._timelines: dict[str, Timeline] = {}  # of traced requests only
         folder = resolved.settings.record_rounds if isinstance(resolved.settings, ServeSettings) else None
-        self._recorder = RoundRecorder(folder) if folder else None
+        self._round_recorder = RoundRecorder(folder) if folder else None
 
-    def trace(self, request_id: str) -> None:
-        self._timelines[request_id] = Timeline(time.time())
+    def start_request(self, request_id: str, traced: bool) -> None:
+        if traced:
+            self._timelines[request_id] = Timeline(time.time())
 
-    def end(self, request_id: str) -> Timeline | None:
-        if self._recorder:
-            self._recorder.end(request_id)
+    def end_request(self, request_id: str) -> Timeline | None:
+        """Returns the request's timeline, if it was traced."""
+        if self._round_recorder:
+            self._round_recorder.end(request_id)
         return self._timelines.pop(request_id, None)
 
-    def record(self, updates: list[RequestUpdate]) -> None:
-        if (step_record := self._engine.last_step) is None:
-            return
-        proposed = Counter(
-            {proposal.request_id: len(proposal.tokens) for proposal in step_record.draft_result.proposals}
-        )
-        decoding = {sequence.id for sequence in step_record.decoding}
+    def record(self, step: StepRecord, updates: list[RequestUpdate]) -> None:
+        num_proposed = Counter({proposal.request_id: len(proposal.tokens) for proposal in step.draft_result.proposals})
+        decoding = {sequence.id for sequence in step.decoding}
         for update in updates:
             if update.request_id in decoding:
-                decision = _decision(proposed[update.request_id], update.speculation.drafted)
-                self._totals[f"gate_decisions_total/{decision}"] += 1
-        self._totals["engine_steps_total"] += 1
-        self._totals["engine_seconds_total/draft"] += step_record.draft_seconds
-        self._totals["engine_seconds_total/target"] += step_record.step_seconds
-        self._meter.observe(step_record, updates)
-        if self._recorder:
-            self._recorder.observe(step_record)
+                decision = _gate_decision(num_proposed[update.request_id], update.speculation.drafted)
+                self._counters[f"gate_decisions_total/{decision}"] += 1
+        self._counters["engine_steps_total"] += 1
+        self._counters["engine_seconds_total/draft"] += step.draft_seconds
+        self._counters["engine_seconds_total/target"] += step.step_seconds
+        self._service_rate_meter.observe(step, updates)
+        if self._round_recorder:
+            self._round_recorder.observe(step)
         if self._timelines:
-            self._extend_timelines(step_record, updates, decoding, proposed)
-
-    def _extend_timelines(
-        self, step_record: StepRecord, updates: list[RequestUpdate], decoding: set[str], proposed: Counter[str]
-    ) -> None:
-        end = time.time()
-        start = end - step_record.step_seconds - step_record.draft_seconds
-        for segment in step_record.plan.segments:
-            if segment.request_id not in decoding and (timeline := self._timelines.get(segment.request_id)):
-                timeline.started = timeline.started or start
-                timeline.prefill_tokens += len(segment.tokens)
-        for update in updates:
-            if timeline := self._timelines.get(update.request_id):
-                if timeline.prefilled is None:
-                    timeline.prefilled = end
-                    continue
-                offered, counts = proposed[update.request_id], update.speculation
-                drafting = step_record.draft_seconds if offered else 0.0
-                timeline.add(
-                    DecodeWindow(start, end, 1, drafting, offered, counts.drafted, counts.accepted, counts.drafted)
-                )
+            self._extend_timelines(step, updates, decoding, num_proposed)
 
     def report(self) -> EngineReport:
-        scheduler, drafter, service = self._engine.scheduler, self._engine.drafter, self._meter.read()
+        scheduler = self._engine.scheduler
         pool = scheduler.pool
-        metrics = self._totals | {
+        service_rate = self._service_rate_meter.read()
+        gauges = {
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),
             "kv_cache_usage_perc": 1 - pool.num_free / pool.num_pages,
             "num_preemptions_total": scheduler.preemptions,
-            "service_seconds/prompt": service.prompt_token,
-            "service_seconds/output": service.output_token,
+            "service_seconds/prompt": service_rate.seconds_per_prompt_token,
+            "service_seconds/output": service_rate.seconds_per_output_token,
         }
-        metrics |= {f"drafter_gain/{name}": gain for name, gain in self._engine.gate.speedups.read().items()}
+        metrics = {**self._counters, **gauges, **self._drafter_metrics()}
+        return EngineReport(len(scheduler.running), pool.num_free * pool.page_size, service_rate, metrics)
+
+    def _drafter_metrics(self) -> dict[str, float]:
+        metrics = {f"drafter_gain/{name}": speedup for name, speedup in self._engine.gate.speedups.read().items()}
         if health := self._engine.health:
             metrics |= {f"drafter_acceptance/{name}": rate for name, rate in health.acceptance.items()}
-            metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in self._drafters}
+            metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in self._draft_model_names}
+        drafter = self._engine.drafter
         if isinstance(drafter, RemoteDrafter):
             metrics |= {"drafter_up": float(drafter.connected), "drafter_requests": drafter.holding}
-        return EngineReport(len(scheduler.running), pool.num_free * pool.page_size, service, dict(metrics))
+        return metrics
+
+    def _extend_timelines(
+        self, step: StepRecord, updates: list[RequestUpdate], decoding: set[str], num_proposed: Counter[str]
+    ) -> None:
+        end = time.time()
+        start = end - step.step_seconds - step.draft_seconds
+        for segment in step.plan.segments:
+            timeline = self._timelines.get(segment.request_id)
+            if timeline and segment.request_id not in decoding:
+                timeline.started = timeline.started or start
+                timeline.prefill_tokens += len(segment.tokens)
+        for update in updates:
+            timeline = self._timelines.get(update.request_id)
+            if timeline is None:
+                continue
+            if timeline.prefilled is None:  # this is its first token
+                timeline.prefilled = end
+                continue
+            proposed = num_proposed[update.request_id]
+            window = DecodeWindow(
+                start=start,
+                end=end,
+                draft_seconds=step.draft_seconds if proposed else 0.0,
+                proposed=proposed,
+                drafted=update.speculation.drafted,
+                accepted=update.speculation.accepted,
+                max_depth=update.speculation.drafted,
+            )
+            timeline.add(window)

@@ -1,4 +1,4 @@
-"""The replica deployment: Serve's unit of scaling. It holds each request's call open while rank 0 serves it."""
+"""The replica deployment, which is Ray Serve's unit of scaling. It owns the rank and drafter actors."""
 
 import asyncio
 import os
@@ -29,100 +29,113 @@ from raydec.telemetry.engine_spans import record_timeline
 from raydec.telemetry.logs import log
 from raydec.telemetry.tracing import Tracing, extract
 
-_POST_SECONDS = 0.35
+_PUBLISH_INTERVAL_SECONDS = 0.35
+_EXIT_DELAY_SECONDS = 0.2  # lets open handle calls return their cause before the process exits
+_TRACE_FLUSH_TIMEOUT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """At one stream, on one replica."""
+    """A router's request that this replica run one stream."""
 
     request: EngineRequest
     router: str
-    router_address: Address
-    trace: dict[str, str]
+    router_address: Address  # where the tokens go
+    trace: dict[str, str]  # the W3C trace context; empty if the request isn't traced
 
 
 class Replica:
+    """Passes requests to rank 0, and holds each one's handle call open meanwhile so that Serve can drain the replica.
+
+    No token passes through this actor: rank 0 sends them straight to the router.
+    """
+
     async def __init__(self, deployment: Deployment, rank_class: type[Rank]) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._board, self._note = StatusStore(deployment.id, ReplicaStatus), ReplicaStatus(pid=os.getpid())
-        self._open: dict[str, tuple[Attempt, asyncio.Future[str | None]]] = {}
-        self._lost: str | None = None
-        self._warmed_up = asyncio.Event()
+        self._status_store = StatusStore(deployment.id, ReplicaStatus)
+        self._status = ReplicaStatus(pid=os.getpid())
+        self._open_calls: dict[str, tuple[Attempt, asyncio.Future[str | None]]] = {}  # by request id
+        self._failure: str | None = None  # set once a rank is lost
+        self._engine_ready = asyncio.Event()
         secret = new_secret()
-        inbox: Receiver[Ended | EngineReport] = Receiver(HealthProbe().host, secret, Ended | EngineReport)
-        inbox.listen(self._hear)
-        self._tasks = [asyncio.create_task(self._post())]
-        self._crew = WorkerGroup(deployment, rank_class, secret, self._note)
-        self._tracing, self._drafter_tracing = Tracing("replica", self._name), Tracing("drafter", self._name)
+        receiver: Receiver[Ended | EngineReport] = Receiver(HealthProbe().host, secret, Ended | EngineReport)
+        receiver.listen(self._on_engine_message)
+        self._tasks = [asyncio.create_task(self._publish_status())]
+        self._workers = WorkerGroup(deployment, rank_class, secret, self._status)
+        self._tracing = Tracing("replica", self._name)
+        self._drafter_tracing = Tracing("drafter", self._name)
         try:
-            self._engine = Sender(await self._crew.start(inbox.address, self._warmed_up))
+            engine_address = await self._workers.start(receiver.address, self._engine_ready)
         except Exception as error:
-            self._note.error = describe(error)
-            self._board.publish(self._name, self._note)
-            log("replica_failed_to_start", "error", replica=self._name, cause=self._note.error)
+            self._status.error = describe(error)
+            self._status_store.publish(self._name, self._status)
+            log("replica_failed_to_start", "error", replica=self._name, cause=self._status.error)
             raise
-        self._note.ready = True
-        self._board.publish(self._name, self._note)
-        self._tasks.append(asyncio.create_task(self._end_with_ranks()))
-        self._tasks.append(asyncio.create_task(self._crew.keep_drafter(lambda: self._engine.send(DrafterLost()))))
+        self._engine = Sender(engine_address)
+        self._status.ready = True
+        self._status_store.publish(self._name, self._status)
+        self._tasks.append(asyncio.create_task(self._exit_when_a_rank_is_lost()))
+        self._tasks.append(asyncio.create_task(self._workers.keep_drafter(lambda: self._engine.send(DrafterLost()))))
 
     async def generate(self, attempt: Attempt, replica: str) -> str | None:
-        """Returns None once the request is over, or else why it must go elsewhere."""
-        if replica != self._name or self._lost:
+        """Runs an attempt. Returns None once the engine has ended it, or else the reason that it must fail over.
+
+        `replica` names the replica that the router chose. Serve delivers the call to another if that one has gone.
+        """
+        if replica != self._name or self._failure:
             return MISDIRECTED
-        ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._open[attempt.request.id] = attempt, ended
-        self._engine.send(Submit(attempt.request, attempt.router_address, bool(attempt.trace)))
+        result: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._open_calls[attempt.request.id] = attempt, result
+        self._engine.send(Submit(attempt.request, attempt.router_address, traced=bool(attempt.trace)))
         try:
-            return await ended
+            return await result
         except asyncio.CancelledError:
             self._engine.send(Cancel(attempt.request.id))
             raise
 
-    def _hear(self, message: Ended | EngineReport) -> None:
+    def _on_engine_message(self, message: Ended | EngineReport) -> None:
         if isinstance(message, EngineReport):
-            self._note.report = message
-            self._warmed_up.set()
+            self._status.report = message
+            self._engine_ready.set()
             return
-        attempt, ended = self._open.pop(message.request_id)
-        if not ended.done():
-            ended.set_result(None)
+        attempt, result = self._open_calls.pop(message.request_id)
+        if not result.done():
+            result.set_result(None)
         if message.timeline:
-            tracers = self._tracing.tracer, self._drafter_tracing.tracer
-            record_timeline(*tracers, extract(attempt.trace), message.timeline, time.time())
+            parent = extract(attempt.trace)
+            record_timeline(self._tracing.tracer, self._drafter_tracing.tracer, parent, message.timeline, time.time())
 
-    async def _post(self) -> None:
+    async def _publish_status(self) -> None:
         while True:
-            self._note.heartbeat += 1
-            self._note.streams = Counter(attempt.router for attempt, _ in self._open.values())
-            with suppress(Exception):  # the head may be restarting; routers notice if it lasts
-                await asyncio.to_thread(self._board.publish, self._name, self._note)
-            await asyncio.sleep(_POST_SECONDS)
+            self._status.heartbeat += 1
+            self._status.streams = Counter(attempt.router for attempt, _ in self._open_calls.values())
+            with suppress(Exception):  # the head node may be restarting; routers notice if that lasts
+                await asyncio.to_thread(self._status_store.publish, self._name, self._status)
+            await asyncio.sleep(_PUBLISH_INTERVAL_SECONDS)
 
-    async def _end_with_ranks(self) -> None:
-        """Ranks share collectives, so they restart together: Serve replaces a replica whose process is gone."""
+    async def _exit_when_a_rank_is_lost(self) -> None:
+        """Ranks share collectives, so they can only restart together. Serve replaces a replica that exits."""
         try:
-            await self._crew.watch_ranks()
+            await self._workers.watch_ranks()
         except Exception as error:
-            self._lost = describe(error)
-        log("replica_lost", "error", replica=self._name, cause=self._lost, streams=len(self._open))
-        for _, ended in self._open.values():
-            if not ended.done():
-                ended.set_result(self._lost)
-        self._note.ready = False
-        self._crew.shut_down()
-        await asyncio.gather(self._flush(), asyncio.sleep(0.2))  # lets the calls above return their cause
+            self._failure = describe(error)
+        log("replica_lost", "error", replica=self._name, cause=self._failure, streams=len(self._open_calls))
+        for _, result in self._open_calls.values():
+            if not result.done():
+                result.set_result(self._failure)
+        self._status.ready = False
+        self._workers.shut_down()
+        await asyncio.gather(self._flush_traces(), asyncio.sleep(_EXIT_DELAY_SECONDS))
         os._exit(1)
 
-    async def _flush(self) -> None:
+    async def _flush_traces(self) -> None:
         flushes = [asyncio.to_thread(tracing.flush) for tracing in (self._tracing, self._drafter_tracing)]
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*flushes), 1.0)
+            await asyncio.wait_for(asyncio.gather(*flushes), _TRACE_FLUSH_TIMEOUT_SECONDS)
 
     async def __del__(self) -> None:
-        """Serve calls this after draining."""
+        """Serve calls this after it has drained the replica."""
         for task in self._tasks:
             task.cancel()
-        self._crew.shut_down()
-        await self._flush()
+        self._workers.shut_down()
+        await self._flush_traces()

@@ -1,112 +1,155 @@
-"""One API call inside a router: a stream for each choice, and what has arrived for the client."""
+"""One request's output in a router. This is the only place that merges a request's deltas into chunks."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol
 
 from raydec.api.backend import ApiError, ProcessedRequest, Usage
-from raydec.core.request import EngineRequest, RequestUpdate, Speculation
-from raydec.core.routing.dispatch import QueueEntry
+from raydec.core.request import RequestUpdate, Speculation
+from raydec.core.routing.stream_table import RoutedStream
 from raydec.core.speculation.prediction_matcher import PredictionMatcher
 from raydec.telemetry.request_telemetry import RequestTelemetry
 from raydec.text.stream import Delta, TextStream
 
 
-@dataclass(eq=False)
-class Stream:
-    """One choice. Its text state, and the tokens in it, are the journal that a failover resumes from."""
+class HandleCall(Awaitable[str | None], Protocol):
+    """An open call to `Replica.generate`. Its result is None, or the reason that the attempt failed."""
 
-    answer: "RoutedOutputStream"
-    index: int
-    request: EngineRequest
+    def cancel(self) -> object: ...
+
+
+class Failover(NamedTuple):
+    """A failover that is under way: the stream has lost a replica, and has had no token from another yet."""
+
+    since: float  # in seconds since the epoch
+    lost_replica: str
+    cause: str
+
+
+@dataclass(eq=False, kw_only=True)
+class ChoiceStream(RoutedStream):
+    """One choice of a request. Its detokeniser and parser live here in the router, so they survive a failover."""
+
+    output: "RoutedOutputStream"
+    index: int  # among all of the request's choices
     text: TextStream
-    entry: QueueEntry
-    follower: PredictionMatcher | None  # of the prediction
-    attempt: str | None = None  # the request id under which a replica now serves it
-    call: Any = None  # that attempt's open handle call
-    heard_at: float = 0.0
-    lost: tuple[float, str, str] | None = None  # since when, on which replica, and why
-    placed: bool = False
-    timer: asyncio.TimerHandle | None = None
+    prediction_matcher: PredictionMatcher | None
+    handle_call: HandleCall | None = None  # of the current attempt
+    timeout: asyncio.TimerHandle | None = None  # of what it is waiting for: a replica, or its last tokens
+    last_activity_at: float = 0.0  # its last dispatch or token, in seconds since the epoch
+    failover: Failover | None = None
+    was_dispatched: bool = False
+
+    def clear_timeout(self) -> None:
+        if self.timeout:
+            self.timeout.cancel()
+            self.timeout = None
 
 
 class RoutedOutputStream:
+    """The API's `OutputStream` for one request: the tracker puts tokens in, and the HTTP response takes text out.
+
+    Deltas are merged until the response takes them, so a slow client gets larger chunks and never stalls an engine.
+    """
+
     def __init__(
-        self, call: ProcessedRequest, record: RequestTelemetry, stop: Callable[[Stream], None], gap: Callable[[], float]
+        self,
+        request: ProcessedRequest,
+        telemetry: RequestTelemetry,
+        remove_stream: Callable[[ChoiceStream], None],
+        chunk_interval_seconds: Callable[[], float],
     ) -> None:
-        """`gap` gives the least time between two chunks, for the router's present load."""
-        self.call, self.record = call, record
-        self.streams: list[Stream] = []
+        self.request = request
+        self.telemetry = telemetry
+        self.choices: list[ChoiceStream] = []
         self.deadline: asyncio.TimerHandle | None = None
-        self._stop, self._gap = stop, gap
-        self._due = 0.0  # when the next chunk may go
-        self._deltas: dict[int, Delta] = {}  # merged while the client is slow
-        self._changed = asyncio.Event()
+        self._remove_stream = remove_stream
+        self._chunk_interval_seconds = chunk_interval_seconds
+        self._next_chunk_at = 0.0
+        self._unsent: dict[int, Delta] = {}  # by choice index
+        self._chunk_ready = asyncio.Event()
         self._error: ApiError | None = None
         self._closed = False
 
-    def deliver(self, stream: Stream, update: RequestUpdate) -> None:
-        first = not stream.text.tokens
-        if first:
-            self.record.first_token(len(stream.request.prompt), update.cached_tokens, stream.request.choice == 0)
+    def put(self, stream: ChoiceStream, update: RequestUpdate) -> None:
+        """Turns one step's tokens into text, and adds it to the next chunk."""
+        is_first = not stream.text.tokens
+        if is_first:
+            counts_prompt = stream.request.choice == 0
+            self.telemetry.first_token(len(stream.request.prompt), update.cached_tokens, counts_prompt)
         delta = stream.text.push(update)
-        if stream.follower:
-            stream.follower.extend(delta.tokens)
-        self.record.metrics.generation_tokens.inc(len(delta.tokens))
+        if stream.prediction_matcher:
+            stream.prediction_matcher.extend(delta.tokens)
+        self.telemetry.metrics.generation_tokens.inc(len(delta.tokens))
         if update.speculation.drafted:
-            self.record.metrics.record_drafts(update.speculation.drafted, len(delta.tokens) - 1)
-        if (unsent := self._deltas.setdefault(stream.index, delta)) is not delta:
-            unsent.extend(delta)
-        if first or delta.finish_reason or time.monotonic() >= self._due:
-            self._changed.set()
+            self.telemetry.metrics.record_drafts(update.speculation.drafted, len(delta.tokens) - 1)
+        if stream.index in self._unsent:
+            self._unsent[stream.index].extend(delta)
+        else:
+            self._unsent[stream.index] = delta
+        if is_first or delta.finish_reason or time.monotonic() >= self._next_chunk_at:
+            self._chunk_ready.set()
 
     def fail(self, error: ApiError) -> None:
-        if not self._closed and not self._complete:
+        """Ends the request with an error, which `next` raises after any text that came before it."""
+        if not self._closed and not self._finished:
             self._error = error
             self.close()
 
-    @property
-    def _complete(self) -> bool:
-        return all(stream.text.finish_reason for stream in self.streams)
-
     async def next(self) -> dict[int, Delta]:
-        if not self._complete and not self._closed:
-            await self._changed.wait()
-        if self._error and not self._deltas:
+        """Waits for the next chunk, and returns its delta for each choice. An empty result marks the end."""
+        if not self._finished and not self._closed:
+            await self._chunk_ready.wait()
+        if self._error and not self._unsent:
             raise self._error
-        self._changed.clear()
-        deltas, self._deltas, self._due = self._deltas, {}, time.monotonic() + self._gap()
+        self._chunk_ready.clear()
+        self._next_chunk_at = time.monotonic() + self._chunk_interval_seconds()
+        deltas = self._unsent
+        self._unsent = {}
         return deltas
 
     def usage(self) -> Usage:
-        firsts = [stream for stream in self.streams if stream.request.choice == 0]  # a prompt counts once
-        accepted = sum(stream.follower.accepted for stream in self.streams if stream.follower)
+        one_per_prompt = [stream for stream in self.choices if stream.request.choice == 0]
+        matchers = [stream.prediction_matcher for stream in self.choices if stream.prediction_matcher]
+        accepted_prediction_tokens = sum(matcher.accepted for matcher in matchers)
         return Usage(
-            sum(len(stream.request.prompt) for stream in firsts),
-            sum(stream.text.cached_tokens for stream in firsts),
-            sum(len(stream.text.tokens) for stream in self.streams),
-            sum((stream.text.speculation for stream in self.streams), Speculation()),
-            sum(stream.text.reasoning_tokens for stream in self.streams),
-            accepted,
-            len(self.call.prediction) * len(self.streams) - accepted,
+            prompt_tokens=sum(len(stream.request.prompt) for stream in one_per_prompt),
+            cached_tokens=sum(stream.text.cached_tokens for stream in one_per_prompt),
+            completion_tokens=sum(len(stream.text.tokens) for stream in self.choices),
+            speculation=sum((stream.text.speculation for stream in self.choices), Speculation()),
+            reasoning_tokens=sum(stream.text.reasoning_tokens for stream in self.choices),
+            accepted_prediction_tokens=accepted_prediction_tokens,
+            rejected_prediction_tokens=len(self.request.prediction) * len(self.choices) - accepted_prediction_tokens,
         )
 
     def close(self) -> None:
+        """Cancels the choices that are still queued or running, and reports the request. A second call does nothing."""
         if self._closed:
             return
         self._closed = True
-        self._changed.set()
+        self._chunk_ready.set()
         if self.deadline:
             self.deadline.cancel()
-        for stream in self.streams:
-            self._stop(stream)
-        usage, reasons = (
-            self.usage(),
-            [stream.text.finish_reason for stream in self.streams if stream.text.finish_reason],
+        for stream in self.choices:
+            self._remove_stream(stream)
+        usage = self.usage()
+        finish_reasons = [stream.text.finish_reason for stream in self.choices if stream.text.finish_reason]
+        self.telemetry.finish(
+            finish_reasons,
+            usage.prompt_tokens,
+            usage.cached_tokens,
+            usage.completion_tokens,
+            usage.speculation,
+            self._error_code(),
         )
-        error = self._error.code if self._error else None if self._complete else "cancelled"
-        self.record.finish(
-            reasons, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.speculation, error
-        )
+
+    @property
+    def _finished(self) -> bool:
+        return all(stream.text.finish_reason for stream in self.choices)
+
+    def _error_code(self) -> str | None:
+        if self._error:
+            return self._error.code
+        return None if self._finished else "cancelled"

@@ -1,199 +1,243 @@
-"""Carries a router's streams: queues them, places them, journals their tokens, and resumes them elsewhere."""
+"""Connects a router's stream table to the outside: handle calls to replicas, their tokens, timeouts and clients.
+
+Only the tracker completes a stream, and only in `on_tokens`: at the engine's last token, or at a stop string.
+The handle call carries no output. It lets Serve drain the replica, and it tells the tracker when an attempt fails.
+"""
 
 import asyncio
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from random import Random
-from typing import Any
 
 from raydec.api.backend import ApiError, ProcessedRequest
-from raydec.cluster.router.output_stream import RoutedOutputStream, Stream
+from raydec.cluster.router.output_stream import ChoiceStream, Failover, HandleCall, RoutedOutputStream
 from raydec.cluster.transport.messages import MISDIRECTED, Tokens
-from raydec.core.request import EngineRequest
-from raydec.core.routing.depth_cap import depth_cap
-from raydec.core.routing.dispatch import Dispatcher, QueueEntry
-from raydec.core.routing.drafter_choice import choose_drafter
-from raydec.core.routing.scaling import Demand, DemandMeter
+from raydec.core.request import EngineRequest, Speculation
+from raydec.core.routing.demand import Demand
+from raydec.core.routing.pacing import router_interval_seconds
+from raydec.core.routing.stream_table import StreamTable
 from raydec.core.settings import ServeSettings
 from raydec.core.speculation.prediction_matcher import PredictionMatcher
 from raydec.telemetry.request_telemetry import RequestTelemetry
 from raydec.text.stream import TextStream
 from raydec.text.tokenizer import Tokenizer
 
-# Starts an attempt on a named replica. The result is awaitable, as Replica.generate is, and has cancel().
-Send = Callable[[EngineRequest, str, dict[str, str]], Any]
-_CHUNKS_A_SECOND = 600  # of a router: each costs it and its proxy most of a millisecond, so past this they are merged
-_LAST_TOKENS_SECONDS = 10  # they travel apart from the call's result, and may come after it
+# Takes the request, the replica's name and the trace context.
+CallReplica = Callable[[EngineRequest, str, dict[str, str]], HandleCall]
+
+_LAST_TOKENS_TIMEOUT_SECONDS = 10.0  # after a replica has closed an attempt's handle call
 
 
 class RequestTracker:
-    def __init__(self, settings: ServeSettings, tokenizer: Tokenizer, send: Send, behind: Callable[[], bool]) -> None:
-        """`behind` says whether tokens have arrived that haven't been heard yet."""
-        self._behind = behind
-        self._settings, self._tokenizer, self._send = settings, tokenizer, send
-        self.dispatcher = Dispatcher(settings.max_running, settings.max_batch_tokens)
-        self._meter = DemandMeter()
-        self._streams: dict[QueueEntry, Stream] = {}
-        self._attempts: dict[str, Stream] = {}
-        self._watchers: set[asyncio.Task[None]] = set()
-        self._serials = itertools.count()
-        self._dispatch_due = False
-        self.speedups: dict[str, float] = {}  # by drafter
-        self._chance = Random()
+    """Owns every request in one router, from its admission to its last token. It runs on the router's event loop."""
 
+    def __init__(
+        self,
+        settings: ServeSettings,
+        tokenizer: Tokenizer,
+        call_replica: CallReplica,
+        has_unread_tokens: Callable[[], bool],
+    ) -> None:
+        """`has_unread_tokens` says whether tokens have reached the router that `on_tokens` has not been given yet."""
+        self.streams = StreamTable[ChoiceStream](settings)
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._call_replica = call_replica
+        self._has_unread_tokens = has_unread_tokens
+        self._watch_tasks: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
+        self._dispatch_scheduled = False
+
+    # TEMPORARY begin
     @property
     def full(self) -> bool:
-        return self.dispatcher.queued >= self._settings.max_queue
+        return self.streams.queue_full
 
-    def start(self, call: ProcessedRequest, record: RequestTelemetry) -> RoutedOutputStream:
-        answer = RoutedOutputStream(call, record, self._stop, lambda: len(self._attempts) / _CHUNKS_A_SECOND)
-        for prompt, sampling in call.prompts * call.n:  # refused work is demand too
-            self._meter.arrive(time.monotonic(), len(prompt), sampling)
-        if self.full:
-            error = ApiError(
-                429, "queue_full", f"{self._settings.max_queue} requests are waiting already; try again soon"
-            )
-            record.finish([], 0, 0, 0, answer.usage().speculation, error.code)
+    @property
+    def dispatcher(self):  # type: ignore[no-untyped-def]
+        return self.streams.dispatcher
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        return self.streams.drafter_speedups
+
+    @speedups.setter
+    def speedups(self, value: dict[str, float]) -> None:
+        self.streams.drafter_speedups = value
+
+    # TEMPORARY end
+    def start(self, request: ProcessedRequest, telemetry: RequestTelemetry) -> RoutedOutputStream:
+        """Queues a stream for each choice, and returns the request's output. Raises a 429 if the queue is full."""
+        if not self.streams.admit(time.monotonic(), request.prompts * request.n):
+            message = f"{self._settings.max_queue} requests are waiting already; try again soon"
+            error = ApiError(429, "queue_full", message)
+            telemetry.finish([], 0, 0, 0, Speculation(), error.code)
             raise error
-        for index, ((prompt, sampling), choice) in enumerate(itertools.product(call.prompts, range(call.n))):
-            request = EngineRequest(
-                call.id, prompt, sampling, choice=choice, priority=call.priority, grammar=call.grammar,
-                prediction=call.prediction, score_prompt=call.score_prompt,
-            )  # fmt: skip
-            text = TextStream(self._tokenizer, sampling, [] if call.chat else prompt, call.parser_options)
-            entry = QueueEntry((call.priority, next(self._serials)), prompt)
-            stream = Stream(
-                answer, index, request, text, entry, PredictionMatcher(call.prediction) if call.prediction else None
-            )
-            answer.streams.append(stream)
-            self._streams[stream.entry] = stream
-            self._enqueue(stream)
-        if call.deadline_seconds:
+        output = RoutedOutputStream(request, telemetry, self._remove, self._chunk_interval_seconds)
+        output.choices = self._create_choices(request, output)
+        for stream in output.choices:
+            self.streams.add(stream)
+            self._start_queue_timeout(stream)
+        if request.deadline_seconds:
             error = ApiError(504, "deadline_exceeded", "the request's deadline has passed", "deadline_ms")
-            answer.deadline = asyncio.get_running_loop().call_later(call.deadline_seconds, answer.fail, error)
+            output.deadline = asyncio.get_running_loop().call_later(request.deadline_seconds, output.fail, error)
         self._dispatch()
-        return answer
+        return output
 
     def on_tokens(self, updates: Tokens) -> None:
+        """Handles one message from a replica's rank 0."""
         for update in updates:
-            if (stream := self._attempts.get(update.request_id)) is None:
-                continue  # from an attempt that was stopped or replaced
-            self._end_failover(stream, stream.entry.replica)
+            stream = self.streams.running.get(update.request_id)
+            if stream is None:
+                continue  # its attempt was cancelled, or has failed over
+            self._report_failover(stream, resumed_on=stream.entry.replica)
             if update.error:
-                stream.answer.fail(ApiError(400, "grammar_failed", f"the format can't be enforced: {update.error}"))
+                stream.output.fail(ApiError(400, "grammar_failed", f"the format can't be enforced: {update.error}"))
                 continue
-            stream.heard_at = time.time()
-            stream.answer.deliver(stream, update)
-            self.dispatcher.progress(stream.entry, len(update.tokens), bool(stream.text.finish_reason))
-            if stream.text.finish_reason:
-                self._meter.finish(len(stream.text.tokens))
-                self._stop(stream, still_running=update.finish_reason is None)
+            stream.last_activity_at = time.time()
+            stream.output.put(stream, update)
+            finished = stream.text.finish_reason is not None
+            # The text stream drops any tokens that follow a stop string.
+            self.streams.record_output(stream, stream.text.tokens[len(stream.output_tokens) :], finished)
+            if update.finish_reason:
+                stream.handle_call = None  # the engine has ended the attempt, so there is nothing to cancel
+            if finished:
+                self._remove(stream)
         self._dispatch()
 
     def set_replicas(self, loads: dict[str, tuple[int, int]], alive: set[str]) -> None:
-        """`loads` are the replicas that take work. Streams on one that isn't `alive` move."""
-        self.dispatcher.set_replicas(loads)
-        for stream in [stream for stream in self._attempts.values() if stream.entry.replica not in alive]:
-            self._resume(stream, "the replica is gone or silent")
+        """Sets the replicas that take work, as `Dispatcher.set_replicas` does, and fails over from dead replicas.
+
+        A draining replica is `alive` without being in `loads`, so it keeps the streams that it has.
+        """
+        self.streams.dispatcher.set_replicas(loads)
+        for stream in list(self.streams.running.values()):
+            # One choice that runs out of retries ends the other choices of its request too.
+            if stream.attempt_id and stream.entry.replica not in alive:
+                self._fail_over(stream, "the replica is gone or silent")
         self._dispatch()
 
     def demand(self) -> Demand:
-        streams = [
-            (
-                entry.pending_prefill if entry.replica else len(entry.prompt),
-                entry.num_output_tokens,
-                stream.request.sampling,
-            )
-            for entry, stream in self._streams.items()
-        ]
-        return self._meter.read(time.monotonic(), streams)
+        return self.streams.demand(time.monotonic())
 
-    def _enqueue(self, stream: Stream) -> None:
-        self.dispatcher.enqueue(stream.entry)
-        if stream.timer is None:
-            seconds = self._settings.max_wait_seconds
-            error = ApiError(503, "no_replica", f"no replica took the request in {seconds} s")
-            stream.timer = asyncio.get_running_loop().call_later(seconds, stream.answer.fail, error)
+    def _create_choices(self, request: ProcessedRequest, output: RoutedOutputStream) -> list[ChoiceStream]:
+        choices: list[ChoiceStream] = []
+        for (prompt, sampling), choice in itertools.product(request.prompts, range(request.n)):
+            engine_request = EngineRequest(
+                id=request.id,
+                prompt=prompt,
+                sampling=sampling,
+                choice=choice,
+                priority=request.priority,
+                grammar=request.grammar,
+                prediction=request.prediction,
+                score_prompt=request.score_prompt,
+            )
+            stream = ChoiceStream(
+                request=engine_request,
+                requested_depth=request.max_depth,
+                requested_drafter=request.drafter,
+                output=output,
+                index=len(choices),
+                text=TextStream(self._tokenizer, sampling, [] if request.chat else prompt, request.parser_options),
+                prediction_matcher=PredictionMatcher(request.prediction) if request.prediction else None,
+            )
+            choices.append(stream)
+        return choices
+
+    def _chunk_interval_seconds(self) -> float:
+        return router_interval_seconds(len(self.streams.running))
+
+    def _start_queue_timeout(self, stream: ChoiceStream) -> None:
+        seconds = self._settings.max_wait_seconds
+        error = ApiError(503, "no_replica", f"no replica took the request in {seconds} s")
+        stream.timeout = asyncio.get_running_loop().call_later(seconds, stream.output.fail, error)
 
     def _dispatch(self) -> None:
-        self._dispatch_due = False
-        for entry in list(self.dispatcher.assign()):
-            stream = self._streams[entry]
-            assert entry.replica and stream.timer
-            stream.timer.cancel()
-            stream.timer, stream.heard_at = None, time.time()
-            stream.attempt = f"{stream.request.id}/{next(self._serials)}"
-            depth = depth_cap(self._settings, stream.answer.call.max_depth, self.dispatcher.streams_per_replica())
-            if not stream.placed:
-                stream.placed = True
-                stream.answer.record.placed(stream.index, entry.replica, depth)
-            drafter = choose_drafter(self._settings, stream.answer.call.drafter, self.speedups, self._chance)
-            output = list(stream.text.tokens)
-            request = replace(stream.request, id=stream.attempt, max_depth=depth, output=output, drafter=drafter)
-            stream.call = self._send(request, entry.replica, stream.answer.record.carrier)
-            self._attempts[stream.attempt] = stream
-            watcher = asyncio.create_task(self._watch(stream.attempt, stream.call))
-            self._watchers.add(watcher)
-            watcher.add_done_callback(self._watchers.discard)
+        """Sends every queued stream that fits to its replica."""
+        self._dispatch_scheduled = False
+        for stream, replica, request in self.streams.dispatch():
+            telemetry = stream.output.telemetry
+            stream.clear_timeout()
+            stream.last_activity_at = time.time()
+            if not stream.was_dispatched:
+                stream.was_dispatched = True
+                telemetry.placed(stream.index, replica, request.max_depth)
+            stream.handle_call = self._call_replica(request, replica, telemetry.carrier)
+            task = asyncio.create_task(self._watch_for_failure(request.id, stream.handle_call))
+            self._watch_tasks.add(task)
+            task.add_done_callback(self._watch_tasks.discard)
 
     def _dispatch_soon(self) -> None:
-        """Once, after the caller has withdrawn all that it means to."""
-        if not self._dispatch_due:
-            self._dispatch_due = True
+        """Dispatches on the loop's next turn, so that no stream is sent just before its request is cancelled."""
+        if not self._dispatch_scheduled:
+            self._dispatch_scheduled = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
-    async def _watch(self, attempt: str, call: Any) -> None:
+    async def _watch_for_failure(self, attempt_id: str, handle_call: HandleCall) -> None:
         try:
-            cause = await call
-        except (Exception, asyncio.CancelledError) as error:  # Serve reports a cancelled call either way
-            cause = f"the replica's call ended with {type(error).__name__}"
-        if cause is None and attempt in self._attempts:
-            cause, waited = "its last tokens were lost", 0
-            while attempt in self._attempts and waited < _LAST_TOKENS_SECONDS:
-                await asyncio.sleep(1)
-                waited += not self._behind()
-        self._fail_attempt(attempt, cause)
+            failure = await handle_call
+        except (Exception, asyncio.CancelledError) as error:  # Serve raises either kind for a cancelled call
+            failure = f"the replica's call ended with {type(error).__name__}"
+        stream = self.streams.running.get(attempt_id)
+        if stream is None:
+            return
+        if failure:
+            self._on_attempt_failed(stream, failure)
+        else:
+            self._start_last_tokens_timeout(stream)
 
-    def _fail_attempt(self, attempt: str, cause: str) -> None:
-        if stream := self._attempts.get(attempt):
-            self.dispatcher.drop_replica(stream.entry.replica or "")  # until the fleet's next look
-            self._resume(stream, cause)
-            self._dispatch_soon()
+    def _start_last_tokens_timeout(self, stream: ChoiceStream) -> None:
+        """Guards against a broken token channel, once the replica has sent all that it ever will for this attempt."""
 
-    def _resume(self, stream: Stream, cause: str) -> None:
-        """Sampling noise depends only on the seed and the position, so another replica gives the same tokens."""
-        if stream.attempt is None:
-            return  # its call has failed meanwhile
-        replica = stream.entry.replica or ""
-        self._withdraw(stream, still_running=True)
-        if cause != MISDIRECTED:
-            stream.lost = stream.lost or (stream.heard_at, replica, cause)
-            history = stream.entry.history
-            if not self.dispatcher.poison_detector.record_failure(history, replica, time.monotonic()):
-                message = f"{len(history.lost_on)} replicas failed while serving this request; the last because {cause}"
-                stream.answer.fail(ApiError(500, "replica_lost", message))
-                return
-        self._enqueue(stream)
+        def on_timeout() -> None:
+            if self._has_unread_tokens():  # the router itself is behind
+                self._start_last_tokens_timeout(stream)
+            else:
+                self._on_attempt_failed(stream, "its last tokens were lost")
 
-    def _end_failover(self, stream: Stream, resumed_on: str | None) -> None:
-        if stream.lost:
-            (since, replica, cause), stream.lost = stream.lost, None
-            stream.answer.record.failover(since, stream.index, replica, cause, len(stream.text.tokens), resumed_on)
+        stream.timeout = asyncio.get_running_loop().call_later(_LAST_TOKENS_TIMEOUT_SECONDS, on_timeout)
 
-    def _withdraw(self, stream: Stream, still_running: bool) -> None:
-        if stream.attempt:
-            del self._attempts[stream.attempt]
-            if still_running:
-                stream.call.cancel()
-        stream.attempt = stream.call = None
-        self.dispatcher.withdraw(stream.entry)
+    def _on_attempt_failed(self, stream: ChoiceStream, cause: str) -> None:
+        assert stream.entry.replica
+        self.streams.dispatcher.drop_replica(stream.entry.replica)  # until the router's next poll finds it ready
+        self._fail_over(stream, cause)
+        self._dispatch_soon()
 
-    def _stop(self, stream: Stream, still_running: bool = True) -> None:
-        if self._streams.pop(stream.entry, None):
-            if stream.timer:
-                stream.timer.cancel()
-            self._end_failover(stream, None)
-            self._withdraw(stream, still_running)
+    def _fail_over(self, stream: ChoiceStream, cause: str) -> None:
+        """Queues a running stream again, or fails its request if it seems to be what crashes replicas."""
+        replica = stream.entry.replica
+        assert replica
+        self._cancel_attempt(stream)
+        self.streams.requeue(stream)
+        self._start_queue_timeout(stream)
+        if cause == MISDIRECTED:
+            return  # no replica ever ran it
+        if stream.failover is None:
+            stream.failover = Failover(stream.last_activity_at, replica, cause)
+        history = stream.entry.history
+        if not self.streams.dispatcher.poison_detector.record_failure(history, replica, time.monotonic()):
+            message = (
+                f"{len(history.lost_replicas)} replicas failed while serving this request; the last because {cause}"
+            )
+            stream.output.fail(ApiError(500, "replica_lost", message))
+
+    def _report_failover(self, stream: ChoiceStream, resumed_on: str | None) -> None:
+        if stream.failover:
+            since, lost_replica, cause = stream.failover
+            stream.failover = None
+            num_tokens = len(stream.output_tokens)
+            stream.output.telemetry.failover(since, stream.index, lost_replica, cause, num_tokens, resumed_on)
+
+    def _cancel_attempt(self, stream: ChoiceStream) -> None:
+        stream.clear_timeout()
+        if stream.handle_call is not None:
+            stream.handle_call.cancel()
+            stream.handle_call = None
+
+    def _remove(self, stream: ChoiceStream) -> None:
+        """Forgets a stream, and cancels it on its replica if it is still running there."""
+        if stream in self.streams:
+            self._report_failover(stream, resumed_on=None)
+            self._cancel_attempt(stream)
+            self.streams.remove(stream)
             self._dispatch_soon()

@@ -1,21 +1,25 @@
-"""What the processes of a deployment send each other."""
+"""The messages that a deployment's processes send each other, and the records in its status store."""
 
 from msgspec import Struct
 
 from raydec.cluster.transport.channel import Address
 from raydec.core.request import EngineRequest, RequestUpdate
-from raydec.core.routing.scaling import Demand, ServiceRate
+from raydec.core.routing.demand import Demand
+from raydec.core.routing.service_rate import ServiceRate
 from raydec.core.speculation.proposal import DraftRequest, DraftResult
 from raydec.core.timeline import Timeline
 
-MISDIRECTED = "misdirected"  # a replica's answer to a call that it never started
+# The result of a handle call that reached the wrong replica, or one that is shutting down. The attempt never started.
+MISDIRECTED = "misdirected"
 
-# Replica to rank 0
+# From a replica actor to its rank 0
 
 
 class Submit(Struct, tag=True):
+    """Adds a request to the engine."""
+
     request: EngineRequest
-    router: Address  # tokens go straight there
+    router: Address  # where rank 0 sends the request's tokens
     traced: bool
 
 
@@ -24,46 +28,54 @@ class Cancel(Struct, tag=True):
 
 
 class DrafterLost(Struct, tag=True):
-    pass
+    """Tells rank 0 to drop its connection to the drafter actor, which is being replaced."""
 
 
-# Rank 0 to its replica
+EngineCommand = Submit | Cancel | DrafterLost
+
+# From rank 0 to its replica actor
 
 
 class Ended(Struct, tag=True):
+    """A request has left the engine, finished or cancelled, so its handle call can be closed."""
+
     request_id: str
-    timeline: Timeline | None
+    timeline: Timeline | None  # if it was traced
 
 
 class EngineReport(Struct, tag=True):
+    """The engine's load and metrics, sent a few times a second. The first one shows that the engine is ready."""
+
     running: int
-    free_tokens: int
+    free_tokens: int  # in the KV cache
     service: ServiceRate
     metrics: dict[str, float]
 
 
-# Rank 0 to a router
+# From rank 0 to a router
 
 Tokens = list[RequestUpdate]
 
-# Rank 0 to the drafter, and back
-
-
-class DraftRpcRequest(Struct):
-    released: list[str]
-    draft_requests: list[DraftRequest]  # each holds only the tokens that the drafter hasn't been sent
+# Between rank 0 and the drafter actor
 
 
 class DrafterReady(Struct):
+    """The drafter has loaded, and listens for rank 0's RPC connection at this address."""
+
     address: Address
+
+
+class DraftRpcRequest(Struct):
+    released: list[str]  # the ids of requests that have ended since the last RPC
+    draft_requests: list[DraftRequest]  # each holds only the tokens that the drafter hasn't been sent
 
 
 class DraftRpcReply(Struct):
     drafted: DraftResult
-    holding: int  # requests that the drafter has state for
+    holding: int  # requests that the drafter holds state for
 
 
-# On the board
+# In the status store
 
 
 class Process(Struct):
@@ -72,23 +84,27 @@ class Process(Struct):
 
 
 class ReplicaStatus(Struct):
-    heartbeat: int = 0  # rises while the replica lives
+    """What a replica publishes for the routers and for the command that launched it."""
+
+    heartbeat: int = 0  # rises with each publication
     pid: int | None = None
     ready: bool = False
-    phase: str = "import"
-    progress: float = 0.0
-    error: str | None = None
+    phase: str = "import"  # of start-up
+    progress: float = 0.0  # the fraction of the weights that is loaded
+    error: str | None = None  # why it failed to start
     ranks: list[Process] = []
     drafters: list[Process] = []
-    streams: dict[str, int] = {}  # by router
+    streams: dict[str, int] = {}  # open handle calls, by router
     report: EngineReport | None = None
-    cold_start: dict[str, float] = {}
+    cold_start: dict[str, float] = {}  # seconds, by start-up phase
     drafter_restarts: int = 0
 
 
 class RouterStatus(Struct):
+    """What a router publishes for the other routers and for the autoscaler."""
+
     heartbeat: int
     queued: int
     demand: Demand
-    service: ServiceRate | None
-    metrics: str
+    service: ServiceRate | None  # the mean over the replicas
+    metrics: str  # in Prometheus' text format
