@@ -1,21 +1,21 @@
-"""raydec fetch"""
+"""`raydec fetch`: downloads and checks weights before a server needs them."""
 
 from typing import Annotated, Any
 
 import typer
 
-from raydec.cli.options import ConfigOption, merge_settings, with_flags
+from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_flags
 from raydec.cli.progress import say
 from raydec.core.settings import ServeSettings
 
 
 @with_flags(ServeSettings)
 def fetch(
-    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
     config: ConfigOption = None,
     **flags: Any,
 ) -> None:
-    """Download and check all that serve would load with these settings. It needs no GPU."""
+    """Download and check the model and drafters that `raydec serve` would load with these settings. Needs no GPU."""
     settings = merge_settings(ServeSettings, config, flags | {"model": model})
     from raydec.engine.startup.checkpoints import check_weights
     from raydec.engine.startup.resolve import resolve_config
@@ -25,4 +25,5 @@ def fetch(
         say(f"Fetching {each.source.name}")
         check_weights(each, resolved.target)
         files = each.source.weight_files()
-        print(f"{each.source.name}: {sum(file.stat().st_size for file in files) / 1e9:.2f} GB in {files[0].parent}")
+        gigabytes = sum(file.stat().st_size for file in files) / 1e9
+        print(f"{each.source.name}: {gigabytes:.2f} GB in {files[0].parent}")

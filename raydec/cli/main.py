@@ -1,4 +1,4 @@
-"""The entry point. Commands import torch and Ray only when they run, so that help is quick."""
+"""The command line's entry point. A command imports torch and Ray only when it runs, so that `--help` is quick."""
 
 import io
 import os
@@ -19,7 +19,7 @@ from raydec.cli.train_drafter import train_drafter
 from raydec.core.errors import RequestError, SetupError
 
 app = typer.Typer(
-    help="Speculative decoding for mixture-of-experts models, on Ray.",
+    help="Serve mixture-of-experts language models with speculative decoding, on Ray.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -28,8 +28,8 @@ for command in (serve, generate, plan, simulate, train_drafter, bench, status, f
     app.command()(command)
 
 
-def _print_version(wanted: bool) -> None:
-    if not wanted:
+def _print_version(requested: bool) -> None:
+    if not requested:
         return
     from importlib import metadata
 
@@ -41,16 +41,17 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+def _global_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
 
 
 def main() -> None:
+    """Runs a command. A mistake in its input ends the process with one `error:` line instead of a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")  # a model may emit characters that the terminal can't encode
     try:
         app(prog_name="raydec")
     except (SetupError, RequestError) as error:

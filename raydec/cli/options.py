@@ -1,44 +1,60 @@
-"""Makes a flag of each setting, and merges flags over the config file."""
+"""Gives a command one flag for each setting, and merges its flags with the config file."""
 
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
 from raydec.cli.config_file import read_config_file
+from raydec.core.setting_spec import SettingSpec, setting_specs
 from raydec.core.settings import EngineSettings, ServeSettings
 
-Settings = TypeVar("Settings", bound=EngineSettings)
-Command = TypeVar("Command", bound=Callable[..., None])
-ConfigOption = Annotated[Path | None, typer.Option(help="A YAML file with any of these flags as keys. Flags win.")]
+SettingsT = TypeVar("SettingsT", bound=EngineSettings)
+CommandT = TypeVar("CommandT", bound=Callable[..., None])
+
+MODEL_HELP = setting_specs(EngineSettings)["model"].help
+ConfigOption = Annotated[
+    Path | None, typer.Option(help="A YAML file of settings, with the flags' names as keys. Flags override it.")
+]
 
 
-def with_flags(settings: type[EngineSettings], only: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Replaces a command's `**flags` with an option for each setting. One that isn't given is None."""
+def _flag_parameter(name: str, spec: SettingSpec) -> inspect.Parameter:
+    """Returns the keyword parameter from which typer makes a setting's flag.
 
-    def decorate(command: Command) -> Command:
+    Its default is None, so that a flag that isn't given doesn't override the config file. Numbers arrive as text,
+    so that flags and config keys are checked by the same code.
+    """
+    help_text = spec.help
+    if spec.default is not None:
+        help_text += f" Default: {str(spec.default).lower()}."
+    placeholders = [*spec.choices, "N"] if spec.value_type is int else spec.choices
+    option = typer.Option(
+        help=help_text,
+        metavar="|".join(placeholders) or None,
+        show_default=False,
+        rich_help_panel="Engine" if name in setting_specs(EngineSettings) else "Server",
+    )
+    flag_type = bool | None if spec.value_type is bool else str | None
+    annotation = Annotated[flag_type, option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_flags(settings_class: type[EngineSettings], only: tuple[str, ...] = ()) -> Callable[[CommandT], CommandT]:
+    """Returns a decorator that gives a command one flag for each setting, or for those named in `only`.
+
+    The command receives them in `**flags`, with None for each that wasn't given. A setting that the command already
+    declares as a parameter gets no second flag.
+    """
+
+    def decorate(command: CommandT) -> CommandT:
         signature = inspect.signature(command)
-        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for setting in fields(settings):
-            if setting.name in signature.parameters or (only and setting.name not in only):
-                continue
-            rule = setting.metadata
-            metavar = "|".join([*rule["words"], *(["N"] if rule["kind"] is int else [])]) or None
-            option = typer.Option(
-                help=rule["help"] + ("" if setting.default is None else f" Default: {str(setting.default).lower()}."),
-                metavar=metavar,
-                show_default=False,
-                rich_help_panel="Engine" if setting.name in EngineSettings.__dataclass_fields__ else "Server",
-            )
-            kind = bool | None if rule["kind"] is bool else str | None
-            annotation = Annotated[kind, option]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            )
+        parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        for name, spec in setting_specs(settings_class).items():
+            if name not in signature.parameters and (not only or name in only):
+                parameters.append(_flag_parameter(name, spec))
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -46,11 +62,14 @@ def with_flags(settings: type[EngineSettings], only: tuple[str, ...] = ()) -> Ca
     return decorate
 
 
-def merge_settings(kind: type[Settings], config: Path | None, flags: dict[str, Any]) -> Settings:
-    """One file serves every command: each takes the keys that it knows."""
+def merge_settings(settings_class: type[SettingsT], config: Path | None, flags: dict[str, Any]) -> SettingsT:
+    """Builds settings from the config file, then RAYDEC_API_KEY, then the flags. A later source overrides an earlier.
+
+    One file works for every command: all of its keys are checked, and those that `settings_class` lacks are dropped.
+    """
     values = read_config_file(config) if config else {}
-    if key := os.environ.get("RAYDEC_API_KEY"):
-        values["api_key"] = key
+    if api_key := os.environ.get("RAYDEC_API_KEY"):
+        values["api_key"] = api_key
     values |= {name: value for name, value in flags.items() if value is not None}
-    whole = ServeSettings.from_mapping(values)
-    return kind(**{setting.name: getattr(whole, setting.name) for setting in fields(kind)})
+    all_settings = ServeSettings.from_mapping(values)
+    return settings_class(**{name: getattr(all_settings, name) for name in setting_specs(settings_class)})

@@ -1,4 +1,4 @@
-"""raydec serve"""
+"""`raydec serve`: checks the settings, deploys on Ray Serve, and runs until a signal stops it."""
 
 import os
 import signal
@@ -10,73 +10,86 @@ from typing import Annotated, Any
 
 import typer
 
-from raydec.cli.options import ConfigOption, merge_settings, with_flags
+from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_flags
 from raydec.cli.progress import say, start_up_display
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_IDLE_SLEEP_SECONDS = 3600  # any length will do, since a signal interrupts the sleep
 
 
-def _check_port(host: str, port: int) -> None:
+def _check_port_is_free(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
+        # A failed name lookup has a negative errno, which `strerror` doesn't know.
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise SetupError(
             f"can't listen on {host}, port {port}: {cause.lower()}; choose another --port or --host"
         ) from error
 
 
-def _stop_on_signals() -> None:
+def _check_single_machine(settings: ServeSettings) -> None:
+    """Refuses settings that can't work with a private Ray on this machine."""
+    _check_port_is_free(settings.host, settings.port)
+    if (settings.ranks_per_host or settings.ranks) != settings.ranks:
+        raise SetupError("ranks_per_host spreads a replica over several hosts, so it needs a cluster's --address")
+    if settings.router_resource:
+        raise SetupError("router_resource marks a cluster's nodes, so it needs a cluster's --address")
+
+
+def _install_signal_handlers() -> None:
+    """Makes the first stop signal raise KeyboardInterrupt, and ignores later ones so that the clean-up can finish."""
+
     def stop(number: int, frame: object) -> None:
-        for each in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
+        for each in _STOP_SIGNALS:
             signal.signal(each, signal.SIG_IGN)
         raise KeyboardInterrupt
 
     for each in _STOP_SIGNALS:
-        if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup is obeyed
+        ignored_by_nohup = each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN
+        if not ignored_by_nohup:
             signal.signal(each, stop)
 
 
 def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = None) -> None:
-    """Serves until a signal. `build` makes the Serve application, where a load test wants its own."""
+    """Serves until SIGINT, SIGTERM or SIGHUP. A load test may pass `build` to make its own Serve application."""
     from raydec.cluster.ray_environment import configure_ray
     from raydec.telemetry.tracing import export_protocol
 
-    export_protocol()
+    export_protocol()  # refuses bad OTEL_* variables before anything starts
     if not settings.address:
-        _check_port(settings.host, settings.port)
-        if (settings.ranks_per_host or settings.ranks) != settings.ranks:
-            raise SetupError("ranks_per_host spreads a replica over several hosts, so it needs a cluster's --address")
-        if settings.router_resource:
-            raise SetupError("router_resource marks a cluster's nodes, so it needs a cluster's --address")
-    os.environ.pop("RAYDEC_API_KEY", None)  # Ray's processes inherit the environment
-    configure_ray(local=not settings.address)
-    _stop_on_signals()
+        _check_single_machine(settings)
+    os.environ.pop("RAYDEC_API_KEY", None)  # Ray's processes inherit the environment, and must not get the key
+    configure_ray(local=not settings.address)  # Ray reads its environment variables on import, so this comes first
+    _install_signal_handlers()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         say(f"Checking {settings.model}")
         from raydec.engine.startup.resolve import resolve_config
 
-        resolved, _ = resolve_config(settings, 0 if settings.address else settings.replica_limit)
+        num_local_replicas = 0 if settings.address else settings.replica_limit
+        resolved, _ = resolve_config(settings, num_local_replicas)
         say(f"Joining Ray at {settings.address}" if settings.address else "Starting Ray")
         from raydec.cluster.launch import build_application, make_deployment, serving
 
-        with start_up_display() as show:
-            stack.enter_context(serving(make_deployment(resolved, settings.api_key), show, build or build_application))
-        _stop_on_signals()  # Ray has put in its own handler
+        with start_up_display() as show_progress:
+            deployment = make_deployment(resolved, settings.api_key)
+            stack.enter_context(serving(deployment, show_progress, build or build_application))
+        _install_signal_handlers()  # again, because Ray has installed its own
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         say(f"Context of {resolved.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}")
         print(f"raydec is serving {settings.model} at http://{host}:{settings.port}/v1", flush=True)
         while True:
-            time.sleep(3600)
+            time.sleep(_IDLE_SLEEP_SECONDS)
 
 
 @with_flags(ServeSettings)
 def serve(
-    model: Annotated[str | None, typer.Argument(help="A hub id or a folder, and also the served name.")] = None,
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Clients request it by the same name.")] = None,
     config: ConfigOption = None,
     **flags: Any,
 ) -> None:
-    """Serve a model behind OpenAI's API, until Ctrl-C."""
+    """Serve a model through an OpenAI-compatible API, until Ctrl-C."""
     run_server(merge_settings(ServeSettings, config, flags | {"model": model}))

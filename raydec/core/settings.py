@@ -1,184 +1,279 @@
-"""Every setting, with its default, its help and its range. Flags and config keys come from here."""
+"""Every setting, with its default, its help text and its valid values.
+
+The command-line flags, the config file's keys, the Helm chart's schema and the tables in docs/configuration.md all
+come from these two classes. After changing a setting, run `./run python deploy/generate.py`.
+"""
 
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 from raydec.core.errors import SetupError
 from raydec.core.request import DEFAULT_DRAFTER, MAX_DEPTH
+from raydec.core.setting_spec import setting, setting_specs
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def _setting(
-    default: Any,
-    kind: type,
-    about: str,
-    *,
-    low: int = 1,
-    high: int = 2**31,
-    words: tuple[str, ...] = (),
-    secret: bool = False,
-) -> Any:
-    """`words` are the choices of a text setting, or what a number may be instead.
-
-    The value of a `secret` setting never appears in a repr or in an error message.
-    """
-    metadata = {"kind": kind, "help": about, "low": low, "high": high, "words": words, "secret": secret}
-    return field(default=default, metadata=metadata, repr=not secret)
+_DRAFTER_KEYWORDS = ("ngram", "none", "mtp")
 
 
-def _convert(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
-    kind, words, text = rule["kind"], rule["words"], str(value).strip()
-    if text.lower() in words:
-        return text.lower()
-    if kind is bool and text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
-    if (
-        kind is int
-        and text.isascii()
-        and text.isdecimal()
-        and len(text) < 20
-        and rule["low"] <= int(text) <= rule["high"]
-    ):
-        return int(text)
-    if kind is str and not words and text and not isinstance(value, bool | list | dict):
-        return text
-    span = f"of at least {rule['low']}" if rule["high"] == 2**31 else f"from {rule['low']} to {rule['high']}"
-    wanted = [*words, *{int: [f"an integer {span}"], bool: ["true", "false"], str: [] if words else ["text"]}[kind]]
-    given = "" if rule["secret"] else f", not {value!r}"
-    raise SetupError(f"{name} must be {' or '.join(wanted)}{given}")
-
-
-def _drafter(text: str) -> str:
-    return text.lower() if text.lower() in ("ngram", "none", "mtp") else text
+def _normalize_drafter(text: str) -> str:
+    """Lowercases a keyword such as `NGRAM`. Anything else is a hub id or a path, and keeps its case."""
+    return text.lower() if text.lower() in _DRAFTER_KEYWORDS else text
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    model: str = _setting("", str, "A hub id or a folder.")
-    revision: str | None = _setting(None, str, "The hub branch, tag or commit.")
-    chat_template: str | None = _setting(None, str, "A Jinja file, or its text, instead of the model's chat template.")
-    tp: int = _setting(1, int, "Tensor-parallel ranks a pipeline stage.")
-    pp: int = _setting(1, int, "Pipeline stages a replica.")
-    expert_parallel: bool = _setting(False, bool, "Give each rank whole experts, instead of a slice of each.")
-    quantize: str = _setting(
-        "none", str, "int4 quantises a checkpoint's float layers on loading.", words=("none", "int4")
+    """The settings of one engine. Values may be given as text: they are converted and checked on construction."""
+
+    model: str = setting(str, default="", help="The target model: a Hugging Face hub id or a local folder.")
+    revision: str | None = setting(str, default=None, help="The branch, tag or commit of the model on the hub.")
+    chat_template: str | None = setting(
+        str, default=None, help="A Jinja chat template to use instead of the model's own, as a file or as text."
     )
-    drafter: str = _setting("ngram", str, "ngram, none, mtp, or the hub id or folder of a drafter or a draft model.")
-    drafters: str | None = _setting(
-        None, str, "Further drafters that a request or the router may pick, as NAME=DRAFTER,NAME=DRAFTER."
+    tp: int = setting(int, default=1, help="Tensor-parallel size: the number of ranks in each pipeline stage.")
+    pp: int = setting(int, default=1, help="Pipeline-parallel size: the number of stages in each replica.")
+    expert_parallel: bool = setting(
+        bool, default=False, help="Give each tensor-parallel rank whole experts, instead of a slice of every expert."
     )
-    draft_context: int = _setting(4096, int, "The latest tokens that a drafter's model attends to.", low=32)
-    depth: int | str = _setting(
-        "auto",
+    quantize: str = setting(
+        str,
+        default="none",
+        choices=("none", "int4"),
+        help="With int4, a checkpoint's floating-point projections are rounded to 4 bits as they load.",
+    )
+    drafter: str = setting(
+        str,
+        default="ngram",
+        help="Where draft tokens come from: ngram (copied from the prompt and the output so far), mtp (the model's "
+        "own multi-token prediction layer), the hub id or folder of a drafter or of a smaller model, or none to turn "
+        "speculation off.",
+    )
+    drafters: str | None = setting(
+        str,
+        default=None,
+        help="More drafters, as NAME=DRAFTER,NAME=DRAFTER. A request may name one; otherwise the router picks the "
+        "one with the best measured speed-up.",
+    )
+    draft_context: int = setting(
+        int, default=4096, minimum=32, help="How many of a request's latest tokens a drafter's model attends to."
+    )
+    depth: int | str = setting(
         int,
-        "auto, or a fixed draft depth, which may be slower than none.",
-        low=0,
-        high=MAX_DEPTH,
-        words=("auto",),
+        default="auto",
+        choices=("auto",),
+        minimum=0,
+        maximum=MAX_DEPTH,
+        help="How many draft tokens to verify per request in each step. With auto, only those that are expected to "
+        "save time are verified. A fixed number gives up the never-slower promise: it can be slower than no "
+        "speculation.",
     )
-    max_depth: int = _setting(16, int, "The deepest draft that --depth auto may verify.", low=0, high=MAX_DEPTH)
-    verifier: str = _setting(
-        "coupled", str, "coupled gives the same tokens as no speculation; rejection, the same distribution.",
-        words=("coupled", "rejection"),
-    )  # fmt: skip
-    max_model_len: int | None = _setting(
-        None, int, "The longest prompt and answer together. By default the model's, or what a CPU's cache holds.", low=2
+    max_depth: int = setting(
+        int,
+        default=16,
+        minimum=0,
+        maximum=MAX_DEPTH,
+        help="When depth is auto, the most draft tokens to verify for one request in one step.",
     )
-    kv_cache_tokens: int | None = _setting(
-        None, int, "The KV cache's size. By default up to 4 GB, or what a GPU has free.", low=2
+    verifier: str = setting(
+        str,
+        default="coupled",
+        choices=("coupled", "rejection"),
+        help="The rule that accepts draft tokens. coupled returns the same tokens as no speculation would. rejection "
+        "(rejection sampling) gives up the same-tokens promise, and keeps only the same distribution.",
     )
-    kv_cache_dtype: str = _setting(
-        "auto", str, "auto is float32 on a CPU and bf16 on a GPU. fp8 takes a byte.", words=("auto", "fp8")
+    max_model_len: int | None = setting(
+        int,
+        default=None,
+        minimum=2,
+        help="The most tokens in one request, prompt and output together. By default, the model's context length, "
+        "or on a CPU the size of the KV cache if that is smaller.",
     )
-    resident_tokens: int | None = _setting(
-        None, int, "Attend to only this many tokens of a stream. Approximate: it waives the same tokens.", low=64
+    kv_cache_tokens: int | None = setting(
+        int,
+        default=None,
+        minimum=2,
+        help="The size of each replica's KV cache, in tokens. By default it takes up to 4 GB on a CPU, or the "
+        "memory that is free on a GPU.",
     )
-    max_batch_tokens: int = _setting(512, int, "Tokens in one step, and so the prefill chunk.")
-    max_running: int = _setting(64, int, "Requests that one replica runs at a time.")
-    prefix_cache: bool = _setting(True, bool, "Reuse the keys and values of prompts seen before.")
-    state_snapshots: int = _setting(
-        16, int, "Prefixes that a model with sliding or recurrent layers can resume from.", low=0
+    kv_cache_dtype: str = setting(
+        str,
+        default="auto",
+        choices=("auto", "fp8"),
+        help="The type of the KV cache's values. auto is float32 on a CPU and bf16 on a GPU. fp8 takes one byte per "
+        "value.",
     )
-    kernels: str = _setting(
-        "auto", str, "gpu, cpu, reference (plain torch, slow), or auto.", words=("auto", "gpu", "cpu", "reference")
+    resident_tokens: int | None = setting(
+        int,
+        default=None,
+        minimum=64,
+        help="Attend to at most this many of a request's cached tokens, chosen by relevance. This is approximate, "
+        "and gives up the same-tokens promise: a longer request's output may differ from full attention, and with "
+        "speculation on or off.",
     )
-    threads: int | None = _setting(
-        None, int, "Threads a rank. By default, the cores divided among the ranks.", high=1024
+    max_batch_tokens: int = setting(
+        int, default=512, help="The most tokens in one engine step. A longer prompt is prefilled in chunks."
+    )
+    max_running: int = setting(int, default=64, help="The most requests that one replica runs at once.")
+    prefix_cache: bool = setting(
+        bool, default=True, help="Reuse the KV cache of a prompt prefix that an earlier request has computed."
+    )
+    state_snapshots: int = setting(
+        int,
+        default=16,
+        minimum=0,
+        help="How many snapshots of sliding-window or recurrent state to keep. A model with such layers gets a "
+        "prefix cache hit only where it has a snapshot.",
+    )
+    kernels: str = setting(
+        str,
+        default="auto",
+        choices=("auto", "gpu", "cpu", "reference"),
+        help="Which kernels run the model. auto uses this machine's GPUs if it has any, and otherwise its CPU. "
+        "reference is plain torch, and slow.",
+    )
+    threads: int | None = setting(
+        int,
+        default=None,
+        maximum=1024,
+        help="CPU threads per rank. By default, the machine's cores are divided among the ranks. On a Ray cluster, "
+        "each rank also reserves this many CPUs.",
     )
 
     def __post_init__(self) -> None:
         if not self.model:
             raise SetupError("no model was named: give a hub id or a folder")
-        for setting in fields(self):
-            value = getattr(self, setting.name)
-            if value is not None or setting.default is not None:
-                object.__setattr__(self, setting.name, _convert(setting.name, value, setting.metadata))
-        object.__setattr__(self, "drafter", _drafter(self.drafter))
+        for name, spec in setting_specs(type(self)).items():
+            value = getattr(self, name)
+            is_unset = value is None and spec.default is None
+            if not is_unset:
+                object.__setattr__(self, name, spec.convert(name, value))
+        object.__setattr__(self, "drafter", _normalize_drafter(self.drafter))
         if self.drafters and "none" in self.named_drafters.values():
-            raise SetupError("drafters can't be used with a drafter of none; a request's max_depth of 0 does that")
+            raise SetupError(
+                "drafters can't be used with a drafter of none; to turn speculation off for one request, "
+                "give it a max_depth of 0"
+            )
 
     @property
     def named_drafters(self) -> dict[str, str]:
-        named = {DEFAULT_DRAFTER: self.drafter} if self.drafter != "none" or self.drafters else {}
+        """Every drafter, by the name that a request selects it with. Empty when speculation is off."""
+        named = {}
+        if self.drafter != "none" or self.drafters:
+            named[DEFAULT_DRAFTER] = self.drafter
         for entry in filter(str.strip, (self.drafters or "").split(",")):
             name, _, drafter = map(str.strip, entry.partition("="))
             if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) or not drafter:
                 raise SetupError(f"drafters takes NAME=DRAFTER, with a name of letters and digits, not {entry!r}")
             if name in named:
                 raise SetupError(f"drafters: the name {name} is taken")
-            named[name] = _drafter(drafter)
+            named[name] = _normalize_drafter(drafter)
         return named
 
     @property
     def ranks(self) -> int:
+        """The number of ranks in one replica."""
         return self.tp * self.pp
 
     @classmethod
     def from_mapping(cls, values: Mapping[Any, Any]) -> Self:
-        """Refuses an unknown key, naming the nearest."""
-        known = [setting.name for setting in fields(cls)]
+        """Builds the settings from config keys. An unknown key is refused, with the closest known one as a hint."""
+        known = list(setting_specs(cls))
         for key in values:
             if key not in known:
-                nearest = difflib.get_close_matches(str(key), known, 1)
-                hint = f"did you mean {nearest[0]}?" if nearest else f"the settings are {', '.join(known)}"
+                closest = difflib.get_close_matches(str(key), known, n=1)
+                hint = f"did you mean {closest[0]}?" if closest else f"the settings are {', '.join(known)}"
                 raise SetupError(f"unknown setting {key!r}: {hint}")
         return cls(**values)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings(EngineSettings):
-    host: str = _setting("127.0.0.1", str, "The address to listen on.")
-    port: int = _setting(8000, int, "The port to listen on.", high=65535)
-    address: str | None = _setting(None, str, "A Ray cluster to join, instead of starting one.")
-    drafter_mode: str = _setting(
-        "actor", str, "actor runs the drafter in its own process; inline, in rank 0's.", words=("actor", "inline")
+    """The settings of a deployment: those of its engines, and those of its routers, HTTP API and autoscaler."""
+
+    host: str = setting(str, default="127.0.0.1", help="The network address that the HTTP server listens on.")
+    port: int = setting(int, default=8000, maximum=65535, help="The port that the HTTP server listens on.")
+    address: str | None = setting(
+        str, default=None, help="The address of a Ray cluster to join. By default, a private one is started here."
     )
-    ranks_per_host: int | None = _setting(None, int, "Spreads a replica's ranks over hosts. By default one holds all.")
-    routers: int = _setting(1, int, "Router processes.")
-    router_resource: str | None = _setting(
-        None, str, "A Ray resource that marks the nodes for routers and their proxies. By default they use the head."
+    drafter_mode: str = setting(
+        str,
+        default="actor",
+        choices=("actor", "inline"),
+        help="Where the drafter runs. actor gives it a process of its own, which can restart alone. inline runs it "
+        "in rank 0's process, which saves a round trip per step, but then a drafter's crash is the replica's too.",
     )
-    min_replicas: int = _setting(1, int, "The fewest replicas. 0 scales to zero.", low=0)
-    max_replicas: int | None = _setting(None, int, "The most replicas. By default, as many as the fewest.")
-    scale_down_seconds: int = _setting(60, int, "How long a replica must be spare before it is stopped.")
-    drain_seconds: int = _setting(30, int, "How long a stopping replica's streams may run before they move.", low=0)
-    hang_seconds: int = _setting(120, int, "A step that takes longer counts as a dead replica.")
-    max_queue: int = _setting(256, int, "Requests that may wait at a router. More are refused with 429.")
-    max_wait_seconds: int = _setting(600, int, "A request that has waited this long for a replica gets a 503.")
-    api_key: str | None = _setting(
-        None, str, "A secret that clients send as a bearer token. Also RAYDEC_API_KEY.", secret=True
+    ranks_per_host: int | None = setting(
+        int,
+        default=None,
+        help="How many of a replica's ranks go on each host of a Ray cluster. By default, one host holds them all.",
     )
-    served_model_name: str | None = _setting(None, str, "The name that clients use. By default the model's.")
-    cors_origins: str | None = _setting(None, str, "Web origins that may call the API, with commas between, or *.")
-    record_rounds: str | None = _setting(
-        None, str, "A folder in which each replica records its rounds of drafting, without text, for simulate."
+    routers: int = setting(
+        int, default=1, help="The number of router processes, which serve the API and queue requests for replicas."
     )
-    stream_interval_ms: int = _setting(
-        50, int, "Tokens after a stream's first are merged over this long.", low=0, high=1000
+    router_resource: str | None = setting(
+        str,
+        default=None,
+        help="A custom Ray resource that marks the nodes on which routers and their HTTP proxies run. By default "
+        "they run on the head node.",
+    )
+    min_replicas: int = setting(
+        int, default=1, minimum=0, help="The fewest replicas that the autoscaler keeps. 0 allows scaling to zero."
+    )
+    max_replicas: int | None = setting(
+        int,
+        default=None,
+        help="The most replicas that the autoscaler may run. By default, the same as min_replicas, and at least 1.",
+    )
+    scale_down_seconds: int = setting(
+        int, default=60, help="How long a replica must go unneeded before the autoscaler stops it."
+    )
+    drain_seconds: int = setting(
+        int,
+        default=30,
+        minimum=0,
+        help="How long the requests on a stopping replica may keep running before they move to another.",
+    )
+    hang_seconds: int = setting(
+        int,
+        default=120,
+        help="If one engine step takes longer than this, the replica is treated as dead and its requests move.",
+    )
+    max_queue: int = setting(
+        int, default=256, help="The most requests that may wait at one router. More are refused with status 429."
+    )
+    max_wait_seconds: int = setting(
+        int, default=600, help="How long a request may wait for a replica before it fails with status 503."
+    )
+    api_key: str | None = setting(
+        str,
+        default=None,
+        secret=True,
+        help="A key that clients must send as a bearer token. Prefer the RAYDEC_API_KEY variable or the config "
+        "file, since other users can see a flag in the process list.",
+    )
+    served_model_name: str | None = setting(
+        str,
+        default=None,
+        help="The model name that the API reports. By default it is the value of model, which requests may always use.",
+    )
+    cors_origins: str | None = setting(
+        str, default=None, help="The web origins whose pages may call the API, separated by commas, or * for any."
+    )
+    record_rounds: str | None = setting(
+        str,
+        default=None,
+        help="A folder in which each replica records how many of its draft tokens were right, for `raydec simulate` "
+        "to replay. No text is recorded.",
+    )
+    stream_interval_ms: int = setting(
+        int,
+        default=50,
+        minimum=0,
+        maximum=1000,
+        help="How long a replica gathers tokens before it sends them on as one chunk. The first and last tokens "
+        "never wait. The interval grows with load, up to five times as a replica goes from 3 to 15 running streams. "
+        "A router with many streams also merges chunks, to send at most about 600 per second in all.",
     )
 
     def __post_init__(self) -> None:
@@ -193,12 +288,16 @@ class ServeSettings(EngineSettings):
 
     @property
     def origins(self) -> list[str]:
-        return [origin.rstrip("/").lower() for origin in (self.cors_origins or "").replace(",", " ").split()]
+        """The entries of `cors_origins` as a browser sends them: in lower case, with no trailing slash."""
+        entries = (self.cors_origins or "").replace(",", " ").split()
+        return [entry.rstrip("/").lower() for entry in entries]
 
     @property
     def served_name(self) -> str:
+        """The model name that the API reports."""
         return self.served_model_name or self.model
 
     @property
     def replica_limit(self) -> int:
+        """`max_replicas`, with its default filled in."""
         return self.max_replicas or max(self.min_replicas, 1)

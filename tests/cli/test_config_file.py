@@ -8,9 +8,9 @@ CLEAN = "version: 1\nmodel: org/name\nrevision: 1.10\ndepth: 4\nprefix_cache: fa
 EXPECTED = ServeSettings(model="org/name", revision="1.10", depth=4, prefix_cache=False, max_replicas=3)
 
 
-def read(tmp_path, content, kind=ServeSettings, **flags):
+def read(tmp_path, content, settings_class=ServeSettings, **flags):
     (tmp_path / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return merge_settings(kind, tmp_path / "c.yaml", flags)
+    return merge_settings(settings_class, tmp_path / "c.yaml", flags)
 
 
 @pytest.mark.parametrize(
@@ -23,20 +23,20 @@ def read(tmp_path, content, kind=ServeSettings, **flags):
         ("# café\n" + CLEAN).encode("cp1252"),
         "---\n" + CLEAN.replace("max_replicas: 3", "max-replicas: '3'  # most").replace("false", "No") + "tp:\n",
     ],
-    ids=["clean", "windows", "utf-16", "pasted", "cp1252", "by hand"],
+    ids=["clean", "windows", "utf-16", "no-break spaces", "cp1252", "loose spelling"],
 )
-def test_a_file_as_people_save_it(tmp_path, content):
+def test_encodings_and_spellings_give_the_same_settings(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
 
 
-def test_flags_win_and_generate_takes_the_engine_keys(tmp_path):
+def test_flags_override_the_file_and_engine_settings_ignore_server_keys(tmp_path):
     assert read(tmp_path, CLEAN, EngineSettings, depth="auto", tp=None) == EngineSettings(
         model="org/name", revision="1.10", prefix_cache=False
     )
 
 
 @pytest.mark.parametrize(
-    ("content", "words"),
+    ("content", "phrase"),
     [
         (CLEAN + "max_replica: 2", "did you mean max_replicas"),
         (CLEAN + "depth: 2", "line 7: depth is set twice"),
@@ -47,7 +47,7 @@ def test_flags_win_and_generate_takes_the_engine_keys(tmp_path):
         ("", "no model was named"),
     ],
 )
-def test_a_bad_file(tmp_path, content, words):
-    with pytest.raises(SetupError, match=words) as caught:
+def test_a_bad_file_is_refused_without_showing_the_api_key(tmp_path, content, phrase):
+    with pytest.raises(SetupError, match=phrase) as caught:
         read(tmp_path, content)
     assert "sesame" not in str(caught.value)
