@@ -1,7 +1,11 @@
-"""Writes the files that follow from raydec's settings and the chart's profiles: ./run python deploy/generate.py"""
+"""Writes the files that are derived from raydec's settings and from the Helm chart's profiles.
+
+These are the chart's schema and its list of settings, the profiles as plain config files, and the tables in
+docs/configuration.md. Run it with `./run python deploy/generate.py`. A test fails if any of them is out of date.
+"""
 
 import json
-from dataclasses import Field, fields
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +13,33 @@ import yaml
 
 from raydec.cli.config_file import CONFIG_VERSION
 from raydec.cluster.from_config import BINDING_SETTINGS
-from raydec.core.settings import ServeSettings
+from raydec.core.setting_spec import UNBOUNDED, SettingSpec, setting_specs
+from raydec.core.settings import EngineSettings, ServeSettings
 
 DEPLOY = Path(__file__).resolve().parent
 CHART = DEPLOY.parent / "helm" / "raydec"
+CONFIGURATION_PAGE = DEPLOY.parent / "docs" / "configuration.md"
 Schema = dict[str, Any]
 
-_BY_DEFAULT = {bool: "boolean", str: "string", int: "integer", list: "array"}
+_SETTINGS = setting_specs(ServeSettings)
+_JSON_TYPES = {bool: "boolean", str: "string", int: "integer", list: "array"}
 _COUNT = {"type": ["integer", "null"], "minimum": 1}
-_CPUS = {"type": ["number", "string"], "exclusiveMinimum": 0, "pattern": r"^[0-9]+(\.[0-9]+)?m?$"}
-_BYTES = {"type": ["string", "null"], "pattern": r"^[0-9]+(\.[0-9]+)?[MGT]i?$"}
-_NAME = {"type": ["string", "null"], "pattern": r"^[a-z0-9][-.a-z0-9]*$"}
+_CPU_QUANTITY = {"type": ["number", "string"], "exclusiveMinimum": 0, "pattern": r"^[0-9]+(\.[0-9]+)?m?$"}
+_BYTE_QUANTITY = {"type": ["string", "null"], "pattern": r"^[0-9]+(\.[0-9]+)?[MGT]i?$"}
+_OBJECT_NAME = {"type": ["string", "null"], "pattern": r"^[a-z0-9][-.a-z0-9]*$"}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_yaml(path: Path) -> dict[str, Any]:
     return dict(yaml.safe_load(path.read_text()))
 
 
-def _chart_rules(values: dict[str, Any]) -> dict[str, Schema]:
-    """For the chart's own keys, where the default's type doesn't say enough."""
+def _explicit_schemas(values: dict[str, Any]) -> dict[str, Schema]:
+    """Returns the schemas of the chart's own keys that can't be inferred from their defaults, by dotted path."""
     return {
-        "gpu.type": {"enum": ["none", *_read(CHART / "files" / "gpus.yaml")]},
+        "gpu.type": {"enum": ["none", *_read_yaml(CHART / "files" / "gpus.yaml")]},
         "gpu.perNode": _COUNT,
         "image.pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
-        "image.pullSecrets": {"type": "array", "items": _NAME},
+        "image.pullSecrets": {"type": "array", "items": _OBJECT_NAME},
         "cache.accessMode": {"enum": ["ReadWriteMany", "ReadWriteOnce"]},
         "upgrade.strategy": {"enum": ["NewCluster", "InPlace"]},
         "worker.rdma": {"type": "object", "propertyNames": {"pattern": "/"}, "additionalProperties": _COUNT},
@@ -42,54 +49,71 @@ def _chart_rules(values: dict[str, Any]) -> dict[str, Schema]:
         "tracing.endpoint": {"type": ["string", "null"], "pattern": "^https?://"},
         "tracing.protocol": {"enum": ["http/protobuf", "grpc"]},
         "tracing.sampleRatio": {"type": "number", "minimum": 0, "maximum": 1},
-        **dict.fromkeys(("head.cpu", "router.cpu"), _CPUS),
-        **dict.fromkeys(("head.memory", "router.memory", "worker.memory", "cache.size"), _BYTES),
-        **{f"secrets.{name}": _NAME for name in values["secrets"]},
+        **dict.fromkeys(("head.cpu", "router.cpu"), _CPU_QUANTITY),
+        **dict.fromkeys(("head.memory", "router.memory", "worker.memory", "cache.size"), _BYTE_QUANTITY),
+        **{f"secrets.{name}": _OBJECT_NAME for name in values["secrets"]},
     }
 
 
-def _closed(properties: dict[str, Schema], defaults: dict[str, Any]) -> Schema:
-    """Helm drops a key that is set to null, and the templates count on those that have a default."""
+def _object_schema(properties: dict[str, Schema], defaults: dict[str, Any]) -> Schema:
+    """Returns the schema of an object that refuses unknown keys.
+
+    A key with a default is required: Helm drops a key that is set to null, and the templates rely on those keys.
+    """
     required = [name for name, default in defaults.items() if default is not None]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
-def _chart_key(path: str, default: Any, rules: dict[str, Schema]) -> Schema:
-    if path in rules:
-        return rules[path]
+def _chart_key_schema(path: str, default: Any, explicit: dict[str, Schema]) -> Schema:
+    """Returns the schema of one of the chart's own keys, inferred from its default unless it has an explicit one."""
+    if path in explicit:
+        return explicit[path]
     if default == {}:
         return {"type": "object", "additionalProperties": {"type": "string"}}
     if isinstance(default, dict):
-        return _closed({name: _chart_key(f"{path}.{name}", inner, rules) for name, inner in default.items()}, default)
-    return {"type": ["string", "null"] if default is None else _BY_DEFAULT[type(default)]}
+        properties = {name: _chart_key_schema(f"{path}.{name}", inner, explicit) for name, inner in default.items()}
+        return _object_schema(properties, default)
+    return {"type": ["string", "null"] if default is None else _JSON_TYPES[type(default)]}
 
 
-def _setting(setting: Field[Any]) -> Schema:
-    rule = setting.metadata
-    schema: Schema = {"type": [_BY_DEFAULT[rule["kind"]], "null"]}
-    if rule["kind"] is int:
-        schema |= {"minimum": rule["low"], "maximum": rule["high"]}
-    if rule["kind"] is str:
+def _setting_schema(spec: SettingSpec) -> Schema:
+    schema: Schema = {"type": [_JSON_TYPES[spec.value_type], "null"]}
+    if spec.value_type is int:
+        schema |= {"minimum": spec.minimum, "maximum": spec.maximum}
+    if spec.value_type is str:
         schema |= {"minLength": 1}
-    if rule["words"]:
-        words = {"enum": list(rule["words"])}
-        schema = {"anyOf": [words, schema]} if rule["kind"] is int else words
-    return {"description": rule["help"]} | schema
+    if spec.choices:
+        choices = {"enum": list(spec.choices)}
+        schema = {"anyOf": [choices, schema]} if spec.value_type is int else choices
+    return {"description": spec.help} | schema
 
 
 def values_schema() -> Schema:
-    values = _read(CHART / "values.yaml")
-    rules = _chart_rules(values)
-    properties = {setting.name: _setting(setting) for setting in fields(ServeSettings)}
-    properties |= {name: _chart_key(name, default, rules) for name, default in values.items() if name not in properties}
+    """Returns the JSON schema of the chart's values: raydec's settings, and the chart's own keys."""
+    values = _read_yaml(CHART / "values.yaml")
+    explicit = _explicit_schemas(values)
+    properties = {name: _setting_schema(spec) for name, spec in _SETTINGS.items()}
+    for name, default in values.items():
+        if name not in properties:
+            properties[name] = _chart_key_schema(name, default, explicit)
     properties |= {"version": {"enum": [int(CONFIG_VERSION), CONFIG_VERSION]}, "global": {"type": "object"}}
-    return {"$schema": "http://json-schema.org/draft-07/schema#"} | _closed(properties, values)
+    return {"$schema": "http://json-schema.org/draft-07/schema#"} | _object_schema(properties, values)
 
 
-def plain_config(profile: Path) -> str:
-    """A profile's settings, for `raydec serve --config`."""
-    values, names = _read(profile), {setting.name for setting in fields(ServeSettings)}
-    settings = {name: value for name, value in values.items() if name in names}
+def setting_names() -> str:
+    """Returns the YAML file from which the chart's templates learn which values are raydec's settings."""
+    heading = (
+        "# Written by deploy/generate.py. `all` lists raydec's settings. `binding` lists those that can't change\n"
+        "# in place, because a request can't move between replicas that differ in one.\n"
+    )
+    names = {"all": list(_SETTINGS), "binding": list(BINDING_SETTINGS)}
+    return heading + yaml.safe_dump(names, default_flow_style=None, width=110)
+
+
+def profile_as_config(profile: Path) -> str:
+    """Returns a chart profile as a file for `raydec serve --config`, without the chart's own keys."""
+    values = _read_yaml(profile)
+    settings = {name: value for name, value in values.items() if name in _SETTINGS}
     if "gpu" in values:
         settings["kernels"] = "gpu"
     heading = [line for line in profile.read_text().splitlines() if line.startswith("#")]
@@ -97,16 +121,50 @@ def plain_config(profile: Path) -> str:
     return "\n".join([*heading, yaml.safe_dump({"version": int(CONFIG_VERSION)} | settings, sort_keys=False)])
 
 
-def generated() -> dict[Path, str]:
-    heading = "# raydec's settings, and those that can't change in place. Written by deploy/generate.py\n"
-    names = {"all": [setting.name for setting in fields(ServeSettings)], "binding": list(BINDING_SETTINGS)}
+def _values_cell(spec: SettingSpec) -> str:
+    values = [f"`{choice}`" for choice in spec.choices]
+    if spec.value_type is bool:
+        values += ["`true`", "`false`"]
+    elif spec.value_type is int and spec.maximum == UNBOUNDED:
+        values.append(f"{spec.minimum} or more")
+    elif spec.value_type is int:
+        values.append(f"{spec.minimum} to {spec.maximum}")
+    return ", ".join(values) or "text"
+
+
+def _settings_table(specs: dict[str, SettingSpec]) -> str:
+    rows = ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
+    for name, spec in specs.items():
+        default = "" if spec.default in (None, "") else f"`{str(spec.default).lower()}`"
+        meaning = re.sub(r"([*|])", r"\\\1", spec.help)
+        rows.append(f"| `{name}` | {_values_cell(spec)} | {default} | {meaning} |")
+    return "\n".join(rows)
+
+
+def configuration_page() -> str:
+    """Returns docs/configuration.md with a current table between each pair of markers. Its prose is kept."""
+    engine = setting_specs(EngineSettings)
+    server = {name: spec for name, spec in _SETTINGS.items() if name not in engine}
+    page = CONFIGURATION_PAGE.read_text()
+    for title, specs in (("engine", engine), ("server", server)):
+        begin = f"<!-- begin {title} settings: written by deploy/generate.py -->"
+        end = f"<!-- end {title} settings -->"
+        before = page[: page.index(begin)]
+        after = page[page.index(end) :]
+        page = f"{before}{begin}\n\n{_settings_table(specs)}\n\n{after}"
+    return page
+
+
+def generated_files() -> dict[Path, str]:
+    """Returns the text that each generated file should hold."""
     return {
         CHART / "values.schema.json": json.dumps(values_schema(), indent=1) + "\n",
-        CHART / "files" / "settings.yaml": heading + yaml.safe_dump(names, default_flow_style=None, width=110),
-        **{DEPLOY / "profiles" / path.name: plain_config(path) for path in (CHART / "profiles").glob("*.yaml")},
+        CHART / "files" / "settings.yaml": setting_names(),
+        CONFIGURATION_PAGE: configuration_page(),
+        **{DEPLOY / "profiles" / path.name: profile_as_config(path) for path in (CHART / "profiles").glob("*.yaml")},
     }
 
 
 if __name__ == "__main__":
-    for path, text in generated().items():
+    for path, text in generated_files().items():
         path.write_text(text)

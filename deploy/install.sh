@@ -1,6 +1,7 @@
 #!/bin/sh
-# Installs this checkout for the `python` on the PATH, in an image or on a plain machine: install.sh cpu|cuda
-# TORCH_INDEX may name one of PyTorch's own indexes: for the small CPU build, or for another version of CUDA.
+# Usage: install.sh cpu|cuda
+# Installs this checkout with the `python` on the PATH, in a Docker image or directly on a machine.
+# Set TORCH_INDEX to one of PyTorch's package indexes to get its small CPU build, or another version of CUDA.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 case "${1:-}" in

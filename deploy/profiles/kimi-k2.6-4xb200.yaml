@@ -1,4 +1,4 @@
-# Kimi-K2.6 on 4 B200s, with a DFlash drafter on the first.
+# Kimi-K2.6 on 4 B200s, with a DFlash drafter on the first GPU.
 # Written by deploy/generate.py from helm/raydec/profiles/kimi-k2.6-4xb200.yaml
 version: 1
 model: nvidia/Kimi-K2.6-NVFP4

@@ -1,5 +1,5 @@
-# Laguna XS 2.1 at 256K on one 24 GB card, quantised as it loads.
-# The resident budget is approximate: past resident_tokens, a stream is not promised the same tokens.
+# Laguna XS 2.1 with a 256K context on one 24 GB GPU, quantised as it loads.
+# resident_tokens is approximate, and gives up the same-tokens promise for requests that are longer than it.
 # Written by deploy/generate.py from helm/raydec/profiles/laguna-xs-2.1-int4-24gb.yaml
 version: 1
 model: poolside/Laguna-XS-2.1

@@ -6,4 +6,4 @@ version: 0.1.0
 appVersion: 0.1.0
 kubeVersion: ">=1.27.0-0"
 annotations:
-  rayVersion: 2.61.0  # the image's, which deploy/constraints.txt pins
+  rayVersion: 2.61.0  # must match the image's Ray, which deploy/constraints.txt pins

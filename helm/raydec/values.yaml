@@ -1,4 +1,4 @@
-# Every key of `raydec serve --config` is a key here, at the top level: see docs/configuration.md.
+# Every raydec setting (see docs/configuration.md) is a top-level key here, including those that aren't listed.
 # The chart sets host, address, router_resource and api_key itself.
 model: null
 drafter: ngram
@@ -6,42 +6,42 @@ tp: 1
 pp: 1
 min_replicas: 1
 max_replicas: null
-routers: 2  # a pod each
-threads: 4  # the CPUs that a rank reserves
-port: 8000  # the Service's
-drain_seconds: 300  # the longest stream that outlives an upgrade or an eviction
+routers: 2  # each runs in a pod of its own
+threads: 4  # per rank, which also reserves this many CPUs
+port: 8000  # of the Service
+drain_seconds: 300  # how long a running request has to finish during an upgrade or an eviction
 
 # The keys below are the chart's own.
 
 gpu:
   type: none  # none, b200, h200, h100, rtx3090 or other
-  perNode: null  # by default 8, and 1 for rtx3090 and other
+  perNode: null  # GPUs in one node; by default 8, or 1 for rtx3090 and other
 
 image:  # built from deploy/Dockerfile
   repository: raydec
-  tag: null  # by default VERSION-cuda or VERSION-cpu
+  tag: null  # by default VERSION-cuda, or VERSION-cpu when gpu.type is none
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-secrets:  # the names of Secrets, which may all be the same one
-  hubToken: null  # with the key HF_TOKEN
+secrets:  # Each names a Secret that holds the key given beside it. They may all name the same Secret.
+  hubToken: null  # HF_TOKEN
   apiKey: null  # RAYDEC_API_KEY
-  rayToken: null  # auth_token; by default KubeRay makes one for each cluster
+  rayToken: null  # auth_token; by default KubeRay generates one for each cluster
   redisPassword: null  # REDIS_PASSWORD
   otlpHeaders: null  # OTEL_EXPORTER_OTLP_HEADERS
 
-cache:  # weights and compiled kernels, at /cache; without a size or a claim, each pod has its own
+cache:  # A volume at /cache for weights and compiled kernels. With no size or claim, each pod has a temporary one.
   size: null
   storageClass: null
-  accessMode: ReadWriteMany  # or ReadWriteOnce, which holds the replicas to one node
+  accessMode: ReadWriteMany  # or ReadWriteOnce, which keeps all replicas on one node
   existingClaim: null
-  fetch: false  # a Job fills it before any GPU is held; give helm a --timeout to suit
+  fetch: false  # download the weights in a Job before any GPU is reserved; give helm a long enough --timeout
 
 upgrade:
   strategy: NewCluster  # or InPlace, which needs no spare GPUs
 
 redis:
-  address: null  # HOST:PORT of a Redis of yours, with which the cluster outlives its head
+  address: null  # HOST:PORT of your own Redis, which lets the Ray cluster survive the loss of its head pod
 
 head:
   cpu: 1
@@ -55,15 +55,15 @@ router:
   nodeSelector: {}
   tolerations: []
 
-worker:  # the pods of the ranks
-  memory: null  # by default 24Gi a GPU, or 8Gi a rank without one
-  nodeSelector: {}  # replaces the one for gpu.type
+worker:  # the pods that run the ranks
+  memory: null  # by default 24Gi per GPU, or 8Gi per rank on CPUs
+  nodeSelector: {}  # replaces the selector that gpu.type implies
   tolerations: []
   annotations: {}
   runtimeClassName: null
-  rdma: {}  # further resources of each pod, such as rdma/ib: 1
+  rdma: {}  # extra device resources for each pod, such as rdma/ib: 1
 
-env: {}  # for every pod, as NAME: text
+env: {}  # environment variables for every pod, as NAME: value
 volumes: []
 volumeMounts: []
 
@@ -72,27 +72,27 @@ service:
   annotations: {}
 
 ingress:
-  host: null  # makes an Ingress
+  host: null  # set this to create an Ingress
   className: null
   tlsSecret: null
   annotations: {}
 
 networkPolicy:
   enabled: true
-  operatorNamespace: null  # KubeRay's; by default any
-  apiFrom: []  # NetworkPolicy peers; by default any
-  metricsFrom: []  # by default those of apiFrom
+  operatorNamespace: null  # where KubeRay's operator runs; by default any namespace
+  apiFrom: []  # the NetworkPolicy peers that may call the API; by default anyone
+  metricsFrom: []  # the peers that may scrape metrics; by default those of apiFrom
 
 disruptionBudget:
   enabled: true
 
 monitoring:
-  podMonitor: false  # these two need the Prometheus operator
-  alerts: false
-  dashboard: false  # a ConfigMap for Grafana's sidecar
-  labels: {}  # by which Prometheus selects them
+  podMonitor: false  # needs the Prometheus operator
+  alerts: false  # needs the Prometheus operator
+  dashboard: false  # creates a ConfigMap for Grafana's sidecar
+  labels: {}  # added to the PodMonitor and the alerts, so that your Prometheus selects them
 
 tracing:
-  endpoint: null  # an OTLP collector's URL
+  endpoint: null  # the URL of an OTLP collector
   protocol: http/protobuf  # or grpc
-  sampleRatio: 1
+  sampleRatio: 1  # the fraction of requests to trace, unless the caller's traceparent has already decided

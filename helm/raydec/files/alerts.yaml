@@ -1,4 +1,4 @@
-# Prometheus alert rules. They expect one scrape of each deployment's /metrics, in a job whose name holds "raydec".
+# Prometheus alert rules. Scrape each deployment's /metrics once, in a job whose name contains "raydec".
 groups:
   - name: raydec
     rules:
@@ -11,11 +11,11 @@ groups:
         expr: max by (job) (raydec:replicas{state="ready"}) == 0 and sum by (job) (raydec:num_requests_waiting) > 0
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "Requests are waiting and no replica is ready. See /status for the phase."}
+        annotations: {summary: "Requests are waiting and no replica is ready. /status shows how far each has started."}
       - alert: RaydecStreamsFailing
         expr: sum by (job) (increase(raydec:request_failure_total{reason=~"replica_lost|no_replica"}[10m])) > 0
         labels: {severity: critical}
-        annotations: {summary: "A request killed its replicas, or found none. The request log names it."}
+        annotations: {summary: "A request failed because its replicas kept dying, or none took it. See the request log."}
       - alert: RaydecRefusing
         expr: sum by (job) (rate(raydec:request_failure_total{reason="queue_full"}[2m])) > 0
         for: 5m
@@ -30,7 +30,7 @@ groups:
         expr: sum by (job) (rate(raydec:failovers_total[10m])) > 0
         for: 15m
         labels: {severity: warning}
-        annotations: {summary: "Streams keep having to move. Look for replica_lost in the log."}
+        annotations: {summary: "Requests keep failing over to other replicas. Look for replica_lost in the log."}
       - alert: RaydecDrafterDown
         expr: raydec:drafter_up == 0
         for: 5m
@@ -40,7 +40,7 @@ groups:
         expr: raydec:drafter_suspect == 1
         for: 15m
         labels: {severity: warning}
-        annotations: {summary: "Drafter {{ $labels.drafter }} doesn't suit its target or its traffic. The log says why."}
+        annotations: {summary: "Drafter {{ $labels.drafter }} doesn't match the target model or the traffic. The log says why."}
       - alert: RaydecPreempting
         expr: sum by (job) (rate(raydec:num_preemptions_total[5m])) > 0.1
         for: 10m

@@ -1,4 +1,4 @@
-"""What `helm test` runs: first_request.py URL BODY. It waits for the Service to have a router."""
+"""Sends one chat request, for `helm test`. Usage: first_request.py URL BODY. Retries until a router is ready."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import sys
 import time
 import urllib.error
 import urllib.request
+
+RETRY_SECONDS = 5
 
 url, body = sys.argv[1:]
 headers = {"Content-Type": "application/json"}
@@ -19,6 +21,6 @@ while True:
         sys.exit(f"{error.code}: {error.read().decode()}")
     except OSError as error:
         print(f"waiting for {url}: {error}", flush=True)
-        time.sleep(5)
+        time.sleep(RETRY_SECONDS)
 print(json.dumps(answer, indent=2))
 sys.exit(0 if answer["usage"]["completion_tokens"] else "the answer is empty")

@@ -1,4 +1,5 @@
-# The profiles' models: the sizes of tp that divide their heads, and their weights in whole GB, by quantize.
+# What the chart checks a layout against, for each model that a profile uses: the tp sizes that divide its heads,
+# its number of layers, its context length, and its weights in whole GB for each value of quantize.
 nvidia/Kimi-K2.6-NVFP4: {tp: [1, 2, 4, 8, 16, 32, 64], layers: 61, context: 262144, weights: {none: 595, int4: 582}}
 openai/gpt-oss-120b: {tp: [1, 2, 4, 8, 16, 32, 64], layers: 36, context: 131072, weights: {none: 65, int4: 64}}
 Qwen/Qwen3.5-122B-A10B: {tp: [1, 2, 4, 8, 16], layers: 48, context: 262144, weights: {none: 244, int4: 71}}

@@ -1,4 +1,5 @@
-# raydec's settings, and those that can't change in place. Written by deploy/generate.py
+# Written by deploy/generate.py. `all` lists raydec's settings. `binding` lists those that can't change
+# in place, because a request can't move between replicas that differ in one.
 all: [model, revision, chat_template, tp, pp, expert_parallel, quantize, drafter, drafters, draft_context, depth,
   max_depth, verifier, max_model_len, kv_cache_tokens, kv_cache_dtype, resident_tokens, max_batch_tokens, max_running,
   prefix_cache, state_snapshots, kernels, threads, host, port, address, drafter_mode, ranks_per_host, routers, router_resource,

@@ -1,4 +1,4 @@
-# Kimi-K2.6 on 4 B200s, with a DFlash drafter on the first.
+# Kimi-K2.6 on 4 B200s, with a DFlash drafter on the first GPU.
 model: nvidia/Kimi-K2.6-NVFP4
 drafter: z-lab/Kimi-K2.6-DFlash
 tp: 4

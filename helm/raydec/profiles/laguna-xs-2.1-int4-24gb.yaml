@@ -1,5 +1,5 @@
-# Laguna XS 2.1 at 256K on one 24 GB card, quantised as it loads.
-# The resident budget is approximate: past resident_tokens, a stream is not promised the same tokens.
+# Laguna XS 2.1 with a 256K context on one 24 GB GPU, quantised as it loads.
+# resident_tokens is approximate, and gives up the same-tokens promise for requests that are longer than it.
 model: poolside/Laguna-XS-2.1
 quantize: int4
 max_model_len: 262144
@@ -14,4 +14,4 @@ gpu:
 cache:
   size: 100Gi
 worker:
-  memory: 32Gi  # the whole KV cache is in the host's memory
+  memory: 32Gi  # with resident_tokens, the full KV cache is kept in host memory

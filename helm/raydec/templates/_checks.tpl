@@ -1,4 +1,4 @@
-{{/* What the schema can't say, or can't say clearly. */}}
+{{/* Refuses the mistakes in the values that values.schema.json can't express, or would report unclearly. */}}
 {{- define "raydec.checkSettings" -}}
 {{- $v := .Values }}
 {{- if not $v.model }}
@@ -6,7 +6,7 @@
 {{- end }}
 {{- $name := include "raydec.name" . }}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" $name) }}
-  {{- fail (printf "KubeRay can't use the name %s: it must start with a letter, have no dot and be at most 40 long" $name) }}
+  {{- fail (printf "KubeRay can't use the name %s: it must start with a letter, have no dot and be at most 40 characters long" $name) }}
 {{- end }}
 {{- if $v.api_key }}
   {{- fail "api_key would be readable in the RayService: name a Secret in secrets.apiKey" }}
@@ -50,7 +50,7 @@
 {{- end }}
 {{- $kernels := $v.kernels | default "auto" }}
 {{- if and (ne $kernels "auto") (eq (eq $kernels "gpu") (eq $v.gpu.type "none")) }}
-  {{- fail (printf "kernels %s doesn't suit gpu.type %s" $kernels $v.gpu.type) }}
+  {{- fail (printf "kernels %s can't be used with gpu.type %s" $kernels $v.gpu.type) }}
 {{- end }}
 {{- if and $v.cache.fetch (not $v.cache.size) (not $v.cache.existingClaim) }}
   {{- fail "cache.fetch needs a volume to fill: set cache.size or cache.existingClaim" }}
@@ -61,7 +61,7 @@
 {{- include "raydec.checkVolumes" . }}
 {{- end }}
 
-{{/* The API server would take the RayService, and later refuse its pods. */}}
+{{/* Refuses clashing volumes and mounts. The API server would accept such a RayService, and only later refuse its pods. */}}
 {{- define "raydec.checkVolumes" -}}
 {{- $names := list "cache" }}
 {{- range .Values.volumes }}
@@ -82,7 +82,8 @@
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ GPU). Helm can't read a model's config, so this knows only the profiles' models. */}}
+{{/* Refuses a layout that the model can't run with. Takes (list $ GPU), where GPU is an entry of files/gpus.yaml.
+  Helm can't read a model's config, so this checks only the models in files/models.yaml. */}}
 {{- define "raydec.checkModel" -}}
 {{- $v := (first .).Values }}
 {{- $gpu := last . }}
@@ -94,7 +95,7 @@
     {{- fail (printf "pp %d is more than this model's %d layers" (int $v.pp) (int .layers)) }}
   {{- end }}
   {{- if gt (int $v.max_model_len) (int .context) }}
-    {{- fail (printf "max_model_len %d is past the model's %d" (int $v.max_model_len) (int .context)) }}
+    {{- fail (printf "max_model_len %d is past the model's %d tokens" (int $v.max_model_len) (int .context)) }}
   {{- end }}
   {{- $weights := get .weights ($v.quantize | default "none") | int }}
   {{- $ranks := mul $v.tp $v.pp }}

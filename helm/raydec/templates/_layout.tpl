@@ -1,4 +1,4 @@
-{{/* How a replica lies on pods, as JSON. It fails where that is impossible. */}}
+{{/* How one replica's ranks are divided among pods, as JSON. Rendering fails if they can't be divided evenly. */}}
 {{- define "raydec.layout" -}}
 {{- include "raydec.checkSettings" . }}
 {{- $v := .Values }}
@@ -8,7 +8,7 @@
 {{- $perNode := $v.gpu.perNode | default $gpu.perNode | default $ranks | int }}
 {{- include "raydec.checkModel" (list . $gpu) }}
 
-{{- /* The fullest pod that holds whole stages, or else an even part of one. */}}
+{{- /* Find the most ranks per pod that fit a node, and that are either whole pipeline stages or an even part of one. */}}
 {{- $perHost := 1 }}
 {{- range $n := untilStep 1 (min $perNode $ranks | add1 | int) 1 }}
   {{- if and (eq (mod $ranks $n) 0) (or (eq (mod $n $tp) 0) (eq (mod $tp $n) 0)) }}
@@ -17,16 +17,16 @@
 {{- end }}
 {{- $perHost = $v.ranks_per_host | default $perHost | int }}
 {{- if ne (mod $ranks $perHost) 0 }}
-  {{- fail (printf "ranks_per_host (%d) must divide tp times pp (%d), since a replica's pods are alike" $perHost $ranks) }}
+  {{- fail (printf "ranks_per_host (%d) must divide tp times pp (%d), since all of a replica's pods are the same size" $perHost $ranks) }}
 {{- end }}
 {{- if and $gpu (gt $perHost $perNode) }}
   {{- fail (printf "ranks_per_host (%d) is above a node's GPUs, gpu.perNode (%d)" $perHost $perNode) }}
 {{- end }}
 
-{{- $first := max $v.min_replicas 1 }}
-{{- $most := $v.max_replicas | default $first }}
-{{- if and $gpu (eq $v.cache.accessMode "ReadWriteOnce") (gt (mul $ranks $most) $perNode) }}
-  {{- fail (printf "cache.accessMode ReadWriteOnce holds the replicas to one node, and their %d GPUs are above gpu.perNode (%d)" (mul $ranks $most) $perNode) }}
+{{- $initialReplicas := max $v.min_replicas 1 }}
+{{- $maxReplicas := $v.max_replicas | default $initialReplicas }}
+{{- if and $gpu (eq $v.cache.accessMode "ReadWriteOnce") (gt (mul $ranks $maxReplicas) $perNode) }}
+  {{- fail (printf "cache.accessMode ReadWriteOnce confines the replicas to one node, and their %d GPUs are above gpu.perNode (%d)" (mul $ranks $maxReplicas) $perNode) }}
 {{- end }}
 {{- dict
   "ranksPerHost" $perHost
@@ -34,12 +34,12 @@
   "gpus" (empty $gpu | ternary 0 $perHost)
   "cpus" (mul $perHost $v.threads)
   "product" $gpu.product
-  "firstReplicas" $first
-  "maxReplicas" $most
+  "initialReplicas" $initialReplicas
+  "maxReplicas" $maxReplicas
   | toJson }}
 {{- end }}
 
-{{/* raydec's settings, as JSON: those that the values state, and what follows from the layout. */}}
+{{/* The settings that raydec is started with, as JSON: those given in the values, and those derived from the layout. */}}
 {{- define "raydec.settings" -}}
 {{- $layout := include "raydec.layout" . | fromJson }}
 {{- $settings := dict }}

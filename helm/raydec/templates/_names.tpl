@@ -2,19 +2,19 @@
 {{ contains "raydec" .Release.Name | ternary .Release.Name (printf "%s-raydec" .Release.Name) }}
 {{- end }}
 
-{{/* No app.kubernetes.io/name: KubeRay's head Service selects pods by its own value of that. */}}
+{{/* These leave out app.kubernetes.io/name, because KubeRay sets that label itself and its head Service selects by it. */}}
 {{- define "raydec.labels" -}}
 app.kubernetes.io/part-of: raydec
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Takes (list $ COMPONENT). */}}
+{{/* The labels of one group's pods. Takes (list $ COMPONENT). */}}
 {{- define "raydec.podLabels" -}}
 {{ include "raydec.labels" (first .) }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* Takes (list $ SUFFIX). */}}
+{{/* An object's name, namespace and labels. Takes (list $ NAME_SUFFIX). */}}
 {{- define "raydec.metadata" -}}
 name: {{ include "raydec.name" (first .) }}{{ last . }}
 namespace: {{ (first .).Release.Namespace | quote }}
@@ -26,12 +26,13 @@ labels:
 http://{{ include "raydec.name" . }}.{{ .Release.Namespace }}.svc:{{ int .Values.port }}/v1
 {{- end }}
 
+{{/* The body of the chat request that `helm test` sends and that the install notes print. */}}
 {{- define "raydec.firstRequest" -}}
 {{- $messages := list (dict "role" "user" "content" "Why is the sky blue?") -}}
 {{ dict "model" (.Values.served_model_name | default .Values.model) "messages" $messages "max_tokens" 32 "temperature" 0 | toRawJson }}
 {{- end }}
 
-{{/* Quotes text for a container's args or env, where Kubernetes would expand $(NAME). */}}
+{{/* Quotes text for a container's args or env, and escapes it so that Kubernetes doesn't expand $(NAME). */}}
 {{- define "raydec.literal" -}}
 {{ replace "$" "$$" . | quote }}
 {{- end }}

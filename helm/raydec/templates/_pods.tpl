@@ -1,4 +1,4 @@
-{{/* What every pod's spec has. Takes (list $ GROUP), where GROUP is the values of head, router or worker. */}}
+{{/* The fields that every pod's spec shares. Takes (list $ GROUP), where GROUP is the head, router or worker values. */}}
 {{- define "raydec.pod" -}}
 {{- $group := last . -}}
 enableServiceLinks: false
@@ -37,13 +37,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ include "raydec.unprivileged" . }}
 {{- end }}
 
-{{/* Takes (list CPUS MEMORY DEVICES). There is no CPU limit, since a throttled rank stalls all of its peers. */}}
+{{/* A container's requests and limits. Takes (list CPUS MEMORY DEVICES).
+  It sets no CPU limit, because one throttled rank stalls all the others. */}}
 {{- define "raydec.resources" -}}
 {{- $limits := merge (dict "memory" (index . 1)) (index . 2) }}
 {{- dict "resources" (dict "limits" $limits "requests" (merge (dict "cpu" (index . 0 | toString)) $limits)) | toYaml }}
 {{- end }}
 
-{{/* Takes (list VARIABLE SECRET). */}}
+{{/* An env entry that reads VARIABLE from a Secret, or nothing if no Secret is named. Takes (list VARIABLE SECRET). */}}
 {{- define "raydec.secretVariable" -}}
 {{- if last . -}}
 - name: {{ first . }}
@@ -54,7 +55,8 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ VARIABLES). The user's env wins. */}}
+{{/* A container's env entries: the cache paths, overridden by VARIABLES and then by the user's env.
+  Takes (list $ VARIABLES). */}}
 {{- define "raydec.variables" -}}
 {{- $caches := dict "HF_HOME" "/cache/huggingface" "TRITON_CACHE_DIR" "/cache/triton" "XDG_CACHE_HOME" "/cache" }}
 {{- include "raydec.secretVariable" (list "HF_TOKEN" (first .).Values.secrets.hubToken) }}
@@ -68,7 +70,8 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ prepend .Values.volumeMounts (dict "name" "cache" "mountPath" "/cache") | toYaml }}
 {{- end }}
 
-{{/* Takes (list $ NEEDS_WEIGHTS). A volume that only one node can mount is left to the pods that do. */}}
+{{/* A pod's volumes. Takes (list $ NEEDS_WEIGHTS).
+  Only one node can mount a ReadWriteOnce cache, so then the pods that don't need the weights get an emptyDir. */}}
 {{- define "raydec.volumes" -}}
 {{- $v := (first .).Values }}
 {{- $cache := dict "name" "cache" "emptyDir" dict }}

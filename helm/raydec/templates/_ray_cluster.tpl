@@ -1,15 +1,16 @@
-{{/* Takes (list CPUS GPUS). Neither tokens nor weights pass through the object store. */}}
+{{/* A node's `ray start` flags. Takes (list CPUS GPUS).
+  The object store is only 256 MiB, since neither tokens nor weights pass through it. */}}
 {{- define "raydec.rayStartParams" -}}
 num-cpus: "{{ first . | int }}"
 num-gpus: "{{ last . | int }}"
 object-store-memory: "268435456"
 {{- end }}
 
-{{/* The values of worker as JSON, with what follows from the layout. */}}
+{{/* The worker values as JSON, with the CPUs, memory, devices and node selector that follow from the layout. */}}
 {{- define "raydec.workerValues" -}}
 {{- $layout := include "raydec.layout" . | fromJson }}
 {{- $group := deepCopy .Values.worker }}
-{{- $_ := set $group "cpu" (add1 $layout.cpus) }}  {{- /* one more for Ray and the drafter */}}
+{{- $_ := set $group "cpu" (add1 $layout.cpus) }}  {{- /* one CPU beyond the ranks', for Ray and the drafter */}}
 {{- $memory := mul $layout.ranksPerHost (empty $layout.gpus | ternary 8 24) }}
 {{- $_ = set $group "memory" ($group.memory | default (printf "%dGi" $memory)) }}
 {{- $_ = set $group "devices" (deepCopy $group.rdma) }}
@@ -26,16 +27,16 @@ object-store-memory: "268435456"
 {{- define "raydec.workerGroup" -}}
 {{- $layout := include "raydec.layout" . | fromJson }}
 {{- $group := include "raydec.workerValues" . | fromJson }}
-{{- /* KubeRay deletes a multi-host group whole, and Serve can't keep a replica to one. So where there may be several,
-  pods come and go singly: else one replica's leaving could take a pod from another. */}}
-{{- $together := eq (int $layout.maxReplicas) 1 | ternary $layout.hosts 1 | int }}
-{{- $each := div $layout.hosts $together -}}
+{{- /* KubeRay deletes all the pods of a multi-host group together, and Serve can't confine a replica to one group.
+  With several replicas, removing one could then take a pod from another, so pods are scaled one at a time instead. */}}
+{{- $podsPerGroup := eq (int $layout.maxReplicas) 1 | ternary $layout.hosts 1 | int }}
+{{- $groupsPerReplica := div $layout.hosts $podsPerGroup -}}
 groupName: worker
-numOfHosts: {{ $together }}
-replicas: {{ mul $layout.firstReplicas $each }}
-minReplicas: {{ mul .Values.min_replicas $each }}
-maxReplicas: {{ mul $layout.maxReplicas $each }}
-rayStartParams:  {{- /* exactly one bundle's worth, so that Serve's next replica makes KubeRay add pods */}}
+numOfHosts: {{ $podsPerGroup }}
+replicas: {{ mul $layout.initialReplicas $groupsPerReplica }}
+minReplicas: {{ mul .Values.min_replicas $groupsPerReplica }}
+maxReplicas: {{ mul $layout.maxReplicas $groupsPerReplica }}
+rayStartParams:  {{- /* exactly one placement bundle, so that a new replica makes KubeRay add pods */}}
   {{- include "raydec.rayStartParams" (list $layout.cpus $layout.gpus) | nindent 2 }}
 template:
   {{- include "raydec.rayNode" (dict "root" . "component" "worker" "group" $group "gpus" $layout.gpus) | nindent 2 }}
@@ -80,7 +81,8 @@ workerGroupSpecs:
   - {{ include "raydec.workerGroup" . | indent 4 | trim }}
 {{- end }}
 
-{{/* KubeRay can't change pods in place. So under InPlace other pods mean another RayService, and Helm deletes the old. */}}
+{{/* KubeRay can't change running pods. So under InPlace, the RayService's name ends in a hash of the cluster's spec:
+  a change to the pods creates a new RayService, and Helm deletes the old one. */}}
 {{- define "raydec.rayServiceSuffix" -}}
 {{- if eq .Values.upgrade.strategy "InPlace" }}-{{ include "raydec.rayCluster" . | fromYaml | toJson | sha256sum | trunc 6 }}{{ end }}
 {{- end }}

@@ -1,24 +1,26 @@
+{{/* The env entries of a Ray node. files/ray.env is read from its second line on, since the first is a comment. */}}
 {{- define "raydec.rayVariables" -}}
 {{- $variables := dict }}
 {{- range .Files.Get "files/ray.env" | trim | splitList "\n" | rest }}
   {{- $_ := set $variables (splitList "=" . | first) (splitList "=" . | last) }}
 {{- end }}
-{{- /* On SIGTERM a node waits this long for its streams. Serve starts to drain drain_seconds before the end. */}}
+{{- /* After SIGTERM a node stays up this long. Serve starts draining it when drain_seconds remain. */}}
 {{- $_ := set $variables "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add .Values.drain_seconds 1 | toString) }}
-{{- $_ = set $variables "RAYDEC_LOG_FILE" "/proc/1/fd/2" }}  {{- /* which `kubectl logs` shows */}}
+{{- $_ = set $variables "RAYDEC_LOG_FILE" "/proc/1/fd/2" }}  {{- /* the container's stderr, for `kubectl logs` */}}
 {{- if .Values.tracing.endpoint }}
   {{- $_ = set $variables "OTEL_EXPORTER_OTLP_ENDPOINT" .Values.tracing.endpoint }}
   {{- $_ = set $variables "OTEL_EXPORTER_OTLP_PROTOCOL" .Values.tracing.protocol }}
   {{- $_ = set $variables "OTEL_TRACES_SAMPLER" "parentbased_traceidratio" }}
   {{- $_ = set $variables "OTEL_TRACES_SAMPLER_ARG" (toString .Values.tracing.sampleRatio) }}
 {{- end }}
-{{- /* Serve may build the application on any node, so all need the key. */}}
+{{- /* Serve may build the application on any node, so every node needs the API key. */}}
 {{- include "raydec.secretVariable" (list "RAYDEC_API_KEY" .Values.secrets.apiKey) }}
 {{ include "raydec.secretVariable" (list "OTEL_EXPORTER_OTLP_HEADERS" .Values.secrets.otlpHeaders) }}
 {{ include "raydec.variables" (list . $variables) }}
 {{- end }}
 
-{{/* Takes a component. KubeRay's own probes would call wget, and wait for a proxy on every worker. */}}
+{{/* A Ray node's probes. Takes the component's name.
+  They replace KubeRay's own, which call wget and wait for a Serve proxy on every worker. */}}
 {{- define "raydec.probes" -}}
 {{- $node := dict "path" "/api/healthz" "port" 52365 | toJson -}}
 livenessProbe:
@@ -28,7 +30,8 @@ livenessProbe:
   timeoutSeconds: 5
   failureThreshold: 30
 {{- if eq . "router" }}
-{{- /* No traffic before the model has loaded. After that a full queue must answer 429, not leave the Service. */}}
+{{- /* The startup probe keeps traffic away until the model has loaded, for up to 6 hours. Readiness can't use /health
+  too: a router whose queue is full must stay in the Service, and answer 429. */}}
 startupProbe:
   httpGet: {path: /health, port: serve}
   periodSeconds: 5
@@ -45,8 +48,9 @@ readinessProbe:
   failureThreshold: 3
 {{- end }}
 
-{{/* Those whose change must replace the cluster. KubeRay would apply them in place, and ignore new replica bounds. */}}
-{{- define "raydec.settingsOfTheCluster" -}}
+{{/* The settings whose change must replace the cluster. Their checksum goes in each pod's annotations.
+  Without it, KubeRay would apply them in place, and would ignore new replica bounds. */}}
+{{- define "raydec.clusterReplacingSettings" -}}
 {{- $binding := (.Files.Get "files/settings.yaml" | fromYaml).binding }}
 {{- range $key, $value := include "raydec.settings" . | fromJson }}
   {{- if or (has $key $binding) (eq $.Values.upgrade.strategy "NewCluster") }}{{ list $key $value | toJson }}{{ end }}
@@ -57,7 +61,7 @@ readinessProbe:
 {{- define "raydec.rayNode" -}}
 {{- $root := .root }}
 {{- $annotations := .group.annotations | default dict | deepCopy }}
-{{- $_ := set $annotations "checksum/settings" (include "raydec.settingsOfTheCluster" $root | sha256sum) -}}
+{{- $_ := set $annotations "checksum/settings" (include "raydec.clusterReplacingSettings" $root | sha256sum) -}}
 metadata:
   labels:
     {{- include "raydec.podLabels" (list $root .component) | nindent 4 }}
@@ -65,7 +69,7 @@ metadata:
     {{- toYaml $annotations | nindent 4 }}
 spec:
   {{- include "raydec.pod" (list $root .group) | nindent 2 }}
-  automountServiceAccountToken: {{ eq .component "head" }}  {{- /* for the autoscaler */}}
+  automountServiceAccountToken: {{ eq .component "head" }}  {{- /* only Ray's autoscaler needs it */}}
   terminationGracePeriodSeconds: {{ add $root.Values.drain_seconds 30 }}
   {{- if ne .component "worker" }}
   affinity:
@@ -91,7 +95,7 @@ spec:
       {{- include "raydec.resources" (list .group.cpu .group.memory (.group.devices | default dict)) | nindent 6 }}
       {{- include "raydec.probes" .component | nindent 6 }}
       lifecycle:
-        preStop:  {{- /* until the Service has stopped sending requests here */}}
+        preStop:  {{- /* wait until the Service has stopped sending requests here */}}
           exec:
             command: [sleep, "10"]
       ports:
@@ -109,7 +113,7 @@ spec:
         - {name: shared-memory, mountPath: /dev/shm}
         {{- include "raydec.mounts" $root | nindent 8 }}
   volumes:
-    - name: shared-memory  {{- /* Ray's object store, and NCCL's buffers */}}
+    - name: shared-memory  {{- /* for Ray's object store and NCCL's buffers */}}
       emptyDir: {medium: Memory, sizeLimit: {{ add1 (.gpus | default 0) }}Gi}
     {{- include "raydec.volumes" (list $root (eq .component "worker")) | nindent 4 }}
 {{- end }}

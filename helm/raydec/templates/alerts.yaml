@@ -2,7 +2,7 @@
 {{- $rules := .Files.Get "files/alerts.yaml" | fromYaml }}
 {{- range $rules.groups }}
   {{- range .rules }}
-    {{- $_ := set . "expr" (include "raydec.ownSeries" (list $ .expr)) }}
+    {{- $_ := set . "expr" (include "raydec.releaseQuery" (list $ .expr)) }}
   {{- end }}
 {{- end -}}
 apiVersion: monitoring.coreos.com/v1

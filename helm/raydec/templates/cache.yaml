@@ -8,7 +8,8 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep
     {{- if and .fetch (not (lookup "v1" "PersistentVolumeClaim" $.Release.Namespace (printf "%s-cache" (include "raydec.name" $)))) }}
-    {{- /* It must precede the Job, so it starts as a hook, marked so that the next upgrade adopts it. */}}
+    {{- /* The claim must exist before the fetch Job, so it is first created as a hook. The release annotations let
+      the next upgrade adopt it as an ordinary resource. */}}
     helm.sh/hook: pre-install,pre-upgrade
     helm.sh/hook-weight: "-1"
     helm.sh/hook-delete-policy: hook-failed

@@ -5,7 +5,7 @@
 {{- $_ = set $dashboard "uid" (sha256sum $job | trunc 16) }}
 {{- range $dashboard.panels }}
   {{- range .targets }}
-    {{- $_ = set . "expr" (include "raydec.ownSeries" (list $ .expr)) }}
+    {{- $_ = set . "expr" (include "raydec.releaseQuery" (list $ .expr)) }}
   {{- end }}
 {{- end -}}
 apiVersion: v1

@@ -1,4 +1,5 @@
-{{- /* A RayCluster has no scale subresource, so only a whole minAvailable works. One pod of each may go at a time. */}}
+{{- /* Allows one router and one worker to be evicted at a time. A RayCluster has no scale subresource, so the budget
+  must be an integer minAvailable. */}}
 {{- $hosts := (include "raydec.layout" . | fromJson).hosts }}
 {{- range $component, $pods := dict "router" (sub .Values.routers 1) "worker" (sub (mul .Values.min_replicas $hosts) 1) }}
 {{- if and $.Values.disruptionBudget.enabled (gt $pods 0) }}

@@ -13,9 +13,9 @@ spec:
       labels:
         {{- include "raydec.podLabels" (list . "fetch") | nindent 8 }}
     spec:
-      {{- /* A volume for one node is made where it is first used, which must be where the GPUs are. */}}
-      {{- $place := eq .Values.cache.accessMode "ReadWriteOnce" | ternary (include "raydec.workerValues" . | fromJson) .Values.head }}
-      {{- include "raydec.pod" (list . (pick $place "nodeSelector" "tolerations")) | nindent 6 }}
+      {{- /* A ReadWriteOnce volume is provisioned where it is first used, so then this Job must run on a GPU node. */}}
+      {{- $placement := eq .Values.cache.accessMode "ReadWriteOnce" | ternary (include "raydec.workerValues" . | fromJson) .Values.head }}
+      {{- include "raydec.pod" (list . (pick $placement "nodeSelector" "tolerations")) | nindent 6 }}
       automountServiceAccountToken: false
       restartPolicy: Never
       containers:

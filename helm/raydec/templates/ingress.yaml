@@ -1,6 +1,6 @@
 {{- with .Values.ingress }}
 {{- if .host }}
-{{- $forStreams := dict
+{{- $streamingAnnotations := dict
   "nginx.ingress.kubernetes.io/proxy-buffering" "off"
   "nginx.ingress.kubernetes.io/proxy-read-timeout" "3600"
   "nginx.ingress.kubernetes.io/proxy-body-size" "32m"
@@ -10,7 +10,7 @@ kind: Ingress
 metadata:
   {{- include "raydec.metadata" (list $ "") | nindent 2 }}
   annotations:
-    {{- mergeOverwrite $forStreams .annotations | toYaml | nindent 4 }}
+    {{- mergeOverwrite $streamingAnnotations .annotations | toYaml | nindent 4 }}
 spec:
   {{- with .className }}
   ingressClassName: {{ quote . }}

@@ -1,7 +1,7 @@
 {{- with .Values.networkPolicy }}
 {{- if .enabled }}
 {{- $scrapers := .metricsFrom | default .apiFrom }}
-{{- $own := list (dict "podSelector" (dict "matchLabels" (include "raydec.labels" $ | fromYaml))) }}
+{{- $releasePods := list (dict "podSelector" (dict "matchLabels" (include "raydec.labels" $ | fromYaml))) }}
 {{- $operator := dict
   "podSelector" (dict "matchLabels" (dict "app.kubernetes.io/component" "kuberay-operator"))
   "namespaceSelector" dict
@@ -9,11 +9,11 @@
 {{- with .operatorNamespace }}
   {{- $_ := set $operator "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" .)) }}
 {{- end }}
-{{- $open := dict "worker" dict "router" (dict "8000" .apiFrom) "head" (dict "8265" (list $operator)) }}
+{{- $openPorts := dict "worker" dict "router" (dict "8000" .apiFrom) "head" (dict "8265" (list $operator)) }}
 {{- if $.Values.monitoring.podMonitor }}
-  {{- $_ := set $open.head "8000" $scrapers }}
+  {{- $_ := set $openPorts.head "8000" $scrapers }}
 {{- end }}
-{{- range $component, $ports := $open }}
+{{- range $component, $ports := $openPorts }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -26,7 +26,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from:
-        {{- toYaml $own | nindent 8 }}
+        {{- toYaml $releasePods | nindent 8 }}
     {{- range $port, $peers := set $ports "8080" $scrapers }}
     - ports:
         - {port: {{ $port }}, protocol: TCP}

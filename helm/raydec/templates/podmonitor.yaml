@@ -8,7 +8,8 @@ spec:
     matchLabels:
       {{- include "raydec.labels" . | nindent 6 }}
   podMetricsEndpoints:
-    {{- /* Every router reports the whole deployment. The head's proxy asks one of them, so nothing counts twice. */}}
+    {{- /* Every router reports the whole deployment, so scraping them all would count everything twice or more.
+      Only the head's proxy is scraped, and it forwards to one router. */}}
     - port: serve
       path: /metrics
       {{- with .Values.secrets.apiKey }}

@@ -25,6 +25,6 @@ spec:
           {{- end }}
         deployments:
           - name: Router
-            max_replicas_per_node: 1  {{- /* a pod without a router would get no proxy */}}
+            max_replicas_per_node: 1  {{- /* one per pod, since a pod without a router gets no proxy */}}
   rayClusterConfig:
     {{- include "raydec.rayCluster" . | fromYaml | toYaml | nindent 4 }}

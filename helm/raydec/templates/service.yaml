@@ -1,4 +1,5 @@
-{{- /* KubeRay's own serve Service takes in the GPU pods' proxies, whose streams would die with their node. */ -}}
+{{- /* Selects only the router pods. KubeRay's own serve Service also includes the proxies on GPU pods, and a stream
+  through one of those would be lost with its node. */ -}}
 apiVersion: v1
 kind: Service
 metadata:
