@@ -1,4 +1,4 @@
-"""A real Kubernetes API server on loopback. No controller, operator or kubelet runs."""
+"""Runs a real Kubernetes API server on loopback, with no controller, operator or kubelet."""
 
 import json
 import os
@@ -11,6 +11,8 @@ from tests.deploy.tools import run, tool
 
 
 class ApiServer:
+    """A kubectl client for the test's server. It ignores the user's own kubeconfig and Helm variables."""
+
     def __init__(self, folder, port, token):
         cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(folder / "apiserver.crt")}
         config = {
@@ -19,22 +21,26 @@ class ApiServer:
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
             "current-context": "test",
         }
-        (path := folder / "kubeconfig").write_text(json.dumps(config))
+        path = folder / "kubeconfig"
+        path.write_text(json.dumps(config))
         path.chmod(0o600)
-        others = {name: value for name, value in os.environ.items() if not name.startswith(("HELM_", "KUBE"))}
-        self.environment = others | {"KUBECONFIG": str(path), "KUBECACHEDIR": str(folder / "cache")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HELM_", "KUBE"))}
+        self.environment = inherited | {"KUBECONFIG": str(path), "KUBECACHEDIR": str(folder / "cache")}
 
-    def attempt(self, *words, objects=None):
-        command, text = [tool("kubectl"), *map(str, words)], None
+    def try_kubectl(self, *arguments, objects=None):
+        """Runs kubectl, with `objects` as its input, and returns the finished process even if it failed."""
+        command = [tool("kubectl"), *map(str, arguments)]
+        text = None
         if objects:
             command += ["--filename=-", "--validate=strict"]
             text = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
         return subprocess.run(command, input=text, capture_output=True, text=True, env=self.environment)
 
-    def kubectl(self, *words, objects=None):
-        done = self.attempt(*words, objects=objects)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+    def kubectl(self, *arguments, objects=None):
+        """Runs kubectl, asserts that it succeeds, and returns its output."""
+        result = self.try_kubectl(*arguments, objects=objects)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
 
     def get(self, kinds, namespace):
         return json.loads(self.kubectl("get", kinds, f"--namespace={namespace}", "--output=json"))["items"]
@@ -42,19 +48,23 @@ class ApiServer:
 
 @contextmanager
 def api_server(folder):
-    port, token, key = free_port(), secrets.token_hex(16), folder / "accounts.key"
-    store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    """Starts etcd and kube-apiserver with their files in `folder`, and yields an ApiServer once they are ready."""
+    port = free_port()
+    token = secrets.token_hex(16)
+    key = folder / "accounts.key"
+    etcd_url = f"http://127.0.0.1:{free_port()}"
+    peer_url = f"http://127.0.0.1:{free_port()}"
     (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
     run("openssl", "genrsa", "-out", key, 2048)
     programs = {
         "etcd": {
             "data-dir": folder / "etcd",
-            "listen-client-urls": store,
-            "advertise-client-urls": store,
-            "listen-peer-urls": peer,
+            "listen-client-urls": etcd_url,
+            "advertise-client-urls": etcd_url,
+            "listen-peer-urls": peer_url,
         },
         "kube-apiserver": {
-            "etcd-servers": store,
+            "etcd-servers": etcd_url,
             "bind-address": "127.0.0.1",
             "advertise-address": "127.0.0.1",
             "secure-port": port,
@@ -73,7 +83,8 @@ def api_server(folder):
         for name, flags in programs.items():
             log = stack.enter_context((folder / f"{name}.log").open("w"))
             command = [tool(name), *(f"--{flag}={value}" for flag, value in flags.items())]
-            stack.callback(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log)).kill)
+            process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+            stack.callback(process.kill)
         server = ApiServer(folder, port, token)
-        wait_for(lambda: server.attempt("get", "--raw=/readyz").returncode == 0, f"the API server; see {folder}")
+        wait_for(lambda: server.try_kubectl("get", "--raw=/readyz").returncode == 0, f"the API server; see {folder}")
         yield server

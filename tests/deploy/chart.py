@@ -1,4 +1,4 @@
-"""Renders the chart, and finds things in what it rendered."""
+"""Renders the Helm chart, and looks up objects, pods and settings in the result."""
 
 import functools
 import json
@@ -12,7 +12,8 @@ from tests.deploy.tools import ROOT, tool
 CHART = ROOT / "helm" / "raydec"
 PROFILES = sorted(path.stem for path in (CHART / "profiles").glob("*.yaml"))
 GPU_PROFILES = [name for name in PROFILES if name != "cpu-small"]
-KIMI, KIMI_ON_TWO_NODES = "kimi-k2.6-4xb200", "kimi-k2.6-2x8xh100"
+KIMI = "kimi-k2.6-4xb200"
+KIMI_ON_TWO_NODES = "kimi-k2.6-2x8xh100"
 EVERY_OPTION = {
     "min_replicas": 2,
     "max_replicas": 3,
@@ -39,29 +40,33 @@ EVERY_OPTION = {
 }
 
 
-class Refused(Exception):
-    pass
+class HelmError(Exception):
+    """Helm failed. The message is its output."""
 
 
-def helm(*words, profile=None, values=None, environment=None):
+def helm(*arguments, profile=None, values=None, environment=None):
+    """Runs Helm with a profile and then `values` as its values files, and returns its output."""
     if profile:
-        words += (f"--values={CHART}/profiles/{profile}.yaml",)
+        arguments += (f"--values={CHART}/profiles/{profile}.yaml",)
     if values:
-        words += ("--values=-",)
-    command, text = [tool("helm"), *map(str, words)], json.dumps(values, ensure_ascii=False)
-    done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", env=environment)
-    if done.returncode:
-        raise Refused(done.stderr + done.stdout)
-    return done.stdout
+        arguments += ("--values=-",)
+    command = [tool("helm"), *map(str, arguments)]
+    text = json.dumps(values, ensure_ascii=False)
+    result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", env=environment)
+    if result.returncode:
+        raise HelmError(result.stderr + result.stdout)
+    return result.stdout
 
 
 def expanded(text):
-    """A container's argument or variable, as the kubelet hands it over."""
+    """Returns a container's argument or variable as the process would see it, after the kubelet unescapes `$$`."""
     assert not re.search(r"\$\(", text.replace("$$", "")), f"the kubelet would substitute in {text!r}"
     return text.replace("$$", "$")
 
 
 class Release:
+    """A rendered release. `pods` maps head, router, worker, test and fetch to their pod templates."""
+
     def __init__(self, manifests):
         self.objects = list(filter(None, yaml.load_all(manifests, yaml.CSafeLoader)))
         self.spec = self.one("RayService")["spec"]
@@ -88,7 +93,7 @@ class Release:
         return [expanded(word) for word in self.container(pod)["command"] + self.container(pod)["args"]]
 
     def variables(self, pod):
-        """One that comes from a Secret is the pair of its name and the key."""
+        """Returns a pod's environment. A variable that comes from a Secret has the value (Secret name, key)."""
         found = {}
         for variable in self.container(pod).get("env", []):
             secret = variable.get("valueFrom", {}).get("secretKeyRef")
@@ -96,6 +101,7 @@ class Release:
         return found
 
     def selected_by(self, labels):
+        """Returns the names of the pods that a label selector matches."""
         return {name for name, pod in self.pods.items() if labels.items() <= pod["metadata"]["labels"].items()}
 
 
@@ -105,4 +111,5 @@ def _render(profile, values, name):
 
 
 def render(profile="cpu-small", /, name="chat", **values):
+    """Renders a release with `helm template`. Helm runs only once for the same arguments."""
     return Release(_render(profile, json.dumps(values), name))

@@ -22,41 +22,60 @@ from loadtests.server import wait_for
 from tests.deploy.tools import ROOT, run, tool
 from tests.programs import need
 
-INSIDE = "RAYDEC_TEST_ISOLATED" in os.environ
-_OWN_PROCESSES = "--pid", "--fork", "--kill-child", "--mount-proc"
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+INSIDE = "RAYDEC_TEST_ISOLATED" in os.environ  # true in the inner pytest that `isolated` starts
+_NEW_PID_NAMESPACE = "--pid", "--fork", "--kill-child", "--mount-proc"
+_SIOCSIFFLAGS = 0x8914  # the ioctl that sets a network interface's flags
+_IFF_UP = 1
+_RAY_AGENT_PORT = 52365
+_REQUEST_TIMEOUT_SECONDS = 90
 HEAD = "127.0.0.2"
 
 
 def isolated(test):
-    """Runs a test where there is only loopback, so the rendered ports are free, and where no process outlives it."""
+    """Decorates a test so that it runs in a second pytest, inside new network and process namespaces.
+
+    There the only interface is loopback, the chart's fixed ports are free, and no process outlives the test.
+    """
     if INSIDE:
         with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         return test
 
     def outside():
-        tool("helm")  # which can't be fetched inside
+        tool("helm")  # fetch it first, since there is no network inside
         need("unshare")
-        unshare = "unshare", "--map-root-user", "--net", *_OWN_PROCESSES
+        unshare = "unshare", "--map-root-user", "--net", *_NEW_PID_NAMESPACE
         name = f"{test.__code__.co_filename}::{test.__name__}"
-        pytest = sys.executable, "-m", "pytest", "-n0", "--noconftest", "--disable-warnings", "--tb=short", "-s", name
+        pytest = (
+            sys.executable,
+            "-m",
+            "pytest",
+            "-n0",
+            "--noconftest",
+            "--disable-warnings",
+            "--tb=short",
+            "-s",
+            "-m",
+            "",
+            name,
+        )
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         environment |= {"RAYDEC_TEST_ISOLATED": "1", "HF_HUB_OFFLINE": "1"}
-        print(output := run(*unshare, *pytest, env=environment, cwd=ROOT))
+        output = run(*unshare, *pytest, env=environment, cwd=ROOT)
+        print(output)
         assert "1 passed" in output
 
     functools.update_wrapper(outside, test)
-    del outside.__wrapped__  # its fixtures are made inside
+    del outside.__wrapped__  # so that only the inner pytest sees the test's parameters, and makes its fixtures
     return outside
 
 
 def fetch(url, body=None, token=None, method=None):
-    """The status and the text. The status is 0 if nothing listens."""
+    """Sends an HTTP request, and returns the response's status and text. The status is 0 if nothing is listening."""
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
     request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
     try:
-        with urllib.request.urlopen(request, timeout=90) as response:
+        with urllib.request.urlopen(request, timeout=_REQUEST_TIMEOUT_SECONDS) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
@@ -65,84 +84,97 @@ def fetch(url, body=None, token=None, method=None):
 
 
 class Pod:
-    """It has an address and process ids of its own. All share port 8000, so any node's proxy may answer there."""
+    """One Ray node, with its own loopback address and process namespace.
+
+    All pods share port 8000, so any node's proxy may answer there.
+    """
 
     def __init__(self, release, group, number, environment, folder, flags):
-        self.address, self._container = f"127.0.0.{2 + number}", release.container(group)
-        self._ports = {52365: 52365 + number, "serve": 8000}
+        self.address = f"127.0.0.{2 + number}"
+        self._container = release.container(group)
+        self._ports = {_RAY_AGENT_PORT: _RAY_AGENT_PORT + number, "serve": 8000}
         parameters = release.groups[group]["rayStartParams"] | {
             "node-ip-address": self.address,
-            "dashboard-agent-listen-port": self._ports[52365],
+            "dashboard-agent-listen-port": self._ports[_RAY_AGENT_PORT],
             "metrics-export-port": 8080 + number,
             **({"dashboard-host": HEAD} if group == "head" else {"address": f"{HEAD}:6379"}),
         }
         words = [f"--{name}={value}" for name, value in (parameters | flags).items()]
         words += ["--head", "--no-monitor"] if group == "head" else []
-        (own := folder / f"{group}-{number}").mkdir(exist_ok=True)
-        script = (
-            f"mkdir -p /tmp/ray && mount --bind {own} /tmp/ray; ulimit -n 65536; ray start --block {' '.join(words)}"
-        )
-        self._log = own / "container.log"
+        ray_dir = folder / f"{group}-{number}"
+        ray_dir.mkdir(exist_ok=True)
+        prepare = f"mkdir -p /tmp/ray && mount --bind {ray_dir} /tmp/ray; ulimit -n 65536"
+        script = f"{prepare}; ray start --block {' '.join(words)}"
+        self._log = ray_dir / "container.log"
         with self._log.open("a") as log:
-            command = ["unshare", *_OWN_PROCESSES, "bash", "-c", script]
+            command = ["unshare", *_NEW_PID_NAMESPACE, "bash", "-c", script]
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
     def passes(self, probe):
+        """Returns whether one of the container's HTTP probes, such as `readinessProbe`, succeeds."""
         assert self.process.poll() is None, self.log()
-        target = self._container[probe]["httpGet"]
-        return fetch(f"http://{self.address}:{self._ports[target['port']]}{target['path']}")[0] == 200
+        http_get = self._container[probe]["httpGet"]
+        return fetch(f"http://{self.address}:{self._ports[http_get['port']]}{http_get['path']}")[0] == 200
 
     def log(self):
         return self._log.read_text()
 
     def stop(self, number=signal.SIGTERM):
-        """The signal goes to the container's first process alone."""
+        """Sends a signal to the container's first process only, as the kubelet does."""
         with suppress(psutil.NoSuchProcess):
             for first in psutil.Process(self.process.pid).children():
                 first.send_signal(number)
 
 
 class Pods:
+    """The pods of one Ray cluster. `secret_values` maps (Secret name, key) to the value that a pod would read."""
+
     def __init__(self, folder, secret_values=None):
         assert INSIDE, "only for an isolated test"
-        self._folder, self._secrets, self.token, self.all = folder, secret_values, secrets.token_hex(16), []
-        # Without this file and this URL, Ray's dashboard would ask cloud metadata addresses, and call home.
+        self._folder = folder
+        self._secrets = secret_values
+        self.token = secrets.token_hex(16)
+        self.all = []
+        # Without this file and this URL, Ray's dashboard would query cloud metadata addresses, and report usage.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        self._ours = {"HOME": str(folder), "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1"}
-        self._ours |= {"RAY_AUTH_TOKEN": self.token, "RAY_enable_worker_prestart": "0"}
-        self._ours |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        self._test_variables = {"HOME": str(folder), "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1"}
+        self._test_variables |= {"RAY_AUTH_TOKEN": self.token, "RAY_enable_worker_prestart": "0"}
+        self._test_variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
     def environment(self, release, pod):
-        """This machine's cache stands in for the volume."""
+        """Returns a pod's environment, with this machine's cache folder in place of the /cache volume."""
         cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-        environment = os.environ | self._ours
+        environment = os.environ | self._test_variables
         for name, value in release.variables(pod).items():
             environment[name] = self._secrets[value] if isinstance(value, tuple) else value.replace("/cache", cache, 1)
         return environment | {name: os.environ[name] for name in ("HF_HOME",) if name in os.environ}
 
     def start(self, release, group, **flags):
+        """Starts one pod of a group, with `flags` added to its `ray start`. For the head, waits until it is ready."""
         flags = {name.replace("_", "-"): value for name, value in flags.items()}
         number = 0 if group == "head" else len(self.all)
-        self.all.append(pod := Pod(release, group, number, self.environment(release, group), self._folder, flags))
+        pod = Pod(release, group, number, self.environment(release, group), self._folder, flags)
+        self.all.append(pod)
         if group == "head":
             wait_for(lambda: pod.passes("readinessProbe"), "the head")
         return pod
 
     def join(self):
-        """Makes this process a driver on the head's node. Ray reads the token's variables when it is imported."""
+        """Connects this process to the cluster as a driver on the head node, and returns the `ray` module."""
         run("mount", "--bind", self._folder / "head-0", "/tmp/ray")
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
-        import ray
+        import ray  # only now, because Ray reads those variables on import
 
         ray.init(f"{HEAD}:6379", _node_ip_address=HEAD)
         return ray
 
     def submit(self, release, token):
-        """As the operator does, through the dashboard's port."""
+        """Submits the Serve config through the dashboard's port, as KubeRay's operator does. Returns the status."""
         config = yaml.safe_load(release.spec["serveConfigV2"])
         return fetch(f"http://{HEAD}:8265/api/serve/applications/", config, token, "PUT")[0]
 
     def application(self):
+        """Returns Serve's description of the application, and asserts that it hasn't failed to deploy."""
         status, text = fetch(f"http://{HEAD}:8265/api/serve/applications/", token=self.token)
         assert status == 200, text
         application = json.loads(text)["applications"]["raydec"]

@@ -1,4 +1,4 @@
-"""Each alert fires on its fault and stays quiet in health, by Prometheus's own rule tester."""
+"""Checks with `promtool test rules` that each alert fires on its own fault, and that none fires otherwise."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from tests.programs import need
 
 RULES = Path(__file__).parents[2] / "deploy" / "alerts.yaml"
 FIRST_TOKEN = "raydec:time_to_first_token_seconds_bucket"
+# Series are in promtool's notation, with one sample per minute: "0+5x30" starts at 0 and adds 5, thirty times.
 HEALTHY = {
     'up{job="raydec"}': "1x30",
     'raydec:replicas{state="ready"}': "1x30",
@@ -37,17 +38,18 @@ FAULTS = {
 }
 
 
-def case(alert):
+def promtool_case(alert):
+    """Returns a test in which only `alert` should fire. With None, no alert should."""
     series = [{"series": name, "values": values} for name, values in (HEALTHY | FAULTS.get(alert, {})).items()]
     firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
     check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "30m", "exp_samples": firing}
     return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
 
 
-def test_alerts(tmp_path):
+def test_each_alert_fires_only_on_its_fault(tmp_path):
     assert [rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]] == list(FAULTS)
     (tmp_path / "cases.yaml").write_text(
-        yaml.dump({"rule_files": [str(RULES)], "tests": [*map(case, [None, *FAULTS])]})
+        yaml.dump({"rule_files": [str(RULES)], "tests": [*map(promtool_case, [None, *FAULTS])]})
     )
     need("promtool")
     run("promtool", "test", "rules", tmp_path / "cases.yaml")

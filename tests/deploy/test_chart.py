@@ -1,8 +1,7 @@
-"""What the chart derives and refuses, and what KubeRay needs of it that an API server can't check."""
+"""Checks the rendered chart: what it derives from the values, what it refuses, and what KubeRay expects of it."""
 
 import json
 import re
-from dataclasses import fields
 
 import pytest
 import typer
@@ -12,13 +11,14 @@ from ray.serve.schema import ServeDeploySchema
 
 from raydec.cli.main import app
 from raydec.cli.options import merge_settings
+from raydec.core.setting_spec import setting_specs
 from raydec.core.settings import ServeSettings
-from tests.deploy.chart import CHART, EVERY_OPTION, KIMI, KIMI_ON_TWO_NODES, PROFILES, Refused, helm, render
+from tests.deploy.chart import CHART, EVERY_OPTION, KIMI, KIMI_ON_TWO_NODES, PROFILES, HelmError, helm, render
 from tests.deploy.tools import run
 from tests.programs import need
 
 NODES = ("head", "router", "worker")
-AWKWARD = [
+SPECIAL_CHARACTERS = [
     'it\'s "$(touch x)" `id` $HOME $$ \\n {{ .Values }} # a: [b, é😀\u2028<&>',
     "{% for m in messages %}\n\t{{ m }}\n---\n  {% endfor %}",
     "--no",
@@ -29,13 +29,16 @@ AWKWARD = [
 
 @pytest.fixture(scope="module")
 def full():
+    """A release with every optional part of the chart turned on."""
     return render(KIMI, **EVERY_OPTION)
 
 
-def test_it_passes_helms_lint():
+@pytest.mark.slow
+def test_the_chart_passes_helm_lint():
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, profile=KIMI, values=EVERY_OPTION)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "gpus", "hosts", "shared_memory"),
     [
@@ -47,26 +50,30 @@ def test_it_passes_helms_lint():
         ({"tp": 4, "gpu": {"perNode": 3}}, 2, 2, "3Gi"),
     ],
 )
-@pytest.mark.parametrize(("fewest", "most"), [(0, 1), (2, 5)])
-def test_rays_autoscaler_may_add_exactly_the_pods_that_serves_may_need(
-    values, gpus, hosts, shared_memory, fewest, most
+@pytest.mark.parametrize(("min_replicas", "max_replicas"), [(0, 1), (2, 5)])
+def test_rays_autoscaler_bounds_match_the_pods_that_the_replicas_need(
+    values, gpus, hosts, shared_memory, min_replicas, max_replicas
 ):
-    release = render(KIMI, **values, min_replicas=fewest, max_replicas=most)
+    release = render(KIMI, **values, min_replicas=min_replicas, max_replicas=max_replicas)
     cluster = {"metadata": {"name": "chat", "namespace": "llm"}, "spec": release.cluster}
-    kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
-    worker, router, group = kinds["worker"], kinds["router"], release.groups["worker"]
-    assert (release.settings["min_replicas"], release.settings["max_replicas"]) == (fewest, most)
-    assert (worker["min_workers"], worker["max_workers"]) == (fewest * hosts, most * hosts)
-    assert group["replicas"] * group["numOfHosts"] == max(fewest, 1) * hosts
-    assert group["numOfHosts"] == (hosts if most == 1 else 1)  # else scaling down could break a replica that stays
+    node_types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    worker = node_types["worker"]
+    router = node_types["router"]
+    group = release.groups["worker"]
+    assert (release.settings["min_replicas"], release.settings["max_replicas"]) == (min_replicas, max_replicas)
+    assert (worker["min_workers"], worker["max_workers"]) == (min_replicas * hosts, max_replicas * hosts)
+    assert group["replicas"] * group["numOfHosts"] == max(min_replicas, 1) * hosts
+    # With several replicas in multi-host groups, scaling down could take a pod from a replica that stays.
+    assert group["numOfHosts"] == (hosts if max_replicas == 1 else 1)
     assert worker["resources"]["GPU"] == release.settings["ranks_per_host"] == gpus
     assert release.container("worker")["resources"]["limits"]["nvidia.com/gpu"] == gpus
     assert release.pods["worker"]["spec"]["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": shared_memory}
     assert router["min_workers"] == router["max_workers"] == release.settings["routers"] == 2
     assert router["resources"][release.settings["router_resource"]] == 1
-    assert not any(kinds[name]["resources"][each] for name in ("headgroup", "router") for each in ("CPU", "GPU"))
+    assert not any(node_types[name]["resources"][each] for name in ("headgroup", "router") for each in ("CPU", "GPU"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
@@ -85,7 +92,7 @@ def test_rays_autoscaler_may_add_exactly_the_pods_that_serves_may_need(
         ({"ranks_per_host": 3}, r"ranks_per_host \(3\) must divide"),
         ({"tp": 16, "ranks_per_host": 16}, "above a node's GPUs"),
         ({"min_replicas": 3}, r"max_replicas \(2\) is below min_replicas \(3\)"),
-        ({"kernels": "cpu"}, "kernels cpu doesn't suit gpu.type b200"),
+        ({"kernels": "cpu"}, "kernels cpu can't be used with gpu.type b200"),
         ({"drafters": "ngram"}, "drafters takes NAME=DRAFTER"),
         ({"drafters": "a=ngram", "drafter": "none"}, "a drafter of none"),
         ({"cors_origins": "https://a.example, b.example"}, 'origins such as https://example.com, not "b.example"'),
@@ -97,7 +104,7 @@ def test_rays_autoscaler_may_add_exactly_the_pods_that_serves_may_need(
         ({"volumeMounts": [{"name": "data", "mountPath": "/data"}]}, "there is no volume data"),
         ({"volumeMounts": [{"name": "cache", "mountPath": "/dev/shm"}]}, "the path /dev/shm is taken"),
         ({"name": "1st"}, "must start with a letter"),
-        ({"name": "x" * 34}, "at most 40 long"),
+        ({"name": "x" * 34}, "at most 40 characters long"),
         ({"api_key": "hunter2"}, "secrets.apiKey"),
         ({"env": {"HF_TOKEN": "hunter2"}}, "secrets.hubToken"),
         ({"redis": {"address": "redis://:hunter2@redis:6379"}}, "secrets.redisPassword"),
@@ -106,18 +113,20 @@ def test_rays_autoscaler_may_add_exactly_the_pods_that_serves_may_need(
     ids=lambda value: None if isinstance(value, str) else "",
 )
 def test_a_mistake_is_refused_with_its_cause(values, cause):
-    with pytest.raises(Refused, match=cause) as refusal:
+    with pytest.raises(HelmError, match=cause) as refusal:
         render(KIMI, **values)
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_without_a_profile_only_the_model_is_needed():
-    with pytest.raises(Refused, match="no model was named"):
+    with pytest.raises(HelmError, match="no model was named"):
         render(None)
     assert ServeSettings.from_mapping(render(None, model="/models/mine").settings).model == "/models/mine"
 
 
-def _fetched_with(release):
+def fetch_job_settings(release):
+    """Parses the fetch Job's command line as `raydec fetch` would."""
     program, name, *arguments = release.command("fetch")
     assert program == "raydec"
     flags = typer.main.get_command(app).commands[name].make_context(name, arguments).params
@@ -127,25 +136,30 @@ def _fetched_with(release):
 def test_every_setting_reaches_the_server_and_the_fetch_job():
     given = {"model": "a/b", "drafters": "b=ngram", "max_replicas": 50, "kernels": "reference", "ranks_per_host": 1}
     given["cors_origins"] = "*"
-    for setting in fields(ServeSettings):
-        rule, default = setting.metadata, setting.default
-        if setting.name not in ("host", "port", "address", "router_resource", "api_key", *given):
-            number = default + 1 if type(default) is int else min(rule["high"], 2_000_000)
-            other = {bool: not default, int: number, str: (rule["words"] or ["text"])[-1]}
-            given[setting.name] = other[rule["kind"]]
+    for name, spec in setting_specs(ServeSettings).items():
+        if name not in ("host", "port", "address", "router_resource", "api_key", *given):
+            number = spec.default + 1 if type(spec.default) is int else min(spec.maximum, 2_000_000)
+            non_default = {bool: not spec.default, int: number, str: (spec.choices or ["text"])[-1]}
+            given[name] = non_default[spec.value_type]
     release = render(None, **given, cache={"size": "1Gi", "fetch": True})
     expected = ServeSettings(**given, router_resource="raydec-router")
-    assert ServeSettings.from_mapping(release.settings) == _fetched_with(release) == expected
+    assert ServeSettings.from_mapping(release.settings) == fetch_job_settings(release) == expected
 
 
-@pytest.mark.parametrize("text", AWKWARD, ids=range(len(AWKWARD)))
-def test_text_stays_text(text):
-    words = dict.fromkeys(("model", "revision", "drafter", "chat_template", "served_model_name"), text)
+@pytest.mark.slow
+@pytest.mark.parametrize("text", SPECIAL_CHARACTERS, ids=range(len(SPECIAL_CHARACTERS)))
+def test_special_characters_survive_yaml_kubernetes_and_shell_quoting(text):
+    text_settings = dict.fromkeys(("model", "revision", "drafter", "chat_template", "served_model_name"), text)
     notes = {"annotations": {"note": text}}
-    values = words | {"env": {"NOTE": text}, "worker": notes, "service": notes, "ingress": notes | {"host": "a.b"}}
+    values = text_settings | {
+        "env": {"NOTE": text},
+        "worker": notes,
+        "service": notes,
+        "ingress": notes | {"host": "a.b"},
+    }
     release = render(**values, cache={"size": "1Gi", "fetch": True})
-    assert words.items() <= release.settings.items()
-    assert words.items() <= vars(_fetched_with(release)).items()
+    assert text_settings.items() <= release.settings.items()
+    assert text_settings.items() <= vars(fetch_job_settings(release)).items()
     assert all(release.variables(pod)["NOTE"] == text for pod in (*NODES, "fetch"))
     for each in (release.pods["worker"], release.one("Service"), release.one("Ingress")):
         assert each["metadata"]["annotations"]["note"] == text
@@ -156,7 +170,7 @@ def test_text_stays_text(text):
     assert run("sh", "-c", f'curl() {{ printf "%s\\n" "$@"; }}; {curl}').split("\n")[-2] == release.command("test")[-1]
 
 
-def test_secrets_are_only_referred_to(full):
+def test_secrets_are_referenced_and_never_rendered(full):
     for pod in NODES:
         for name in ("HF_TOKEN", "RAYDEC_API_KEY", "OTEL_EXPORTER_OTLP_HEADERS"):
             assert full.variables(pod)[name] == ("keys", name)
@@ -179,6 +193,7 @@ def test_clients_reach_only_routers_which_hold_no_gpu(full):
     assert ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
 
 
+@pytest.mark.slow
 def test_the_network_policy_opens_only_the_api_the_metrics_and_the_operators_port(full):
     clients, scrapers = EVERY_OPTION["networkPolicy"]["apiFrom"], EVERY_OPTION["networkPolicy"]["metricsFrom"]
     operator = {
@@ -187,11 +202,9 @@ def test_the_network_policy_opens_only_the_api_the_metrics_and_the_operators_por
     }
     opened = {}
     for policy in full.all("NetworkPolicy"):
-        (pod,), (own, *others) = (
-            full.selected_by(policy["spec"]["podSelector"]["matchLabels"]),
-            policy["spec"]["ingress"],
-        )
-        (peer,) = own["from"]
+        (pod,) = full.selected_by(policy["spec"]["podSelector"]["matchLabels"])
+        within_release, *others = policy["spec"]["ingress"]
+        (peer,) = within_release["from"]
         assert list(peer) == ["podSelector"] and full.selected_by(peer["podSelector"]["matchLabels"]) == set(full.pods)
         assert not render(name="other").selected_by(peer["podSelector"]["matchLabels"])
         opened[pod] = {port["port"]: rule["from"] for rule in others for port in rule["ports"]}
@@ -202,64 +215,70 @@ def test_the_network_policy_opens_only_the_api_the_metrics_and_the_operators_por
     }
 
 
+@pytest.mark.slow
 def test_one_pod_of_each_group_may_be_evicted_at_a_time():
     release = render(KIMI_ON_TWO_NODES, min_replicas=2, routers=3)
     budgets = [budget["spec"] for budget in release.all("PodDisruptionBudget")]
     kept = {release.selected_by(each["selector"]["matchLabels"]).pop(): each["minAvailable"] for each in budgets}
     assert kept == {"router": 2, "worker": 3}
-    assert not render().all("PodDisruptionBudget")  # one that could never be met would block a node's drain
+    assert not render().all("PodDisruptionBudget")  # with a single pod, a budget would block a node's drain
 
 
-def test_nothing_ends_before_a_stream_has_had_its_time():
+@pytest.mark.slow
+def test_every_shutdown_timeout_allows_for_drain_seconds():
     release = render(drain_seconds=900)
     assert release.spec["rayClusterDeletionDelaySeconds"] == release.settings["drain_seconds"] == 900
     for pod in NODES:
-        ray_waits = int(release.variables(pod)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
-        first = int(release.container(pod)["lifecycle"]["preStop"]["exec"]["command"][-1])
-        assert 900 < ray_waits < release.pods[pod]["spec"]["terminationGracePeriodSeconds"] - first
+        ray_timeout = int(release.variables(pod)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        pre_stop = int(release.container(pod)["lifecycle"]["preStop"]["exec"]["command"][-1])
+        assert 900 < ray_timeout < release.pods[pod]["spec"]["terminationGracePeriodSeconds"] - pre_stop
     start = release.container("router")["startupProbe"]
     assert start["periodSeconds"] * start["failureThreshold"] >= 4 * 3600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("profile", PROFILES)
-def test_what_kuberay_expects(profile):
+def test_a_profile_meets_kuberays_expectations(profile):
     release = render(profile, name="x" * 33, upgrade={"strategy": "InPlace"})
     ServeDeploySchema.model_validate(release.serve_config)
     assert len(release.one("RayService")["metadata"]["name"]) <= 47
     ports = {port["name"]: port["containerPort"] for port in release.container("head")["ports"]}
     assert ports == {"gcs-server": 6379, "dashboard": 8265, "serve": 8000, "metrics": 8080}
     for pod in NODES:
-        assert {"livenessProbe", "readinessProbe"} <= set(release.container(pod))  # or it adds its own
+        assert {"livenessProbe", "readinessProbe"} <= set(release.container(pod))  # or KubeRay adds its own
         assert not {"command", "args"} & set(release.container(pod))
         assert "restartPolicy" not in release.pods[pod]["spec"]
         assert "app.kubernetes.io/name" not in release.pods[pod]["metadata"]["labels"]
         assert release.pods[pod]["spec"]["automountServiceAccountToken"] == (pod == "head")
 
 
-def _as_kuberay_compares(release):
+def compared_by_kuberay(release):
+    """Returns the RayService's name and the part of its cluster in which a change makes KubeRay start a new one."""
     for group in release.cluster["workerGroupSpecs"]:
         del group["replicas"], group["minReplicas"], group["maxReplicas"]
     return release.one("RayService")["metadata"]["name"], release.cluster
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("change", "rolls"),
+    ("change", "updates_in_place"),
     [
         ({"drafter": "a/b"}, True),
         ({"max_replicas": 9}, False),
         ({"image": {"tag": "next"}}, False),
-        ({"model": "a/b"}, False),  # the old routers' queues would wait for replicas that never come
+        ({"model": "a/b"}, False),  # in place, the old routers would wait for replicas that never come
     ],
 )
-def test_no_upgrade_is_ignored(change, rolls):
-    (name, cluster), (new_name, new_cluster) = (_as_kuberay_compares(render(**values)) for values in ({}, change))
+def test_a_change_either_updates_in_place_or_replaces_the_cluster(change, updates_in_place):
+    (name, cluster), (new_name, new_cluster) = (compared_by_kuberay(render(**values)) for values in ({}, change))
     assert name == new_name and cluster != new_cluster
     before, after = (render(**values, upgrade={"strategy": "InPlace"}) for values in ({}, change))
     assert before.spec["upgradeStrategy"] == {"type": "None"}
-    assert (before.one("RayService")["metadata"] == after.one("RayService")["metadata"]) == rolls
-    assert (before.cluster == after.cluster) == rolls
+    assert (before.one("RayService")["metadata"] == after.one("RayService")["metadata"]) == updates_in_place
+    assert (before.cluster == after.cluster) == updates_in_place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "pods"), [("ReadWriteMany", {*NODES, "fetch"}), ("ReadWriteOnce", {"worker", "fetch"})]
 )
@@ -273,8 +292,8 @@ def test_weights_and_kernels_are_kept_on_the_cache_volume(mode, pods):
         assert all(release.variables(pod)[name].startswith("/cache") for name in ("HF_HOME", "TRITON_CACHE_DIR"))
         assert release.variables(pod)["XDG_CACHE_HOME"] == "/cache"
     assert "nvidia.com/gpu" not in release.container("fetch")["resources"]["limits"]
-    beside_the_gpus = release.pods["fetch"]["spec"].get("nodeSelector") == {"nvidia.com/gpu.product": "NVIDIA-B200"}
-    assert beside_the_gpus == (mode == "ReadWriteOnce")
+    on_a_gpu_node = release.pods["fetch"]["spec"].get("nodeSelector") == {"nvidia.com/gpu.product": "NVIDIA-B200"}
+    assert on_a_gpu_node == (mode == "ReadWriteOnce")
 
 
 def test_workers_get_their_nodes_and_devices(full):
@@ -285,6 +304,7 @@ def test_workers_get_their_nodes_and_devices(full):
     assert render(KIMI, worker={"nodeSelector": {"a": "b"}}).pods["worker"]["spec"]["nodeSelector"] == {"a": "b"}
 
 
+@pytest.mark.slow
 def test_alerts_and_panels_read_only_this_releases_series(full, tmp_path):
     job = full.one("PodMonitor")["spec"]["podMetricsEndpoints"][0]["relabelings"][-1]["replacement"]
     (group,) = full.one("PrometheusRule")["spec"]["groups"]

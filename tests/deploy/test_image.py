@@ -1,4 +1,4 @@
-"""The Dockerfile without Docker: its lint, its versions, and its install steps in an empty environment."""
+"""Checks the Dockerfile without Docker: lints it, compares it with the chart, and runs its install steps."""
 
 import os
 import re
@@ -14,9 +14,11 @@ from tests.deploy.tools import ROOT, run, tool
 
 DOCKERFILE = ROOT / "deploy" / "Dockerfile"
 
+pytestmark = pytest.mark.slow
 
-def steps(target):
-    """Each instruction of the base stage and of the target, with its words."""
+
+def instructions(target):
+    """Yields each instruction of the base stage and of the `target` stage, with its arguments."""
     stage = None
     for line in DOCKERFILE.read_text().replace("\\\n", "").splitlines():
         instruction, *words = line.split() or ["#"]
@@ -25,13 +27,14 @@ def steps(target):
             yield instruction, words
 
 
-def test_it_passes_hadolint():
+def test_the_dockerfile_passes_hadolint():
     run(tool("hadolint"), DOCKERFILE)
 
 
 @pytest.mark.parametrize(("target", "profile"), [("cpu", "cpu-small"), ("cuda", KIMI)])
-def test_it_is_the_image_that_the_chart_expects(target, profile):
-    release, last = render(profile), dict(steps(target))
+def test_the_image_has_the_tag_user_and_versions_that_the_chart_expects(target, profile):
+    release = render(profile)
+    last = dict(instructions(target))  # the last instruction of each kind
     assert release.container("worker")["image"] == f"raydec:{version('raydec')}-{target}"
     assert last["RUN"] == ["/opt/raydec/deploy/install.sh", target]
     assert last["USER"] == [str(release.pods["worker"]["spec"]["securityContext"]["runAsUser"])]
@@ -44,24 +47,28 @@ def _files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
-def test_its_install_steps_give_a_whole_raydec(tiny, tmp_path):
-    sent = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+def test_the_install_steps_give_a_complete_working_raydec(tiny, tmp_path):
+    build_context = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     source = tmp_path / "opt" / "raydec"
-    for *names, place in (words for instruction, words in steps("cpu") if instruction == "COPY"):
-        (place := tmp_path / place.lstrip("/")).mkdir(parents=True, exist_ok=True)
+    for *names, image_path in (words for instruction, words in instructions("cpu") if instruction == "COPY"):
+        destination = tmp_path / image_path.lstrip("/")
+        destination.mkdir(parents=True, exist_ok=True)
         for name in names:
-            assert name in sent
+            assert name in build_context
             if (ROOT / name).is_dir():
-                shutil.copytree(ROOT / name, place, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+                shutil.copytree(
+                    ROOT / name, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")
+                )
             else:
-                shutil.copy(ROOT / name, place)
+                shutil.copy(ROOT / name, destination)
     packages = {"raydec": _files(source / "raydec"), "raydec_kernels": _files(source / "kernels" / "raydec_kernels")}
 
-    run(sys.executable, "-m", "venv", prefix := tmp_path / "python")
+    prefix = tmp_path / "python"
+    run(sys.executable, "-m", "venv", prefix)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "TRITON"))}
     # pip's variable is inverted: 0 skips compiling bytecode, which would take most of the time.
     environment |= {"PATH": f"{prefix}/bin:{os.defpath}", "PIP_NO_COMPILE": "0"}
-    script, device = dict(steps("cpu"))["RUN"]
+    script, device = dict(instructions("cpu"))["RUN"]
     try:
         run(tmp_path / script.lstrip("/"), device, env=environment)
         (installed,) = prefix.glob("lib/*/site-packages")
@@ -73,4 +80,4 @@ def test_its_install_steps_give_a_whole_raydec(tiny, tmp_path):
         assert run(prefix / "bin" / "python", "-c", command, *words, env=environment, cwd=tmp_path).strip()
         assert (prefix / "bin" / "raydec").exists()
     finally:
-        shutil.rmtree(prefix)  # it is large, and pytest keeps its last runs
+        shutil.rmtree(prefix)  # it is large, and pytest keeps the folders of its last few runs
