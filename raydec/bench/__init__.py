@@ -1,1 +1,1 @@
-"""Measures servers: workloads, clients, rounds and reports."""
+"""The benchmark behind `raydec bench`: workloads, an HTTP client, alternating rounds and reports."""

@@ -1,4 +1,4 @@
-"""A contender behind an OpenAI-compatible API."""
+"""Measures a server through its OpenAI-compatible chat API, with streaming requests."""
 
 import asyncio
 import json
@@ -9,84 +9,110 @@ from typing import Any
 
 import aiohttp
 
-from raydec.bench.rounds import Sample
+from raydec.bench.rounds import RequestTiming
 from raydec.bench.workloads import Chat
 from raydec.core.errors import SetupError
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=900)
+_CONNECT_TIMEOUT_SECONDS = 10
+_READ_TIMEOUT_SECONDS = 900  # the longest silence within a response
+_MAX_ERROR_CHARACTERS = 300  # of an error response's body, quoted in our own message
 
 
 async def events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """Yields the JSON chunk in each server-sent event of a streaming response."""
     async for line in response.content:
-        if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-            yield json.loads(line[5:])
+        if line.startswith(b"data:"):
+            data = line.removeprefix(b"data:")
+            if data.strip() != b"[DONE]":
+                yield json.loads(data)
 
 
-def _accepted(chunk: dict[str, Any]) -> int | None:
-    if "speculation" in chunk:
-        return int(chunk["speculation"]["accepted"])
-    return chunk["timings"].get("draft_n_accepted", 0) if "timings" in chunk else None  # llama.cpp's
+def _accepted_tokens(usage_chunk: dict[str, Any]) -> int | None:
+    """Reads the number of accepted draft tokens, which raydec and llama.cpp each report in a field of their own."""
+    if "speculation" in usage_chunk:
+        return int(usage_chunk["speculation"]["accepted"])
+    if "timings" in usage_chunk:
+        return usage_chunk["timings"].get("draft_n_accepted", 0)
+    return None
+
+
+def _carries_output(choice: dict[str, Any]) -> bool:
+    """Whether a streamed choice shows that a token was generated. One with only the role doesn't."""
+    return bool(choice.get("finish_reason")) or any(value for key, value in choice["delta"].items() if key != "role")
 
 
 @dataclass
 class RemoteServer:
+    """A contender that is any OpenAI-compatible server. Its `url` may leave out the scheme and the /v1."""
+
     name: str
     url: str
-    model: str | None = None  # by default, the first that it lists
+    model: str | None = None  # by default, the first that the server lists
     api_key: str | None = field(default=None, repr=False)
-    body: dict[str, Any] = field(default_factory=dict)  # added to each request
+    extra_body: dict[str, Any] = field(default_factory=dict)  # added to each request
 
     def __post_init__(self) -> None:
-        self.url = (self.url if "://" in self.url else f"http://{self.url}").rstrip("/").removesuffix("/v1") + "/v1"
+        url = self.url if "://" in self.url else f"http://{self.url}"
+        self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
 
-    def run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[Sample]:
+    def run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[RequestTiming]:
         try:
             return asyncio.run(self._run(chats, streams, max_tokens))
-        except SetupError:
+        except SetupError:  # a ValueError too, which must not be rewrapped below
             raise
         except (aiohttp.ClientError, TimeoutError) as error:
             raise SetupError(f"{self.url} did not answer: {error or type(error).__name__}") from error
         except (ValueError, LookupError, TypeError) as error:
             raise SetupError(f"{self.url} does not speak OpenAI's API: {error!r}") from error
 
-    async def _run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[Sample]:
+    async def _run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[RequestTiming]:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_SECONDS, sock_read=_READ_TIMEOUT_SECONDS)
         connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT, connector=connector) as session:
+        async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
             if self.model is None:
-                async with session.get(f"{self.url}/models") as response:
-                    await self._check(response)
-                    self.model = json.loads(await response.read())["data"][0]["id"]
-            slots = asyncio.Semaphore(streams)
+                self.model = await self._first_model(session)
+            concurrency_limit = asyncio.Semaphore(streams)
 
-            async def ask(chat: Chat) -> Sample:
-                async with slots:
-                    return await self._ask(session, chat, max_tokens)
+            async def time_request(chat: Chat) -> RequestTiming:
+                async with concurrency_limit:
+                    return await self._time_request(session, chat, max_tokens)
 
-            return await asyncio.gather(*map(ask, chats))
+            return await asyncio.gather(*map(time_request, chats))
 
-    async def _check(self, response: aiohttp.ClientResponse) -> None:
+    async def _first_model(self, session: aiohttp.ClientSession) -> str:
+        async with session.get(f"{self.url}/models") as response:
+            await self._raise_for_status(response)
+            return json.loads(await response.read())["data"][0]["id"]
+
+    async def _raise_for_status(self, response: aiohttp.ClientResponse) -> None:
         if response.status != 200:
-            raise SetupError(
-                f"{self.url} answered {response.status}: {' '.join((await response.text()).split())[:300]}"
-            )
+            one_line = " ".join((await response.text()).split())
+            raise SetupError(f"{self.url} answered {response.status}: {one_line[:_MAX_ERROR_CHARACTERS]}")
 
-    async def _ask(self, session: aiohttp.ClientSession, chat: Chat, max_tokens: int) -> Sample:
-        body = {"model": self.model, "messages": chat, "max_tokens": max_tokens, "temperature": 0} | self.body
+    async def _time_request(self, session: aiohttp.ClientSession, chat: Chat, max_tokens: int) -> RequestTiming:
+        body = {"model": self.model, "messages": chat, "max_tokens": max_tokens, "temperature": 0} | self.extra_body
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        sent, arrivals, totals = perf_counter(), [], None
+        output_times = []
+        usage_chunk = None
+        sent_at = perf_counter()
         async with session.post(f"{self.url}/chat/completions", json=body) as response:
-            await self._check(response)
+            await self._raise_for_status(response)
             async for chunk in events(response):
                 if chunk.get("error"):
                     raise SetupError(f"{self.url} ended a stream with an error: {chunk['error']}")
                 for choice in chunk.get("choices") or []:
-                    if choice.get("finish_reason") or any(v for k, v in choice["delta"].items() if k != "role"):
-                        arrivals.append(perf_counter())
-                totals = chunk if chunk.get("usage") else totals
-        if not totals or not arrivals:  # a chunk may hold several tokens, so counting chunks would mislead
+                    if _carries_output(choice):
+                        output_times.append(perf_counter())
+                if chunk.get("usage"):
+                    usage_chunk = chunk
+        if not usage_chunk or not output_times:  # a chunk may hold several tokens, so counting chunks would mislead
             raise SetupError(f"{self.url} sent no usage with its stream, so its tokens can't be counted")
-        usage = totals["usage"]
-        return Sample(
-            sent, arrivals[0], arrivals[-1], usage["prompt_tokens"], usage["completion_tokens"], _accepted(totals)
+        return RequestTiming(
+            sent_at=sent_at,
+            first_token_at=output_times[0],
+            last_token_at=output_times[-1],
+            prompt_tokens=usage_chunk["usage"]["prompt_tokens"],
+            output_tokens=usage_chunk["usage"]["completion_tokens"],
+            accepted_tokens=_accepted_tokens(usage_chunk),
         )

@@ -1,47 +1,57 @@
-"""Gives every contender the same prompts in turn, so that a change in the machine's speed falls on all alike."""
+"""Runs a benchmark in alternating rounds, so that a drift in the machine's speed affects all contenders equally."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from raydec.bench.workloads import Chat, Workloads
 from raydec.core.request import RequestUpdate
 
-_WARM_UP = [[{"role": "user", "content": "Count from one to twenty in words."}]]
+_WARM_UP_CHAT = [{"role": "user", "content": "Count from one to twenty in words."}]
+_WARM_UP_TOKENS = 16
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One answer. Times are seconds on one clock."""
+@dataclass(frozen=True, kw_only=True)
+class RequestTiming:
+    """What was measured of one request. Times are in seconds, all on one clock."""
 
-    sent: float
-    first_token: float
-    last_token: float
+    sent_at: float
     prompt_tokens: int
-    tokens: int
-    accepted: int | None  # drafts, where the server says
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    output_tokens: int = 0
+    accepted_tokens: int | None = 0  # accepted draft tokens, or None if the server doesn't report them
 
-    def extended(self, update: RequestUpdate, now: float) -> "Sample":
-        """For an engine in this process."""
-        tokens, accepted = self.tokens + len(update.tokens), (self.accepted or 0) + update.speculation.accepted
-        return Sample(self.sent, self.first_token if self.tokens else now, now, self.prompt_tokens, tokens, accepted)
+    def with_update(self, update: RequestUpdate, now: float) -> "RequestTiming":
+        """Returns this timing with one more output of an engine in this process."""
+        return replace(
+            self,
+            first_token_at=self.first_token_at if self.output_tokens else now,
+            last_token_at=now,
+            output_tokens=self.output_tokens + len(update.tokens),
+            accepted_tokens=(self.accepted_tokens or 0) + update.speculation.accepted,
+        )
 
 
 class Contender(Protocol):
+    """One of the servers or configurations that a benchmark compares."""
+
     name: str
 
-    def run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[Sample]:
-        """Answers them all, `streams` at a time."""
+    def run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[RequestTiming]:
+        """Completes all of the chats, `streams` at a time."""
 
 
 @dataclass(frozen=True)
-class Turn:
+class Measurement:
+    """One contender's requests in one round, for one workload at one concurrency."""
+
     contender: str
     workload: str
     streams: int
-    samples: list[Sample]
+    timings: list[RequestTiming]
 
 
 def run_rounds(
@@ -50,14 +60,19 @@ def run_rounds(
     concurrencies: Sequence[int],
     rounds: int,
     max_tokens: int,
-    requests_a_stream: int = 1,
-) -> Iterator[Turn]:
-    """Each turn takes the workload's next prompts, and starts again at the first when they run out."""
+    requests_per_stream: int = 1,
+) -> Iterator[Measurement]:
+    """Warms every contender up, and then measures each on every workload and concurrency, `rounds` times.
+
+    All contenders get the same prompts, and their order is reversed in every other round. A workload's prompts are
+    used in order, and are reused only once they run out.
+    """
     for contender in contenders:
-        contender.run(_WARM_UP, 1, min(max_tokens, 16))
-    used: Counter[str] = Counter()
-    for number, streams, (name, prompts) in itertools.product(range(rounds), concurrencies, workloads.items()):
-        chats = [prompts[(used[name] + index) % len(prompts)] for index in range(streams * requests_a_stream)]
-        used[name] += len(chats)
-        for contender in reversed(contenders) if number % 2 else contenders:
-            yield Turn(contender.name, name, streams, contender.run(chats, streams, max_tokens))
+        contender.run([_WARM_UP_CHAT], 1, min(max_tokens, _WARM_UP_TOKENS))
+    num_used: Counter[str] = Counter()
+    for round_index, streams, workload in itertools.product(range(rounds), concurrencies, workloads):
+        prompts = workloads[workload]
+        chats = [prompts[(num_used[workload] + index) % len(prompts)] for index in range(streams * requests_per_stream)]
+        num_used[workload] += len(chats)
+        for contender in reversed(contenders) if round_index % 2 else contenders:
+            yield Measurement(contender.name, workload, streams, contender.run(chats, streams, max_tokens))

@@ -1,4 +1,4 @@
-"""raydec bench"""
+"""The `raydec bench` command."""
 
 import json
 import re
@@ -17,92 +17,141 @@ from raydec.core.settings import EngineSettings
 if TYPE_CHECKING:
     from raydec.bench.rounds import Contender
 
+_DEFAULT_URL = "127.0.0.1:8000"
+_MAX_DRAFT_MS = 60_000
 
-def _forced_option(about: str, **limits: Any) -> Any:
-    return typer.Option(help=about, rich_help_panel="Forced acceptance: no server, and no real drafter", **limits)
+
+def _forced_option(help_text: str, **limits: Any) -> Any:
+    return typer.Option(help=help_text, rich_help_panel="Forced acceptance: no server, and no real drafter", **limits)
 
 
-def _servers(urls: list[str], caps: list[int], model: str | None, key: str | None, body: str) -> list["Contender"]:
+def _parse_body(text: str) -> dict[str, Any]:
+    try:
+        body = json.loads(text)
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        raise SetupError(f"--body must be a JSON object, not {text!r}")
+    return body
+
+
+def _split_name_and_url(text: str) -> tuple[str, str]:
+    """Parses NAME=URL. A bare URL is its own name."""
+    if match := re.fullmatch(r"([^=/]+)=(.+)", text):
+        return match[1], match[2]
+    return text, text
+
+
+def _remote_contenders(
+    urls: list[str], depth_caps: list[int], model: str | None, api_key: str | None, extra_body: dict[str, Any]
+) -> list["Contender"]:
+    """Returns a contender for each server as it is, and one more for each depth cap."""
     from raydec.bench.remote import RemoteServer
 
-    try:
-        extra = json.loads(body)
-    except ValueError:
-        extra = None
-    if not isinstance(extra, dict):
-        raise SetupError(f"--body must be a JSON object, not {body!r}")
-    servers: list[Contender] = []
-    for given in urls:
-        name, url = named.groups() if (named := re.fullmatch(r"([^=/]+)=(.+)", given)) else (given, given)
-        servers.append(RemoteServer(name, url, model, key, extra))
-        for cap in dict.fromkeys(caps):
-            servers.append(
-                RemoteServer(f"{name} depth<={cap}", url, model, key, extra | {"speculation": {"max_depth": cap}})
-            )
-    if len({server.name for server in servers}) < len(servers):
+    contenders: list[Contender] = []
+    for name, url in map(_split_name_and_url, urls):
+        contenders.append(RemoteServer(name, url, model, api_key, extra_body))
+        for cap in dict.fromkeys(depth_caps):
+            capped_body = extra_body | {"speculation": {"max_depth": cap}}
+            contenders.append(RemoteServer(f"{name} depth<={cap}", url, model, api_key, capped_body))
+    if len({contender.name for contender in contenders}) < len(contenders):
         raise SetupError("two servers have the same name; give each as NAME=URL")
-    return servers
+    return contenders
 
 
 def bench(
     url: Annotated[
-        list[str] | None, typer.Option(help="A server, as URL or NAME=URL. Repeat to compare. Default: 127.0.0.1:8000.")
+        list[str] | None,
+        typer.Option(help=f"A server to measure, as URL or NAME=URL. Repeat to compare. Default: {_DEFAULT_URL}."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="By default, the first that each server lists.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to request. Default: the first that each server lists.")
+    ] = None,
     workload: Annotated[
-        list[str] | None, typer.Option(help="editing, code, maths, chat, mixed, or one in --prompts. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            help="A set of prompts to run: editing, code, maths, chat, a workload named in --prompts, or mixed (all of "
+            "them interleaved). May be repeated. Default: each set separately."
+        ),
     ] = None,
-    prompts: Annotated[Path | None, typer.Option(help="Your own: text with one a line, JSON Lines or JSON.")] = None,
-    concurrency: Annotated[list[int] | None, typer.Option(min=1, help="Streams at once. May be repeated.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns for each server, workload and concurrency.")] = 2,
-    requests_per_stream: Annotated[int, typer.Option(min=1, help="In each turn.")] = 1,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(help="Use the prompts in this file: text with one prompt per line, CSV, JSON Lines or JSON."),
+    ] = None,
+    concurrency: Annotated[
+        list[int] | None, typer.Option(min=1, help="Requests in flight at once. May be repeated. Default: 1.")
+    ] = None,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="How many times to measure each server, workload and concurrency.")
+    ] = 2,
+    requests_per_stream: Annotated[
+        int, typer.Option(min=1, help="Each measurement sends this many requests times the concurrency.")
+    ] = 1,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The limit on output tokens per request.")] = 128,
     max_depth: Annotated[
-        list[int] | None, typer.Option(min=0, help="Also run raydec with this depth cap; 0 is off. May be repeated.")
+        list[int] | None,
+        typer.Option(
+            min=0,
+            help="Also measure each raydec server with at most this many draft tokens per step; 0 turns speculation "
+            "off. May be repeated.",
+        ),
     ] = None,
     body: Annotated[str, typer.Option(help='JSON to add to each request, such as {"temperature": 0.7}.')] = "{}",
-    api_key: Annotated[str | None, typer.Option(envvar="RAYDEC_API_KEY", help="Sent to every server.")] = None,
-    json_path: Annotated[Path | None, typer.Option("--json", help="Write the report here too.")] = None,
-    chart: Annotated[Path | None, typer.Option(help="Draw it here: .png, .svg or .pdf.")] = None,
-    forced_acceptance: Annotated[
-        list[float] | None, _forced_option("Run --model here as if a drafter had this acceptance length. Repeatable.")
+    api_key: Annotated[
+        str | None, typer.Option(envvar="RAYDEC_API_KEY", help="The API key, which is sent to every server.")
     ] = None,
-    forced_depth: Annotated[int, _forced_option("Drafts a step.", min=1, max=MAX_DEPTH)] = 7,
-    draft_ms: Annotated[float, _forced_option("The drafter's time a step.", min=0, max=60_000)] = 0.0,
-    config: Annotated[Path | None, _forced_option("The engine's settings, as for `raydec serve`.")] = None,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Also write the report to this JSON file.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Also draw a chart in this .png, .svg or .pdf file.")] = None,
+    forced_acceptance: Annotated[
+        list[float] | None,
+        _forced_option(
+            "Run --model in this process, with a fake drafter that has this acceptance length (mean tokens per step). "
+            "May be repeated."
+        ),
+    ] = None,
+    forced_depth: Annotated[int, _forced_option("The fake drafter's draft tokens per step.", min=1, max=MAX_DEPTH)] = 7,
+    draft_ms: Annotated[
+        float, _forced_option("Milliseconds that the fake drafter takes per step.", min=0, max=_MAX_DRAFT_MS)
+    ] = 0.0,
+    config: Annotated[Path | None, _forced_option("A YAML file of engine settings, as `raydec serve` takes.")] = None,
 ) -> None:
     """Measure any OpenAI-compatible server, or compare several in alternating rounds."""
     from rich.console import Console
 
-    from raydec.bench import report, workloads
+    from raydec.bench import report
     from raydec.bench.rounds import run_rounds
+    from raydec.bench.workloads import BUILT_IN, read_workloads, select
 
     check_outputs(json_path, chart=chart)
-    chosen = workloads.select(workloads.read_workloads(prompts or workloads.BUILT_IN), workload or [])
+    workloads = select(read_workloads(prompts or BUILT_IN), workload or [])
     if forced_acceptance:
         from raydec.bench.forced import forced_contenders
 
         settings = merge_settings(EngineSettings, config, {"model": model})
         if url or max_depth or body != "{}" or settings.ranks != 1:
             raise SetupError(
-                "forced acceptance runs one greedy rank here: it takes no --url, --max-depth, --body or tp"
+                "--forced-acceptance decodes greedily on one rank in this process, so it takes no --url, --max-depth "
+                "or --body, and no tp or pp above 1"
             )
         contenders = forced_contenders(settings, forced_acceptance, forced_depth, draft_ms)
-        method = f"FORCED ACCEPTANCE, not a real drafter: depth {forced_depth}, {draft_ms:g} ms of drafting a step"
+        method = f"FORCED ACCEPTANCE, not a real drafter: depth {forced_depth}, {draft_ms:g} ms of drafting per step"
     else:
-        contenders = _servers(url or ["127.0.0.1:8000"], max_depth or [], model, api_key, body)
+        contenders = _remote_contenders(url or [_DEFAULT_URL], max_depth or [], model, api_key, _parse_body(body))
         method = f"Measured through HTTP: rounds {rounds}, answers of up to {max_tokens} tokens"
-    turns = []
+
+    measurements = []
     try:
-        for turn in run_rounds(contenders, chosen, concurrency or [1], rounds, max_tokens, requests_per_stream):
-            turns.append(turn)
-            say(f"{turn.workload} x{turn.streams} on {turn.contender}")
+        for measurement in run_rounds(
+            contenders, workloads, concurrency or [1], rounds, max_tokens, requests_per_stream
+        ):
+            measurements.append(measurement)
+            say(f"{measurement.workload} x{measurement.streams} on {measurement.contender}")
     except (SetupError, KeyboardInterrupt):
         method += " (cut short)"
         raise
-    finally:  # what was measured is kept
-        if cells := report.summarize(turns):
-            Console().print(report.table(cells, method))
+    finally:  # whatever was measured is reported, even after a failure or Ctrl-C
+        if cells := report.summarize(measurements):
+            Console().print(report.build_table(cells, method))
             if json_path:
                 report.write_json(cells, method, json_path)
             if chart:

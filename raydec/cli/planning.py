@@ -1,4 +1,7 @@
-"""What `raydec plan` and `raydec simulate` share: their flags, and the model on its devices."""
+"""The flags and setup that `raydec plan` and `raydec simulate` share.
+
+Most of the planner is imported inside functions, here and in those commands, so that `--help` stays fast.
+"""
 
 import re
 from collections.abc import Iterable
@@ -12,87 +15,124 @@ from raydec.cli.config_file import read_config_file
 from raydec.cli.progress import say
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
-from raydec.planner.assumptions import GPUS, Assumptions, own_device
-from raydec.planner.figures import parse_figures
+from raydec.planner.assumptions import GPUS, Assumptions, custom_device
+from raydec.planner.overrides import parse_overrides
 
 if TYPE_CHECKING:
-    from raydec.planner.estimate import LayoutEstimate, Load
+    from raydec.planner.estimate import LayoutEstimate, SteadyLoad
     from raydec.planner.planned_model import PlannedModel
 
-# The settings that change a prediction.
+# The engine settings that affect a prediction. Both commands have a flag for each.
 ENGINE_FLAGS = (
-    *("revision", "pp", "expert_parallel", "quantize", "draft_context", "depth", "max_depth", "max_model_len"),
-    *("kv_cache_tokens", "kv_cache_dtype", "resident_tokens", "max_batch_tokens", "max_running", "threads"),
+    "revision",
+    "pp",
+    "expert_parallel",
+    "quantize",
+    "draft_context",
+    "depth",
+    "max_depth",
+    "max_model_len",
+    "kv_cache_tokens",
+    "kv_cache_dtype",
+    "resident_tokens",
+    "max_batch_tokens",
+    "max_running",
+    "threads",
 )
-_DEVICES = f"{', '.join(GPUS)}, cpu (this machine, measured), or custom (your own figures, from --assume)"
+MAX_FLAG_VALUE = 1e9  # for numeric flags with no natural limit
+_DEVICE_CHOICES = f"{', '.join(GPUS)}, cpu (measures this machine), or custom (described with --assume)"
+_MIN_PIPED_COLUMNS = 120  # so that tables don't wrap when the output is not a terminal
 
-ModelArgument = Annotated[str | None, typer.Argument(help="A hub id, a folder, or a config.json under any name.")]
-GpuOption = Annotated[str, typer.Option(help=f"{_DEVICES}.")]
+ModelArgument = Annotated[
+    str | None,
+    typer.Argument(help="A Hugging Face model id, a folder, or a copy of a config.json. No weights are read."),
+]
+GpuOption = Annotated[str, typer.Option(help=f"The device to predict for: {_DEVICE_CHOICES}.")]
 TpOption = Annotated[
-    str | None, typer.Option(metavar="N", help="Tensor-parallel ranks a stage. By default, the recommended number.")
+    str | None,
+    typer.Option(
+        metavar="N", help="Tensor-parallel size. Default: the size that fits with the highest throughput per GPU."
+    ),
 ]
 DrafterOption = Annotated[
     str | None,
-    typer.Option(help="As for serve, or block: an assumed block drafter, which is the default without --config."),
+    typer.Option(
+        help="Any drafter that `raydec serve` takes, or `block` to assume a DFlash-style drafter that isn't trained "
+        "yet. Default: block, unless --config is given."
+    ),
 ]
-PriceOption = Annotated[float | None, typer.Option(help="Of one device for an hour, in any currency.")]
+PriceOption = Annotated[
+    float | None, typer.Option(help="The price of one device for an hour, in any currency. Adds costs to the report.")
+]
 AssumeOption = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Change a printed assumption. May be repeated.")
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=VALUE", help="Override one of the assumptions listed at the end of the report. May be repeated."
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
 
-class Given(NamedTuple):
+class UserSettings(NamedTuple):
+    """The settings to plan for, and which of them the user gave."""
+
     settings: ServeSettings
-    stated: set[str]  # the settings that a flag or the file named
+    explicit_keys: set[str]  # those set by a flag or the config file, rather than by default
 
 
 def check_range(flag: str, value: float | None, low: float, high: float) -> None:
-    """typer's own ranges let NaN through."""
+    """Raises SetupError if a given value is out of range. Unlike typer's own range check, it also rejects NaN."""
     if value is not None and not low <= value <= high:
         raise SetupError(f"{flag} must be from {low:g} to {high:g}, not {value:g}")
 
 
-def read_settings(config: Path | None, flags: dict[str, Any], drafter: str) -> Given:
-    """`drafter` is the default, unless a config describes a real deployment."""
+def read_settings(config: Path | None, flags: dict[str, Any], default_drafter: str) -> UserSettings:
+    """Merges the flags over the config file.
+
+    `default_drafter` applies only without a config file. A file describes a real deployment, so it keeps the
+    server's own default.
+    """
     values = read_config_file(config) if config else {}
     values |= {name: value for name, value in flags.items() if value is not None}
-    return Given(ServeSettings.from_mapping(values if config else {"drafter": drafter} | values), set(values))
+    defaults = {} if config else {"drafter": default_drafter}
+    return UserSettings(ServeSettings.from_mapping(defaults | values), explicit_keys=set(values))
 
 
 def read_assumptions(gpu: str, assume: list[str] | None, threads: int | None) -> Assumptions:
-    name, changes = re.sub(r"[\s_-]", "", gpu.lower()), parse_figures(Assumptions, assume or [])
+    """Returns the assumptions for the device that `--gpu` names, with the `--assume` overrides applied."""
+    name = re.sub(r"[\s_-]", "", gpu.lower())
+    overrides = parse_overrides(Assumptions, assume or [])
     if name == "custom":
-        return own_device(name, changes)
+        return custom_device(name, overrides)
     if name == "cpu":
         from raydec.planner.probe import measure_cpu
 
         say("Measuring this machine")
-        return replace(measure_cpu(threads), **changes)
+        return replace(measure_cpu(threads), **overrides)
     if name not in GPUS:
-        raise SetupError(f"--gpu must be {_DEVICES}, not {gpu!r:.80}")
-    return replace(GPUS[name], **changes)
+        raise SetupError(f"--gpu must be {_DEVICE_CHOICES}, not {gpu!r:.80}")
+    return replace(GPUS[name], **overrides)
 
 
 def choose_layout(
-    subject: "PlannedModel", assumed: Assumptions, load: "Load", given: Given
+    model: "PlannedModel", assumptions: Assumptions, load: "SteadyLoad", explicit_keys: set[str]
 ) -> tuple["LayoutEstimate", list["LayoutEstimate"]]:
-    """The layout, and those that it was chosen from. Where none holds the load, it is the largest."""
-    from raydec.planner.estimate import LayoutEstimate, compare_layouts, recommend
+    """Returns the layout to report on, and the candidates that it was chosen from: none, if the user set `tp`."""
+    from raydec.planner.estimate import LayoutEstimate, candidate_layouts, recommend_layout
 
-    if not assumed.on_gpu and subject.settings.ranks > 1:
+    if not assumptions.on_gpu and model.settings.ranks > 1:
         raise SetupError("--gpu cpu measures this machine for one rank, so it takes no tp or pp above 1")
-    if "tp" in given.stated:
-        return LayoutEstimate(subject, assumed), []
-    compared = compare_layouts(subject, assumed, load, more_stages="pp" not in given.stated)
-    return recommend(compared, load) or compared[-1], compared
+    if "tp" in explicit_keys:
+        return LayoutEstimate(model, assumptions), []
+    candidates = candidate_layouts(model, assumptions, load, add_stages="pp" not in explicit_keys)
+    return recommend_layout(candidates, load), candidates
 
 
-def show(parts: Iterable[Any]) -> None:
+def print_tables(renderables: Iterable[Any]) -> None:
     from rich.console import Console
 
     console = Console(highlight=False)
     if not console.is_terminal:
-        console.width = max(console.width, 120)
-    for part in parts:
-        console.print(part)
+        console.width = max(console.width, _MIN_PIPED_COLUMNS)
+    for renderable in renderables:
+        console.print(renderable)

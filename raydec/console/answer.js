@@ -1,72 +1,76 @@
-// One streamed answer: its tokens by origin, a bar for each step, and its speed.
+// A card that shows one streamed answer: its text with accepted draft tokens marked, a bar per step, and its speed.
 
-import { bar, element, percent, shown } from "./dom.js";
+import { bar, element, formatNumber, percent } from "./dom.js";
 
-const LEAST_SCALE = 4; // drafts that a full bar stands for
-const ROOMY_STEPS = 120;
+const MIN_FULL_BAR_DEPTH = 4; // a full-height bar stands for at least this many draft tokens
+const MAX_SPACED_BARS = 120; // more bars than this are packed closer together
+const AUTOSCROLL_PIXELS = 8; // the text follows new tokens while it is scrolled to within this of its end
 
-export class Answer {
+export class AnswerCard {
   text = "";
-  #tokens = 0;
-  #depths = [];
-  #scale = LEAST_SCALE;
-  #first = null; // when the first tokens came, and how many
-  #seconds = 0;
+  #numTokens = 0;
+  #depths = []; // the draft tokens that each step verified
+  #fullBarDepth = MIN_FULL_BAR_DEPTH;
+  #firstChunk = null; // when it arrived, and how many tokens it had
+  #decodeSeconds = 0;
   #speed = element("b", { class: "speed" }, "-");
   #counts = element("p", { class: "muted" }, "Waiting for the first token…");
   #bars = element("div", { class: "bars", role: "img", "aria-label": "The depth of each step" });
-  #words = element("div", { class: "text", tabindex: 0, role: "region" });
+  #textBox = element("div", { class: "text", tabindex: 0, role: "region" });
   #problem = element("p", { class: "problem", role: "alert" });
 
   constructor(title) {
-    const speed = element("p", {}, this.#speed, " tokens a second");
-    const parts = [element("h2", {}, title), speed, this.#counts, this.#bars, this.#words, this.#problem];
-    this.#words.ariaLabel = title;
+    const speed = element("p", {}, this.#speed, " tokens per second");
+    const parts = [element("h2", {}, title), speed, this.#counts, this.#bars, this.#textBox, this.#problem];
+    this.#textBox.ariaLabel = title;
     this.card = element("article", { class: "card answer" }, ...parts);
   }
 
-  // After the first chunk, so that reading the prompt isn't counted. NaN until there is a second.
+  // The decode speed, counted from the first chunk so that prefill is left out. It is NaN until a second chunk arrives.
   get tokensPerSecond() {
-    return this.#first ? (this.#tokens - this.#first.tokens) / this.#seconds : NaN;
+    return this.#firstChunk ? (this.#numTokens - this.#firstChunk.tokens) / this.#decodeSeconds : NaN;
   }
 
+  // Appends one streamed choice, which must have been requested with `speculation.detail`.
   add(choice) {
-    const words = this.#words;
-    const following = words.scrollHeight - words.scrollTop - words.clientHeight < 8;
+    const textBox = this.#textBox;
+    const scrolledToEnd = textBox.scrollHeight - textBox.scrollTop - textBox.clientHeight < AUTOSCROLL_PIXELS;
     this.text += (choice.delta?.reasoning_content ?? "") + (choice.delta?.content ?? choice.text ?? "");
     if (!choice.steps?.length) return;
     choice.steps.forEach((step) => this.#addStep(step));
-    this.#first ??= { at: performance.now(), tokens: this.#tokens };
-    this.#seconds = (performance.now() - this.#first.at) / 1000;
-    this.#speed.textContent = shown(this.tokensPerSecond);
+    this.#firstChunk ??= { at: performance.now(), tokens: this.#numTokens };
+    this.#decodeSeconds = (performance.now() - this.#firstChunk.at) / 1000;
+    this.#speed.textContent = formatNumber(this.tokensPerSecond);
     const steps = this.#depths.length;
-    const deepest = Math.max(...this.#depths);
-    const drafts = deepest ? `${shown(this.#tokens / steps)} a step, at depths of up to ${deepest}` : "no drafts";
-    this.#counts.textContent = `${this.#tokens} tokens in ${steps} steps: ${drafts}`;
-    if (following) words.scrollTop = words.scrollHeight;
+    const maxDepth = Math.max(...this.#depths);
+    const drafts = maxDepth ? `${formatNumber(this.#numTokens / steps)} per step, at depths of up to ${maxDepth}` : "no drafts";
+    this.#counts.textContent = `${this.#numTokens} tokens in ${steps} steps: ${drafts}`;
+    if (scrolledToEnd) textBox.scrollTop = textBox.scrollHeight;
   }
 
   fail(message) {
     this.#problem.textContent = message;
-    this.#counts.hidden = !this.#tokens;
+    this.#counts.hidden = !this.#numTokens;
   }
 
+  // `drafted` is the number of draft tokens that the step verified, and `tokens` are those that it output.
   #addStep({ drafted, tokens }) {
     const accepted = tokens.filter((token) => token.drafted).length;
-    const title = `Step ${this.#depths.push(drafted)}: depth ${drafted}, ${accepted} accepted`;
+    this.#depths.push(drafted);
+    const title = `Step ${this.#depths.length}: depth ${drafted}, ${accepted} accepted`;
     const spans = tokens.map((token) => element("span", { class: token.drafted ? "token drafted" : "token" }, token.text));
     const step = element("span", { class: "step", title }, ...spans);
-    const column = bar(drafted / this.#scale, accepted / (drafted || 1), title);
+    const column = bar(drafted / this.#fullBarDepth, accepted / (drafted || 1), title);
     column.classList.toggle("plain", !drafted);
     column.addEventListener("pointerenter", () => step.classList.add("marked"));
     column.addEventListener("pointerleave", () => step.classList.remove("marked"));
-    this.#tokens += tokens.length;
-    this.#words.append(step);
+    this.#numTokens += tokens.length;
+    this.#textBox.append(step);
     this.#bars.append(column);
-    this.#bars.classList.toggle("crowded", this.#depths.length > ROOMY_STEPS);
-    if (drafted > this.#scale) {
-      this.#scale = drafted;
-      this.#depths.forEach((depth, at) => (this.#bars.children[at].style.height = percent(depth / drafted)));
+    this.#bars.classList.toggle("crowded", this.#depths.length > MAX_SPACED_BARS);
+    if (drafted > this.#fullBarDepth) {
+      this.#fullBarDepth = drafted;
+      this.#depths.forEach((depth, index) => (this.#bars.children[index].style.height = percent(depth / drafted)));
     }
   }
 }

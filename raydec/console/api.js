@@ -1,34 +1,35 @@
-// Calls the server that served this page. Paths are relative, so that it works behind a prefix too.
+// Sends requests to the server that served this page. Paths are relative, so that it also works under a URL prefix.
 
-const KEY = "raydec-api-key";
+const STORAGE_KEY = "raydec-api-key";
 
-// Fires "locked" when the server wants a key.
-export const access = new EventTarget();
+// Fires a "locked" event whenever the server answers 401, so that the page can ask for the API key.
+export const authEvents = new EventTarget();
 
-export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+export const hasKey = () => sessionStorage.getItem(STORAGE_KEY) !== null;
 
-export const setKey = (key) => sessionStorage.setItem(KEY, key);
+export const setKey = (key) => sessionStorage.setItem(STORAGE_KEY, key);
 
-// A header holds bytes, and the server reads them as UTF-8.
-const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
+// fetch() takes one byte per character in a header, and the server decodes those bytes as UTF-8.
+const asUtf8Bytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
-export async function call(path, options = {}) {
-  const headers = hasKey() ? { Authorization: `Bearer ${asBytes(sessionStorage.getItem(KEY))}` } : {};
+// Like fetch(), but sends the API key, and throws the server's error message if the request fails.
+export async function fetchApi(path, options = {}) {
+  const headers = hasKey() ? { Authorization: `Bearer ${asUtf8Bytes(sessionStorage.getItem(STORAGE_KEY))}` } : {};
   const response = await fetch(path, { ...options, headers: { ...headers, ...options.headers } });
   if (response.ok) return response;
-  if (response.status === 401) access.dispatchEvent(new Event("locked"));
+  if (response.status === 401) authEvents.dispatchEvent(new Event("locked"));
   const body = await response.json().catch(() => null);
   throw new Error(body?.error?.message ?? `the server answered ${response.status}`);
 }
 
-// Yields each chunk of a streamed answer.
-export async function* stream(path, body, signal) {
+// Posts a request, and yields the JSON chunk in each server-sent event of the response.
+export async function* streamChunks(path, body, signal) {
   const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal };
-  const reader = (await call(path, request)).body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
+  const reader = (await fetchApi(path, request)).body.pipeThrough(new TextDecoderStream()).getReader();
+  let partialLine = "";
   for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
-    const lines = (unread + piece.value).split("\n");
-    unread = lines.pop();
+    const lines = (partialLine + piece.value).split("\n");
+    partialLine = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
@@ -36,5 +37,5 @@ export async function* stream(path, body, signal) {
       yield chunk;
     }
   }
-  throw new Error("the connection closed before the answer ended");
+  throw new Error("the connection closed before the response ended");
 }

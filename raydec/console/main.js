@@ -1,23 +1,23 @@
-// Unlocks the page, and switches between its views.
+// The console's entry point: asks for the API key, switches between the views, and refreshes the live statistics.
 
-import { access, call, hasKey, setKey } from "./api.js";
+import { authEvents, fetchApi, hasKey, setKey } from "./api.js";
 import { byId, element } from "./dom.js";
 import { refreshLive } from "./live.js";
 import { setUpPlayground } from "./playground.js";
 import { showRoofline } from "./roofline-view.js";
 
 const REFRESH_MS = 1500;
-const roofline = document.querySelector("[data-view=roofline]");
-let rooflineAsked = false;
+const rooflineSection = document.querySelector("[data-view=roofline]");
+let rooflineRequested = false;
 
 async function loadRoofline() {
-  rooflineAsked = true;
-  roofline.replaceChildren(element("p", { class: "muted" }, "Counting the models' weights…"));
+  rooflineRequested = true;
+  rooflineSection.replaceChildren(element("p", { class: "muted" }, "Estimating memory and speed…"));
   try {
-    showRoofline(roofline, await (await call("console/roofline.json")).json());
+    showRoofline(rooflineSection, await (await fetchApi("console/roofline.json")).json());
   } catch (error) {
-    rooflineAsked = false;
-    roofline.replaceChildren(element("p", { class: "problem" }, `No roofline: ${error.message}`));
+    rooflineRequested = false;
+    rooflineSection.replaceChildren(element("p", { class: "problem" }, `The roofline could not be loaded: ${error.message}`));
   }
 }
 
@@ -25,9 +25,10 @@ function showView() {
   const name = location.hash === "#roofline" ? "roofline" : "playground";
   for (const view of document.querySelectorAll("[data-view]")) view.hidden = view.dataset.view !== name;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
-  if (name === "roofline" && !rooflineAsked && !byId("views").hidden) loadRoofline();
+  if (name === "roofline" && !rooflineRequested && !byId("views").hidden) loadRoofline();
 }
 
+// Updates the live statistics. The views appear after the first attempt that the server doesn't answer with 401.
 async function refresh() {
   try {
     await refreshLive();
@@ -46,7 +47,7 @@ async function keepRefreshing() {
   setTimeout(keepRefreshing, REFRESH_MS);
 }
 
-access.addEventListener("locked", () => {
+authEvents.addEventListener("locked", () => {
   byId("views").hidden = true;
   byId("unlock").hidden = false;
   byId("key-problem").textContent = hasKey() ? "That key was refused." : "";

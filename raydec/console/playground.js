@@ -1,8 +1,8 @@
-// Asks for an answer, and for the same one again with speculation off.
+// The playground view: streams a completion, and can rerun the same request with speculation off for comparison.
 
-import { Answer } from "./answer.js";
-import { stream } from "./api.js";
-import { byId, element, shown } from "./dom.js";
+import { AnswerCard } from "./answer.js";
+import { streamChunks } from "./api.js";
+import { byId, element, formatNumber } from "./dom.js";
 
 const EXAMPLES = {
   "Editing: much to copy": `Rename the variable "t" to "total", and reply with only the code.
@@ -20,10 +20,10 @@ def summarize(orders, tax_rate):
   "Chat: little to guess": "Why is the sky blue, and why are sunsets red?",
 };
 
-let running = null; // stops the answer that is streaming
-let last = null; // the request that was answered in full, and its answer
+let running = null; // the AbortController of the request that is streaming, if any
+let lastCompleted = null; // the last request that finished, and its answer
 
-function request() {
+function requestFromForm() {
   const route = byId("route").value;
   const text = byId("prompt").value;
   const body = {
@@ -36,21 +36,26 @@ function request() {
   return { path: `v1/${route}`, body };
 }
 
-function showButtons() {
+function updateButtons() {
   const focused = document.activeElement;
   byId("run").disabled = Boolean(running);
-  byId("rerun").disabled = Boolean(running) || !last;
+  byId("rerun").disabled = Boolean(running) || !lastCompleted;
   byId("stop").disabled = !running;
-  if (focused.disabled) byId(running ? "stop" : last ? "rerun" : "run").focus();
+  if (!focused.disabled) return;
+  // The focused button was just disabled, so keyboard focus moves to the next useful one.
+  if (running) byId("stop").focus();
+  else if (lastCompleted) byId("rerun").focus();
+  else byId("run").focus();
 }
 
-// Resolves to whether the answer is complete.
-async function play({ path, body }, speculation, answer) {
+// Streams a response into an answer card. Resolves to whether it finished, rather than failed or was stopped.
+async function streamInto({ path, body }, speculation, answer) {
   running = new AbortController();
   byId("verdict").textContent = "";
-  showButtons();
+  updateButtons();
   try {
-    for await (const chunk of stream(path, { ...body, speculation: { detail: true, ...speculation } }, running.signal)) {
+    const withStepDetail = { ...body, speculation: { detail: true, ...speculation } };
+    for await (const chunk of streamChunks(path, withStepDetail, running.signal)) {
       chunk.choices.forEach((choice) => answer.add(choice));
     }
     return true;
@@ -65,23 +70,26 @@ async function play({ path, body }, speculation, answer) {
 async function run(event) {
   event.preventDefault();
   if (running) return;
-  const [asked, answer] = [request(), new Answer("With speculation")];
+  const request = requestFromForm();
+  const answer = new AnswerCard("With speculation");
   byId("answers").replaceChildren(answer.card);
-  last = (await play(asked, {}, answer)) ? { asked, answer } : null;
-  showButtons();
+  const finished = await streamInto(request, {}, answer);
+  lastCompleted = finished ? { request, answer } : null;
+  updateButtons();
 }
 
-function verdict(drafted, plain) {
+function describeComparison(drafted, plain) {
   const ratio = drafted.tokensPerSecond / plain.tokensPerSecond;
-  const text = drafted.text === plain.text ? "The same text." : "The texts differ, as approximate settings allow.";
-  return Number.isFinite(ratio) ? `${text} Speculation ran at ${shown(ratio)} times the speed.` : text;
+  const text = drafted.text === plain.text ? "The same text." : "The texts differ, which the server's approximate settings allow.";
+  return Number.isFinite(ratio) ? `${text} Speculation ran at ${formatNumber(ratio)} times the speed.` : text;
 }
 
 async function rerun() {
-  const plain = new Answer("Speculation off");
-  byId("answers").replaceChildren(last.answer.card, plain.card);
-  if (await play(last.asked, { max_depth: 0 }, plain)) byId("verdict").textContent = verdict(last.answer, plain);
-  showButtons();
+  const plain = new AnswerCard("Speculation off");
+  byId("answers").replaceChildren(lastCompleted.answer.card, plain.card);
+  const finished = await streamInto(lastCompleted.request, { max_depth: 0 }, plain);
+  if (finished) byId("verdict").textContent = describeComparison(lastCompleted.answer, plain);
+  updateButtons();
 }
 
 export function setUpPlayground() {

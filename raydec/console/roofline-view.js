@@ -1,96 +1,111 @@
-// The interactive roofline: its controls, its figures and its charts.
+// The interactive roofline view: a form that describes a deployment, and the numbers and charts predicted for it.
 
 import { lineChart, stackedBar } from "./charts.js";
-import { element, shown } from "./dom.js";
-import { Prediction } from "./roofline.js";
+import { element, formatNumber } from "./dom.js";
+import { LayoutEstimate } from "./roofline.js";
 
-const upTo = (most) => Array.from({ length: most }, (_, at) => at + 1);
-const options = (names) => names.map((name, at) => element("option", { value: at }, name));
-const field = (title, input, attributes = {}) => element("label", attributes, title, input);
+const MIN_STEP_CHART_POINTS = 8;
+const BATCH_CHART_POINTS = 64;
 
-function tile(title, figure, value, unit = "", text = shown(value)) {
-  const number = element("b", { "data-figure": figure, "data-value": value }, text); // named as in `plan --json`
+const oneTo = (last) => Array.from({ length: last }, (_, index) => index + 1);
+const indexedOptions = (names) => names.map((name, index) => element("option", { value: index }, name));
+const labelled = (title, input, attributes = {}) => element("label", attributes, title, input);
+
+// A headline number. `key` is its name in `raydec plan --json`, by which tests compare the unrounded value.
+function tile(title, key, value, unit = "", text = formatNumber(value)) {
+  const number = element("b", { "data-figure": key, "data-value": value }, text);
   return element("div", { class: "tile" }, element("span", {}, title), number, element("small", {}, unit));
 }
 
-function fitTiles(prediction, { context }) {
-  const weights = Math.max(...prediction.layout.memory.rooms.map((room) => room.weights)) / 1e9;
-  const streams = prediction.streams(context);
+// The tiles that are shown even if the load doesn't fit.
+function layoutTiles(estimate, { context }) {
+  const streams = estimate.maxStreams(context);
   return [
-    tile("Weights", "weights_gb_per_rank", weights, "GB a rank"),
+    tile("Weights", "weights_gb_per_rank", estimate.weightBytesPerRank / 1e9, "GB per rank"),
     tile("Streams that fit", "max_streams", streams, "", streams.toLocaleString("en-US")),
-    tile("Verify tax", "verify_ms_per_token", 1e3 * prediction.verifySeconds(context), "ms a token"),
+    tile("Verification", "verify_ms_per_token", 1e3 * estimate.verifySecondsPerToken(context), "ms per token"),
   ];
 }
 
-function speedTiles(prediction, load, speed, price) {
-  const { tp, pp } = prediction.layout.target;
+function speedTiles(estimate, load, speed, price) {
+  const { tp, pp } = estimate.layout.target;
   const cost = (1e6 * price * tp * pp) / 3600 / speed.tokensPerSecond;
   return [
-    tile("Tokens a second", "tokens_per_second", speed.tokensPerSecond, load.batch > 1 ? "in total" : ""),
+    tile("Tokens per second", "tokens_per_second", speed.tokensPerSecond, load.batch > 1 ? "in total" : ""),
     tile("Speed-up", "speedup", speed.speedup, `at depth ${speed.depth}`),
     tile("Cost of 1M tokens", "cost_per_million_tokens", cost, Number.isNaN(price) ? "give a price" : ""),
   ];
 }
 
-function ruleChart(prediction, load, speed, ruleHolds) {
-  const speeds = prediction.byDepth(load);
-  const broken = speeds.find((each) => each.speedup < ruleHolds * each.length);
-  const share = `${Math.round(100 * ruleHolds)}% of the acceptance length`;
+// Compares the predicted speed-up with the acceptance length, which would be the speed-up if drafts cost nothing.
+function speedupChart(estimate, load, speed, nearIdealFraction) {
+  const speeds = estimate.speedsByDepth(load);
+  const firstBelow = speeds.find((each) => each.speedup < nearIdealFraction * each.acceptanceLength);
+  const threshold = `${Math.round(100 * nearIdealFraction)}% of the acceptance length`;
+  const comparison = firstBelow
+    ? `From depth ${firstBelow.depth}, the speed-up is under ${threshold}.`
+    : `The speed-up stays over ${threshold}.`;
   return lineChart({
-    title: "Speed-up by depth",
+    title: "Speed-up by draft depth",
     xLabel: "depth",
     lines: {
       predicted: speeds.map((each) => [each.depth, each.speedup]),
-      "acceptance length": speeds.map((each) => [each.depth, each.length]),
+      "acceptance length": speeds.map((each) => [each.depth, each.acceptanceLength]),
     },
     mark: [speed.depth, speed.speedup],
-    note:
-      `The best depth is ${prediction.best(load).depth}. ` +
-      (broken ? `From depth ${broken.depth}, the speed-up is under ${share}.` : `The speed-up stays over ${share}.`),
+    note: `The best depth is ${estimate.bestSpeed(load).depth}. ${comparison}`,
   });
 }
 
-function shapeChart(prediction, { batch, context }, speed) {
-  const streams = Math.ceil(batch / prediction.layout.target.pp);
-  const multiples = upTo(Math.max(prediction.deepest(batch) + 1, 8));
-  const deep = (times) => [times * streams, 1e3 * prediction.stepSeconds(streams, times, context)];
-  const wide = (times) => [times * streams, 1e3 * prediction.stepSeconds(times * streams, 1, context)];
+// Compares two ways to put more tokens in a step: draft tokens for the same streams, or more streams.
+function stepTimeChart(estimate, { batch, context }, speed) {
+  const streams = Math.ceil(batch / estimate.layout.target.pp);
+  const multiples = oneTo(Math.max(estimate.maxDepth(batch) + 1, MIN_STEP_CHART_POINTS));
+  const withDrafts = (multiple) => [multiple * streams, 1e3 * estimate.stepSeconds(streams, multiple, context)];
+  const withStreams = (multiple) => [multiple * streams, 1e3 * estimate.stepSeconds(multiple * streams, 1, context)];
+  const experts = formatNumber(speed.activeExperts);
   return lineChart({
-    title: "A step, deep or wide, in ms",
+    title: "Step time in ms",
     xLabel: "tokens in the step",
-    lines: { "deep: drafts": multiples.map(deep), "wide: more streams": multiples.map(wide) },
-    mark: deep(speed.depth + 1),
-    note: speed.experts
-      ? `Drafts share their stream's cache, and many of its experts. This step touches ${shown(speed.experts)} a layer.`
-      : "Drafts share their stream's cache. More streams each bring their own.",
+    lines: { "adding drafts": multiples.map(withDrafts), "adding streams": multiples.map(withStreams) },
+    mark: withDrafts(speed.depth + 1),
+    note: speed.activeExperts
+      ? `Drafts share their stream's KV cache, and many of its experts. This step activates ${experts} per layer.`
+      : "Drafts share their stream's KV cache, while each new stream brings its own.",
   });
 }
 
-function batchChart(prediction, load, speed) {
-  const most = Math.min(prediction.streams(load.context), prediction.layout.deepest.length);
-  const batches = [...new Set(upTo(64).map((step) => Math.ceil((most * step) / 64)).concat(1))].sort((a, b) => a - b);
-  const line = (pick) => batches.map((batch) => [batch, pick({ ...load, batch }).tokensPerSecond]);
+function throughputChart(estimate, load, speed) {
+  const maxRunning = Math.min(estimate.maxStreams(load.context), estimate.maxBatch);
+  const evenlySpaced = oneTo(BATCH_CHART_POINTS).map((point) => Math.ceil((maxRunning * point) / BATCH_CHART_POINTS));
+  const batches = [...new Set([1, ...evenlySpaced])].sort((a, b) => a - b);
+  const line = (speedOf) => batches.map((batch) => [batch, speedOf({ ...load, batch }).tokensPerSecond]);
+  const perStream = formatNumber(speed.tokensPerSecond / load.batch);
   return lineChart({
-    title: "Tokens a second by batch",
+    title: "Tokens per second by batch size",
     xLabel: "streams",
-    lines: { "at the best depth": line((each) => prediction.best(each)), undrafted: line((each) => prediction.speed(each, 0)) },
+    lines: {
+      "at the best depth": line((each) => estimate.bestSpeed(each)),
+      "speculation off": line((each) => estimate.speed(each, 0)),
+    },
     mark: [load.batch, speed.tokensPerSecond],
-    note: `A stream gets ${shown(speed.tokensPerSecond / load.batch)}. Up to ${most} can run at this context.`,
+    note: `Each stream gets ${perStream} tokens per second. Up to ${maxRunning} streams can run at this context.`,
   });
 }
 
 class RooflineView {
-  #inputs = {};
-  #assumed = {}; // an input for each figure
-  #readouts = { batch: element("b"), acceptance: element("b") };
+  #inputs = {}; // the main form's inputs, by name
+  #assumptionInputs = {}; // by the assumption's name
+  #sliderReadouts = { batch: element("b"), acceptance: element("b") };
   #caption = element("p", { class: "muted" });
   #results = element("div");
 
+  // `data` is the result of `page_data` in raydec/planner/page.py.
   constructor(root, data) {
     this.data = data;
-    const form = element("form", { class: "card" }, this.#caption, this.#controls());
-    const assumptions = element("details", { class: "card" }, element("summary", {}, "Assumptions"), this.#figures());
+    const form = element("form", { class: "card" }, this.#caption, this.#buildControls());
+    const summary = element("summary", {}, "Assumptions");
+    const assumptions = element("details", { class: "card" }, summary, this.#buildAssumptionControls());
     root.replaceChildren(form, this.#results, assumptions);
     form.addEventListener("submit", (event) => event.preventDefault());
     root.addEventListener("input", (event) => this.#update(event.target.name));
@@ -105,91 +120,116 @@ class RooflineView {
     return this.data.gpus[this.#inputs.gpu.value];
   }
 
-  #controls() {
+  get #layouts() {
+    return this.#model.layouts[this.#gpu.name];
+  }
+
+  get #layout() {
+    return this.#layouts[this.#inputs.layout.value];
+  }
+
+  #buildControls() {
     const { models, gpus, load, price } = this.data;
-    const input = (name, tag, attributes = {}, ...children) =>
-      (this.#inputs[name] = element(tag, { name, ...attributes }, ...children));
+    const input = (name, tag, attributes = {}, ...children) => {
+      this.#inputs[name] = element(tag, { name, ...attributes }, ...children);
+      return this.#inputs[name];
+    };
+    const namedChoice = (name, choices) => input(name, "select", {}, ...indexedOptions(choices.map((each) => each.name)));
     const slider = (name, title, limits) =>
-      field(
-        element("span", {}, `${title} `, this.#readouts[name]),
+      labelled(
+        element("span", {}, `${title} `, this.#sliderReadouts[name]),
         input(name, "input", { type: "range", "aria-label": title, ...limits, value: load[name] }),
       );
     const fields = [
-      field("Model", input("model", "select", {}, ...options(models.map((model) => model.name))), { class: "wide" }),
-      field("GPU", input("gpu", "select", {}, ...options(gpus.map((gpu) => gpu.name)))),
-      field("Layout", input("layout", "select")),
+      labelled("Model", namedChoice("model", models), { class: "wide" }),
+      labelled("GPU", namedChoice("gpu", gpus)),
+      labelled("Layout", input("layout", "select")),
       slider("batch", "Batch", { min: 1, max: load.batch }),
-      field("Context", input("context", "input", { type: "number", min: 1, value: load.context, required: "" })),
+      labelled("Context", input("context", "input", { type: "number", min: 1, value: load.context, required: "" })),
       slider("acceptance", "Acceptance", { min: 0, max: 1, step: "any" }),
-      field("Depth", input("depth", "select")),
-      field("Price of a GPU-hour", input("price", "input", { type: "number", min: 0, step: "any", value: price ?? "" })),
+      labelled("Depth", input("depth", "select")),
+      labelled("Price of a GPU-hour", input("price", "input", { type: "number", min: 0, step: "any", value: price ?? "" })),
     ];
     return element("div", { class: "controls" }, ...fields);
   }
 
-  #figures() {
+  #buildAssumptionControls() {
     const fields = Object.entries(this.data.figures).map(([name, { help, low, high }]) => {
-      this.#assumed[name] = element("input", { type: "number", name, min: low, max: high, step: "any", required: "" });
-      return field(`${name}: ${help}`, this.#assumed[name]);
+      const input = element("input", { type: "number", name, min: low, max: high, step: "any", required: "" });
+      this.#assumptionInputs[name] = input;
+      return labelled(`${name}: ${help}`, input);
     });
-    this.#assumed.draft_layers.disabled = true; // the drafter's shapes were counted with it
+    this.#assumptionInputs.draft_layers.disabled = true; // the drafter's sizes in the data were counted with it
     return element("div", { class: "controls" }, ...fields);
   }
 
-  // Refills the controls that depend on the one that changed.
-  #follow(changed) {
+  // Refills the controls that depend on the input named `changed`.
+  #syncControls(changed) {
     const inputs = this.#inputs;
-    const layouts = this.#model.layouts[this.#gpu.name];
     if (changed === "gpu") {
-      for (const [name, input] of Object.entries(this.#assumed)) input.value = this.#gpu[name];
+      for (const [name, input] of Object.entries(this.#assumptionInputs)) input.value = this.#gpu[name];
     }
     if (changed === "gpu" || changed === "model") {
-      inputs.layout.replaceChildren(...options(layouts.map(({ target }) => `tp ${target.tp}, pp ${target.pp}`)));
-      inputs.layout.value = layouts.findIndex((layout) => layout.chosen);
-      inputs.context.max = this.#model.longest;
-      inputs.context.value = Math.min(inputs.context.valueAsNumber || 1, this.#model.longest);
+      const names = this.#layouts.map(({ target }) => `tp ${target.tp}, pp ${target.pp}`);
+      inputs.layout.replaceChildren(...indexedOptions(names));
+      inputs.layout.value = this.#layouts.findIndex((layout) => layout.chosen);
+      const maxContext = this.#model.longest;
+      inputs.context.max = maxContext;
+      inputs.context.value = Math.min(inputs.context.valueAsNumber || 1, maxContext);
     }
-    const { deepest } = layouts[inputs.layout.value];
-    inputs.batch.max = deepest.length;
-    const most = deepest[inputs.batch.value - 1];
-    if (changed === "model" || inputs.depth.length !== most + 2) {
-      const wanted = changed === "model" || !inputs.depth.length ? this.#model.depth : parseInt(inputs.depth.value);
-      const depths = upTo(most + 1).map((count) => element("option", {}, count - 1));
-      inputs.depth.replaceChildren(element("option", {}, "best"), ...depths);
-      inputs.depth.value = Number.isInteger(wanted) ? Math.min(wanted, most) : "best";
-    }
-    return layouts[inputs.layout.value];
+    const maxDepthByBatch = this.#layout.deepest;
+    inputs.batch.max = maxDepthByBatch.length;
+    this.#syncDepthChoices(maxDepthByBatch[inputs.batch.value - 1], changed === "model");
+    // Until the user moves it, the slider has no step, so that it holds the command's exact value.
+    if (changed === "acceptance") inputs.acceptance.step = 0.01;
+  }
+
+  // Offers "best" and every depth up to `maxDepth`. The user's choice is kept, unless the model has changed.
+  #syncDepthChoices(maxDepth, modelChanged) {
+    const select = this.#inputs.depth;
+    const choices = ["best", 0, ...oneTo(maxDepth)];
+    if (!modelChanged && select.length === choices.length) return;
+    const wanted = modelChanged || !select.length ? this.#model.depth : parseInt(select.value);
+    select.replaceChildren(...choices.map((choice) => element("option", {}, choice)));
+    select.value = Number.isInteger(wanted) ? Math.min(wanted, maxDepth) : "best";
   }
 
   #update(changed) {
-    const [layout, inputs] = [this.#follow(changed), this.#inputs];
-    if (changed === "acceptance") inputs.acceptance.step = 0.01; // until then it holds the command's exact value
-    const load = Object.fromEntries(["batch", "context", "acceptance"].map((name) => [name, inputs[name].valueAsNumber]));
-    for (const [name, readout] of Object.entries(this.#readouts)) readout.textContent = load[name];
+    this.#syncControls(changed);
+    const { batch, context, acceptance, price } = this.#inputs;
+    const load = { batch: batch.valueAsNumber, context: context.valueAsNumber, acceptance: acceptance.valueAsNumber };
+    for (const [name, readout] of Object.entries(this.#sliderReadouts)) readout.textContent = load[name];
     this.#caption.replaceChildren(element("b", {}, "Predicted, not measured"), `, with ${this.#model.drafter}.`);
-    const wrong = [inputs.context, inputs.price, ...Object.values(this.#assumed)].find((input) => !input.checkValidity());
-    if (wrong) {
-      const problem = `${wrong.name}: ${wrong.validationMessage}`;
+
+    const assumptionInputs = Object.values(this.#assumptionInputs);
+    const invalid = [context, price, ...assumptionInputs].find((input) => !input.checkValidity());
+    if (invalid) {
+      const problem = `${invalid.name}: ${invalid.validationMessage}`;
       this.#results.replaceChildren(element("p", { class: "problem", role: "alert" }, problem));
       return;
     }
-    const assumed = Object.fromEntries(Object.entries(this.#assumed).map(([name, input]) => [name, input.valueAsNumber]));
-    this.#show(new Prediction(layout, this.#gpu, assumed), load);
+    const assumptions = Object.fromEntries(assumptionInputs.map((input) => [input.name, input.valueAsNumber]));
+    this.#showResults(new LayoutEstimate(this.#layout, this.#gpu, assumptions), load);
   }
 
-  #show(prediction, load) {
-    const fit = fitTiles(prediction, load);
-    if (prediction.streams(load.context) < load.batch) {
+  #showResults(estimate, load) {
+    const tiles = layoutTiles(estimate, load);
+    if (estimate.maxStreams(load.context) < load.batch) {
       const advice = "It doesn't fit. Try more GPUs, a smaller batch or a shorter context.";
-      this.#results.replaceChildren(element("div", { class: "tiles" }, ...fit), element("p", { class: "problem" }, advice));
+      this.#results.replaceChildren(element("div", { class: "tiles" }, ...tiles), element("p", { class: "problem" }, advice));
       return;
     }
     const { depth, price } = this.#inputs;
-    const speed = depth.value === "best" ? prediction.best(load) : prediction.speed(load, Number(depth.value));
-    const charts = [ruleChart, shapeChart, batchChart].map((draw) => draw(prediction, load, speed, this.data.rule_holds));
+    const speed = depth.value === "best" ? estimate.bestSpeed(load) : estimate.speed(load, Number(depth.value));
+    const nearIdealFraction = this.data.rule_holds;
+    const charts = [
+      speedupChart(estimate, load, speed, nearIdealFraction),
+      stepTimeChart(estimate, load, speed),
+      throughputChart(estimate, load, speed),
+    ];
     this.#results.replaceChildren(
-      element("div", { class: "tiles" }, ...speedTiles(prediction, load, speed, price.valueAsNumber), ...fit),
-      stackedBar(`A round takes ${shown(1e3 * speed.seconds)} ms`, speed.parts, speed.seconds),
+      element("div", { class: "tiles" }, ...speedTiles(estimate, load, speed, price.valueAsNumber), ...tiles),
+      stackedBar(`A step takes ${formatNumber(1e3 * speed.seconds)} ms, with drafting`, speed.breakdown, speed.seconds),
       element("div", { class: "columns" }, ...charts),
     );
   }

@@ -1,132 +1,172 @@
-// The formulas of raydec/planner's roofline.py, prediction.py and memory.py. A test holds their results equal.
+// The planner's formulas, for the browser: a port of roofline.py, estimate.py and memory.py in raydec/planner.
+// Those files explain the formulas, page.py defines the data, and tests/planner/test_page.py checks that both agree.
 
-const SUM_BYTES = [16 * 1024, 128 * 1024, 1024 * 1024];
-const TAXED_TOKENS = 8;
+const ALL_REDUCE_BYTES = [16 * 1024, 128 * 1024, 1024 * 1024]; // the sizes at which the assumptions give a latency
+const VERIFY_COST_TOKENS = 8; // the cost of verifying a token is averaged over steps from 1 token up to this many
 
-export const sum = (values) => values.reduce((total, value) => total + value, 0);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const totalSeconds = (breakdown) => sum(Object.values(breakdown));
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
-function decodeWork(sequences, each, context) {
-  const tokens = sequences * each;
+// The shape of a decode step in which every stream has `context` tokens, and every row is sampled.
+function decodeShape(sequences, tokensPerStream, context) {
+  const tokens = sequences * tokensPerStream;
   return { sequences, tokens, sampled: tokens, context: sequences * context, pairs: tokens * context };
 }
 
-export class Prediction {
-  // `layout` was counted under `original`, of which `assumed` is the user's edit.
-  constructor(layout, original, assumed) {
+// Estimates what a model holds in one TP/PP layout, and how fast it decodes.
+export class LayoutEstimate {
+  #devices;
+  #minCacheTokens;
+  #extraBytes; // the memory per device that the user's edits add
+  #maxDepthByBatch;
+
+  // The layout's memory was counted with the `original` assumptions. `assumptions` has the user's edits.
+  constructor(layout, original, assumptions) {
     this.layout = layout;
-    this.assumed = assumed;
-    this.gainedBytes = 1e9 * (assumed.memory_gb - original.memory_gb - assumed.reserve_gb + original.reserve_gb);
+    this.assumptions = assumptions;
+    this.#devices = layout.memory.rooms;
+    this.#minCacheTokens = layout.memory.least_cache;
+    this.#extraBytes = 1e9 * (assumptions.memory_gb - original.memory_gb - assumptions.reserve_gb + original.reserve_gb);
+    this.#maxDepthByBatch = layout.deepest;
   }
 
-  streams(context) {
-    const { rooms, least_cache } = this.layout.memory;
-    const each = rooms.map((room) => {
-      const free = room.free + this.gainedBytes;
-      const spare = free - least_cache * room.token;
-      if (spare < 0) return 0;
-      return Math.floor(Math.min(free / (room.stream + context * room.token), room.stream ? spare / room.stream : Infinity));
+  get weightBytesPerRank() {
+    return Math.max(...this.#devices.map((device) => device.weights));
+  }
+
+  // The largest batch that the scheduler allows.
+  get maxBatch() {
+    return this.#maxDepthByBatch.length;
+  }
+
+  maxDepth(batch) {
+    return this.#maxDepthByBatch[batch - 1];
+  }
+
+  // How many streams of `context` tokens fit in memory at once.
+  maxStreams(context) {
+    const byDevice = this.#devices.map(({ free, stream: bytesPerStream, token: bytesPerToken }) => {
+      const freeBytes = free + this.#extraBytes;
+      const spareBytes = freeBytes - this.#minCacheTokens * bytesPerToken;
+      if (spareBytes < 0) return 0;
+      const stateLimit = bytesPerStream ? spareBytes / bytesPerStream : Infinity;
+      return Math.floor(Math.min(freeBytes / (bytesPerStream + context * bytesPerToken), stateLimit));
     });
-    return Math.min(...each, Math.floor((this.layout.kv_cache_tokens ?? Infinity) / context));
+    return Math.min(...byDevice, Math.floor((this.layout.kv_cache_tokens ?? Infinity) / context));
   }
 
-  deepest(batch) {
-    return this.layout.deepest[batch - 1];
-  }
-
-  #expertsTouched({ experts, top_k }, sequences, tokens) {
+  // The distinct experts that a step activates per layer.
+  #activeExperts({ experts, top_k }, sequences, tokens) {
     if (!experts) return 0;
-    const independent = sequences ** this.assumed.width_exponent * (tokens / sequences) ** this.assumed.depth_exponent;
-    return experts * (1 - (1 - top_k / experts) ** independent);
+    const { width_exponent, depth_exponent } = this.assumptions;
+    const independentTokens = sequences ** width_exponent * (tokens / sequences) ** depth_exponent;
+    return experts * (1 - (1 - top_k / experts) ** independentTokens);
   }
 
-  #exchange(size, peers, ranks) {
-    const { sum_16k_us, sum_128k_us, sum_1m_us, host_gpus, link_gb, network_gb } = this.assumed;
-    const [small, middle, large] = SUM_BYTES;
-    const measured =
+  // A collective in a group of `ranks`, in which a rank receives `size` bytes from each of `peers`.
+  #transferSeconds(size, peers, ranks) {
+    const { sum_16k_us, sum_128k_us, sum_1m_us, host_gpus, link_gb, network_gb } = this.assumptions;
+    const [small, middle, large] = ALL_REDUCE_BYTES;
+    const latencyBoundUs =
       sum_16k_us +
       ((sum_128k_us - sum_16k_us) * (clamp(size, small, middle) - small)) / (middle - small) +
       ((sum_1m_us - sum_128k_us) * (clamp(size, middle, large) - middle)) / (large - middle);
-    return Math.max(measured, sum_16k_us + (peers * size) / (1e3 * (ranks <= host_gpus ? link_gb : network_gb))) / 1e6;
+    const gbPerSecond = ranks <= host_gpus ? link_gb : network_gb;
+    const bandwidthBoundUs = sum_16k_us + (peers * size) / (1e3 * gbPerSecond);
+    return Math.max(latencyBoundUs, bandwidthBoundUs) / 1e6;
   }
 
-  #collectives({ tp, pp, layers, row_bytes, logit_bytes }, { tokens, sampled }) {
-    const stages = (pp - 1) * this.#exchange(tokens * row_bytes, 1, tp * pp);
-    if (tp === 1) return stages;
-    const sums = (2 * layers + 1) * this.#exchange(tokens * row_bytes, tp - 1, tp);
-    return stages + sums + this.#exchange(sampled * logit_bytes, tp - 1, tp);
+  #collectiveSeconds({ tp, pp, layers, row_bytes, logit_bytes }, { tokens, sampled }) {
+    const residualBytes = tokens * row_bytes;
+    const betweenStages = (pp - 1) * this.#transferSeconds(residualBytes, 1, tp * pp);
+    if (tp === 1) return betweenStages;
+    const allReduces = (2 * layers + 1) * this.#transferSeconds(residualBytes, tp - 1, tp);
+    return betweenStages + allReduces + this.#transferSeconds(sampled * logit_bytes, tp - 1, tp);
   }
 
-  #pass(model, step, hostUs) {
-    const { assumed } = this;
-    const { work } = model;
-    const { sequences, tokens, sampled, context, pairs } = step;
-    const bandwidth = 1e9 * assumed.bandwidth_gb * assumed.bandwidth_efficiency;
-    const flops = 1e12 * assumed.tflops * assumed.compute_efficiency;
-    const loads = [
+  // The seconds that each part of one forward pass takes. `cost` describes the target or the drafter.
+  #passTime(cost, shape, hostUs) {
+    const { bandwidth_gb, bandwidth_efficiency, tflops, compute_efficiency, kernel_us, stream_us, row_us } = this.assumptions;
+    const { work } = cost;
+    const { sequences, tokens, sampled, context, pairs } = shape;
+    const bytesPerSecond = 1e9 * bandwidth_gb * bandwidth_efficiency;
+    const flopsPerSecond = 1e12 * tflops * compute_efficiency;
+    const bytesAndFlops = [
       [work.dense_bytes, tokens * work.dense_flops],
       [work.head_bytes, sampled * work.head_flops],
-      [this.#expertsTouched(work, sequences, tokens) * work.expert_bytes, tokens * work.expert_flops],
+      [this.#activeExperts(work, sequences, tokens) * work.expert_bytes, tokens * work.expert_flops],
       [sequences * work.recurrent_bytes, tokens * work.recurrent_flops],
       ...work.caches.map((cache) => {
-        const reach = cache.window || context;
-        return [Math.min(context, sequences * reach) * cache.bytes, Math.min(pairs, tokens * reach) * cache.flops];
+        const attended = cache.window || context;
+        return [Math.min(context, sequences * attended) * cache.bytes, Math.min(pairs, tokens * attended) * cache.flops];
       }),
     ];
-    const [dense, head, experts, ...attention] = loads.map(([size]) => size / bandwidth);
-    const overhead = hostUs + model.kernels * assumed.kernel_us + sequences * assumed.stream_us + sampled * assumed.row_us;
+    const [dense, head, experts, ...attention] = bytesAndFlops.map(([size]) => size / bytesPerSecond);
+    const overheadUs = hostUs + cost.kernels * kernel_us + sequences * stream_us + sampled * row_us;
     return {
       dense: dense + head,
       experts,
       attention: sum(attention),
-      compute: sum(loads.map(([size, operations]) => Math.max(operations / flops - size / bandwidth, 0))),
-      collectives: this.#collectives(model, step),
-      overhead: overhead / 1e6,
+      compute: sum(bytesAndFlops.map(([size, flops]) => Math.max(flops / flopsPerSecond - size / bytesPerSecond, 0))),
+      collectives: this.#collectiveSeconds(cost, shape),
+      overhead: overheadUs / 1e6,
     };
   }
 
-  #step(streams, each, context) {
-    return this.#pass(this.layout.target, decodeWork(streams, each, context), this.assumed.step_us);
+  #stepTime(streams, tokensPerStream, context) {
+    return this.#passTime(this.layout.target, decodeShape(streams, tokensPerStream, context), this.assumptions.step_us);
   }
 
-  stepSeconds(streams, each, context) {
-    return sum(Object.values(this.#step(streams, each, context)));
+  // The target's decode step, without drafting.
+  stepSeconds(streams, tokensPerStream, context) {
+    return totalSeconds(this.#stepTime(streams, tokensPerStream, context));
   }
 
-  #drafting(streams, depth, context) {
+  // The time to draft `depth` tokens for every stream, including the round trip to the drafter.
+  #draftingSeconds(streams, depth, context) {
     if (!depth) return 0;
-    const { drafter, block } = this.layout;
-    const [passes, drafts] = block > 1 ? [1, depth] : [depth, 1];
-    const work = { ...decodeWork(streams, block, context), sampled: streams * drafts };
-    return this.assumed.draft_call_us / 1e6 + (drafter ? passes * sum(Object.values(this.#pass(drafter, work, 0))) : 0);
+    const { drafter, block: blockSize } = this.layout;
+    const roundTripSeconds = this.assumptions.draft_call_us / 1e6;
+    if (!drafter) return roundTripSeconds;
+    const passes = blockSize > 1 ? 1 : depth;
+    const draftsPerPass = depth / passes;
+    const shape = { ...decodeShape(streams, blockSize, context), sampled: streams * draftsPerPass };
+    return roundTripSeconds + passes * totalSeconds(this.#passTime(drafter, shape, 0));
   }
 
+  // The speed when every step verifies `depth` draft tokens per stream.
   speed({ batch, context, acceptance }, depth) {
     const { target } = this.layout;
-    const streams = Math.ceil(batch / target.pp);
-    const parts = { ...this.#step(streams, depth + 1, context), drafting: this.#drafting(streams, depth, context) };
-    const seconds = sum(Object.values(parts));
-    const length = sum(Array.from({ length: depth + 1 }, (_, place) => acceptance ** place));
+    const streams = Math.ceil(batch / target.pp); // one micro-batch per pipeline stage
+    const breakdown = {
+      ...this.#stepTime(streams, depth + 1, context),
+      drafting: this.#draftingSeconds(streams, depth, context),
+    };
+    const seconds = totalSeconds(breakdown);
+    const acceptanceLength = sum(Array.from({ length: depth + 1 }, (_, position) => acceptance ** position));
     return {
       depth,
-      parts,
+      breakdown,
       seconds,
-      length,
-      experts: this.#expertsTouched(target.work, streams, streams * (depth + 1)),
-      tokensPerSecond: (batch * length) / seconds,
-      speedup: (length * this.stepSeconds(streams, 1, context)) / seconds,
+      acceptanceLength,
+      activeExperts: this.#activeExperts(target.work, streams, streams * (depth + 1)),
+      tokensPerSecond: (batch * acceptanceLength) / seconds,
+      speedup: (acceptanceLength * this.stepSeconds(streams, 1, context)) / seconds,
     };
   }
 
-  byDepth(load) {
-    return Array.from({ length: this.deepest(load.batch) + 1 }, (_, depth) => this.speed(load, depth));
+  speedsByDepth(load) {
+    return Array.from({ length: this.maxDepth(load.batch) + 1 }, (_, depth) => this.speed(load, depth));
   }
 
-  best(load) {
-    return this.byDepth(load).reduce((best, speed) => (speed.tokensPerSecond > best.tokensPerSecond ? speed : best));
+  bestSpeed(load) {
+    return this.speedsByDepth(load).reduce((best, speed) => (speed.tokensPerSecond > best.tokensPerSecond ? speed : best));
   }
 
-  verifySeconds(context) {
-    return (this.stepSeconds(1, TAXED_TOKENS, context) - this.stepSeconds(1, 1, context)) / (TAXED_TOKENS - 1);
+  // The mean time that each draft token adds to one stream's step.
+  verifySecondsPerToken(context) {
+    const addedSeconds = this.stepSeconds(1, VERIFY_COST_TOKENS, context) - this.stepSeconds(1, 1, context);
+    return addedSeconds / (VERIFY_COST_TOKENS - 1);
   }
 }

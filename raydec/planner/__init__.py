@@ -1,1 +1,1 @@
-"""Predicts fit and speed from a config, and simulates a fleet with those step times."""
+"""Capacity planning: predicts memory use and speed from a model's config, and simulates a fleet of replicas."""

@@ -1,8 +1,9 @@
-"""The published sizes of a few models, so that the roofline page can offer them with no config at hand.
+"""The published sizes of a few large models, which the roofline page offers without needing their configs.
 
-Only what memory and speed depend on is stated: these specs can't be served.
+The specs hold only what memory and speed depend on, so they can't be served.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from raydec.models.spec import (
@@ -18,8 +19,8 @@ from raydec.models.spec import (
 )
 from raydec.models.weights.quantization_config import read_quantization
 
-_UNSTATED: dict[str, Any] = {"rope": RopeSpec((), 1.0), "scale": 1.0}
-_NAMES = (ExpertNames(router="mlp.gate", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj"),)
+_NO_ROPE = RopeSpec((), 1.0)  # a placeholder, as are the attention scales: neither affects a prediction
+_EXPERT_NAMES = (ExpertNames(router="mlp.gate", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj"),)
 _INT4_EXPERTS = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
@@ -27,41 +28,65 @@ _INT4_EXPERTS = {
 }
 
 
-def _model(vocabulary: int, hidden: int, context: int, layers: list[LayerSpec], scheme: Any = None) -> ModelSpec:
+def _model(
+    layers: list[LayerSpec], *, vocab_size: int, hidden_size: int, max_positions: int, quantization: Any = None
+) -> ModelSpec:
     return ModelSpec(
-        family="catalog", vocab_size=vocabulary, hidden_size=hidden, layers=tuple(layers), max_positions=context,
-        norm_eps=0.0, tied_head=False, float_bytes=2, quantization=read_quantization(scheme),
-    )  # fmt: skip
+        family="catalog",
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        layers=tuple(layers),
+        max_positions=max_positions,
+        norm_eps=0.0,
+        tied_head=False,
+        float_bytes=2,
+        quantization=read_quantization(quantization),
+    )
 
 
 def _kimi() -> ModelSpec:
-    dims: dict[str, Any] = {"plain_dim": 128, "rope_dim": 64, "value_dim": 128}
-    latent = MlaSpec(heads=64, q_lora_rank=1536, kv_lora_rank=512, interleaved=True, bias=False, **dims, **_UNSTATED)
-    experts = MoeSpec(count=384, top_k=8, width=2048, names=_NAMES, corrections=("bias",), shared_width=2048)
-    return _model(
-        163840, 7168, 262144, [LayerSpec(latent, MlpSpec(18432))] + 60 * [LayerSpec(latent, experts)], _INT4_EXPERTS
+    mla = MlaSpec(
+        heads=64,
+        q_lora_rank=1536,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        v_head_dim=128,
+        interleaved=True,
+        bias=False,
+        rope=_NO_ROPE,
+        scale=1.0,
     )
+    moe = MoeSpec(count=384, top_k=8, width=2048, names=_EXPERT_NAMES, corrections=("bias",), shared_width=2048)
+    layers = [LayerSpec(mla, MlpSpec(18432))] + 60 * [LayerSpec(mla, moe)]
+    return _model(layers, vocab_size=163840, hidden_size=7168, max_positions=262144, quantization=_INT4_EXPERTS)
 
 
 def _qwen3_5() -> ModelSpec:
-    experts = MoeSpec(count=256, top_k=8, width=1024, names=_NAMES, shared_width=1024, shared_gate=True)
-    recurrent = LayerSpec(DeltaNetSpec(key_heads=16, heads=64, key_dim=128, value_dim=128, conv_kernel_size=4), experts)
-    full = AttentionSpec(heads=32, kv_heads=2, head_dim=256, qk_norm=True, gate="sigmoid", gate_width=256, **_UNSTATED)
-    return _model(248320, 3072, 262144, 12 * [recurrent, recurrent, recurrent, LayerSpec(full, experts)])
+    moe = MoeSpec(count=256, top_k=8, width=1024, names=_EXPERT_NAMES, shared_width=1024, shared_gate=True)
+    delta_net = DeltaNetSpec(key_heads=16, heads=64, key_dim=128, value_dim=128, conv_kernel_size=4)
+    attention = AttentionSpec(
+        heads=32, kv_heads=2, head_dim=256, qk_norm=True, gate="sigmoid", gate_width=256, rope=_NO_ROPE, scale=1.0
+    )
+    layers = 12 * (3 * [LayerSpec(delta_net, moe)] + [LayerSpec(attention, moe)])
+    return _model(layers, vocab_size=248320, hidden_size=3072, max_positions=262144)
 
 
 def _qwen3() -> ModelSpec:
-    attention = AttentionSpec(heads=64, kv_heads=4, head_dim=128, qk_norm=True, **_UNSTATED)
-    return _model(
-        151936, 4096, 40960, 94 * [LayerSpec(attention, MoeSpec(count=128, top_k=8, width=1536, names=_NAMES))]
-    )
+    attention = AttentionSpec(heads=64, kv_heads=4, head_dim=128, qk_norm=True, rope=_NO_ROPE, scale=1.0)
+    moe = MoeSpec(count=128, top_k=8, width=1536, names=_EXPERT_NAMES)
+    return _model(94 * [LayerSpec(attention, moe)], vocab_size=151936, hidden_size=4096, max_positions=40960)
 
 
 def _gpt_oss() -> ModelSpec:
-    experts = MoeSpec(count=128, top_k=4, width=2880, names=_NAMES, bias=True)
-    extras: dict[str, Any] = {"sinks": True, "qkv_bias": True, "output_bias": True} | _UNSTATED
-    pair = [LayerSpec(AttentionSpec(heads=64, kv_heads=8, head_dim=64, window=n, **extras), experts) for n in (128, 0)]
-    return _model(201088, 2880, 131072, 18 * pair, {"quant_method": "mxfp4"})
+    moe = MoeSpec(count=128, top_k=4, width=2880, names=_EXPERT_NAMES, bias=True)
+    full = AttentionSpec(
+        heads=64, kv_heads=8, head_dim=64, sinks=True, qkv_bias=True, output_bias=True, rope=_NO_ROPE, scale=1.0
+    )
+    sliding = replace(full, window=128)
+    layers = 18 * [LayerSpec(sliding, moe), LayerSpec(full, moe)]
+    mxfp4 = {"quant_method": "mxfp4"}
+    return _model(layers, vocab_size=201088, hidden_size=2880, max_positions=131072, quantization=mxfp4)
 
 
 CATALOG = {

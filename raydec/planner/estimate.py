@@ -1,4 +1,4 @@
-"""One layout's speed under a steady load, from its roofline."""
+"""Estimates what a TP/PP layout holds and how fast it decodes under a steady load, and recommends a layout."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,135 +10,184 @@ from raydec.models.sharding import check_layout
 from raydec.planner.assumptions import Assumptions
 from raydec.planner.memory import count_memory
 from raydec.planner.planned_model import PlannedModel
-from raydec.planner.roofline import StepTimeBreakdown, build_roofline, decode_work
+from raydec.planner.roofline import StepTimeBreakdown, build_roofline, decode_shape
 
-_TAXED_TOKENS = 8
-_MOST_STAGES = 8
-
-
-class Load(NamedTuple):
-    batch: int  # streams decoding at once in a replica
-    context: int  # each one's
-    acceptance: float  # each draft's chance, given that those before it were accepted
+VERIFY_COST_TOKENS = 8  # the cost of verifying a token is averaged over steps from 1 token up to this many
+_MAX_PIPELINE_STAGES = 8  # the search for a layout that fits stops here
 
 
-DEFAULT_LOAD = Load(batch=1, context=4096, acceptance=0.8)
+class SteadyLoad(NamedTuple):
+    """A constant decode load on one replica. The field names are keys of a plan's JSON."""
+
+    batch: int  # streams that decode at once
+    context: int  # tokens per stream
+    acceptance: float  # the probability that a draft token is accepted, given that those before it were
 
 
-@dataclass(frozen=True)
-class Speed:
+DEFAULT_LOAD = SteadyLoad(batch=1, context=4096, acceptance=0.8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedEstimate:
+    """The predicted speed of a load at one draft depth."""
+
     depth: int
-    step: StepTimeBreakdown
+    step_time: StepTimeBreakdown  # of the target's pass, without drafting
     draft_seconds: float
-    experts: float
-    acceptance_length: float
+    active_experts: float  # per layer
+    acceptance_length: float  # mean tokens per stream per step
     tokens_per_second: float  # of the whole batch
-    speedup: float  # over the same batch undrafted
+    speedup: float  # over the same batch with speculation off
 
 
 class LayoutEstimate:
-    def __init__(self, subject: PlannedModel, assumed: Assumptions) -> None:
-        self.subject, self.settings, self.assumed = subject, subject.settings, assumed
-        self.roofline, self.memory = build_roofline(subject, assumed), count_memory(subject, assumed)
-        self.most_running = min(self.settings.max_running, self.settings.max_batch_tokens)
+    """Combines the memory count and the roofline of a model in one TP/PP layout."""
 
-    def streams(self, context: int) -> int:
-        """That memory holds at once."""
-        if context > self.subject.longest:
+    def __init__(self, model: PlannedModel, assumptions: Assumptions) -> None:
+        self.model = model
+        self.settings = model.settings
+        self.assumptions = assumptions
+        self.roofline = build_roofline(model, assumptions)
+        self.memory = count_memory(model, assumptions)
+        # The largest batch that the scheduler allows: every decoding stream needs a token of the step's budget.
+        self.max_batch = min(self.settings.max_running, self.settings.max_batch_tokens)
+
+    # Capacity
+
+    def max_streams(self, context: int) -> int:
+        """Returns how many streams of `context` tokens fit in memory at once."""
+        if context > self.model.longest:
             return 0
-        streams, cache = self.memory.streams(context), self.settings.kv_cache_tokens
-        return min(streams, cache // context) if cache else streams
+        streams = self.memory.max_streams(context)
+        if self.settings.kv_cache_tokens:
+            return min(streams, self.settings.kv_cache_tokens // context)
+        return streams
 
-    def holds(self, load: Load) -> bool:
-        return self.streams(load.context) >= load.batch
+    def fits(self, load: SteadyLoad) -> bool:
+        return self.max_streams(load.context) >= load.batch
 
-    def running(self, context: int) -> int:
-        return min(self.streams(context), self.most_running)
+    def max_running(self, context: int) -> int:
+        """Returns how many streams of `context` tokens can run at once, within memory and the scheduler's limits."""
+        return min(self.max_streams(context), self.max_batch)
 
     def cache_tokens(self, context: int) -> int:
-        """Beside the slots of the streams that can run at this context."""
-        tokens = self.memory.cache_tokens(max(self.running(context), 1))
+        """Returns the KV cache's size in tokens, beside the state slots of the streams that can run at `context`."""
+        tokens = self.memory.max_cache_tokens(max(self.max_running(context), 1))
         return min(tokens, self.settings.kv_cache_tokens or tokens)
 
-    def longest_context(self, context: int) -> int:
-        return min(self.cache_tokens(context), self.subject.longest)
+    def max_context(self, typical_context: int) -> int:
+        """Returns the longest single request that fits in a replica sized for streams of `typical_context` tokens."""
+        return min(self.cache_tokens(typical_context), self.model.longest)
 
-    def _streams_a_step(self, batch: int) -> int:
-        """Each stage has a share of the batch, and a stream's next step waits for all of the stages."""
+    # Speed
+
+    def _streams_per_step(self, batch: int) -> int:
+        """With pipeline parallelism, the batch is split into one micro-batch per stage."""
         return -(-batch // self.settings.pp)
 
-    def deepest(self, batch: int) -> int:
-        """That the router's cap, the step's budget and the drafter allow."""
-        budget = max(self.settings.max_batch_tokens // self._streams_a_step(batch) - 1, 0)
-        most = self.subject.drafter.most_drafts if self.subject.drafter else None
-        return min(depth_cap(self.settings, most, batch), budget)
+    def max_depth(self, batch: int) -> int:
+        """Returns the deepest draft that the router's depth cap, the step's token budget and the drafter all allow."""
+        budget_depth = max(self.settings.max_batch_tokens // self._streams_per_step(batch) - 1, 0)
+        drafter_depth = self.model.drafter.most_drafts if self.model.drafter else None
+        return min(depth_cap(self.settings, drafter_depth, batch), budget_depth)
 
-    def speed(self, load: Load, depth: int) -> Speed:
-        roofline, streams = self.roofline, self._streams_a_step(load.batch)
-        step = roofline.step(work := decode_work(streams, depth + 1, load.context))
-        drafting = roofline.drafting(streams, depth, load.context)
-        length = sum(load.acceptance**place for place in range(depth + 1))
-        seconds, plain = sum(step) + drafting, sum(roofline.step(decode_work(streams, 1, load.context)))
-        experts = roofline.experts_touched(roofline.target.work, streams, work.tokens)
-        return Speed(depth, step, drafting, experts, length, load.batch * length / seconds, length * plain / seconds)
+    def speed(self, load: SteadyLoad, depth: int) -> SpeedEstimate:
+        """Predicts the speed when every step verifies `depth` draft tokens per stream."""
+        streams = self._streams_per_step(load.batch)
+        shape = decode_shape(streams, depth + 1, load.context)
+        step_time = self.roofline.step_time(shape)
+        draft_seconds = self.roofline.drafting_seconds(streams, depth, load.context)
+        seconds = step_time.total + draft_seconds
+        seconds_without_drafts = self.roofline.step_time(decode_shape(streams, 1, load.context)).total
+        acceptance_length = sum(load.acceptance**position for position in range(depth + 1))
+        return SpeedEstimate(
+            depth=depth,
+            step_time=step_time,
+            draft_seconds=draft_seconds,
+            active_experts=self.roofline.active_experts(streams, shape.tokens),
+            acceptance_length=acceptance_length,
+            tokens_per_second=load.batch * acceptance_length / seconds,
+            speedup=acceptance_length * seconds_without_drafts / seconds,
+        )
 
-    def by_depth(self, load: Load) -> list[Speed]:
-        return [self.speed(load, depth) for depth in range(self.deepest(load.batch) + 1)]
+    def speeds_by_depth(self, load: SteadyLoad) -> list[SpeedEstimate]:
+        return [self.speed(load, depth) for depth in range(self.max_depth(load.batch) + 1)]
 
-    def best(self, load: Load) -> Speed:
-        return max(self.by_depth(load), key=lambda speed: speed.tokens_per_second)
+    def best_speed(self, load: SteadyLoad) -> SpeedEstimate:
+        return max(self.speeds_by_depth(load), key=lambda speed: speed.tokens_per_second)
 
-    def served(self, load: Load) -> Speed:
-        """At the best depth, unless the settings fix one."""
-        return self.best(load) if self.settings.depth == "auto" else self.speed(load, self.deepest(load.batch))
+    def served_speed(self, load: SteadyLoad) -> SpeedEstimate:
+        """Predicts the speed at the depth that the server would use: the best, unless the settings fix one."""
+        if self.settings.depth == "auto":
+            return self.best_speed(load)
+        return self.speed(load, self.max_depth(load.batch))
 
-    def full_load(self, load: Load) -> Speed | None:
-        streams = self.running(load.context)
-        return self.served(load._replace(batch=streams)) if streams else None
+    def full_load_speed(self, load: SteadyLoad) -> SpeedEstimate | None:
+        """Predicts the speed with as many streams as can run at the load's context, or None if none fits."""
+        streams = self.max_running(load.context)
+        return self.served_speed(load._replace(batch=streams)) if streams else None
 
-    def verify_seconds(self, context: int) -> float:
-        """The mean cost of each extra token from 1 to 8 in one stream."""
-        one, many = (sum(self.roofline.step(decode_work(1, tokens, context))) for tokens in (1, _TAXED_TOKENS))
-        return (many - one) / (_TAXED_TOKENS - 1)
+    def verify_seconds_per_token(self, context: int) -> float:
+        """Predicts the mean time that each draft token adds to one stream's step."""
+        one_token = self.roofline.step_time(decode_shape(1, 1, context)).total
+        many_tokens = self.roofline.step_time(decode_shape(1, VERIFY_COST_TOKENS, context)).total
+        return (many_tokens - one_token) / (VERIFY_COST_TOKENS - 1)
 
-    def prefill_seconds(self, prompt: int) -> float:
-        """Of one prompt alone, in chunks that follow each other."""
-        chunk, seconds = self.settings.max_batch_tokens, 0.0
-        for start in range(0, prompt, chunk):
-            count = min(chunk, prompt - start)
-            work = BatchShape(1, count, start + count == prompt, start + count, count * (start + count // 2))
-            seconds += sum(self.roofline.step(work))
+    def prefill_seconds(self, prompt_tokens: int) -> float:
+        """Predicts the chunked prefill of one prompt on an otherwise idle replica."""
+        chunk_size = self.settings.max_batch_tokens
+        seconds = 0.0
+        for start in range(0, prompt_tokens, chunk_size):
+            tokens = min(chunk_size, prompt_tokens - start)
+            end = start + tokens
+            shape = BatchShape(
+                sequences=1,
+                tokens=tokens,
+                sampled=1 if end == prompt_tokens else 0,
+                context=end,
+                pairs=tokens * (start + tokens // 2),
+            )
+            seconds += self.roofline.step_time(shape).total
         return seconds
 
 
-def _splits(subject: PlannedModel, tp: int, pp: int) -> bool:
+def _can_shard(model: PlannedModel, tp: int, pp: int) -> bool:
     try:
-        check_layout(subject.spec, tp, pp, subject.settings.expert_parallel)
+        check_layout(model.spec, tp, pp, model.settings.expert_parallel)
     except SetupError:
         return False
     return True
 
 
-def compare_layouts(
-    subject: PlannedModel, assumed: Assumptions, load: Load, more_stages: bool = True
+def candidate_layouts(
+    model: PlannedModel, assumptions: Assumptions, load: SteadyLoad, add_stages: bool = True
 ) -> list[LayoutEstimate]:
-    """Each tp within a host. Where none of those holds the load, more stages of the widest until one does."""
-    pp = subject.settings.pp
-    check_layout(subject.spec, 1, pp, subject.settings.expert_parallel)
-    sizes = [1 << power for power in range(assumed.host_gpus.bit_length()) if _splits(subject, 1 << power, pp)]
-    layouts = [LayoutEstimate(subject.laid_out(tp, pp), assumed) for tp in sizes]
-    while more_stages and assumed.on_gpu and not layouts[-1].holds(load):
-        if (pp := 2 * pp) > _MOST_STAGES or not _splits(subject, sizes[-1], pp):
+    """Estimates every power-of-two TP size within one host, smallest first.
+
+    If the load doesn't fit the largest and `add_stages` is set, layouts with twice the pipeline stages follow,
+    until one fits.
+    """
+    pp = model.settings.pp
+    check_layout(model.spec, 1, pp, model.settings.expert_parallel)
+    powers_of_two = [1 << power for power in range(assumptions.host_gpus.bit_length())]
+    tp_sizes = [tp for tp in powers_of_two if _can_shard(model, tp, pp)]
+    layouts = [LayoutEstimate(model.laid_out(tp, pp), assumptions) for tp in tp_sizes]
+    while add_stages and assumptions.on_gpu and not layouts[-1].fits(load):
+        pp *= 2
+        if pp > _MAX_PIPELINE_STAGES or not _can_shard(model, tp_sizes[-1], pp):
             break
-        layouts.append(LayoutEstimate(subject.laid_out(sizes[-1], pp), assumed))
+        layouts.append(LayoutEstimate(model.laid_out(tp_sizes[-1], pp), assumptions))
     return layouts
 
 
-def recommend(layouts: list[LayoutEstimate], load: Load) -> LayoutEstimate | None:
-    """Of those that hold the load, the one whose GPUs each yield most when it is full."""
+def recommend_layout(layouts: list[LayoutEstimate], load: SteadyLoad) -> LayoutEstimate:
+    """Among the layouts that fit the load, picks the one with the highest throughput per GPU at full load.
 
-    def yield_a_gpu(layout: LayoutEstimate) -> float:
-        full = layout.full_load(load)
-        return full.tokens_per_second / layout.settings.ranks if full else 0.0
+    If none fits, it picks the last, which is the largest.
+    """
 
-    return max((each for each in layouts if each.holds(load)), key=yield_a_gpu, default=None)
+    def throughput_per_gpu(layout: LayoutEstimate) -> float:
+        speed = layout.full_load_speed(load)
+        return speed.tokens_per_second / layout.settings.ranks if speed else 0.0
+
+    return max((layout for layout in layouts if layout.fits(load)), key=throughput_per_gpu, default=layouts[-1])

@@ -1,4 +1,4 @@
-"""What fits in a replica's devices, counted from the layout that the loader follows."""
+"""Counts the memory that each device of a replica needs, using the same sharding as the weight loader."""
 
 from dataclasses import dataclass, replace
 
@@ -9,45 +9,58 @@ from raydec.planner.assumptions import Assumptions
 from raydec.planner.planned_model import PlannedModel
 
 
-@dataclass(frozen=True)
-class Room:
-    """One device's bytes."""
+@dataclass(frozen=True, kw_only=True)
+class DeviceMemory:
+    """How one device's memory is spent."""
 
-    weights: int  # the target's
-    drafter: int  # its weights
-    free: float  # for streams, after those, the snapshots and the reserve
-    stream: int  # rings, recurrent state and resident pages
-    token: float
+    target_weight_bytes: int
+    drafter_weight_bytes: int
+    free_bytes: float  # left for streams, after the weights, the state snapshots and the reserve; may be negative
+    bytes_per_stream: int  # at any context length: sliding-window rings, recurrent state and resident pages
+    bytes_per_token: float  # per token of context: KV cache, and the hidden states that a learned drafter reads
 
-    def streams(self, context: int, least_cache: int) -> int:
-        if (spare := self.free - least_cache * self.token) < 0:
+    def max_streams(self, context: int, min_cache_tokens: int) -> int:
+        """Returns how many streams of `context` tokens fit, with a KV cache of at least `min_cache_tokens`."""
+        spare_bytes = self.free_bytes - min_cache_tokens * self.bytes_per_token
+        if spare_bytes < 0:
             return 0
-        streams = self.free // (self.stream + context * self.token)
-        return int(min(streams, spare // self.stream) if self.stream else streams)
+        streams = self.free_bytes // (self.bytes_per_stream + context * self.bytes_per_token)
+        if self.bytes_per_stream:
+            streams = min(streams, spare_bytes // self.bytes_per_stream)
+        return int(streams)
+
+    def missing_bytes(self, streams: int, tokens: int) -> float:
+        """Returns the bytes that these streams and cached tokens need beyond what is free; negative if they fit."""
+        return streams * self.bytes_per_stream + tokens * self.bytes_per_token - self.free_bytes
+
+    def max_cache_tokens(self, streams: int) -> int:
+        return int((self.free_bytes - streams * self.bytes_per_stream) // self.bytes_per_token)
 
 
-@dataclass(frozen=True)
-class Memory:
-    rooms: tuple[Room, ...]
-    kv_bytes: int  # the target's, a token on the rank that keeps most
-    least_cache: int  # tokens that the settings insist on
+@dataclass(frozen=True, kw_only=True)
+class ReplicaMemory:
+    """The memory of a replica's devices. The fullest device sets every limit."""
 
-    def streams(self, context: int) -> int:
-        return min(room.streams(context, self.least_cache) for room in self.rooms)
+    devices: tuple[DeviceMemory, ...]
+    target_kv_bytes_per_token: int  # on the rank that stores the most
+    min_cache_tokens: int  # the KV cache that max_model_len and kv_cache_tokens require
 
-    def shortfall(self, streams: int, context: int) -> float:
-        """Bytes that the fullest device lacks."""
-        tokens = max(streams * context, self.least_cache)
-        return max(0, *(streams * room.stream + tokens * room.token - room.free for room in self.rooms))
+    def max_streams(self, context: int) -> int:
+        return min(device.max_streams(context, self.min_cache_tokens) for device in self.devices)
 
-    def cache_tokens(self, streams: int) -> int:
-        """That are left once this many streams have their slots."""
-        return max(min(int((room.free - streams * room.stream) // room.token) for room in self.rooms), 0)
+    def missing_bytes(self, streams: int, context: int) -> float:
+        """Returns the bytes that the fullest device lacks for this load, or 0 if the load fits."""
+        tokens = max(streams * context, self.min_cache_tokens)
+        return max(0, *(device.missing_bytes(streams, tokens) for device in self.devices))
+
+    def max_cache_tokens(self, streams: int) -> int:
+        """Returns the size of the KV cache that fits once `streams` streams have their state slots."""
+        return max(min(device.max_cache_tokens(streams) for device in self.devices), 0)
 
 
-def capacity_of(subject: PlannedModel, on_gpu: bool) -> CacheConfig:
-    """For one stream."""
-    settings = subject.settings
+def single_stream_cache_config(model: PlannedModel, on_gpu: bool) -> CacheConfig:
+    """Returns the target's cache config for one stream and no pages, from which per-stream sizes are counted."""
+    settings = model.settings
     return CacheConfig(
         pages=0,
         step_tokens=settings.max_batch_tokens,
@@ -58,34 +71,54 @@ def capacity_of(subject: PlannedModel, on_gpu: bool) -> CacheConfig:
     )
 
 
-def _room(subject: PlannedModel, shard: Shard, assumed: Assumptions) -> Room:
-    spec, settings, one = subject.spec, subject.settings, capacity_of(subject, assumed.on_gpu)
-    weights, drafting, stream = weight_bytes(spec, shard), 0, state_bytes(spec, shard, one)
-    snapshots = replace(one, streams=0, snapshots=settings.state_snapshots * settings.prefix_cache)
-    token, on_host = page_bytes(spec, shard, one) / PAGE_SIZE, assumed.on_gpu and bool(one.residency)
-    token -= kv_bytes_per_token(spec, shard, one.element_bytes) * on_host
-    if (
-        (drafter := subject.drafter) and shard.is_last_stage and not shard.tp_rank
-    ):  # it is whole, and shares rank 0's device
-        own = CacheConfig(pages=0, step_tokens=max(drafter.block, one.depth) + 1, on_gpu=assumed.on_gpu)
-        drafting = weight_bytes(drafter.spec, Shard())
-        stream += state_bytes(drafter.spec, Shard(), own)
-        token += kv_bytes_per_token(drafter.spec, Shard(), own.element_bytes)
-        token += drafter.spec.hidden_size * own.element_bytes * (drafter.learned and not on_host)
-    free = 1e9 * (assumed.memory_gb - assumed.reserve_gb) - weights - drafting - state_bytes(spec, shard, snapshots)
-    return Room(weights, drafting, free, stream, max(token, 1))
+def _device_memory(model: PlannedModel, shard: Shard, assumptions: Assumptions) -> DeviceMemory:
+    spec = model.spec
+    cache_config = single_stream_cache_config(model, assumptions.on_gpu)
+    target_weight_bytes = weight_bytes(spec, shard)
+    bytes_per_stream = state_bytes(spec, shard, cache_config)
+    bytes_per_token = page_bytes(spec, shard, cache_config) / PAGE_SIZE
+    # With resident_tokens, a GPU holds a fixed number of pages per stream, and the whole KV cache is in host memory.
+    cache_on_host = assumptions.on_gpu and bool(cache_config.residency)
+    if cache_on_host:
+        bytes_per_token -= kv_bytes_per_token(spec, shard, cache_config.element_bytes)
+
+    drafter = model.drafter
+    drafter_weight_bytes = 0
+    if drafter and shard.is_last_stage and shard.tp_rank == 0:  # the drafter is unsharded, on rank 0's device
+        step_tokens = max(drafter.block, cache_config.depth) + 1
+        drafter_cache_config = CacheConfig(pages=0, step_tokens=step_tokens, on_gpu=assumptions.on_gpu)
+        drafter_weight_bytes = weight_bytes(drafter.spec, Shard())
+        bytes_per_stream += state_bytes(drafter.spec, Shard(), drafter_cache_config)
+        bytes_per_token += kv_bytes_per_token(drafter.spec, Shard(), drafter_cache_config.element_bytes)
+        if drafter.learned and not cache_on_host:  # one row of hidden states per cached token
+            bytes_per_token += drafter.spec.hidden_size * drafter_cache_config.element_bytes
+
+    num_snapshots = model.settings.state_snapshots if model.settings.prefix_cache else 0
+    snapshot_bytes = state_bytes(spec, shard, replace(cache_config, streams=0, snapshots=num_snapshots))
+    usable_bytes = 1e9 * (assumptions.memory_gb - assumptions.reserve_gb)
+    return DeviceMemory(
+        target_weight_bytes=target_weight_bytes,
+        drafter_weight_bytes=drafter_weight_bytes,
+        free_bytes=usable_bytes - target_weight_bytes - drafter_weight_bytes - snapshot_bytes,
+        bytes_per_stream=bytes_per_stream,
+        bytes_per_token=max(bytes_per_token, 1),  # never 0, since it is a divisor
+    )
 
 
-def count_memory(subject: PlannedModel, assumed: Assumptions) -> Memory:
-    """Of each stage, the first rank has the biases and the last has any odd columns."""
-    settings, element_bytes = subject.settings, capacity_of(subject, assumed.on_gpu).element_bytes
+def count_memory(model: PlannedModel, assumptions: Assumptions) -> ReplicaMemory:
+    """Counts the first and the last TP rank of each pipeline stage.
+
+    One of those two is the fullest: the first holds the biases, and the last holds any leftover columns.
+    """
+    settings = model.settings
     shards = [
-        Shard(rank, settings.tp, stage, settings.pp, settings.expert_parallel)
-        for stage in range(settings.pp)
-        for rank in sorted({0, settings.tp - 1})
+        Shard(tp_rank, settings.tp, pp_rank, settings.pp, settings.expert_parallel)
+        for pp_rank in range(settings.pp)
+        for tp_rank in sorted({0, settings.tp - 1})
     ]
-    return Memory(
-        tuple(_room(subject, shard, assumed) for shard in shards),
-        max(kv_bytes_per_token(subject.spec, shard, element_bytes) for shard in shards),
-        max(settings.max_model_len or 0, settings.kv_cache_tokens or 0),
+    element_bytes = single_stream_cache_config(model, assumptions.on_gpu).element_bytes
+    return ReplicaMemory(
+        devices=tuple(_device_memory(model, shard, assumptions) for shard in shards),
+        target_kv_bytes_per_token=max(kv_bytes_per_token(model.spec, shard, element_bytes) for shard in shards),
+        min_cache_tokens=max(settings.max_model_len or 0, settings.kv_cache_tokens or 0),
     )

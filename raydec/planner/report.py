@@ -1,135 +1,173 @@
-"""A plan as plain values: what `--json` prints, and what the tables are drawn from."""
+"""Builds a plan's report: the JSON that `raydec plan --json` prints, and that its tables are drawn from.
+
+The keys are public. In them, "rule" is the rule of thumb that the speed-up equals the acceptance length, which
+would be exact if drafts cost nothing. "Depth" adds draft tokens to a step, and "width" adds streams.
+"""
 
 from typing import Any
 
 from raydec.models.sizes import parameter_count
-from raydec.planner.assumptions import FIGURES
-from raydec.planner.estimate import LayoutEstimate, Load, Speed
+from raydec.planner.estimate import LayoutEstimate, SpeedEstimate, SteadyLoad
+
+JsonObject = dict[str, Any]
 
 REPORT_VERSION = 1
-RULE_HOLDS = 0.8  # while the speed-up is this share of the acceptance length
+NEAR_IDEAL_FRACTION = 0.8  # a speed-up counts as near ideal while it is at least this much of the acceptance length
+
+# The values that the report's sweeps cover.
 _ACCEPTANCES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 _BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_CONTEXTS = (1024, 8192, 32768, 131072)
-Values = dict[str, Any]
+_TOKEN_MULTIPLES = (2, 4, 8, 16)
+_BREAK_EVEN_BATCHES = (1, 2, 4, 8, 16, 32)
+_BREAK_EVEN_CONTEXTS = (1024, 8192, 32768, 131072)
 
 
-def _speed(layout: LayoutEstimate, load: Load, speed: Speed, price: float | None) -> Values:
-    hourly = None if price is None else price * layout.settings.ranks
+def _speed_fields(layout: LayoutEstimate, load: SteadyLoad, speed: SpeedEstimate, price: float | None) -> JsonObject:
+    """`price` is per device-hour."""
+    cost_per_million_tokens = None
+    if price is not None:
+        replica_price = price * layout.settings.ranks
+        cost_per_million_tokens = 1e6 * replica_price / 3600 / speed.tokens_per_second
     return {
         "batch": load.batch,
         "acceptance": load.acceptance,
         "depth": speed.depth,
-        "experts_touched": speed.experts,
-        "step_ms": 1e3 * sum(speed.step),
+        "experts_touched": speed.active_experts,
+        "step_ms": 1e3 * speed.step_time.total,
         "draft_ms": 1e3 * speed.draft_seconds,
         "acceptance_length": speed.acceptance_length,
         "speedup": speed.speedup,
         "share_of_rule": speed.speedup / speed.acceptance_length,
         "tokens_per_second": speed.tokens_per_second,
         "stream_tokens_per_second": speed.tokens_per_second / load.batch,
-        "cost_per_million_tokens": None if hourly is None else 1e6 * hourly / 3600 / speed.tokens_per_second,
+        "cost_per_million_tokens": cost_per_million_tokens,
     }
 
 
-def _rule_depth(layout: LayoutEstimate, load: Load) -> int:
-    """The deepest draft up to which the speed-up is about the acceptance length."""
-    speeds = layout.by_depth(load)
-    return next((s.depth - 1 for s in speeds if s.speedup < RULE_HOLDS * s.acceptance_length), speeds[-1].depth)
+def _memory_fields(layout: LayoutEstimate, load: SteadyLoad) -> JsonObject:
+    devices = layout.memory.devices
+    return {
+        "tp": layout.settings.tp,
+        "pp": layout.settings.pp,
+        "fits": layout.fits(load),
+        "weights_gb_per_rank": max(device.target_weight_bytes for device in devices) / 1e9,
+        "drafter_gb": max(device.drafter_weight_bytes for device in devices) / 1e9,
+        "kv_bytes_per_token": layout.memory.target_kv_bytes_per_token,
+        "state_mb_per_stream": max(device.bytes_per_stream for device in devices) / 1e6,
+        "short_gb": layout.memory.missing_bytes(load.batch, load.context) / 1e9,
+        "max_streams": layout.max_streams(load.context),
+        "max_context": layout.max_context(load.context),
+    }
 
 
-def _depth_against_width(layout: LayoutEstimate, load: Load) -> Values:
-    """Two ways to double a step's tokens: a draft for each stream, or twice the streams."""
-    deep, doubled = layout.speed(load, 1), load._replace(batch=2 * load.batch)
-    wide = layout.speed(doubled, 0).tokens_per_second if layout.holds(doubled) else None
+def _layout_summary(layout: LayoutEstimate, load: SteadyLoad, price: float | None) -> JsonObject:
+    full_load = load._replace(batch=layout.max_running(load.context))
+    full_speed = layout.full_load_speed(load)
+    return _memory_fields(layout, load) | {
+        "tokens_per_second": layout.served_speed(load).tokens_per_second if layout.fits(load) else None,
+        "full_load": _speed_fields(layout, full_load, full_speed, price) if full_speed else None,
+    }
+
+
+def _max_near_ideal_depth(layout: LayoutEstimate, load: SteadyLoad) -> int:
+    """Returns the depth up to which the speed-up stays close to the acceptance length."""
+    speeds = layout.speeds_by_depth(load)
+    for speed in speeds:
+        if speed.speedup < NEAR_IDEAL_FRACTION * speed.acceptance_length:
+            return speed.depth - 1
+    return speeds[-1].depth
+
+
+def _by_batch(layout: LayoutEstimate, load: SteadyLoad, price: float | None) -> list[JsonObject]:
+    max_batch = max(layout.max_running(load.context), load.batch)
+    loads = [load._replace(batch=batch) for batch in sorted({*_BATCHES, load.batch, max_batch}) if batch <= max_batch]
+    return [
+        _speed_fields(layout, each, layout.served_speed(each), price)
+        | {"rule_holds_to_depth": _max_near_ideal_depth(layout, each)}
+        for each in loads
+    ]
+
+
+def _by_acceptance(layout: LayoutEstimate, load: SteadyLoad, price: float | None) -> list[JsonObject]:
+    loads = [load._replace(acceptance=acceptance) for acceptance in sorted({*_ACCEPTANCES, load.acceptance})]
+    return [_speed_fields(layout, each, layout.served_speed(each), price) for each in loads]
+
+
+def _equal_token_steps(layout: LayoutEstimate, load: SteadyLoad, multiple: int) -> JsonObject:
+    """Compares two steps with `multiple` times the load's tokens: one adds drafts, and the other adds streams."""
+    wide_load = load._replace(batch=multiple * load.batch)
+    wide = None
+    if layout.fits(wide_load):
+        wide = _speed_fields(layout, wide_load, layout.speed(wide_load, depth=0), price=None)
+    deep = _speed_fields(layout, load, layout.speed(load, depth=multiple - 1), price=None)
+    return {"tokens": wide_load.batch, "deep": deep, "wide": wide}
+
+
+def _break_even(layout: LayoutEstimate, load: SteadyLoad) -> JsonObject:
+    """Finds the acceptance at which one draft token per stream gives the same throughput as twice the streams."""
+    deep = layout.speed(load, depth=1)
+    wide_load = load._replace(batch=2 * load.batch)
+    wide_tokens_per_second = None
+    break_even_acceptance = None
+    if layout.fits(wide_load):
+        wide_tokens_per_second = layout.speed(wide_load, depth=0).tokens_per_second
+        break_even_acceptance = wide_tokens_per_second / deep.tokens_per_second * deep.acceptance_length - 1
     return {
         "batch": load.batch,
         "context": load.context,
         "depth_tokens_per_second": deep.tokens_per_second,
-        "width_tokens_per_second": wide,
-        "break_even_acceptance": wide and wide / deep.tokens_per_second * deep.acceptance_length - 1,
+        "width_tokens_per_second": wide_tokens_per_second,
+        "break_even_acceptance": break_even_acceptance,
     }
 
 
-def _same_tokens(layout: LayoutEstimate, load: Load, times: int) -> Values:
-    """A step with `times` the tokens: drafts for these streams, or more streams."""
-    deep, wider = layout.speed(load, times - 1), load._replace(batch=times * load.batch)
-    wide = layout.speed(wider, 0) if layout.holds(wider) else None
+def _sweeps(layout: LayoutEstimate, load: SteadyLoad, price: float | None) -> JsonObject:
+    multiples = [multiple for multiple in _TOKEN_MULTIPLES if multiple <= layout.max_depth(load.batch) + 1]
+    break_even_loads = [
+        SteadyLoad(batch, context, load.acceptance)
+        for context in _BREAK_EVEN_CONTEXTS
+        for batch in _BREAK_EVEN_BATCHES
+        if layout.max_running(context) >= batch and layout.max_depth(batch)
+    ]
     return {
-        "tokens": wider.batch,
-        "deep": _speed(layout, load, deep, None),
-        "wide": wide and _speed(layout, wider, wide, None),
+        "by_depth": [_speed_fields(layout, load, speed, price) for speed in layout.speeds_by_depth(load)],
+        "by_batch": _by_batch(layout, load, price),
+        "by_acceptance": _by_acceptance(layout, load, price),
+        "same_tokens": [_equal_token_steps(layout, load, multiple) for multiple in multiples],
+        "depth_against_width": [_break_even(layout, each) for each in break_even_loads],
     }
 
 
-def _fit(layout: LayoutEstimate, load: Load) -> Values:
-    rooms = layout.memory.rooms
-    return {
-        "tp": layout.settings.tp,
-        "pp": layout.settings.pp,
-        "fits": layout.holds(load),
-        "weights_gb_per_rank": max(room.weights for room in rooms) / 1e9,
-        "drafter_gb": max(room.drafter for room in rooms) / 1e9,
-        "kv_bytes_per_token": layout.memory.kv_bytes,
-        "state_mb_per_stream": max(room.stream for room in rooms) / 1e6,
-        "short_gb": layout.memory.shortfall(load.batch, load.context) / 1e9,
-        "max_streams": layout.streams(load.context),
-        "max_context": layout.longest_context(load.context),
-    }
+def plan_report(
+    layout: LayoutEstimate, candidates: list[LayoutEstimate], load: SteadyLoad, price: float | None
+) -> JsonObject:
+    """Reports on the chosen `layout`, and summarises the `candidates` that it was chosen from.
 
-
-def _summary(layout: LayoutEstimate, load: Load, price: float | None) -> Values:
-    fit, full = _fit(layout, load), layout.full_load(load)
-    filled = load._replace(batch=layout.running(load.context))
-    return fit | {
-        "tokens_per_second": layout.served(load).tokens_per_second if fit["fits"] else None,
-        "full_load": full and _speed(layout, filled, full, price),
-    }
-
-
-def _curves(layout: LayoutEstimate, load: Load, price: float | None) -> Values:
-    most = max(layout.running(load.context), load.batch)
-    batches = [load._replace(batch=batch) for batch in sorted({*_BATCHES, load.batch, most}) if batch <= most]
-    chances = [load._replace(acceptance=chance) for chance in sorted({*_ACCEPTANCES, load.acceptance})]
-    pairs = [Load(batch, context, load.acceptance) for context in _CONTEXTS for batch in _BATCHES[:6]]
-    return {
-        "by_depth": [_speed(layout, load, speed, price) for speed in layout.by_depth(load)],
-        "by_batch": [
-            _speed(layout, each, layout.served(each), price) | {"rule_holds_to_depth": _rule_depth(layout, each)}
-            for each in batches
-        ],
-        "by_acceptance": [_speed(layout, each, layout.served(each), price) for each in chances],
-        "same_tokens": [_same_tokens(layout, load, n) for n in (2, 4, 8, 16) if n <= layout.deepest(load.batch) + 1],
-        "depth_against_width": [
-            _depth_against_width(layout, each)
-            for each in pairs
-            if layout.running(each.context) >= each.batch and layout.deepest(each.batch)
-        ],
-    }
-
-
-def plan_report(layout: LayoutEstimate, compared: list[LayoutEstimate], load: Load, price: float | None) -> Values:
-    """Where the load doesn't fit, the keys are the same, but speeds are null and the curves are empty."""
-    served, fit, assumed = layout.served(load), _fit(layout, load), layout.assumed
-    speed = _speed(layout, load, served, price) | {
-        "best_depth": layout.best(load).depth,
-        "parts_ms": {name: 1e3 * seconds for name, seconds in served.step._asdict().items()},
+    If the load doesn't fit, the report has the same keys, but its speeds are null and its sweeps are empty.
+    """
+    speed = layout.served_speed(load)
+    speed_fields = _speed_fields(layout, load, speed, price) | {
+        "best_depth": layout.best_speed(load).depth,
+        "parts_ms": {name: 1e3 * seconds for name, seconds in speed.step_time._asdict().items()},
         "prefill_ms": 1e3 * layout.prefill_seconds(load.context),
     }
-    curves = _curves(layout, load, price)
+    sweeps = _sweeps(layout, load, price)
+    if not layout.fits(load):
+        speed_fields = dict.fromkeys(speed_fields)
+        sweeps = {name: [] for name in sweeps}
     return {
         "version": REPORT_VERSION,
         "basis": "predicted",
         "model": layout.settings.model,
-        "billions_of_parameters": parameter_count(layout.subject.spec) / 1e9,
+        "billions_of_parameters": parameter_count(layout.model.spec) / 1e9,
         "drafter": layout.settings.drafter,
-        "gpu": assumed.name,
+        "gpu": layout.assumptions.name,
         "price": price,
-        **fit,
-        "verify_ms_per_token": 1e3 * layout.verify_seconds(load.context),
-        **(speed if fit["fits"] else dict.fromkeys(speed)),
+        **_memory_fields(layout, load),
+        "verify_ms_per_token": 1e3 * layout.verify_seconds_per_token(load.context),
+        **speed_fields,
         **load._asdict(),
-        **(curves if fit["fits"] else {name: [] for name in curves}),
-        "layouts": [_summary(each, load, price) for each in compared],
-        "assumptions": {name: getattr(assumed, name) for name in FIGURES},
+        **sweeps,
+        "layouts": [_layout_summary(candidate, load, price) for candidate in candidates],
+        "assumptions": layout.assumptions.numbers(),
     }

@@ -1,6 +1,7 @@
-"""The seconds of a step. Each part takes the longer of reading its bytes and doing its arithmetic.
+"""A roofline model of step time: each part of a forward pass takes the longer of its memory reads and its compute.
 
-raydec/console/roofline.js has the same formulas for the browser, and a test holds the two equal.
+raydec/console/roofline.js repeats these formulas for the browser, and tests/planner/test_page.py checks that the
+two agree.
 """
 
 from dataclasses import dataclass, replace
@@ -11,152 +12,228 @@ from raydec.models.sharding import Shard, check_layout
 from raydec.models.sizes import RankWork, rank_work
 from raydec.models.spec import AttentionSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec
 from raydec.planner.assumptions import Assumptions
-from raydec.planner.memory import capacity_of
+from raydec.planner.memory import single_stream_cache_config
 from raydec.planner.planned_model import PlannedModel
 
-_SUM_BYTES = (16 << 10, 128 << 10, 1 << 20)  # at which an assumption gives a sum's time
+# The message sizes at which the assumptions give an all-reduce latency. Sizes between them are interpolated.
+_ALL_REDUCE_BYTES = (16 << 10, 128 << 10, 1 << 20)
+_ACTIVATION_BYTES = 4  # the residual stream and the logits are float32
+
+# Kernel launches in each part of the forward pass, norms included.
+_ATTENTION_KERNELS = 5
+_ATTENTION_GATE_KERNELS = 2
+_MLA_KERNELS = 12
+_DELTA_NET_KERNELS = 7
+_MLP_KERNELS = 3
+_MOE_KERNELS = 7
+_SHARED_EXPERT_KERNELS = 2
+_SHARED_EXPERT_GATE_KERNELS = 2
+_KERNELS_OUTSIDE_LAYERS = 3
 
 
 class StepTimeBreakdown(NamedTuple):
-    """Seconds."""
+    """The seconds that each part of a step takes. The field names are the keys of `parts_ms` in a plan's JSON."""
 
-    dense: float
-    experts: float
-    attention: float
-    compute: float  # the arithmetic that reading those three doesn't hide
+    dense: float  # reading the weights that every token uses, and the LM head
+    experts: float  # reading the active experts' weights
+    attention: float  # reading the KV cache and the recurrent state
+    compute: float  # the compute that those reads don't hide
     collectives: float
-    overhead: float
+    overhead: float  # host time, kernel launches and sampling
+
+    @property
+    def total(self) -> float:
+        return sum(self)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pass:
-    """A model's forward pass, through all of its stages."""
+class ForwardPassCost:
+    """What one model's forward pass reads, computes and sends, on one TP rank of every pipeline stage."""
 
     work: RankWork
-    kernels: int
-    layers: int
-    row_bytes: int  # of the residual stream
-    logit_bytes: float  # a rank's share of a row
+    num_kernels: int
+    num_layers: int
+    residual_bytes_per_token: int
+    logit_bytes_per_row: float  # one TP rank's slice of the vocabulary
     tp: int = 1
     pp: int = 1
 
 
 @dataclass(frozen=True)
 class Roofline:
-    assumed: Assumptions
-    target: Pass
-    drafter: Pass | None
-    block: int  # rows that the drafter's pass has for each stream
+    """Predicts the time of the target's steps and of the drafter's passes, for one layout on one kind of device."""
 
-    def experts_touched(self, work: RankWork, sequences: float, tokens: float) -> float:
-        """In a layer. The form and the default exponents are the gate's own, in `ExpertSpread`."""
+    assumptions: Assumptions
+    target: ForwardPassCost
+    drafter: ForwardPassCost | None  # None when no model drafts
+    draft_block_size: int  # rows per stream in a drafter's pass; 1 means that each draft token takes a pass
+
+    def step_time(self, shape: BatchShape) -> StepTimeBreakdown:
+        """Predicts one forward pass of the target over a batch of this shape."""
+        return self._pass_time(self.target, shape, self.assumptions.step_us)
+
+    def active_experts(self, sequences: float, tokens: float) -> float:
+        """Predicts how many distinct experts of the target a step activates per layer."""
+        return self._active_experts(self.target.work, sequences, tokens)
+
+    def drafting_seconds(self, streams: int, depth: int, context: int) -> float:
+        """Predicts the time to draft `depth` tokens for every stream, including the round trip to the drafter."""
+        if not depth:
+            return 0.0
+        if not self.drafter:
+            model_seconds = 0.0
+        elif self.draft_block_size > 1:
+            model_seconds = self.draft_pass_seconds(streams, depth, context)
+        else:
+            model_seconds = depth * self.draft_pass_seconds(streams, 1, context)
+        return self.assumptions.draft_call_us / 1e6 + model_seconds
+
+    def draft_pass_seconds(self, streams: int, drafts_per_stream: int, context: int, prefill_rows: int = 0) -> float:
+        """Predicts one forward pass of the drafter.
+
+        `context` is one stream's length. `prefill_rows` are extra rows that only bring the drafter's cache up to date.
+        """
+        assert self.drafter
+        rows = streams * self.draft_block_size + prefill_rows
+        shape = BatchShape(
+            sequences=streams,
+            tokens=rows,
+            sampled=streams * drafts_per_stream,
+            context=streams * context,
+            pairs=rows * context,
+        )
+        return self._pass_time(self.drafter, shape, host_us=0).total
+
+    def _active_experts(self, work: RankWork, sequences: float, tokens: float) -> float:
+        """Related tokens tend to pick the same experts, so the batch counts as fewer tokens that pick at random.
+
+        The formula and the default exponents are those of the server's own cost model, in `ExpertSpread`.
+        """
         if not work.experts:
             return 0.0
-        assumed = self.assumed
-        independent = sequences**assumed.width_exponent * (tokens / sequences) ** assumed.depth_exponent
-        return float(work.experts * (1 - (1 - work.top_k / work.experts) ** independent))
+        assumptions = self.assumptions
+        independent_tokens = sequences**assumptions.width_exponent * (tokens / sequences) ** assumptions.depth_exponent
+        return float(work.experts * (1 - (1 - work.top_k / work.experts) ** independent_tokens))
 
-    def _exchange(self, size: float, peers: int, ranks: int) -> float:
-        """Each rank receives `size` bytes from each of its peers: sums are gathered, to be added in rank order."""
-        assumed, (small, middle, large) = self.assumed, _SUM_BYTES
-        link = assumed.link_gb if ranks <= assumed.host_gpus else assumed.network_gb
-        measured = (
-            assumed.sum_16k_us
-            + (assumed.sum_128k_us - assumed.sum_16k_us) * (min(max(size, small), middle) - small) / (middle - small)
-            + (assumed.sum_1m_us - assumed.sum_128k_us) * (min(max(size, middle), large) - middle) / (large - middle)
+    def _transfer_seconds(self, size: float, *, peers: int, ranks: int) -> float:
+        """Predicts a collective in a group of `ranks`, in which a rank receives `size` bytes from each of `peers`.
+
+        An all-reduce costs this much because it is an all-gather, followed by a sum in rank order.
+        """
+        assumptions = self.assumptions
+        small, middle, large = _ALL_REDUCE_BYTES
+        bytes_above_small = min(max(size, small), middle) - small
+        bytes_above_middle = min(max(size, middle), large) - middle
+        latency_bound_us = (
+            assumptions.sum_16k_us
+            + (assumptions.sum_128k_us - assumptions.sum_16k_us) * bytes_above_small / (middle - small)
+            + (assumptions.sum_1m_us - assumptions.sum_128k_us) * bytes_above_middle / (large - middle)
         )
-        return max(measured, assumed.sum_16k_us + peers * size / (1e3 * link)) / 1e6
+        gb_per_second = assumptions.link_gb if ranks <= assumptions.host_gpus else assumptions.network_gb
+        bandwidth_bound_us = assumptions.sum_16k_us + peers * size / (1e3 * gb_per_second)
+        return max(latency_bound_us, bandwidth_bound_us) / 1e6
 
-    def _collectives(self, model: Pass, step: BatchShape) -> float:
-        residual, tp = step.tokens * model.row_bytes, model.tp
-        seconds = (model.pp - 1) * self._exchange(residual, 1, tp * model.pp) if model.pp > 1 else 0.0
-        if tp > 1:  # two sums a layer and the embedding's, then the logits
-            seconds += (2 * model.layers + 1) * self._exchange(residual, tp - 1, tp)
-            seconds += self._exchange(step.sampled * model.logit_bytes, tp - 1, tp) if step.sampled else 0.0
+    def _collective_seconds(self, cost: ForwardPassCost, shape: BatchShape) -> float:
+        residual_bytes = shape.tokens * cost.residual_bytes_per_token
+        seconds = 0.0
+        if cost.pp > 1:  # each stage sends the residual to the next
+            seconds += (cost.pp - 1) * self._transfer_seconds(residual_bytes, peers=1, ranks=cost.tp * cost.pp)
+        if cost.tp > 1:
+            num_all_reduces = 2 * cost.num_layers + 1  # after each attention and MLP, and after the embedding
+            seconds += num_all_reduces * self._transfer_seconds(residual_bytes, peers=cost.tp - 1, ranks=cost.tp)
+            if shape.sampled:
+                logit_bytes = shape.sampled * cost.logit_bytes_per_row
+                seconds += self._transfer_seconds(logit_bytes, peers=cost.tp - 1, ranks=cost.tp)
         return seconds
 
-    def _pass(self, model: Pass, step: BatchShape, host_us: float) -> StepTimeBreakdown:
-        assumed, work, (sequences, tokens, sampled, context, pairs) = self.assumed, model.work, step
-        bandwidth = 1e9 * assumed.bandwidth_gb * assumed.bandwidth_efficiency
-        flops = 1e12 * assumed.tflops * assumed.compute_efficiency
-        loads = [  # bytes, and operations
+    def _bytes_and_flops(self, work: RankWork, shape: BatchShape) -> list[tuple[float, float]]:
+        """Returns (bytes read, FLOPs) for the dense weights, LM head, experts, recurrent state and each KV cache."""
+        sequences, tokens, sampled, context, pairs = shape
+        parts = [
             (work.dense_bytes, tokens * work.dense_flops),
-            (work.head_bytes * bool(sampled), sampled * work.head_flops),
-            (self.experts_touched(work, sequences, tokens) * work.expert_bytes, tokens * work.expert_flops),
+            (work.head_bytes if sampled else 0, sampled * work.head_flops),
+            (self._active_experts(work, sequences, tokens) * work.expert_bytes, tokens * work.expert_flops),
             (sequences * work.recurrent_bytes, tokens * work.recurrent_flops),
         ]
         for cache in work.caches:
             window = cache.window or context
-            loads.append((min(context, sequences * window) * cache.bytes, min(pairs, tokens * window) * cache.flops))
-        dense, head, experts, *attention = [size / bandwidth for size, _ in loads]
-        compute = sum([max(operations / flops - size / bandwidth, 0.0) for size, operations in loads])
-        overhead = host_us + model.kernels * assumed.kernel_us + sequences * assumed.stream_us
-        overhead += sampled * assumed.row_us
+            parts.append((min(context, sequences * window) * cache.bytes, min(pairs, tokens * window) * cache.flops))
+        return parts
+
+    def _pass_time(self, cost: ForwardPassCost, shape: BatchShape, host_us: float) -> StepTimeBreakdown:
+        assumptions = self.assumptions
+        bytes_per_second = 1e9 * assumptions.bandwidth_gb * assumptions.bandwidth_efficiency
+        flops_per_second = 1e12 * assumptions.tflops * assumptions.compute_efficiency
+        parts = self._bytes_and_flops(cost.work, shape)
+        dense, head, experts, *attention = [size / bytes_per_second for size, _ in parts]
+        compute = sum([max(flops / flops_per_second - size / bytes_per_second, 0.0) for size, flops in parts])
+        overhead_us = host_us + cost.num_kernels * assumptions.kernel_us + shape.sequences * assumptions.stream_us
+        overhead_us += shape.sampled * assumptions.row_us
         return StepTimeBreakdown(
-            dense + head, experts, sum(attention), compute, self._collectives(model, step), overhead / 1e6
+            dense=dense + head,
+            experts=experts,
+            attention=sum(attention),
+            compute=compute,
+            collectives=self._collective_seconds(cost, shape),
+            overhead=overhead_us / 1e6,
         )
 
-    def step(self, work: BatchShape) -> StepTimeBreakdown:
-        return self._pass(self.target, work, self.assumed.step_us)
 
-    def drafting_pass(self, streams: int, drafts: int, context: int, backlog: int = 0) -> float:
-        """One pass that yields `drafts` tokens a stream, and first reads `backlog` rows. `context` is a stream's."""
-        assert self.drafter
-        rows = streams * self.block + backlog
-        return sum(
-            self._pass(self.drafter, BatchShape(streams, rows, streams * drafts, streams * context, rows * context), 0)
-        )
-
-    def drafting(self, streams: int, depth: int, context: int) -> float:
-        if not depth:
-            return 0.0
-        passes, drafts = (1, depth) if self.block > 1 else (depth, 1)
-        modelling = passes * self.drafting_pass(streams, drafts, context) if self.drafter else 0.0
-        return self.assumed.draft_call_us / 1e6 + modelling
-
-
-def decode_work(streams: int, tokens_each: int, context: int) -> BatchShape:
-    tokens = streams * tokens_each
-    return BatchShape(streams, tokens, tokens, streams * context, tokens * context)
-
-
-def _kernels(layer: LayerSpec) -> int:
-    """Those that models/layers/attention.py and models/decoder.py start, norms included."""
-    attention, mlp = layer.attention, layer.mlp
-    mixing = (
-        5 + 2 * bool(attention.gate)
-        if isinstance(attention, AttentionSpec)
-        else 12
-        if isinstance(attention, MlaSpec)
-        else 7
+def decode_shape(streams: int, tokens_per_stream: int, context: int) -> BatchShape:
+    """Returns the shape of a decode step in which every stream has `context` tokens, and every row is sampled."""
+    tokens = streams * tokens_per_stream
+    return BatchShape(
+        sequences=streams, tokens=tokens, sampled=tokens, context=streams * context, pairs=tokens * context
     )
-    return mixing + (7 + 2 * bool(mlp.shared_width) + 2 * mlp.shared_gate if isinstance(mlp, MoeSpec) else 3)
 
 
-def _pass_of(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) -> Pass:
-    return Pass(
-        work=rank_work(spec, shards, element_bytes),
-        kernels=sum(map(_kernels, spec.layers)) + 3,
-        layers=len(spec.layers),
-        row_bytes=4 * spec.hidden_size,
-        logit_bytes=4 * spec.vocab_size / shards[0].tp_size,
-        tp=shards[0].tp_size,
+def _count_kernels(layer: LayerSpec) -> int:
+    """Counts the kernels that one decoder layer launches."""
+    if isinstance(layer.attention, AttentionSpec):
+        count = _ATTENTION_KERNELS
+        if layer.attention.gate:
+            count += _ATTENTION_GATE_KERNELS
+    elif isinstance(layer.attention, MlaSpec):
+        count = _MLA_KERNELS
+    else:
+        count = _DELTA_NET_KERNELS
+    if not isinstance(layer.mlp, MoeSpec):
+        return count + _MLP_KERNELS
+    count += _MOE_KERNELS
+    if layer.mlp.shared_width:
+        count += _SHARED_EXPERT_KERNELS
+    if layer.mlp.shared_gate:
+        count += _SHARED_EXPERT_GATE_KERNELS
+    return count
+
+
+def _forward_pass_cost(
+    spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int, max_attended_tokens: int | None
+) -> ForwardPassCost:
+    """`shards` has one rank per pipeline stage. `max_attended_tokens` acts as a window on full-attention layers."""
+    work = rank_work(spec, shards, element_bytes)
+    caches = tuple(replace(cache, window=cache.window or max_attended_tokens or 0) for cache in work.caches)
+    tp = shards[0].tp_size
+    return ForwardPassCost(
+        work=replace(work, caches=caches),
+        num_kernels=sum(map(_count_kernels, spec.layers)) + _KERNELS_OUTSIDE_LAYERS,
+        num_layers=len(spec.layers),
+        residual_bytes_per_token=_ACTIVATION_BYTES * spec.hidden_size,
+        logit_bytes_per_row=_ACTIVATION_BYTES * spec.vocab_size / tp,
+        tp=tp,
         pp=len(shards),
     )
 
 
-def _within(model: Pass, reach: int | None) -> Pass:
-    """Its full attention sees only so many tokens."""
-    caches = tuple(replace(cache, window=cache.window or reach or 0) for cache in model.work.caches)
-    return replace(model, work=replace(model.work, caches=caches))
-
-
-def build_roofline(subject: PlannedModel, assumed: Assumptions) -> Roofline:
-    settings, shape, cache_config = subject.settings, subject.drafter, capacity_of(subject, assumed.on_gpu)
-    check_layout(subject.spec, settings.tp, settings.pp, settings.expert_parallel)
+def build_roofline(model: PlannedModel, assumptions: Assumptions) -> Roofline:
+    """Builds the roofline for the layout in the model's settings. Raises SetupError if it can't be sharded that way."""
+    settings = model.settings
+    cache_config = single_stream_cache_config(model, assumptions.on_gpu)
+    check_layout(model.spec, settings.tp, settings.pp, settings.expert_parallel)
     shards = tuple(Shard(0, settings.tp, stage, settings.pp, settings.expert_parallel) for stage in range(settings.pp))
-    target = _within(_pass_of(subject.spec, shards, cache_config.element_bytes), settings.resident_tokens)
-    if shape is None:
-        return Roofline(assumed, target, None, 1)
-    drafter = _pass_of(shape.spec, (Shard(),), replace(cache_config, fp8=False).element_bytes)
-    return Roofline(assumed, target, _within(drafter, settings.draft_context), shape.block)
+    target = _forward_pass_cost(model.spec, shards, cache_config.element_bytes, settings.resident_tokens)
+    if model.drafter is None:
+        return Roofline(assumptions, target, drafter=None, draft_block_size=1)
+    drafter_element_bytes = replace(cache_config, fp8=False).element_bytes  # a drafter's cache is never FP8
+    drafter = _forward_pass_cost(model.drafter.spec, (Shard(),), drafter_element_bytes, settings.draft_context)
+    return Roofline(assumptions, target, drafter, draft_block_size=model.drafter.block)

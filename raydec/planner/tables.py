@@ -1,160 +1,181 @@
-"""Prints a plan for a person."""
+"""Formats a plan's report as the text and tables that `raydec plan` prints."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
-from raydec.planner.assumptions import FIGURES
+from raydec.planner.estimate import VERIFY_COST_TOKENS
+from raydec.planner.formatting import assumptions_table, format_value, titled_table
 from raydec.planner.planned_model import describe_drafter
-from raydec.planner.report import RULE_HOLDS, Values
+from raydec.planner.report import NEAR_IDEAL_FRACTION, JsonObject
 
 _HEADINGS = {
     "batch": "Streams",
     "acceptance": "Acceptance",
     "depth": "Depth",
-    "experts_touched": "Experts\na layer",
+    "experts_touched": "Experts\nper layer",
     "step_ms": "Step\nms",
     "draft_ms": "Draft\nms",
     "acceptance_length": "Accept\nlength",
     "speedup": "Speed-\nup",
-    "share_of_rule": "Share of\nthe rule",
-    "stream_tokens_per_second": "Tok/s\nstream",
+    "share_of_rule": "Fraction\nof ideal",
+    "stream_tokens_per_second": "Tok/s per\nstream",
     "tokens_per_second": "Tok/s\ntotal",
-    "cost_per_million_tokens": "Cost of\n1M tok",
-    "rule_holds_to_depth": "Rule holds\nto depth",
+    "cost_per_million_tokens": "Cost per\n1M tok",
+    "rule_holds_to_depth": "Near ideal\nto depth",
 }
+_ALWAYS_SHOWN = ("depth", "rule_holds_to_depth")  # any other column is left out when it is all zeros or nulls
 
 
-def shown(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}" if abs(value) >= 0.001 else "0"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def section(title: str, headings: Iterable[str], rows: Iterable[Iterable[object]], note: str = "") -> Group:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for heading in headings:
-        table.add_column(heading, justify="right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(shown(cell)) for cell in row))
-    return Group(Text(f"\n{title}", "bold"), table, *([Text(note, "dim")] if note else []))
-
-
-def _curve(title: str, rows: list[Values], *keys: str, note: str = "") -> Group:
-    kept = [key for key in keys if key == "depth" or key.startswith("rule") or any(row[key] for row in rows)]
-    return section(title, map(_HEADINGS.__getitem__, kept), ([row[key] for key in kept] for row in rows), note)
-
-
-def _layouts(plan: Values) -> Group:
-    def row(layout: Values) -> list[object]:
-        full, gpus = layout["full_load"] or {}, layout["tp"] * layout["pp"]
-        chosen = layout["fits"] and (layout["tp"], layout["pp"]) == (plan["tp"], plan["pp"])
-        return [
-            *(layout[key] for key in ("tp", "pp", "weights_gb_per_rank", "max_streams", "tokens_per_second")),
-            full["tokens_per_second"] / gpus if full else None,
-            "recommended" if chosen else "fits" if layout["fits"] else "doesn't fit",
-        ]
-
-    headings = ("tp", "pp", "GB a\nrank", "Streams\nthat fit", "Tok/s at\nthis batch", "Tok/s a GPU\nwhen full", "")
-    return section("Layouts, predicted", headings, map(row, plan["layouts"]))
-
-
-def _headline(plan: Values) -> Iterator[str]:
-    yield (
-        f"Weights: {shown(plan['weights_gb_per_rank'])} GB a rank"
-        + (f", and the drafter's {shown(plan['drafter_gb'])} GB beside rank 0." if plan["drafter_gb"] else ".")
-    )
-    yield (
-        f"Cache: {shown(plan['kv_bytes_per_token'] / 1e3)} KB a token on a rank"
-        + (f", and {shown(plan['state_mb_per_stream'])} MB of state a stream." if plan["state_mb_per_stream"] else ".")
-    )
-    if not plan["fits"]:
-        cause = f"a device is {shown(plan['short_gb'])} GB short" if plan["short_gb"] else "kv_cache_tokens is too low"
-        yield f"It doesn't fit: {cause}. Streams that fit at this context: {plan['max_streams']}."
+def _memory_lines(plan: JsonObject) -> Iterator[str]:
+    weights = f"Weights: {format_value(plan['weights_gb_per_rank'])} GB per rank"
+    if plan["drafter_gb"]:
+        weights += f", plus the drafter's {format_value(plan['drafter_gb'])} GB on rank 0's device"
+    yield f"{weights}."
+    cache = f"KV cache: {format_value(plan['kv_bytes_per_token'] / 1e3)} KB per token on each rank"
+    if plan["state_mb_per_stream"]:
+        cache += f", plus {format_value(plan['state_mb_per_stream'])} MB of state per stream"
+    yield f"{cache}."
+    if plan["fits"]:
+        yield f"It fits: {plan['max_streams']:,} streams of this context, and contexts up to {plan['max_context']:,}."
         return
-    yield f"It fits: {plan['max_streams']:,} streams of this context, and contexts of up to {plan['max_context']:,}."
+    short_gb = plan["short_gb"]
+    cause = f"a device is {format_value(short_gb)} GB short" if short_gb else "kv_cache_tokens is too low"
+    yield f"It doesn't fit: {cause}. Streams that fit at this context: {plan['max_streams']}."
+
+
+def _speed_lines(plan: JsonObject) -> Iterator[str]:
     yield (
-        f"Speed: {shown(plan['tokens_per_second'])} tokens a second at depth {plan['depth']}, "
-        f"{shown(plan['speedup'])} times undrafted. The best depth is {plan['best_depth']}."
+        f"Speed: {format_value(plan['tokens_per_second'])} tokens per second at depth {plan['depth']}, "
+        f"{format_value(plan['speedup'])} times the speed without speculation. The best depth is {plan['best_depth']}."
     )
-    yield f"Verify tax: {shown(plan['verify_ms_per_token'])} ms for each extra token from 1 to 8 in a stream."
-    yield f"First token: {shown(plan['prefill_ms'])} ms to read one prompt of this context."
+    yield (
+        f"Verification: each draft token adds {format_value(plan['verify_ms_per_token'])} ms to one stream's step, "
+        f"on average from 1 to {VERIFY_COST_TOKENS} tokens."
+    )
+    yield f"First token: {format_value(plan['prefill_ms'])} ms to prefill one prompt of this context."
     if plan["price"] is not None:
-        cost = shown(plan["cost_per_million_tokens"])
-        yield f"Cost: {cost} for a million output tokens, at {plan['price']:g} a device-hour. Prompts are extra."
+        cost = format_value(plan["cost_per_million_tokens"])
+        yield f"Cost: {cost} per million output tokens, at {plan['price']:g} per device-hour. Prefill is not included."
 
 
-def _same_tokens(plan: Values) -> Group:
-    keys = ("experts_touched", "step_ms", "stream_tokens_per_second", "tokens_per_second")
-    return section(
-        "The same tokens a step, deep or wide, predicted",
-        ["Tokens", *("Deep / wide:\n" * (key == keys[0]) + _HEADINGS[key] for key in keys)],
+def _layout_row(plan: JsonObject, layout: JsonObject) -> list[object]:
+    tp = layout["tp"]
+    pp = layout["pp"]
+    if not layout["fits"]:
+        verdict = "doesn't fit"
+    elif (tp, pp) == (plan["tp"], plan["pp"]):
+        verdict = "recommended"
+    else:
+        verdict = "fits"
+    full_load = layout["full_load"]
+    per_gpu = full_load["tokens_per_second"] / (tp * pp) if full_load else None
+    return [tp, pp, layout["weights_gb_per_rank"], layout["max_streams"], layout["tokens_per_second"], per_gpu, verdict]
+
+
+def _layouts_table(plan: JsonObject) -> Group:
+    return titled_table(
+        "Layouts, predicted",
         (
-            [row["tokens"], *(f"{shown(row['deep'][key])} / {shown(row['wide'] and row['wide'][key])}" for key in keys)]
-            for row in plan["same_tokens"]
+            "tp",
+            "pp",
+            "Weights, GB\nper rank",
+            "Streams\nthat fit",
+            "Tok/s at\nthis batch",
+            "Tok/s per GPU\nwhen full",
+            "",
         ),
-        "Drafts share their stream's cache and many of its experts. More streams don't, but waste no token.",
+        [_layout_row(plan, layout) for layout in plan["layouts"]],
     )
 
 
-def _depth_against_width(plan: Values) -> Group:
-    def cell(row: Values | None) -> str:
-        if row is None or (least := row["break_even_acceptance"]) is None:
-            return "-" if row is None else "always"
-        return "never" if least >= 1 else f"{max(least, 0):.2f}"
+def _step_time_table(plan: JsonObject) -> Group:
+    parts = plan["parts_ms"] | {"drafting": plan["draft_ms"]}
+    title = f"Where a step's time goes at depth {plan['depth']}, predicted ms"
+    note = "Dense, Experts and Attention are memory reads. Compute is the arithmetic that those reads don't hide."
+    return titled_table(title, map(str.title, parts), [parts.values()], note)
 
+
+def _sweep_table(title: str, rows: list[JsonObject], keys: list[str], note: str = "") -> Group:
+    shown_keys = [key for key in keys if key in _ALWAYS_SHOWN or any(row[key] for row in rows)]
+    headings = [_HEADINGS[key] for key in shown_keys]
+    return titled_table(title, headings, [[row[key] for key in shown_keys] for row in rows], note)
+
+
+def _sweep_tables(plan: JsonObject) -> Iterator[Group]:
+    speedup_keys = ["acceptance_length", "speedup"]
+    throughput_keys = ["tokens_per_second", "cost_per_million_tokens"]
+    yield _sweep_table(
+        "By draft depth, predicted",
+        plan["by_depth"],
+        ["depth", "experts_touched", "step_ms", "draft_ms", *speedup_keys, "share_of_rule", *throughput_keys],
+        note="The acceptance length is a stream's tokens per step. It is the ideal speed-up, if drafts cost nothing.",
+    )
+    yield _sweep_table(
+        "By acceptance rate, predicted",
+        plan["by_acceptance"],
+        ["acceptance", "depth", *speedup_keys, *throughput_keys],
+    )
+    yield _sweep_table(
+        "By batch size, predicted",
+        plan["by_batch"],
+        ["batch", "depth", *speedup_keys, "stream_tokens_per_second", *throughput_keys, "rule_holds_to_depth"],
+        note=f"Near ideal means a speed-up of at least {NEAR_IDEAL_FRACTION:.0%} of the acceptance length.",
+    )
+
+
+def _equal_tokens_table(plan: JsonObject) -> Group:
+    def cell(row: JsonObject, key: str) -> str:
+        wide = row["wide"][key] if row["wide"] else None
+        return f"{format_value(row['deep'][key])} / {format_value(wide)}"
+
+    keys = ("experts_touched", "step_ms", "stream_tokens_per_second", "tokens_per_second")
+    return titled_table(
+        "The same tokens per step, as drafts / as more streams, predicted",
+        ["Tokens", *(_HEADINGS[key] for key in keys)],
+        [[row["tokens"], *(cell(row, key) for key in keys)] for row in plan["same_tokens"]],
+        "Drafts share their stream's KV cache and many of its experts. More streams don't, but no token is rejected.",
+    )
+
+
+def _break_even_cell(row: JsonObject | None) -> str:
+    if row is None:
+        return "-"
+    acceptance = row["break_even_acceptance"]
+    if acceptance is None:
+        return "always"
+    return "never" if acceptance >= 1 else f"{max(acceptance, 0):.2f}"
+
+
+def _break_even_table(plan: JsonObject) -> Group:
     rows = {(row["context"], row["batch"]): row for row in plan["depth_against_width"]}
-    contexts, batches = (sorted({key[axis] for key in rows}) for axis in (0, 1))
-    return section(
-        "Where depth beats width, predicted",
-        ["Context", *(f"{batch} str." for batch in batches)],
-        ([context, *(cell(rows.get((context, batch))) for batch in batches)] for context in contexts),
-        "The acceptance above which a draft for each stream yields more in total than twice the streams. "
-        "always: twice the streams don't fit.",
+    contexts = sorted({context for context, _ in rows})
+    batches = sorted({batch for _, batch in rows})
+    return titled_table(
+        "When drafts beat a larger batch, predicted",
+        ["Context", *(f"Batch {batch}" for batch in batches)],
+        [[context, *(_break_even_cell(rows.get((context, batch))) for batch in batches)] for context in contexts],
+        "Each cell is the acceptance rate above which one draft token per stream gives more throughput than twice the "
+        'streams. "always" means that twice the streams don\'t fit.',
     )
 
 
-def assumption_table(assumptions: Values) -> Group:
-    table = Table(box=None, pad_edge=False, show_header=False)
-    for name, value in assumptions.items():
-        table.add_row(name, f"{value:g}", Text(FIGURES[name].metadata["help"], "dim"))
-    return Group(Text("\nAssumptions: change one with --assume NAME=VALUE", "bold"), table)
-
-
-def plan_tables(plan: Values) -> Iterator[RenderableType]:
+def plan_tables(plan: JsonObject) -> Iterator[RenderableType]:
+    """Yields what `raydec plan` prints, in order, given the result of `plan_report`."""
     drafter = describe_drafter(plan["drafter"])
     yield Text(f"PREDICTED, not measured: {plan['model']} on {plan['gpu']}, tp {plan['tp']}, pp {plan['pp']}", "bold")
     yield Text(f"Batch {plan['batch']}, context {plan['context']:,}, {drafter}, acceptance {plan['acceptance']:g}\n")
-    yield from map(Text, _headline(plan))
-    if plan["layouts"]:
-        yield _layouts(plan)
+    yield from map(Text, _memory_lines(plan))
     if plan["fits"]:
-        parts = plan["parts_ms"] | {"drafting": plan["draft_ms"]}
-        yield section(f"A round at depth {plan['depth']}, predicted ms", map(str.title, parts), [parts.values()])
-        speeds = ("acceptance_length", "speedup", "tokens_per_second", "cost_per_million_tokens")
-        yield _curve(
-            "By depth, predicted",
-            plan["by_depth"],
-            "depth",
-            "experts_touched",
-            "step_ms",
-            "draft_ms",
-            *speeds[:2],
-            "share_of_rule",
-            *speeds[2:],
-            note="The simple rule is that the speed-up equals the acceptance length, as if drafts were free.",
-        )
-        yield _curve("By acceptance, predicted", plan["by_acceptance"], "acceptance", "depth", *speeds)
-        yield _curve(
-            "By batch, predicted",
-            plan["by_batch"],
-            *("batch", "depth", *speeds[:2], "stream_tokens_per_second", *speeds[2:], "rule_holds_to_depth"),
-            note=f"The rule holds while the speed-up is at least {RULE_HOLDS:.0%} of the acceptance length.",
-        )
+        yield from map(Text, _speed_lines(plan))
+    if plan["layouts"]:
+        yield _layouts_table(plan)
+    if plan["fits"]:
+        yield _step_time_table(plan)
+        yield from _sweep_tables(plan)
         if plan["same_tokens"]:
-            yield _same_tokens(plan)
+            yield _equal_tokens_table(plan)
         if plan["depth_against_width"]:
-            yield _depth_against_width(plan)
-    yield assumption_table(plan["assumptions"])
+            yield _break_even_table(plan)
+    yield assumptions_table(plan["assumptions"])

@@ -1,1 +1,5 @@
-"""The real scheduler, gate, dispatcher and scaler on a simulated clock, with the roofline's step times."""
+"""A discrete-event simulator of a fleet.
+
+It runs the server's own scheduler, gate, dispatcher and autoscaler on a simulated clock, and takes step times from
+the roofline.
+"""

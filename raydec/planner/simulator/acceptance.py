@@ -1,6 +1,6 @@
-"""What a drafter would offer at each place in an answer, and how much of that is right.
+"""Acceptance models: what a simulated drafter proposes at each position of an output, and how much of it is correct.
 
-Both depend only on the request and the place, so every gating policy meets the same luck.
+A draft depends only on the request and the position, so every speculation policy is compared on the same drafts.
 """
 
 import json
@@ -18,66 +18,91 @@ from raydec.core.speculation.proposal import COPIED, MODELLED
 from raydec.telemetry.rounds import ROUNDS_VERSION, RecordedRound
 from raydec.text.files import read_text
 
-_MOST_TOKENS = 2_000_000  # of recorded answers; later ones are left unread
+_MAX_RECORDED_TOKENS = 2_000_000  # once this many output tokens have been read, further files are skipped
+_PROBABILITY_OR_RANGE = re.compile(r"\s*(\d*\.?\d+)\s*(?:-\s*(\d*\.?\d+)\s*)?")
 
 
-class Offer(NamedTuple):
+class AvailableDraft(NamedTuple):
+    """The longest draft that the drafter could propose at one position."""
+
     source: str
     from_prompt: bool
-    right: int
-    confidences: list[float]
+    num_correct: int  # leading tokens that the target would accept
+    confidences: list[float]  # one per draft token
 
 
-Offers = Callable[[int], Offer | None]  # takes how many tokens the answer has so far
+# Maps the number of output tokens that a request has so far to the draft available there, if any.
+DraftLookup = Callable[[int], AvailableDraft | None]
 
 
 class Acceptance(Protocol):
-    @property
-    def label(self) -> str: ...
+    """Decides which draft tokens are correct in a simulation."""
 
-    def offers(self, request: int, tokens: int) -> Offers: ...
+    @property
+    def label(self) -> str:
+        """Describes the acceptance, for reports."""
+
+    def offers(self, request_index: int, output_tokens: int) -> DraftLookup:
+        """Returns the drafts of one request. The index seeds them, so every run gets the same."""
 
 
 @dataclass(frozen=True)
-class Uniform:
-    """Each request has a chance from this range for all of its drafts, which the drafter gives as its confidence."""
+class UniformAcceptance:
+    """Gives each request one acceptance probability, drawn uniformly from a range.
+
+    The drafter is perfectly calibrated: it reports that probability as its confidence.
+    """
 
     low: float
     high: float
     source: str = MODELLED
 
     @classmethod
-    def parse(cls, text: str, source: str) -> "Uniform":
-        match = re.fullmatch(r"\s*(\d*\.?\d+)\s*(?:-\s*(\d*\.?\d+)\s*)?", text)
-        if not match or not 0 <= (low := float(match[1])) <= (high := float(match[2] or match[1])) <= 1:
-            raise SetupError(f"--acceptance must be a chance from 0 to 1, or a range such as 0.5-0.9, not {text!r:.40}")
-        return cls(low, high, source)
+    def parse(cls, text: str, source: str) -> "UniformAcceptance":
+        """Parses one probability, such as "0.8", or a range, such as "0.5-0.9"."""
+        if match := _PROBABILITY_OR_RANGE.fullmatch(text):
+            low = float(match[1])
+            high = float(match[2] or match[1])
+            if 0 <= low <= high <= 1:
+                return cls(low, high, source)
+        raise SetupError(f"--acceptance must be a probability from 0 to 1, or a range like 0.5-0.9, not {text!r:.40}")
 
     @property
     def label(self) -> str:
         return f"{self.low:g}" if self.low == self.high else f"{self.low:g} to {self.high:g} by request"
 
-    def offers(self, request: int, tokens: int) -> Offers:
-        dice = random.Random(request)
-        chance = dice.uniform(self.low, self.high)
-        hits, confidences = bytes([dice.random() < chance for _ in range(tokens)]) + b"\0", [chance] * MAX_DEPTH
-        return lambda at: Offer(self.source, False, hits.index(0, at) - at, confidences)
+    def offers(self, request_index: int, output_tokens: int) -> DraftLookup:
+        rng = random.Random(request_index)
+        probability = rng.uniform(self.low, self.high)
+        # One byte per position, 1 where the drafter is correct. The final 0 ends the last run of correct tokens.
+        is_correct = bytes([rng.random() < probability for _ in range(output_tokens)]) + b"\0"
+        confidences = [probability] * MAX_DEPTH
+
+        def draft_at(position: int) -> AvailableDraft:
+            num_correct = is_correct.index(0, position) - position
+            return AvailableDraft(self.source, from_prompt=False, num_correct=num_correct, confidences=confidences)
+
+        return draft_at
 
 
-class Recording:
-    """Recorded answers end to end. A request starts at any one of them, and runs on into the next."""
+class RecordedAcceptance:
+    """Replays the drafts that a server recorded with `--record-rounds`.
+
+    The recorded outputs are joined into one loop of tokens. A simulated request begins at the start of a random
+    output, and continues into the next if it is longer.
+    """
 
     def __init__(self) -> None:
         self.rounds: list[RecordedRound] = []
-        self.tokens = 0
-        self._starts: list[int] = []  # of the answers
-        self._places: list[int] = []  # of the rounds
+        self.num_tokens = 0
+        self._output_starts: list[int] = []  # where each output begins in the loop
+        self._round_starts: list[int] = []  # where each of `rounds` begins in the loop
 
-    def add(self, tokens: int, rounds: list[RecordedRound]) -> None:
-        self._starts.append(self.tokens)
-        self._places += [self.tokens + each.at for each in rounds]
+    def add_output(self, num_tokens: int, rounds: list[RecordedRound]) -> None:
+        self._output_starts.append(self.num_tokens)
+        self._round_starts += [self.num_tokens + recorded.at for recorded in rounds]
         self.rounds += rounds
-        self.tokens += tokens
+        self.num_tokens += num_tokens
 
     @property
     def label(self) -> str:
@@ -85,56 +110,81 @@ class Recording:
 
     @property
     def modelled(self) -> bool:
-        return any(each.source == MODELLED for each in self.rounds)
+        """Whether any draft came from a model, rather than from n-gram copying."""
+        return any(recorded.source == MODELLED for recorded in self.rounds)
 
-    def offers(self, request: int, tokens: int) -> Offers:
-        start = random.Random(request).choice(self._starts)
+    def offers(self, request_index: int, output_tokens: int) -> DraftLookup:
+        start = random.Random(request_index).choice(self._output_starts)
 
-        def offer(at: int) -> Offer | None:
-            """A policy that verifies less than the recorded one did lands inside a draft, and gets the rest of it."""
-            place = (start + at) % self.tokens
-            latest = self.rounds[index := bisect(self._places, place) - 1]
-            used = place - self._places[index]
-            if index < 0 or used > latest.right or used >= len(latest.confidences):
+        def draft_at(position: int) -> AvailableDraft | None:
+            loop_position = (start + position) % self.num_tokens
+            index = bisect(self._round_starts, loop_position) - 1
+            if index < 0:
                 return None
-            return Offer(latest.source, latest.from_prompt, latest.right - used, latest.confidences[used:])
+            # A policy that verifies less than the recorded server did lands inside a draft, and gets the rest of it.
+            recorded = self.rounds[index]
+            num_used = loop_position - self._round_starts[index]
+            if num_used > recorded.right or num_used >= len(recorded.confidences):
+                return None
+            return AvailableDraft(
+                source=recorded.source,
+                from_prompt=recorded.from_prompt,
+                num_correct=recorded.right - num_used,
+                confidences=recorded.confidences[num_used:],
+            )
 
-        return offer
+        return draft_at
 
 
-def _answer(line: str) -> tuple[int, list[RecordedRound]]:
+def _is_valid_round(recorded: RecordedRound, num_tokens: int) -> bool:
+    return (
+        type(recorded.at) is int
+        and type(recorded.right) is int
+        and recorded.source in (COPIED, MODELLED)
+        and type(recorded.from_prompt) is bool
+        and 0 <= recorded.at < num_tokens
+        and 0 <= recorded.right <= len(recorded.confidences)
+        and all(-1 <= confidence <= 1 for confidence in recorded.confidences)
+    )
+
+
+def _parse_output(line: str) -> tuple[int, list[RecordedRound]]:
+    """Parses one line of a recording into an output's length and its rounds, in order."""
     record: Any = json.loads(line)
     if record["version"] != ROUNDS_VERSION:
         raise SetupError(f"it has version {record['version']!r:.20}, and this raydec reads version {ROUNDS_VERSION}")
-    tokens, rounds = record["tokens"], [RecordedRound(*each) for each in record["rounds"]]
-    sound = all(
-        type(each.at) is type(each.right) is int
-        and each.source in (COPIED, MODELLED)
-        and type(each.from_prompt) is bool
-        and 0 <= each.at < tokens
-        and 0 <= each.right <= len(each.confidences)
-        and all(-1 <= confidence <= 1 for confidence in each.confidences)
-        for each in rounds
-    )
-    if not (sound and type(tokens) is int and tokens > 0):
+    num_tokens = record["tokens"]
+    rounds = [RecordedRound(*fields) for fields in record["rounds"]]
+    if type(num_tokens) is not int or num_tokens <= 0:
         raise ValueError
-    return tokens, sorted(rounds)
+    if not all(_is_valid_round(recorded, num_tokens) for recorded in rounds):
+        raise ValueError
+    return num_tokens, sorted(rounds)
 
 
-def read_recording(path: Path) -> Recording:
-    """A file that `record_rounds` wrote, or their folder."""
-    recording, path = Recording(), path.expanduser()
-    for file in sorted(path.glob("rounds-*.jsonl")) if path.is_dir() else [path]:
-        lines = read_text(file).replace("\ufeff", "").split("\n") if recording.tokens < _MOST_TOKENS else []
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    recording.add(*_answer(line))
-            except (SetupError, ValueError, TypeError, KeyError, RecursionError) as error:
-                if 1 < number == len(lines) and isinstance(error, json.JSONDecodeError):
-                    break  # a replica was stopped as it wrote, or is writing now
-                cause = error if isinstance(error, SetupError) else "it is not an answer that record_rounds wrote"
-                raise SetupError(f"{file}, line {number}: {cause}") from None
+def _read_file(file: Path, recording: RecordedAcceptance) -> None:
+    lines = read_text(file).replace("\ufeff", "").split("\n")  # joined files can have a byte order mark on any line
+    for line_number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            recording.add_output(*_parse_output(line))
+        except SetupError as error:
+            raise SetupError(f"{file}, line {line_number}: {error}") from None
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and 1 < line_number == len(lines):
+                return  # the last line is incomplete: a replica is still writing it, or was stopped as it wrote
+            raise SetupError(f"{file}, line {line_number}: it is not a line that --record-rounds wrote") from None
+
+
+def read_recording(path: Path) -> RecordedAcceptance:
+    """Reads a file that `--record-rounds` wrote, or a folder of them."""
+    path = path.expanduser()
+    files = sorted(path.glob("rounds-*.jsonl")) if path.is_dir() else [path]
+    recording = RecordedAcceptance()
+    for file in files:
+        if recording.num_tokens < _MAX_RECORDED_TOKENS:
+            _read_file(file, recording)
     if not recording.rounds:
         raise SetupError(f"{path} has no recorded drafts; serve with --record-rounds FOLDER and a drafter first")
     return recording

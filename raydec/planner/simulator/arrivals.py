@@ -1,4 +1,4 @@
-"""The requests of a simulation, and bursts of them made to order."""
+"""The requests that arrive in a simulation, and a generator of bursty synthetic traffic."""
 
 import math
 import random
@@ -6,66 +6,90 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raydec.core.errors import SetupError
-from raydec.planner.figures import figure
+from raydec.planner.overrides import overridable
 
-MOST_REQUESTS = 2_000_000
-MOST_SECONDS = 8 * 24 * 3600
+MAX_SIMULATED_REQUESTS = 2_000_000
+MAX_SIMULATED_SECONDS = 8 * 24 * 3600
 
 
 class Arrival(NamedTuple):
-    seconds: float
-    prompt: int  # tokens
+    """One request: when it arrives, and the lengths of its prompt and its output in tokens."""
+
+    seconds: float  # since the start of the simulation
+    prompt: int
     output: int
 
 
 @dataclass(frozen=True)
-class Bursts:
-    rate: float = figure("requests a second between bursts", 0.5)
-    peak: float = figure("and during one", 5.0)
-    every: float = figure("seconds from one burst to the next", 300.0, 1)
-    length: float = figure("seconds that each lasts", 60.0)
-    prompt: float = figure("tokens in the mean prompt", 1000.0, 1, 1e7)
-    output: float = figure("and in the mean answer", 200.0, 1, 1e7)
-    spread: float = figure("the deviation of those lengths' logarithms", 0.5, 0, 3)
+class BurstPattern:
+    """Periodic bursts over a base rate. The field names are public: users set them with `--bursts NAME=VALUE`."""
+
+    rate: float = overridable("requests per second between bursts", 0.5)
+    peak: float = overridable("requests per second during a burst", 5.0)
+    every: float = overridable("seconds from one burst's start to the next", 300.0, low=1)
+    length: float = overridable("seconds that a burst lasts", 60.0)
+    prompt: float = overridable("mean prompt tokens", 1000.0, low=1, high=1e7)
+    output: float = overridable("mean output tokens", 200.0, low=1, high=1e7)
+    spread: float = overridable("standard deviation of the logarithm of those token counts", 0.5, low=0, high=3)
 
 
-def _check_count(count: float) -> None:
-    if count > MOST_REQUESTS:
+def _check_request_count(count: float) -> None:
+    if count > MAX_SIMULATED_REQUESTS:
         raise SetupError(
-            f"that is {count:,.0f} requests, and the limit is {MOST_REQUESTS:,}; lower --minutes or --scale"
+            f"that is {count:,.0f} requests, and the limit is {MAX_SIMULATED_REQUESTS:,}; lower --minutes or --scale"
         )
 
 
-def generate(bursts: Bursts, seconds: float) -> list[Arrival]:
-    """Poisson arrivals. Each burst comes in the middle of its period."""
-    if bursts.length > bursts.every:
-        raise SetupError(f"a burst's length ({bursts.length:g}) is above every ({bursts.every:g})")
-    chance, lull = random.Random(0), (bursts.every - bursts.length) / 2
-    phases = ((0.0, lull, bursts.rate), (lull, bursts.length, bursts.peak), (lull + bursts.length, lull, bursts.rate))
-    spans = [
-        (start, min(start + length, seconds), rate)
-        for period in range(math.ceil(seconds / bursts.every))
-        for offset, length, rate in phases
-        if rate and (start := period * bursts.every + offset) < seconds
-    ]
-    _check_count(sum((end - start) * rate for start, end, rate in spans))
+def _constant_rate_intervals(pattern: BurstPattern, seconds: float) -> list[tuple[float, float, float]]:
+    """Splits the time into (start, end, requests per second) intervals. A burst is in the middle of its period."""
+    quiet_seconds = (pattern.every - pattern.length) / 2
+    phases = (  # (offset in the period, duration, rate)
+        (0.0, quiet_seconds, pattern.rate),
+        (quiet_seconds, pattern.length, pattern.peak),
+        (quiet_seconds + pattern.length, quiet_seconds, pattern.rate),
+    )
+    intervals = []
+    for period in range(math.ceil(seconds / pattern.every)):
+        for offset, duration, rate in phases:
+            start = period * pattern.every + offset
+            if rate and start < seconds:
+                intervals.append((start, min(start + duration, seconds), rate))
+    return intervals
 
-    def tokens(mean: float) -> int:
-        return max(round(mean * chance.lognormvariate(-(bursts.spread**2) / 2, bursts.spread)), 1)
+
+def generate_arrivals(pattern: BurstPattern, seconds: float) -> list[Arrival]:
+    """Generates `seconds` of Poisson arrivals with log-normal lengths, from a fixed seed."""
+    if pattern.length > pattern.every:
+        raise SetupError(f"a burst's length ({pattern.length:g}) is above every ({pattern.every:g}), its period")
+    intervals = _constant_rate_intervals(pattern, seconds)
+    _check_request_count(sum((end - start) * rate for start, end, rate in intervals))
+    rng = random.Random(0)
+
+    def random_length(mean: float) -> int:
+        factor = rng.lognormvariate(-(pattern.spread**2) / 2, pattern.spread)  # its mean is 1
+        return max(round(mean * factor), 1)
 
     arrivals = []
-    for now, end, rate in spans:
-        while (now := now + chance.expovariate(rate)) < end:
-            arrivals.append(Arrival(now, tokens(bursts.prompt), tokens(bursts.output)))
+    for start, end, rate in intervals:
+        now = start + rng.expovariate(rate)
+        while now < end:
+            arrivals.append(Arrival(now, random_length(pattern.prompt), random_length(pattern.output)))
+            now += rng.expovariate(rate)
     return arrivals
 
 
-def scaled(arrivals: list[Arrival], times: float) -> list[Arrival]:
-    """Thins or repeats requests. A repeat comes within the next second, so bursts keep their shape."""
-    _check_count(len(arrivals) * times)
-    chance = random.Random(0)
-    return sorted(
-        arrival._replace(seconds=arrival.seconds + chance.random()) if copy else arrival
-        for arrival in arrivals
-        for copy in range(int(times + chance.random()))
-    )
+def scale_arrivals(arrivals: list[Arrival], factor: float) -> list[Arrival]:
+    """Multiplies the traffic by dropping or repeating requests at random.
+
+    A repeat arrives within a second of its original, so bursts keep their shape.
+    """
+    _check_request_count(len(arrivals) * factor)
+    rng = random.Random(0)
+    scaled = []
+    for arrival in arrivals:
+        num_copies = int(factor + rng.random())
+        if num_copies:
+            scaled.append(arrival)
+        for _ in range(num_copies - 1):
+            scaled.append(arrival._replace(seconds=arrival.seconds + rng.random()))
+    return sorted(scaled)

@@ -1,4 +1,4 @@
-"""Draws a simulation: its traffic, its fleet and its waits over time, and the spread of streams' speeds."""
+"""Draws a simulation's chart: traffic, replicas and time to first token over time, and the streams' speeds."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -9,44 +9,57 @@ from matplotlib.figure import Figure
 from raydec.planner.simulator.fleet import SimulationResult
 from raydec.planner.simulator.report import policy_name, stream_speeds
 
-_BINS = 120
+_NUM_BINS = 120  # along the time axis
 
 
-def _waits(run: SimulationResult, width: float) -> list[float]:
-    """The 90th percentile among each bin's arrivals."""
+def _first_token_p90_by_bin(result: SimulationResult, bin_seconds: float) -> list[float]:
+    """Returns the p90 time to first token of the requests that arrived in each bin, or NaN for an empty bin."""
     binned = defaultdict(list)
-    for answer in run.answers:
-        if answer.first_token is not None:
-            binned[min(int(answer.arrival.seconds / width), _BINS - 1)].append(
-                answer.first_token - answer.arrival.seconds
-            )
-    return [float(np.percentile(binned[index], 90)) if index in binned else np.nan for index in range(_BINS)]
+    for request in result.answers:
+        if request.first_token is not None:
+            index = min(int(request.arrival.seconds / bin_seconds), _NUM_BINS - 1)
+            binned[index].append(request.first_token - request.arrival.seconds)
+    return [float(np.percentile(binned[index], 90)) if index in binned else np.nan for index in range(_NUM_BINS)]
 
 
-def draw(runs: list[SimulationResult], title: str, path: Path) -> None:
+def draw_chart(results: list[SimulationResult], title: str, path: Path) -> None:
+    """Saves four panels to `path`, with one colour per speculation policy."""
     figure = Figure((11, 6.2), layout="constrained")
-    (traffic, waits), (fleet, speeds) = figure.subplots(2, 2)
-    arrived = [answer.arrival.seconds for answer in runs[0].answers]
-    edges, width = np.linspace(0, max(arrived[-1], 1), _BINS + 1, retstep=True)
-    traffic.stairs(np.histogram(arrived, edges)[0] / width, edges / 60, fill=True, color="0.8", label="arrived")
-    for index, run in enumerate(runs):
-        name, colour = policy_name(run.policy), f"C{index}"
-        if refused := [answer.arrival.seconds for answer in run.answers if answer.refusal]:
-            traffic.stairs(np.histogram(refused, edges)[0] / width, edges / 60, color=colour, label=f"refused, {name}")
-        when, held, ready = np.array([*run.replicas, (run.seconds, *run.replicas[-1][1:])]).T
-        fleet.step(when / 60, held, where="post", color=colour)
-        fleet.step(when / 60, ready, ":", where="post", color=colour)
-        waits.plot((edges[:-1] + width / 2) / 60, _waits(run, float(width)), ".-", color=colour, ms=3, lw=1)
-        if found := stream_speeds(run):
-            shares = np.linspace(0, 99, 100)  # the fastest few would stretch the axis
-            speeds.plot(np.percentile(found, shares), shares, color=colour, label=name)
-    traffic.set(ylabel="requests a second", xlabel="minutes")
-    fleet.set(ylabel="replicas held, and ready (dotted)", xlabel="minutes", ylim=0)
-    fleet.yaxis.get_major_locator().set_params(integer=True)
-    waits.set(ylabel="seconds to the first token, p90", xlabel="minutes", yscale="log")
-    speeds.set(ylabel="percentile of streams", xlabel="tokens a second", xlim=0)
-    for axes in (traffic, speeds):
-        if axes.get_legend_handles_labels()[0]:
+    (traffic_axes, latency_axes), (replica_axes, speed_axes) = figure.subplots(2, 2)
+    arrival_times = [request.arrival.seconds for request in results[0].answers]
+    edges, bin_seconds = np.linspace(0, max(arrival_times[-1], 1), _NUM_BINS + 1, retstep=True)
+    bin_centres = edges[:-1] + bin_seconds / 2
+    arrival_rates = np.histogram(arrival_times, edges)[0] / bin_seconds
+    traffic_axes.stairs(arrival_rates, edges / 60, fill=True, color="0.8", label="arrived")
+
+    for index, result in enumerate(results):
+        name = policy_name(result.policy)
+        colour = f"C{index}"
+        refusal_times = [request.arrival.seconds for request in result.answers if request.refusal]
+        if refusal_times:
+            refusal_rates = np.histogram(refusal_times, edges)[0] / bin_seconds
+            traffic_axes.stairs(refusal_rates, edges / 60, color=colour, label=f"refused, {name}")
+
+        final_counts = (result.seconds, *result.replicas[-1][1:])  # extends the lines to the end of the run
+        seconds, num_allocated, num_ready = np.array([*result.replicas, final_counts]).T
+        replica_axes.step(seconds / 60, num_allocated, where="post", color=colour)
+        replica_axes.step(seconds / 60, num_ready, ":", where="post", color=colour)
+
+        latencies = _first_token_p90_by_bin(result, float(bin_seconds))
+        latency_axes.plot(bin_centres / 60, latencies, ".-", color=colour, ms=3, lw=1)
+
+        if speeds := stream_speeds(result):
+            percentiles = np.linspace(0, 99, 100)  # the fastest 1% would stretch the axis
+            speed_axes.plot(np.percentile(speeds, percentiles), percentiles, color=colour, label=name)
+
+    traffic_axes.set(ylabel="requests per second", xlabel="minutes")
+    replica_axes.set(ylabel="replicas allocated, and ready (dotted)", xlabel="minutes", ylim=0)
+    replica_axes.yaxis.get_major_locator().set_params(integer=True)
+    latency_axes.set(ylabel="seconds to the first token, p90", xlabel="minutes", yscale="log")
+    speed_axes.set(ylabel="percentile of streams", xlabel="tokens per second", xlim=0)
+    for axes in (traffic_axes, speed_axes):
+        _, labels = axes.get_legend_handles_labels()
+        if labels:
             axes.legend()
     figure.suptitle(title, parse_math=False, fontsize=11)
     figure.savefig(path, dpi=90)

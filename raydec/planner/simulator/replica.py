@@ -1,4 +1,4 @@
-"""One replica: the real engine loop, scheduler and gate over simulated devices."""
+"""A simulated replica: the server's own engine, scheduler and gate, over a simulated executor and drafter."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,69 +13,80 @@ from raydec.engine.engine import Engine
 from raydec.models.capacity import PAGE_SIZE, pages_for
 from raydec.models.sizes import model_cost
 from raydec.planner.estimate import LayoutEstimate
-from raydec.planner.memory import capacity_of
-from raydec.planner.roofline import decode_work
-from raydec.planner.simulator.acceptance import Offers
+from raydec.planner.memory import single_stream_cache_config
+from raydec.planner.roofline import decode_shape
+from raydec.planner.simulator.acceptance import DraftLookup
 from raydec.planner.simulator.devices import SimulatedClock, SimulatedDrafter, SimulatedExecutor
 
-OFF, AUTO, ORACLE = "off", "auto", "oracle"
-_WARM_UP_TOKENS = (1, 4, 8, 2, 16, 1)  # the steps that a real gate has seen when its first request comes
-Policy = str | int  # one of those, or a fixed depth
+# A speculation policy is a fixed draft depth, or one of the three names below.
+Policy = str | int
+OFF = "off"  # no speculation
+AUTO = "auto"  # the server's adaptive gate
+ORACLE = "oracle"  # drafts only the tokens that will be accepted: an upper bound for any gate
+
+_WARM_UP_STEP_TOKENS = (1, 4, 8, 2, 16, 1)  # the steps that a real gate has timed before its first request
 
 
 @dataclass(frozen=True)
 class ReplicaConfig:
-    """What all of a fleet's replicas are built from."""
+    """The configuration that every replica of a simulated fleet shares."""
 
     layout: LayoutEstimate
     max_running: int
     cache_tokens: int
 
     @cached_property
-    def target(self) -> ModelCost:
-        return model_cost(self.layout.subject.spec, capacity_of(self.layout.subject, self.layout.assumed.on_gpu))
+    def target_cost(self) -> ModelCost:
+        model = self.layout.model
+        return model_cost(model.spec, single_stream_cache_config(model, self.layout.assumptions.on_gpu))
 
     @cached_property
-    def draft_models(self) -> dict[str, ModelCost]:
-        if (shape := self.layout.subject.drafter) is None:
+    def draft_model_costs(self) -> dict[str, ModelCost]:
+        model = self.layout.model
+        if model.drafter is None:
             return {}
-        cache_config = replace(capacity_of(self.layout.subject, self.layout.assumed.on_gpu), fp8=False)
-        return {DEFAULT_DRAFTER: replace(model_cost(shape.spec, cache_config), block=shape.block)}
+        cache_config = replace(single_stream_cache_config(model, self.layout.assumptions.on_gpu), fp8=False)
+        return {DEFAULT_DRAFTER: replace(model_cost(model.drafter.spec, cache_config), block=model.drafter.block)}
 
-    def gate(self, policy: Policy) -> Gate:
-        deepest, roofline = self.layout.settings.max_depth, self.layout.roofline
+    def build_gate(self, policy: Policy) -> Gate:
+        """Builds the gate for a policy. An adaptive gate is warmed up, as at a real replica's start."""
+        max_depth = self.layout.settings.max_depth
+        if isinstance(policy, int):
+            return FixedGate(policy)
         if policy != AUTO:
-            return FixedGate(policy if isinstance(policy, int) else deepest if policy == ORACLE else 0)
-        gate = AdaptiveGate(self.target, self.draft_models, deepest)
-        for tokens in _WARM_UP_TOKENS:
-            work = decode_work(1, tokens, tokens)
-            experts = roofline.experts_touched(roofline.target.work, 1, tokens)
-            gate.step_cost.observe(work, experts, sum(roofline.step(work)))
+            return FixedGate(max_depth if policy == ORACLE else 0)
+        gate = AdaptiveGate(self.target_cost, self.draft_model_costs, max_depth)
+        roofline = self.layout.roofline
+        for tokens in _WARM_UP_STEP_TOKENS:
+            shape = decode_shape(1, tokens, context=tokens)
+            gate.step_cost.observe(shape, roofline.active_experts(1, tokens), roofline.step_time(shape).total)
         return gate
 
 
 class SimulatedReplica:
-    def __init__(self, design: ReplicaConfig, policy: Policy, now: float) -> None:
-        layout, self._clock = design.layout, SimulatedClock(now)
-        pool = PagePool(pages_for(design.cache_tokens), PAGE_SIZE, prefix_cache=False)  # no two prompts are alike
-        scheduler = Scheduler(pool, layout.settings.max_batch_tokens, design.max_running, layout.settings.pp)
-        self._drafter = SimulatedDrafter(layout, self._clock, foresight=policy == ORACLE)
-        self.engine = Engine(
-            scheduler, SimulatedExecutor(layout.roofline, self._clock), design.gate(policy), self._drafter, self._clock
-        )
-        self.meter = ServiceRateMeter(design.target, scheduler.max_running)
-        self.stepping = False
+    """An engine with a clock of its own, which the fleet simulator advances one step at a time."""
+
+    def __init__(self, config: ReplicaConfig, policy: Policy, now: float) -> None:
+        layout = config.layout
+        self._clock = SimulatedClock(now)
+        self._drafter = SimulatedDrafter(layout, self._clock, oracle=policy == ORACLE)
+        pool = PagePool(pages_for(config.cache_tokens), PAGE_SIZE, prefix_cache=False)  # no prompts share a prefix
+        scheduler = Scheduler(pool, layout.settings.max_batch_tokens, config.max_running, layout.settings.pp)
+        executor = SimulatedExecutor(layout.roofline, self._clock)
+        self.engine = Engine(scheduler, executor, config.build_gate(policy), self._drafter, self._clock)
+        self.meter = ServiceRateMeter(config.target_cost, scheduler.max_running)
+        self.stepping = False  # the fleet simulator sets this while it has an event queued for the next step
 
     @property
     def free_tokens(self) -> int:
         return self.engine.scheduler.pool.num_free * PAGE_SIZE
 
-    def add(self, request: EngineRequest, offers: Offers) -> None:
-        self._drafter.offers[request.id] = offers
+    def add(self, request: EngineRequest, drafts: DraftLookup) -> None:
+        self._drafter.add(request.id, drafts)
         self.engine.add(request)
 
     def step(self, now: float) -> tuple[float, list[RequestUpdate]]:
-        """When it ends, and what it will have yielded by then."""
+        """Runs one step that starts at `now`. Returns the time at which it ends, and its outputs."""
         self._clock.now = now
         updates = self.engine.step()
         if step_record := self.engine.last_step:
