@@ -1,1 +1,1 @@
-"""Benchmarks and load scenarios, each one command: `python -m loadtests.NAME`."""
+"""Benchmarks and load tests on real models. Run one with `python -m loadtests.NAME`."""

@@ -1,4 +1,4 @@
-"""The memory-bandwidth limit: how fast this machine's cores can read, with no arithmetic to speak of."""
+"""Measures this machine's memory bandwidth, which limits the speed of decoding."""
 
 import statistics
 import time
@@ -14,9 +14,13 @@ from raydec.models.sizes import model_cost
 from raydec.models.weights.source import locate
 from raydec_kernels.cpu.arena import Arena
 
+_BUFFER_BYTES = 2 << 30
+_REPEATS = 20
+
 
 @numba.njit(nogil=True)
 def _scan(words: np.ndarray) -> int:
+    """Reads every word, with as little arithmetic as possible."""
     total = 0
     for index in range(len(words)):
         total ^= words[index]
@@ -24,18 +28,20 @@ def _scan(words: np.ndarray) -> int:
 
 
 def read_bandwidth() -> float:
-    """Bytes a second: the median of 20 passes over 2 GiB of huge pages."""
-    cores, seconds = usable_cores(), []
-    parts = np.array_split(Arena().zeros((1 << 28,), torch.int64).fill_(1).numpy(), cores)
+    """Returns the bytes per second at which all cores together read a buffer of huge pages."""
+    cores = usable_cores()
+    words = Arena().zeros((_BUFFER_BYTES // 8,), torch.int64).fill_(1).numpy()
+    slices = np.array_split(words, cores)
+    seconds = []
     with ThreadPoolExecutor(cores) as threads:
-        for _ in range(20):
+        for _ in range(_REPEATS):
             began = time.perf_counter()
-            list(threads.map(_scan, parts))
+            list(threads.map(_scan, slices))
             seconds.append(time.perf_counter() - began)
-    return 2**31 / statistics.median(seconds)
+    return _BUFFER_BYTES / statistics.median(seconds)
 
 
 def step_bytes(model: str, all_experts: bool = False) -> float:
-    """The weights that a step reads: for one token, or for a batch that wakes every expert."""
-    work = model_cost(read_spec(locate(model)))
-    return work.dense_bytes + work.expert_bytes * (work.experts if all_experts else work.top_k)
+    """Returns the bytes of weights that a step reads: for one token, or for a batch that activates every expert."""
+    cost = model_cost(read_spec(locate(model)))
+    return cost.dense_bytes + cost.expert_bytes * (cost.experts if all_experts else cost.top_k)

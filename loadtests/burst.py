@@ -1,4 +1,7 @@
-"""A burst on a quiet server: each request is answered or cleanly refused, and the replicas go back to one."""
+"""Sends a burst of requests to an idle server.
+
+Every request must be answered or cleanly refused, and the server must scale up to two replicas and back to one.
+"""
 
 import time
 from collections import Counter
@@ -8,28 +11,33 @@ import typer
 from loadtests.census import Census
 from loadtests.clients import listen_to_all, seeded_request
 from loadtests.models import SMALL_MODEL
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server, wait_for
 from raydec.bench.report import percentiles
 
 
 def main(requests: int = 500, max_tokens: int = 96) -> None:
-    report = Report("burst", f"measured on {SMALL_MODEL}, with the default settings and --max-replicas 2")
-    with Server(SMALL_MODEL, max_replicas=2) as server, Census(server) as census:
-        heard = listen_to_all(server, [seeded_request(index, max_tokens) for index in range(requests)], requests)
-        silent_since = time.monotonic()
-        wait_for(lambda: len(census.looks[-1][1]) == 1, "one replica", 300)
-        report.at_most("seconds of silence until one replica was left", time.monotonic() - silent_since, 180)
-        starts = [{k: v for k, v in e.items() if k.endswith("_seconds")} for e in server.events("replica_ready")]
-    endings, changes = Counter(one.ending for one in heard), census.changes()
+    report = LoadTestReport("burst", f"measured on {SMALL_MODEL}, with the default settings and --max-replicas 2")
+    with Server(SMALL_MODEL, max_replicas=2) as server, Census(server) as watcher:
+        results = listen_to_all(server, [seeded_request(index, max_tokens) for index in range(requests)], requests)
+        idle_since = time.monotonic()
+        wait_for(lambda: watcher.latest_count() == 1, "one replica", 300)
+        report.at_most("seconds of silence until one replica was left", time.monotonic() - idle_since, 180)
+        cold_starts = [
+            {key: value for key, value in event.items() if key.endswith("_seconds")}
+            for event in server.events("replica_ready")
+        ]
+    endings = Counter(result.ending for result in results)
     report.check("each was answered or refused", endings, endings.keys() <= {"complete", "refused"})
-    for ending, what in (("complete", "seconds to the first token"), ("refused", "seconds to a refusal")):
-        report.note(what, percentiles([one.first_token_seconds or 0 for one in heard if one.ending == ending]))
+    for ending, label in (("complete", "seconds to the first token"), ("refused", "seconds to a refusal")):
+        seconds = [result.first_token_seconds or 0 for result in results if result.ending == ending]
+        report.note(label, percentiles(seconds))
+    changes = watcher.count_changes()
     report.check("one rise and one fall", changes, [count for _, count in changes] == [2, 1])
     report.at_most("seconds until a replica was asked for", changes[0][0] if changes else float("inf"), 5)
-    served = sorted(census.first_served().values())
-    report.check("seconds until each replica ran requests", served, len(served) == 2)
-    report.note("cold starts: at launch, and under the burst", starts)
+    first_request_times = watcher.first_request_times()
+    report.check("seconds until each replica ran requests", first_request_times, len(first_request_times) == 2)
+    report.note("cold starts: at launch, and under the burst", cold_starts)
     report.finish()
 
 

@@ -1,4 +1,4 @@
-"""Watches /status in the background, for when replicas come and go."""
+"""Polls a server's /status in a background thread, to record when replicas come and go."""
 
 import itertools
 import threading
@@ -7,15 +7,20 @@ from typing import Any, Self
 
 from loadtests.server import Server
 
+_POLL_SECONDS = 0.25
+
 
 class Census:
+    """A context manager that records a server's replicas while it is open. Times are seconds since it was entered."""
+
     def __init__(self, server: Server) -> None:
-        self._server, self._stopping = server, threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self.looks: list[tuple[float, list[dict[str, Any]]]] = []  # seconds since the start, and the replicas
+        self._server = server
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._poll_until_stopped, daemon=True)
+        self.looks: list[tuple[float, list[dict[str, Any]]]] = []  # each poll's time, and the replicas that it saw
 
     def __enter__(self) -> Self:
-        self._began = time.monotonic()
+        self._start = time.monotonic()
         self.looks.append((0.0, self._server.replicas()))
         self._thread.start()
         return self
@@ -24,19 +29,32 @@ class Census:
         self._stopping.set()
         self._thread.join()
 
-    def _watch(self) -> None:
-        while not self._stopping.wait(0.25):
+    def _poll_until_stopped(self) -> None:
+        while not self._stopping.wait(_POLL_SECONDS):
             replicas = self._server.replicas()
-            self.looks.append((time.monotonic() - self._began, replicas))
+            self.looks.append((time.monotonic() - self._start, replicas))
 
-    def changes(self) -> list[tuple[float, int]]:
-        """When the number of replicas, in any state, changed, and to what."""
-        runs = itertools.groupby(self.looks, lambda look: len(look[1]))
-        return [(next(looks)[0], count) for count, looks in runs][1:]
+    def latest_count(self) -> int:
+        _, replicas = self.looks[-1]
+        return len(replicas)
 
-    def first_served(self) -> dict[str, float]:
-        """When each replica was first seen running a request."""
-        return {r["id"]: at for at, replicas in reversed(self.looks) for r in replicas if r["running"]}
+    def count_changes(self) -> list[tuple[float, int]]:
+        """Returns (time, new count) for each change in the number of replicas, in any state."""
+        return [
+            (seconds, len(replicas))
+            for (_, previous), (seconds, replicas) in itertools.pairwise(self.looks)
+            if len(replicas) != len(previous)
+        ]
+
+    def first_request_times(self) -> list[float]:
+        """Returns when each replica was first seen running a request, earliest first."""
+        times: dict[str, float] = {}
+        for seconds, replicas in self.looks:
+            for replica in replicas:
+                if replica["running"]:
+                    times.setdefault(replica["id"], seconds)
+        return list(times.values())
 
     def replica_seconds(self) -> float:
-        return sum((later - at) * len(replicas) for (at, replicas), (later, _) in itertools.pairwise(self.looks))
+        """Returns the number of replicas, integrated over time."""
+        return sum((end - start) * len(replicas) for (start, replicas), (end, _) in itertools.pairwise(self.looks))

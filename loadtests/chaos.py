@@ -1,4 +1,4 @@
-"""Seeded streams while ranks, drafters and replicas are killed at random: none may be lost, and none changed."""
+"""Kills ranks, drafters and replicas at random under seeded streams. No stream may be lost, or change its output."""
 
 import random
 from collections import Counter
@@ -8,37 +8,46 @@ import typer
 
 from loadtests.clients import listen_to_all, seeded_request
 from loadtests.models import SMALL_MODEL
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
 from raydec.bench.report import percentiles
 
+_CLIENTS = 48
+_REFERENCE_CLIENTS = 64  # in the run without speculation or kills, which gives the expected outputs
 
-def _kill_one(server: Server, dice: random.Random) -> str:
-    if not (replicas := server.replicas("ready")):
+
+def _kill_random_process(server: Server, rng: random.Random) -> str:
+    """Kills one process of a ready replica, and returns which kind of process it was."""
+    replicas = server.replicas("ready")
+    if not replicas:
         return "nothing was up"
-    replica = dice.choice(replicas)
+    replica = rng.choice(replicas)
     victims = [("replica", replica), *((kind, process) for kind in ("ranks", "drafters") for process in replica[kind])]
-    kind, victim = dice.choice(victims)
+    kind, victim = rng.choice(victims)
     server.signal(victim["pid"])
     return kind.removesuffix("s")
 
 
 def main(streams: int = 1000, max_tokens: int = 40, mean_seconds_between_kills: float = 6.0, seed: int = 0) -> None:
-    report, dice = Report("chaos", f"measured on {SMALL_MODEL}: 2 replicas, 48 clients at a time"), random.Random(seed)
-    bodies, kills = [seeded_request(index, max_tokens) for index in range(streams)], Counter[str]()
+    report = LoadTestReport("chaos", f"measured on {SMALL_MODEL}: 2 replicas, {_CLIENTS} clients at a time")
+    rng = random.Random(seed)
+    bodies = [seeded_request(index, max_tokens) for index in range(streams)]
+    kills = Counter[str]()
     with Server(SMALL_MODEL, min_replicas=2, threads=1) as server, ThreadPoolExecutor(1) as thread:
-        reference = listen_to_all(server, [body | {"speculation": {"max_depth": 0}} for body in bodies], 64)
-        running = thread.submit(listen_to_all, server, bodies, 48)
-        while not wait([running], dice.expovariate(1 / mean_seconds_between_kills)).done:
-            kills[_kill_one(server, dice)] += 1
+        reference = listen_to_all(
+            server, [body | {"speculation": {"max_depth": 0}} for body in bodies], _REFERENCE_CLIENTS
+        )
+        running = thread.submit(listen_to_all, server, bodies, _CLIENTS)
+        while not wait([running], rng.expovariate(1 / mean_seconds_between_kills)).done:
+            kills[_kill_random_process(server, rng)] += 1
         failovers = server.metric("failovers_total")
-    heard = running.result()
+    results = running.result()
     report.note("kills", kills)
     report.at_least("streams resumed", failovers, 1)
-    report.note("a stream's longest pause, seconds", percentiles([one.longest_pause for one in heard]))
-    endings = Counter(one.ending for one in heard)
+    report.note("a stream's longest pause, seconds", percentiles([result.longest_pause for result in results]))
+    endings = Counter(result.ending for result in results)
     report.check("none lost", endings, endings == {"complete": streams})
-    changed = sum(ours.content != theirs.content for ours, theirs in zip(heard, reference, strict=True))
+    changed = sum(result.content != expected.content for result, expected in zip(results, reference, strict=True))
     report.at_most("streams whose text or logprobs changed", changed, 0)
     report.at_most("processes left behind", len(server.survivors), 0)
     report.finish()

@@ -1,4 +1,7 @@
-"""A trained drafter on unseen prompts: against no speculation, the n-gram drafter, and itself without its head."""
+"""Measures a trained drafter on prompts that it wasn't trained on.
+
+It is compared with no speculation, with the n-gram drafter, and with itself without its confidence head.
+"""
 
 import json
 import shutil
@@ -14,60 +17,87 @@ import typer
 from safetensors.torch import load_file, save_file
 
 from loadtests.models import SMALL_MODEL
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
-from loadtests.turns import Stage
+from loadtests.time_sharing import TimeSharedServers
 from raydec.bench.workloads import Chat, read_workloads
 from raydec.models.learned.spec import EXTRAS_FILE
 
-_OFF, _TRAINED, _HEADLESS = "off", "default", "headless"
+# The contenders. All but the first are also the names by which a request picks its drafter.
+_OFF = "off"
+_TRAINED = "default"
+_HEADLESS = "headless"
+_CONTENDERS = (_TRAINED, _HEADLESS, "ngram", _OFF)
+_BOOTSTRAP_RESAMPLES = 2000
 
 
-def _without_head(drafter: Path, folder: Path) -> Path:
+def _copy_without_confidence_head(drafter: Path, folder: Path) -> Path:
     shutil.copytree(drafter, folder, dirs_exist_ok=True)
     save_file({"vocabulary": load_file(drafter / EXTRAS_FILE)["vocabulary"]}, folder / EXTRAS_FILE)
     return folder
 
 
-def _ask(server: Server, chat: Chat, name: str, max_tokens: int) -> dict[str, Any]:
+def _timed_completion(server: Server, chat: Chat, contender: str, max_tokens: int) -> dict[str, Any]:
+    """Returns the server's response, with the request's duration added under "seconds"."""
     body = {"model": server.model, "messages": chat, "temperature": 0, "max_tokens": max_tokens}
-    body |= {} if name == _OFF else {"speculation": {"drafter": name}}
-    headers, began = {"content-type": "application/json"}, time.perf_counter()
+    if contender != _OFF:
+        body["speculation"] = {"drafter": contender}
+    headers = {"content-type": "application/json"}
+    began = time.perf_counter()
     request = urllib.request.Request(f"{server.url}/v1/chat/completions", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=600) as response:
         return dict(json.load(response), seconds=time.perf_counter() - began)
 
 
-def _ratio(slower: list[dict[str, Any]], faster: list[dict[str, Any]]) -> list[float]:
-    """Of their total times, and its 95% interval over resamples of the prompts."""
-    seconds = np.array([[answer["seconds"] for answer in answers] for answers in (slower, faster)])
-    totals = seconds[:, np.random.default_rng(0).integers(len(slower), size=(2000, len(slower)))].sum(-1)
-    return [float(np.divide(*seconds.sum(1))), *np.percentile(totals[0] / totals[1], [2.5, 97.5]).tolist()]
+def _speedup(baseline: list[dict[str, Any]], contender: list[dict[str, Any]]) -> list[float]:
+    """Returns the ratio of the two total times, and both ends of its 95% bootstrap interval over the prompts."""
+    baseline_seconds = np.array([response["seconds"] for response in baseline])
+    contender_seconds = np.array([response["seconds"] for response in contender])
+    resamples = np.random.default_rng(0).integers(len(baseline), size=(_BOOTSTRAP_RESAMPLES, len(baseline)))
+    ratios = baseline_seconds[resamples].sum(-1) / contender_seconds[resamples].sum(-1)
+    return [float(baseline_seconds.sum() / contender_seconds.sum()), *np.percentile(ratios, [2.5, 97.5]).tolist()]
+
+
+def _findings(responses: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> dict[str, Any]:
+    def total(key: str) -> int:
+        return sum(response["speculation"][key] for response in responses)
+
+    tokens = sum(response["usage"]["completion_tokens"] for response in responses)
+    return {
+        "tokens a second": tokens / sum(response["seconds"] for response in responses),
+        "times off": _speedup(baseline, responses),
+        "tokens a step": 1 + total("accepted") / total("steps"),
+        "drafts a step": total("drafted") / total("steps"),
+    }
 
 
 def main(drafter: Path, prompts: Path, model: str = SMALL_MODEL, requests: int = 24, max_tokens: int = 192) -> None:
+    """Measure the drafter in the folder DRAFTER on the prompts in the file PROMPTS."""
     method = f"measured through HTTP, one greedy stream of up to {max_tokens} tokens, prefill included"
-    report, answers = Report(f"drafter-{model.rpartition('/')[2]}", method), defaultdict[str, list[Any]](list)
+    report = LoadTestReport(f"drafter-{model.rpartition('/')[2]}", method)
     chats = [chat for workload in read_workloads(prompts).values() for chat in workload]
-    flags: dict[str, Any] = {"no_prefix_cache": True}  # or only the first contender would read each prompt
-    with Stage() as stage, tempfile.TemporaryDirectory() as scratch:
-        others = f"{_HEADLESS}={_without_head(drafter, Path(scratch))},ngram=ngram"
-        stage.add(plain := Server(model, drafter="none", **flags))
-        stage.add(drafting := Server(model, drafter=drafter, drafters=others, **flags))
-        names = [_TRAINED, _HEADLESS, "ngram", _OFF]
-        for number, chat in enumerate([chats[-1], *chats[:requests]]):  # the first warms up
-            for name in reversed(names) if number % 2 else names:
-                stage.wake(server := plain if name == _OFF else drafting)
-                answers[name] += [_ask(server, chat, name, max_tokens)][: bool(number)]
-    for name, own in answers.items():
-        steps, drafted, accepted = (sum(a["speculation"][key] for a in own) for key in ("steps", "drafted", "accepted"))
-        speed = sum(answer["usage"]["completion_tokens"] for answer in own) / sum(answer["seconds"] for answer in own)
-        counts = {"tokens a step": 1 + accepted / steps, "drafts a step": drafted / steps}
-        report.note(name, {"tokens a second": speed, "times off": _ratio(answers[_OFF], own)} | counts)
-    report.note("with the confidence head, times without", _ratio(answers[_HEADLESS], answers[_TRAINED]))
-    same = len({json.dumps([answer["choices"] for answer in own]) for own in answers.values()}) == 1
-    report.check("the same answers", same, same)
-    report.at_least("the trained drafter to off", _ratio(answers[_OFF], answers[_TRAINED])[0], 1.2)
+    responses = defaultdict[str, list[Any]](list)
+    flags: dict[str, Any] = {"no_prefix_cache": True}  # otherwise only the first contender would prefill each prompt
+    with TimeSharedServers() as servers, tempfile.TemporaryDirectory() as scratch:
+        other_drafters = f"{_HEADLESS}={_copy_without_confidence_head(drafter, Path(scratch))},ngram=ngram"
+        plain_server = Server(model, drafter="none", **flags)
+        servers.start(plain_server)
+        drafting_server = Server(model, drafter=drafter, drafters=other_drafters, **flags)
+        servers.start(drafting_server)
+        for index, chat in enumerate([chats[-1], *chats[:requests]]):
+            for name in reversed(_CONTENDERS) if index % 2 else _CONTENDERS:
+                server = plain_server if name == _OFF else drafting_server
+                servers.activate(server)
+                responses[name].append(_timed_completion(server, chat, name, max_tokens))
+    measured = {name: each[1:] for name, each in responses.items()}  # the first chat was a warm-up
+    for name, each in measured.items():
+        report.note(name, _findings(each, baseline=measured[_OFF]))
+    report.note("with the confidence head, times without", _speedup(measured[_HEADLESS], measured[_TRAINED]))
+    outputs = {json.dumps([response["choices"] for response in each]) for each in measured.values()}
+    all_same = len(outputs) == 1
+    report.check("the same answers", all_same, all_same)
+    speedup, _, _ = _speedup(measured[_OFF], measured[_TRAINED])
+    report.at_least("the trained drafter to off", speedup, 1.2)
     report.finish()
 
 

@@ -1,4 +1,4 @@
-"""A file edit, with and without the file as a `prediction`."""
+"""Measures the editing of a source file: without speculation, with n-gram drafts, and with the file as `prediction`."""
 
 import inspect
 import json
@@ -11,11 +11,12 @@ import typer
 from openai import OpenAI
 
 from loadtests.models import DENSE_MODEL
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
 from raydec.core.scheduling import state_slots
 from raydec.core.speculation import calibration, regret_budget
 
+# Classes of this project serve as the files to edit, each with an instruction.
 _EDITS = [
     (regret_budget.Account, "Rename the attribute _balance to _credit"),
     (calibration.Calibration, "Rename the parameter request_id to name"),
@@ -24,34 +25,40 @@ _EDITS = [
 
 
 def main(model: str = DENSE_MODEL, rounds: int = 2) -> None:
-    report = Report("edit", f"measured through HTTP on {model}, one greedy stream, after its prompt was cached")
-    seconds, texts = defaultdict[str, float](float), defaultdict[str, set[str]](set)
-    counts = defaultdict[str, list[Any]](list)
+    report = LoadTestReport("edit", f"measured through HTTP on {model}, one greedy stream, after its prompt was cached")
+    seconds = defaultdict[str, float](float)  # by contender
+    responses = defaultdict[str, list[Any]](list)  # by contender
+    outputs = defaultdict[str, set[str]](set)  # by instruction
     with Server(model) as server:
         create = OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions.create
-        for turn, (code, order) in enumerate(_EDITS * rounds):
+        for index, (code, instruction) in enumerate(_EDITS * rounds):
             file = inspect.getsource(code)
-            ask = f"```python\n{file}```\n{order}. Answer with the whole code, and change nothing else."
-            call: dict[str, Any] = {"model": model, "messages": [{"role": "user", "content": ask}], "temperature": 0}
-            create(**call, max_tokens=1)
-            ways = {
+            prompt = f"```python\n{file}```\n{instruction}. Answer with the whole code, and change nothing else."
+            request: dict[str, Any] = {
+                "model": model,
+                "messages": [{"role": "user", "content": prompt}],
+                "temperature": 0,
+            }
+            create(**request, max_tokens=1)  # puts the prompt in the prefix cache
+            extra_bodies = {
                 "off": {"speculation": {"max_depth": 0}},
                 "n-gram drafter": {},
                 "prediction": {"prediction": {"type": "content", "content": file}},
             }
-            for name in reversed(ways) if turn % 2 else ways:
+            for name in reversed(extra_bodies) if index % 2 else extra_bodies:
                 began = time.perf_counter()
-                answer = create(**call, max_tokens=300, extra_body=ways[name])
+                answer = create(**request, max_tokens=300, extra_body=extra_bodies[name])
                 seconds[name] += time.perf_counter() - began
-                texts[order].add(answer.choices[0].message.content)
-                counts[name].append(json.loads(answer.model_dump_json()))
-    for name, answers in counts.items():
-        length = statistics.mean(answer["speculation"]["acceptance_length"] for answer in answers)
+                outputs[instruction].add(answer.choices[0].message.content)
+                responses[name].append(json.loads(answer.model_dump_json()))
+    for name, answers in responses.items():
+        acceptance_length = statistics.mean(answer["speculation"]["acceptance_length"] for answer in answers)
         speed = sum(answer["usage"]["completion_tokens"] for answer in answers) / seconds[name]
-        report.note(name, {"tokens a second": speed, "times off": seconds["off"] / seconds[name], "a step": length})
-    report.note("usage", [answer["usage"]["completion_tokens_details"] for answer in counts["prediction"][:3]])
-    same = all(len(each) == 1 for each in texts.values())
-    report.check("the same answers", same, same)
+        speedup = seconds["off"] / seconds[name]
+        report.note(name, {"tokens a second": speed, "times off": speedup, "a step": acceptance_length})
+    report.note("usage", [answer["usage"]["completion_tokens_details"] for answer in responses["prediction"][:3]])
+    all_same = all(len(each) == 1 for each in outputs.values())
+    report.check("the same answers", all_same, all_same)
     report.finish()
 
 

@@ -1,7 +1,8 @@
-"""The control plane at fleet scale. SIMULATED: the ranks only wait a B200's step time; all else is real.
+"""Measures the proxy and the routers at the scale of a GPU fleet.
 
-The clients, the proxy, the routers and the replicas share this machine, so what one router could carry with a
-core to itself is worked out from the CPU time that it used.
+The ranks are SIMULATED: they only wait for a B200's step time. Everything else is real. The clients, the proxy, the
+routers and the replicas share this machine, so the throughput of a router with a core to itself is extrapolated
+from the CPU time that it used.
 """
 
 import time
@@ -11,52 +12,58 @@ import typer
 
 from loadtests.clients import listen_to_all
 from loadtests.models import SMALL_MODEL
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
 from loadtests.variants import launcher
 from raydec.bench.report import percentiles
 
-_STREAMS_A_REPLICA = 256
+_STREAMS_PER_REPLICA = 256
 
 
-def _load(report: Report, server: Server, routers: int, streams: int, max_tokens: int) -> None:
+def _measure_load(report: LoadTestReport, server: Server, routers: int, streams: int, max_tokens: int) -> None:
     bodies = [{"prompt": [1000 + index] * 64, "max_tokens": max_tokens} for index in range(streams)]
-    before, began = server.cpu_seconds(), time.monotonic()
-    heard = listen_to_all(server, bodies, streams)
-    seconds, tokens = time.monotonic() - began, sum(one.tokens for one in heard)
-    used = {name: after - before[name] for name, after in server.cpu_seconds().items()}
-    busiest = max(cpu for name, cpu in used.items() if name.startswith("router"))
+    cpu_before = server.cpu_seconds()
+    began = time.monotonic()
+    results = listen_to_all(server, bodies, streams)
+    seconds = time.monotonic() - began
+    tokens = sum(result.tokens for result in results)
+    cpu_seconds = {name: after - cpu_before[name] for name, after in server.cpu_seconds().items()}
+    router_cpu_seconds = max(cpu for name, cpu in cpu_seconds.items() if name.startswith("router"))
     findings = {
         "tokens a second": tokens / seconds,
-        "first token, seconds": percentiles([one.first_token_seconds or 0 for one in heard]),
-        "cores: busiest router": busiest / seconds,
-        "cores: proxy": used["proxy"] / seconds,
-        "tokens a second if each router had a core": tokens / busiest,
-        "tokens a second if the proxy had a core": tokens / used["proxy"],
+        "first token, seconds": percentiles([result.first_token_seconds or 0 for result in results]),
+        "cores: busiest router": router_cpu_seconds / seconds,
+        "cores: proxy": cpu_seconds["proxy"] / seconds,
+        "tokens a second if each router had a core": tokens / router_cpu_seconds,
+        "tokens a second if the proxy had a core": tokens / cpu_seconds["proxy"],
     }
-    complete = Counter(one.ending for one in heard) == {"complete": streams} and tokens == streams * max_tokens
-    complete = complete and not server.metric("failovers_total")
+    endings = Counter(result.ending for result in results)
+    complete = (
+        endings == {"complete": streams} and tokens == streams * max_tokens and not server.metric("failovers_total")
+    )
     report.check(f"{routers} router(s), {streams} streams", findings, complete)
 
 
 def main(replicas: int = 4, max_tokens: int = 300) -> None:
-    report = Report("fleet", f"SIMULATED ranks: {replicas} replicas of up to {_STREAMS_A_REPLICA} streams, no drafter")
-    most = replicas * _STREAMS_A_REPLICA
-    for routers, loads in ((1, (most // 8, most)), (2, (most,))):
+    report = LoadTestReport(
+        "fleet", f"SIMULATED ranks: {replicas} replicas of up to {_STREAMS_PER_REPLICA} streams, no drafter"
+    )
+    max_streams = replicas * _STREAMS_PER_REPLICA
+    for routers, stream_counts in ((1, (max_streams // 8, max_streams)), (2, (max_streams,))):
         server = Server(
             SMALL_MODEL,
             launcher=launcher("simulated"),
             routers=routers,
             min_replicas=replicas,
             drafter="none",
-            max_running=_STREAMS_A_REPLICA,
+            max_running=_STREAMS_PER_REPLICA,
             max_batch_tokens=4096,
-            max_queue=most,
-            kv_cache_tokens=_STREAMS_A_REPLICA * (max_tokens + 96),
+            max_queue=max_streams,
+            kv_cache_tokens=_STREAMS_PER_REPLICA * (max_tokens + 96),
         )
         with server:
-            for streams in loads:
-                _load(report, server, routers, streams, max_tokens)
+            for streams in stream_counts:
+                _measure_load(report, server, routers, streams, max_tokens)
     report.finish()
 
 

@@ -1,4 +1,4 @@
-"""Builds ranks of real configs at full size on the meta device, through the loader that serves."""
+"""Loads one rank of each given model at full size on the meta device, with the real loader, and counts its bytes."""
 
 import math
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import typer
 
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from raydec.models.config import read_spec
 from raydec.models.decoder import weights_of
 from raydec.models.sharding import Shard
@@ -22,33 +22,36 @@ from raydec_kernels import load_kernels
 
 
 def spec_of(config: Path) -> ModelSpec:
+    """Reads a model's spec from a copy of its config.json, under any name."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(config, Path(folder, "config.json"))
         return read_spec(locate(folder))
 
 
 def build(spec: ModelSpec, shard: Shard) -> tuple[int, int]:
-    """The bytes of the rank's matrices, and of the largest piece that it read."""
+    """Loads a rank on the meta device. Returns the bytes of its matrices, and of its largest single read."""
     kernels = load_kernels("reference", 1)
     kernels.device = torch.device("meta")
-    headers = GeneratedTensors(spec, kernels.device)
-    decoder = load_decoder(Checkpoint(spec.family, spec, headers), kernels, 16, shard)
-    return sum({id(weight): weight.nbytes for weight in weights_of(decoder)}.values()), headers.largest_read
+    tensors = GeneratedTensors(spec, kernels.device)
+    decoder = load_decoder(Checkpoint(spec.family, spec, tensors), kernels, 16, shard)
+    bytes_by_weight = {id(weight): weight.nbytes for weight in weights_of(decoder)}  # tied weights count once
+    return sum(bytes_by_weight.values()), tensors.largest_read
 
 
 def main(configs: list[Path], tp: int = 4) -> None:
-    """CONFIGS are copies of models' config.json."""
-    report = Report("full-size", f"counted on the meta device, for rank 0 of {tp}")
+    """Check each model's loaded size against the planner's count. CONFIGS are copies of config.json files."""
+    report = LoadTestReport("full-size", f"counted on the meta device, for rank 0 of {tp}")
     for config in configs:
-        spec, shard = spec_of(config), Shard(0, tp)
-        built, largest = build(spec, shard)
+        spec = spec_of(config)
+        shard = Shard(0, tp)
+        loaded_bytes, largest_read = build(spec, shard)
         sizes = {
             "billions of parameters": parameter_count(spec) / 1e9,
-            "GB a rank": built / 1e9,
-            "GB of the largest read": largest / 1e9,
+            "GB a rank": loaded_bytes / 1e9,
+            "GB of the largest read": largest_read / 1e9,
             "KB of float32 cache a token": kv_bytes_per_token(spec, shard) / 1e3,
         }
-        report.check(config.stem, sizes, math.isclose(built, weight_bytes(spec, shard), rel_tol=0.01))
+        report.check(config.stem, sizes, math.isclose(loaded_bytes, weight_bytes(spec, shard), rel_tol=0.01))
     report.finish()
 
 

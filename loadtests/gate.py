@@ -1,57 +1,75 @@
-"""The gate against speculation off and against fixed depths.
+"""Compares the adaptive gate with speculation off, and with fixed draft depths.
 
-Prompts are prefilled before the clock starts: a cost that all settings share would only hide their differences.
+Prompts are prefilled before timing starts, since a cost that all settings share would hide their differences.
 """
 
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
 from loadtests.models import GRANITE
-from loadtests.paired import Paired
-from loadtests.report import Report
+from loadtests.paired import PairedEngines
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
-from loadtests.turns import OnStage, Stage
+from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import Cell, summarize, write_chart
-from raydec.bench.rounds import Turn
+from raydec.bench.rounds import Measurement
 from raydec.bench.workloads import BUILT_IN, MIXED, Chat, Workloads, read_workloads, select
 
-Batch = tuple[str, list[Chat], int]  # a workload, its prompts, and streams at a time
+_MIN_RATIO = 0.97  # of the gate's throughput to that of off and of the best fixed depth, allowing for noise
+_MIN_MIXED_RATIO = 1.05  # on mixed traffic, no fixed depth suits every request, so the gate must beat them all
+_MIXED_STREAMS = 4
 
 
-def _judge(report: Report, cells: list[Cell]) -> None:
-    groups: dict[tuple[str, int], dict[str, float]] = {}
+class _PromptGroup(NamedTuple):
+    """Prompts that every contender runs in one measurement, `streams` at a time."""
+
+    workload: str
+    chats: list[Chat]
+    streams: int
+
+
+def _check_targets(report: LoadTestReport, cells: list[Cell]) -> None:
+    throughputs: dict[tuple[str, int], dict[str, float]] = {}
     for cell in cells:
-        groups.setdefault((cell.workload, cell.streams), {})[cell.contender] = cell.total_tokens_per_second
-    for (workload, streams), speeds in groups.items():
-        where, best = f"{workload} x{streams}", max(speed for name, speed in speeds.items() if "depth" in name)
-        report.note(f"{where}, tokens a second", speeds)
-        report.at_least(f"{where}, gate to off", speeds["gate"] / speeds["off"], 0.97)
-        report.at_least(f"{where}, gate to best fixed", speeds["gate"] / best, 1.05 if workload == MIXED else 0.97)
+        throughputs.setdefault((cell.workload, cell.streams), {})[cell.contender] = cell.total_tokens_per_second
+    for (workload, streams), speeds in throughputs.items():
+        label = f"{workload} x{streams}"
+        best_fixed = max(speed for name, speed in speeds.items() if "depth" in name)
+        report.note(f"{label}, tokens a second", speeds)
+        report.at_least(f"{label}, gate to off", speeds["gate"] / speeds["off"], _MIN_RATIO)
+        min_ratio = _MIN_MIXED_RATIO if workload == MIXED else _MIN_RATIO
+        report.at_least(f"{label}, gate to best fixed", speeds["gate"] / best_fixed, min_ratio)
 
 
-def _over_http(model: str, drafter: str, depths: list[int], batches: list[Batch], max_tokens: int) -> Iterator[Turn]:
-    with Stage() as stage:
-        gated = stage.add(Server(model, drafter=drafter))
-        fixed = stage.add(Server(model, drafter=drafter, depth=max(depths)))
+def _measure_over_http(
+    model: str, drafter: str, depths: list[int], groups: list[_PromptGroup], max_tokens: int
+) -> Iterator[Measurement]:
+    with TimeSharedServers() as servers:
+        gated = servers.start(Server(model, drafter=drafter))
+        fixed = servers.start(Server(model, drafter=drafter, depth=max(depths)))
         contenders = [
-            OnStage("off", stage, gated, True, speculation={"max_depth": 0}),
-            OnStage("gate", stage, gated, True),
-            *(OnStage(f"depth {depth}", stage, fixed, True, speculation={"max_depth": depth}) for depth in depths),
+            TimeSharedContender("off", servers, gated, prefilled=True, speculation={"max_depth": 0}),
+            TimeSharedContender("gate", servers, gated, prefilled=True),
         ]
-        for number, (workload, chats, streams) in enumerate(batches):
-            for contender in reversed(contenders) if number % 2 else contenders:
-                yield Turn(contender.name, workload, streams, contender.run(chats, streams, max_tokens))
+        for depth in depths:
+            cap = {"max_depth": depth}
+            contenders.append(TimeSharedContender(f"depth {depth}", servers, fixed, prefilled=True, speculation=cap))
+        for index, (workload, chats, streams) in enumerate(groups):
+            for contender in reversed(contenders) if index % 2 else contenders:
+                yield Measurement(contender.name, workload, streams, contender.run(chats, streams, max_tokens))
 
 
-def _batches(workloads: Workloads, concurrencies: list[int], requests: int) -> Iterator[Batch]:
-    """A cell's streams start together. In mixed traffic, a stream that ends is followed by another."""
+def _prompt_groups(workloads: Workloads, concurrencies: list[int], requests: int) -> Iterator[_PromptGroup]:
+    """In a single workload, a group's requests start together. In mixed traffic, a new one starts as each ends."""
     for streams, (name, chats) in itertools.product(concurrencies, workloads.items()):
         for first in range(0, requests, streams):
-            yield name, [chats[-1 - index % len(chats)] for index in range(first, first + streams)], streams
-    yield MIXED, select(workloads, [MIXED])[MIXED][: 4 * requests], 4
+            from_the_end = [chats[-1 - index % len(chats)] for index in range(first, first + streams)]
+            yield _PromptGroup(name, from_the_end, streams)
+    yield _PromptGroup(MIXED, select(workloads, [MIXED])[MIXED][: _MIXED_STREAMS * requests], _MIXED_STREAMS)
 
 
 def main(
@@ -64,17 +82,20 @@ def main(
     max_tokens: int = 80,
     paired: bool = False,
 ) -> None:
-    """Each cell gets at least REQUESTS prompts. --paired leaves out HTTP, and most of the machine's noise."""
+    """Compare the gate with off and with each --depth, on at least --requests prompts per workload and --streams.
+
+    --paired runs the engines in this process instead of through HTTP, which removes most of the machine's noise.
+    """
     method = "measured step by step in one process" if paired else "measured through HTTP"
-    name = f"gate-{model.rpartition('/')[2]}{'-paired' * paired}"
-    report = Report(name, f"{method}, greedy, up to {max_tokens} tokens")
-    batches = list(_batches(read_workloads(prompts), streams, requests))
+    name = f"gate-{model.rpartition('/')[2]}{'-paired' if paired else ''}"
+    report = LoadTestReport(name, f"{method}, greedy, up to {max_tokens} tokens")
+    groups = list(_prompt_groups(read_workloads(prompts), streams, requests))
     if paired:
-        engines = Paired(model, drafter, {"off": 0, "gate": "auto", **{f"depth {each}": each for each in depth}})
-        cells = summarize(turn for batch in batches for turn in engines.run(*batch, max_tokens))
+        engines = PairedEngines(model, drafter, {"off": 0, "gate": "auto", **{f"depth {each}": each for each in depth}})
+        cells = summarize(measurement for group in groups for measurement in engines.run(*group, max_tokens))
     else:
-        cells = summarize(_over_http(model, drafter, depth, batches, max_tokens))
-    _judge(report, cells)
+        cells = summarize(_measure_over_http(model, drafter, depth, groups, max_tokens))
+    _check_targets(report, cells)
     write_chart(cells, f"{model}, drafter {drafter}: {method}", report.path(".png"))
     report.finish()
 

@@ -1,4 +1,4 @@
-"""granite with --quantize int4, beside itself in bf16 and beside llama.cpp's Q4_0: speed and perplexity."""
+"""Compares the speed and perplexity of granite with `--quantize int4`, in bf16, and in llama.cpp's Q4_0."""
 
 import math
 import tempfile
@@ -8,11 +8,11 @@ from statistics import geometric_mean
 import torch
 import typer
 
-from loadtests.llama_cpp import FOLDER, LlamaCpp
+from loadtests.llama_cpp import DEFAULT_FOLDER, LlamaCpp
 from loadtests.models import GRANITE
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
-from loadtests.turns import OnStage, Stage
+from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import summarize
 from raydec.bench.rounds import run_rounds
 from raydec.bench.workloads import BUILT_IN, read_workloads
@@ -20,63 +20,68 @@ from raydec.core.scheduling.step_plan import Segment
 from raydec.core.settings import EngineSettings
 from raydec.engine.startup.build import build_kernels, build_runner
 from raydec.engine.startup.resolve import resolve_config
+from raydec.models.capacity import pages_for
 
-_CONTEXT = 512
+_CHUNK_TOKENS = 512
+_MAX_CHARACTERS_PER_TOKEN = 8  # a generous bound, for cutting the text before it is tokenised
 
 
 def _perplexity(text: str, chunks: int, **settings: str) -> float:
-    """As llama.cpp counts it: over the second half of each chunk."""
-    resolved, tokenizer = resolve_config(
-        EngineSettings.from_mapping({"model": GRANITE, "kv_cache_tokens": 512} | settings)
-    )
-    runner, tokens, losses = (
-        build_runner(resolved, resolved.target, build_kernels(resolved)),
-        tokenizer.encode(text),
-        [],
-    )
-    if len(tokens) < chunks * _CONTEXT:
-        raise typer.BadParameter(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {_CONTEXT}")
-    for first in range(0, chunks * _CONTEXT, _CONTEXT):
-        chunk = tokens[first : first + _CONTEXT]
-        logits, _ = runner.run([Segment("text", chunk, 0, list(range(_CONTEXT // 16)), _CONTEXT // 2)])
+    """Returns the perplexity over the second half of each chunk of the text, as llama.cpp computes it."""
+    values = {"model": GRANITE, "kv_cache_tokens": _CHUNK_TOKENS} | settings
+    resolved, tokenizer = resolve_config(EngineSettings.from_mapping(values))
+    runner = build_runner(resolved, resolved.target, build_kernels(resolved))
+    tokens = tokenizer.encode(text)
+    if len(tokens) < chunks * _CHUNK_TOKENS:
+        raise typer.BadParameter(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {_CHUNK_TOKENS}")
+    pages = list(range(pages_for(_CHUNK_TOKENS)))
+    half = _CHUNK_TOKENS // 2
+    losses = []
+    for start in range(0, chunks * _CHUNK_TOKENS, _CHUNK_TOKENS):
+        chunk = tokens[start : start + _CHUNK_TOKENS]
+        logits, _ = runner.run([Segment("text", chunk, start=0, pages=pages, num_sampled=half)])
         assert logits is not None
-        losses.append(float(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(chunk[_CONTEXT // 2 + 1 :]))))
+        losses.append(float(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(chunk[half + 1 :]))))
     return math.exp(sum(losses) / chunks)
 
 
-def _speeds(peer: LlamaCpp, rounds: int, max_tokens: int) -> dict[str, float]:
-    with Stage() as stage:
-        floats, packed = stage.add(Server(GRANITE)), stage.add(Server(GRANITE, quantize="int4"))
-        theirs = stage.add(peer.server(peer.quantized(GRANITE, "Q4_0"), "-np", "1", "-c", "4096"))
+def _speeds(llama_cpp: LlamaCpp, rounds: int, max_tokens: int) -> dict[str, float]:
+    """Returns each contender's decode speed for one stream, as a geometric mean over the workloads."""
+    with TimeSharedServers() as servers:
+        bf16_server = servers.start(Server(GRANITE))
+        int4_server = servers.start(Server(GRANITE, quantize="int4"))
+        llama_server = servers.start(llama_cpp.server(llama_cpp.quantized(GRANITE, "Q4_0"), "-np", "1", "-c", "4096"))
         contenders = [
-            OnStage("bf16, speculation off", stage, floats, speculation={"max_depth": 0}),
-            OnStage("int4, speculation off", stage, packed, speculation={"max_depth": 0}),
-            OnStage("int4", stage, packed),
-            OnStage("llama.cpp Q4_0", stage, theirs),
+            TimeSharedContender("bf16, speculation off", servers, bf16_server, speculation={"max_depth": 0}),
+            TimeSharedContender("int4, speculation off", servers, int4_server, speculation={"max_depth": 0}),
+            TimeSharedContender("int4", servers, int4_server),
+            TimeSharedContender("llama.cpp Q4_0", servers, llama_server),
         ]
         cells = summarize(run_rounds(contenders, read_workloads(BUILT_IN), [1], rounds, max_tokens))
     return {
-        c.name: geometric_mean(x.stream_tokens_per_second for x in cells if x.contender == c.name) for c in contenders
+        each.name: geometric_mean(cell.stream_tokens_per_second for cell in cells if cell.contender == each.name)
+        for each in contenders
     }
 
 
-def main(prose: Path, folder: Path = FOLDER, chunks: int = 8, rounds: int = 2, max_tokens: int = 96) -> None:
-    """Perplexity is measured on the prompts in the file PROSE, of any kind that `raydec bench` reads, longest first."""
+def main(prose: Path, folder: Path = DEFAULT_FOLDER, chunks: int = 8, rounds: int = 2, max_tokens: int = 96) -> None:
+    """Measure speed and perplexity. PROSE is a prompt file as for `raydec bench`, whose longest prompts are scored."""
     torch.set_num_threads(1)
-    peer, report = LlamaCpp(folder), Report("int4", f"speed measured through HTTP in {rounds} alternating rounds")
-    speeds = _speeds(peer, rounds, max_tokens)
+    llama_cpp = LlamaCpp(folder)
+    report = LoadTestReport("int4", f"speed measured through HTTP in {rounds} alternating rounds")
+    speeds = _speeds(llama_cpp, rounds, max_tokens)
     report.note("tokens a second", speeds)
     report.at_least("int4 to bf16", speeds["int4, speculation off"] / speeds["bf16, speculation off"], 1.6)
     prompts = (chat[0]["content"] for chats in read_workloads(prose).values() for chat in chats)
-    text = "\n\n".join(sorted(prompts, key=len, reverse=True))[: 8 * chunks * _CONTEXT]
+    text = "\n\n".join(sorted(prompts, key=len, reverse=True))[: _MAX_CHARACTERS_PER_TOKEN * chunks * _CHUNK_TOKENS]
     variants = {"bf16": {}, "int4": {"quantize": "int4"}, "bf16 with an fp8 cache": {"kv_cache_dtype": "fp8"}}
     report.note("perplexity", {name: _perplexity(text, chunks, **settings) for name, settings in variants.items()})
     with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "prose.txt")).write_text(text, "utf-8")
-        files = {"bf16": peer.gguf(GRANITE), "Q4_0": peer.quantized(GRANITE, "Q4_0")}
-        report.note(
-            "llama.cpp's", {name: peer.perplexity(file, path, _CONTEXT, chunks) for name, file in files.items()}
-        )
+        path = Path(scratch, "prose.txt")
+        path.write_text(text, "utf-8")
+        files = {"bf16": llama_cpp.gguf(GRANITE), "Q4_0": llama_cpp.quantized(GRANITE, "Q4_0")}
+        perplexities = {name: llama_cpp.perplexity(file, path, _CHUNK_TOKENS, chunks) for name, file in files.items()}
+        report.note("llama.cpp's", perplexities)
     report.finish()
 
 

@@ -1,6 +1,7 @@
-"""Decode speed and memory from 1K to 256K tokens, on a small Laguna-shaped model with random weights.
+"""Measures decode speed and cache memory from 1K to 256K tokens of context, with and without `resident_tokens`.
 
-The caches are filled with random keys and values: a prefill of 256K tokens would take hours on a CPU.
+The model is a small Laguna with random weights. Its KV cache is filled with random values, since a prefill of 256K
+tokens would take hours on a CPU.
 """
 
 import random
@@ -13,11 +14,11 @@ import torch
 import transformers
 from matplotlib.figure import Figure
 
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from raydec.core.scheduling.step_plan import Segment, StateUpdate
 from raydec.engine.startup.machine import usable_cores
 from raydec.models.batch import build_batch
-from raydec.models.capacity import CacheConfig, Residency, pages_for
+from raydec.models.capacity import PAGE_SIZE, CacheConfig, Residency, pages_for
 from raydec.models.config import read_spec
 from raydec.models.layers.attention import Attention, RecurrentCache
 from raydec.models.layers.resident_cache import ResidentCache
@@ -29,9 +30,17 @@ from raydec.models.weights.tensor_files import TensorFiles
 from raydec.worker.model_runner import ModelRunner
 from raydec_kernels import load_kernels
 
-_LENGTHS, _BUDGET, _STEPS, _CHUNK = [1024 * 2**power for power in range(9)], 4096, 48, 512
-_SHAPE = {
-    "vocab_size": 8192,
+_LENGTHS = [1024 * 2**power for power in range(9)]
+_PROFILED_LENGTHS = _LENGTHS[::4]  # where a prefill's memory is profiled too
+_PROFILED_PREFILL_TOKENS = 128
+_RESIDENT_TOKENS = 4096
+_TIMED_STEPS = 48  # at each length
+_CHUNK_TOKENS = 512
+_MAX_POSITIONS = _LENGTHS[-1] + _CHUNK_TOKENS
+_VOCAB_SIZE = 8192
+_QKV_WIDTH = 6 * 128  # of a random row that is stored in the cache: 2 query, 2 key and 2 value heads
+_MODEL_CONFIG = {
+    "vocab_size": _VOCAB_SIZE,
     "hidden_size": 512,
     "intermediate_size": 2048,
     "num_hidden_layers": 8,
@@ -42,78 +51,101 @@ _SHAPE = {
     "num_experts": 32,
     "moe_intermediate_size": 128,
     "shared_expert_intermediate_size": 128,
-    "max_position_embeddings": _LENGTHS[-1] + _CHUNK,
+    "max_position_embeddings": _MAX_POSITIONS,
 }
 
 
-def _segment(start: int, count: int, fresh: bool = False) -> Segment:
-    tokens, end = random.choices(range(8192), k=count), start + count
-    return Segment("long", tokens, start, list(range(pages_for(end))), 1, StateUpdate(0, start, end, fresh))
+def _random_segment(start: int, num_tokens: int, fresh: bool = False) -> Segment:
+    tokens = random.choices(range(_VOCAB_SIZE), k=num_tokens)
+    end = start + num_tokens
+    state = StateUpdate(state_slot=0, num_committed=start, commit_until=end, fresh=fresh)
+    return Segment("long", tokens, start, pages=list(range(pages_for(end))), num_sampled=1, state=state)
 
 
-def _fill(runner: ModelRunner, start: int, end: int) -> None:
-    """The full layers' pages. The rings hold the first chunk's keys, which cost the same to read."""
+def _fill_kv_cache(runner: ModelRunner, start: int, end: int) -> None:
+    """Stores random keys and values at these positions in every full-attention layer.
+
+    The sliding-window layers keep what they have, which costs the same to read.
+    """
     for layer, cache in zip(runner.model.layers, runner.caches, strict=True):
         attention = layer.attention
         assert isinstance(attention, Attention) and not isinstance(cache, RecurrentCache)
-        for first in range(start, end, _CHUNK) if not attention.spec.window else ():
-            batch, rows = build_batch([_segment(first, _CHUNK)], 0, False), torch.randn(_CHUNK, 6 * 128)
-            runner.model.kernels.rope_store(rows, batch.paged, attention.rotations, None, 0.0, cache.pages)
+        if attention.spec.window:
+            continue
+        for chunk_start in range(start, end, _CHUNK_TOKENS):
+            batch = build_batch([_random_segment(chunk_start, _CHUNK_TOKENS)], 0, False)
+            qkv = torch.randn(_CHUNK_TOKENS, _QKV_WIDTH)
+            runner.model.kernels.rope_store(qkv, batch.paged, attention.rotations, None, 0.0, cache.pages)
             if isinstance(cache, ResidentCache):
-                cache.bound(batch.segments[0].pages[first // 16 :])
+                cache.bound(batch.segments[0].pages[chunk_start // PAGE_SIZE :])
 
 
-def _device_megabytes(runner: ModelRunner, length: int) -> float:
-    """What attention reads from: the rings, and either the resident pages or all of the sequence's."""
-    total = 0
+def _device_cache_megabytes(runner: ModelRunner, length: int) -> float:
+    """Returns the size of the caches that attention reads: the rings, and the resident pages or else all pages."""
+    total_bytes = 0
     for layer, cache in zip(runner.model.layers, runner.caches, strict=True):
         assert isinstance(layer.attention, Attention) and not isinstance(cache, RecurrentCache)
         pages = cache.device if isinstance(cache, ResidentCache) else cache.pages
-        total += 2 * pages.keys[: None if layer.attention.spec.window else pages_for(length)].nbytes
-    return total / 1e6
+        keys = pages.keys if layer.attention.spec.window else pages.keys[: pages_for(length)]
+        total_bytes += 2 * keys.nbytes  # the values take as much
+    return total_bytes / 1e6
+
+
+def _decode_speed(runner: ModelRunner, length: int) -> float:
+    """Returns tokens per second at this context length. The first step is a warm-up."""
+    seconds = []
+    for step in range(_TIMED_STEPS + 1):
+        segment = _random_segment(length + step, 1, fresh=step == 0)
+        began = time.perf_counter()
+        runner.run([segment])
+        seconds.append(time.perf_counter() - began)
+    return 1 / statistics.mean(seconds[1:])
+
+
+def _largest_prefill_allocation_megabytes(runner: ModelRunner, start: int) -> float:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        runner.run([_random_segment(start, _PROFILED_PREFILL_TOKENS)])
+    return max(event.cpu_memory_usage for event in profile.events()) / 1e6
 
 
 def _measure(runner: ModelRunner) -> dict[str, list[float]]:
-    for first in (0, _CHUNK):
-        runner.run([_segment(first, _CHUNK, not first)])
-    speeds, memory, growth = [], [], []
-    for before, length in zip([_LENGTHS[0], *_LENGTHS], _LENGTHS, strict=False):
-        _fill(runner, before, length)
-        seconds = []
-        for segment in [_segment(length + step, 1, not step) for step in range(_STEPS + 1)]:
-            began = time.perf_counter()
-            runner.run([segment])
-            seconds.append(time.perf_counter() - began)
-        speeds.append(1 / statistics.mean(seconds[1:]))
-        memory.append(_device_megabytes(runner, length))
-        if length in _LENGTHS[::4]:
-            with torch.profiler.profile(profile_memory=True) as profile:
-                runner.run([_segment(length + _STEPS + 1, 128)])
-            growth.append(max(event.cpu_memory_usage for event in profile.events()) / 1e6)
+    for start in range(0, _LENGTHS[0], _CHUNK_TOKENS):  # the shortest context is really prefilled
+        runner.run([_random_segment(start, _CHUNK_TOKENS, fresh=start == 0)])
+    speeds = []
+    cache_megabytes = []
+    prefill_megabytes = []
+    num_cached = _LENGTHS[0]
+    for length in _LENGTHS:
+        _fill_kv_cache(runner, num_cached, length)
+        num_cached = length
+        speeds.append(_decode_speed(runner, length))
+        cache_megabytes.append(_device_cache_megabytes(runner, length))
+        if length in _PROFILED_LENGTHS:
+            prefill_megabytes.append(_largest_prefill_allocation_megabytes(runner, length + _TIMED_STEPS + 1))
     return {
         "tokens a second": speeds,
-        "MB of cache on the device": memory,
-        "MB of a 128-token prefill's largest tensor, at 1K, 16K and 256K": growth,
+        "MB of cache on the device": cache_megabytes,
+        "MB of a 128-token prefill's largest tensor, at 1K, 16K and 256K": prefill_megabytes,
     }
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    report = Report("long-context", f"measured in one process, on random weights and caches: means of {_STEPS} steps")
+    method = f"measured in one process, on random weights and caches: means of {_TIMED_STEPS} steps"
+    report = LoadTestReport("long-context", method)
     with tempfile.TemporaryDirectory() as folder:
-        transformers.LagunaForCausalLM(transformers.LagunaConfig(**_SHAPE)).bfloat16().save_pretrained(folder)
-        checkpoint = Checkpoint(
-            "laguna", read_spec(locate(folder)), TensorFiles(list(Path(folder).glob("*.safetensors")))
-        )
+        transformers.LagunaForCausalLM(transformers.LagunaConfig(**_MODEL_CONFIG)).bfloat16().save_pretrained(folder)
+        tensors = TensorFiles(list(Path(folder).glob("*.safetensors")))
+        checkpoint = Checkpoint("laguna", read_spec(locate(folder)), tensors)
         kernels = load_kernels("cpu", usable_cores())
-        decoder = load_decoder(checkpoint, kernels, _LENGTHS[-1] + _CHUNK, Shard())
+        decoder = load_decoder(checkpoint, kernels, _MAX_POSITIONS, Shard())
     report.note("contexts", _LENGTHS)
     figure = Figure((9, 3.5), layout="constrained")
     panels = dict(zip(("tokens a second", "MB of cache on the device"), figure.subplots(1, 2), strict=True))
-    for name, residency in {"full attention": None, f"a budget of {_BUDGET}": Residency.of(_BUDGET)}.items():
-        curves = _measure(
-            ModelRunner(decoder, CacheConfig(pages=pages_for(_LENGTHS[-1] + _CHUNK), residency=residency))
-        )
+    residencies = {"full attention": None, f"a budget of {_RESIDENT_TOKENS}": Residency.of(_RESIDENT_TOKENS)}
+    for name, residency in residencies.items():
+        cache_config = CacheConfig(pages=pages_for(_MAX_POSITIONS), residency=residency)
+        curves = _measure(ModelRunner(decoder, cache_config))
         report.note(name, curves)
         for label, axes in panels.items():
             axes.plot([f"{length // 1024}K" for length in _LENGTHS], curves[label], "o-", label=name)

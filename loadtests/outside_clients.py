@@ -1,6 +1,6 @@
-"""guidellm and lm-eval, unmodified, against a running server.
+"""Runs guidellm and lm-eval, unmodified, against a raydec server. lm-eval's scores must match transformers'.
 
-They pin their own dependencies, so give them an environment of their own: `pip install guidellm 'lm-eval[api,hf]'`.
+They pin their own dependencies, so install them in a separate environment: `pip install guidellm 'lm-eval[api,hf]'`.
 """
 
 import json
@@ -14,9 +14,11 @@ import typer
 import yaml
 
 from loadtests.models import SMALL_MODEL
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
 
+_NUM_QUESTIONS = 40
+_NUM_CHOICES = 4
 _THINGS = ["apple", "river", "candle", "window", "garden", "pencil", "violin", "harbour"]
 _TASKS: dict[str, dict[str, Any]] = {
     "choose": {
@@ -35,35 +37,41 @@ _TASKS: dict[str, dict[str, Any]] = {
 
 
 def _write_tasks(folder: Path) -> None:
-    """Sums that a small model gets only partly right."""
+    """Writes lm-eval's tasks and their data: additions that a small model gets only partly right."""
     with (folder / "sums.jsonl").open("w") as file:
-        for at in range(40):
-            first, second, thing = 1 + at % 7, 1 + at // 4, _THINGS[at % len(_THINGS)]
-            choices = [f"{first + second + shift - at % 4} {thing}s" for shift in range(4)]
+        for index in range(_NUM_QUESTIONS):
+            first = 1 + index % 7
+            second = 1 + index // 4
+            thing = _THINGS[index % len(_THINGS)]
+            correct = index % _NUM_CHOICES
+            choices = [f"{first + second + choice - correct} {thing}s" for choice in range(_NUM_CHOICES)]
             question = f"{first} {thing}s plus {second} {thing}s make"
-            row = {"question": question, "choices": choices, "label": at % 4, "answer": choices[at % 4]}
+            row = {"question": question, "choices": choices, "label": correct, "answer": choices[correct]}
             print(json.dumps(row), file=file)
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": file.name}}, "test_split": "test"}
     for name, task in _TASKS.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name, "doc_to_text": "question"} | data | task))
 
 
-def _evaluate(bin_folder: Path, tasks: Path, kind: str, arguments: str) -> tuple[dict[str, float], dict[str, Any]]:
-    """The scores, and each task's raw responses."""
-    command = [bin_folder / "lm_eval", "run", "--model", kind, "--model_args", arguments, "--tasks", *_TASKS]
-    command += ["--include_path", tasks, "--device", "cpu", "--log_samples", "--output_path", tasks / kind]
+def _run_lm_eval(
+    bin_folder: Path, tasks: Path, backend: str, arguments: str
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Runs lm-eval with one of its model backends. Returns the scores, and each task's raw responses."""
+    command = [bin_folder / "lm_eval", "run", "--model", backend, "--model_args", arguments, "--tasks", *_TASKS]
+    command += ["--include_path", tasks, "--device", "cpu", "--log_samples", "--output_path", tasks / backend]
     subprocess.run(list(map(str, command)), check=True)
-    results = json.loads(next((tasks / kind).rglob("results_*.json")).read_text())["results"]
+    results = json.loads(next((tasks / backend).rglob("results_*.json")).read_text())["results"]
     scores = {
-        f"{task} {m['metric']}": results[task][f"{m['metric']},none"]
+        f"{task} {entry['metric']}": results[task][f"{entry['metric']},none"]
         for task in _TASKS
-        for m in _TASKS[task]["metric_list"]
+        for entry in _TASKS[task]["metric_list"]
     }
-    logs = {task: next((tasks / kind).rglob(f"samples_{task}_*.jsonl")).read_text().splitlines() for task in _TASKS}
+    logs = {task: next((tasks / backend).rglob(f"samples_{task}_*.jsonl")).read_text().splitlines() for task in _TASKS}
     return scores, {task: [json.loads(line)["filtered_resps"] for line in lines] for task, lines in logs.items()}
 
 
-def _guidellm(bin_folder: Path, server: Server, folder: Path) -> dict[str, int]:
+def _run_guidellm(bin_folder: Path, server: Server, folder: Path) -> dict[str, int]:
+    """Runs a short guidellm benchmark. Returns its request counts, and the mean output length."""
     command = [bin_folder / "guidellm", "run", "--backend", f"kind=openai_http,target={server.url}"]
     command += ["--profile", "kind=concurrent,streams=4", "--constraint", "kind=max_requests,count=16"]
     command += ["--data", "kind=synthetic_text,prompt_tokens=64,output_tokens=32"]
@@ -73,21 +81,28 @@ def _guidellm(bin_folder: Path, server: Server, folder: Path) -> dict[str, int]:
 
 
 def main(bin_folder: Path, model: str = SMALL_MODEL) -> None:
-    report = Report("outside-clients", f"measured on {model}, with speculation on")
+    """Run both clients. BIN_FOLDER is the bin folder of the environment that they are installed in."""
+    report = LoadTestReport("outside-clients", f"measured on {model}, with speculation on")
     with Server(model) as server, tempfile.TemporaryDirectory() as scratch:
         os.environ["HF_HUB_OFFLINE"] = "1"  # the server has fetched all that they need
-        _write_tasks(folder := Path(scratch))
-        served = f"model={model},base_url={server.url}/v1/completions,num_concurrent=4"
-        ours, our_responses = _evaluate(bin_folder, folder, "local-completions", served)
-        theirs, their_responses = _evaluate(bin_folder, folder, "hf", f"pretrained={model},dtype=float32")
-        totals = _guidellm(bin_folder, server, folder)
+        folder = Path(scratch)
+        _write_tasks(folder)
+        server_arguments = f"model={model},base_url={server.url}/v1/completions,num_concurrent=4"
+        our_scores, our_responses = _run_lm_eval(bin_folder, folder, "local-completions", server_arguments)
+        their_scores, their_responses = _run_lm_eval(bin_folder, folder, "hf", f"pretrained={model},dtype=float32")
+        totals = _run_guidellm(bin_folder, server, folder)
     report.check("guidellm", totals, (totals["successful"], totals["errored"], totals["output_tokens"]) == (16, 0, 32))
-    for name, score in ours.items():
-        report.check(f"lm-eval {name}, and transformers'", [score, theirs[name]], abs(score - theirs[name]) < 1e-4)
-    same = our_responses["write"] == their_responses["write"]
-    report.check("the same generated text", same, same)
-    rows = zip(our_responses["choose"], their_responses["choose"], strict=True)
-    gaps = [abs(float(a[0]) - float(b[0])) for pair in rows for a, b in zip(*pair, strict=True)]
+    for name, score in our_scores.items():
+        report.check(
+            f"lm-eval {name}, and transformers'", [score, their_scores[name]], abs(score - their_scores[name]) < 1e-4
+        )
+    same_text = our_responses["write"] == their_responses["write"]
+    report.check("the same generated text", same_text, same_text)
+    gaps = [
+        abs(float(our_choice[0]) - float(their_choice[0]))
+        for our_row, their_row in zip(our_responses["choose"], their_responses["choose"], strict=True)
+        for our_choice, their_choice in zip(our_row, their_row, strict=True)
+    ]
     report.at_most("the largest gap in a log-likelihood", max(gaps), 1e-3)
     report.finish()
 

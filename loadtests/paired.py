@@ -1,7 +1,8 @@
-"""Compares gates inside one process, a step each in turn, so that even a brief noisy neighbour slows all alike.
+"""Compares speculation policies in one process, by interleaving the steps of one engine per policy.
 
-Turns through HTTP last seconds, and a shared machine's speed drifts by more than the few percent at stake.
-The engines share weights and nothing else. Their drafters are inline.
+A run through HTTP lasts seconds, in which a shared machine's speed can drift by more than the few percent being
+measured. With interleaved steps, even a brief slowdown affects all policies equally. The engines share only their
+weights, and their drafters run inline.
 """
 
 import time
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from raydec.bench.rounds import Sample, Turn
+from raydec.bench.rounds import Measurement, RequestTiming
 from raydec.bench.workloads import Chat
 from raydec.core.request import EngineRequest
 from raydec.core.routing.depth_cap import depth_cap
@@ -21,14 +22,19 @@ from raydec.engine.startup.resolve import resolve_config
 from raydec.worker.executor import RankExecutor
 from raydec.worker.model_runner import ModelRunner
 
+_KV_CACHE_TOKENS = 4096  # per engine
 
-class _Run:
-    """One engine working through requests, on a clock that counts only its own steps."""
+
+class _TimedEngine:
+    """One engine working through its requests, `streams` at a time, on a clock that counts only its own steps."""
 
     def __init__(self, engine: Engine, requests: list[EngineRequest], streams: int) -> None:
-        self._engine, self._waiting, self._streams = engine, requests, streams
-        self.samples: dict[str, Sample] = {}
-        self.now, self.tokens = 0.0, 0
+        self._engine = engine
+        self._waiting = requests
+        self._streams = streams
+        self._now = 0.0
+        self.timings: dict[str, RequestTiming] = {}
+        self.num_output_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -37,49 +43,53 @@ class _Run:
     def step(self) -> None:
         scheduler = self._engine.scheduler
         while self._waiting and len(scheduler.running) + len(scheduler.waiting) < self._streams:
-            self._engine.add(request := self._waiting.pop(0))
-            self.samples[request.id] = Sample(self.now, 0, 0, len(request.prompt), 0, 0)
-        began = time.perf_counter()
+            request = self._waiting.pop(0)
+            self._engine.add(request)
+            self.timings[request.id] = RequestTiming(sent_at=self._now, prompt_tokens=len(request.prompt))
+        start = time.perf_counter()
         updates = self._engine.step()
-        self.now += time.perf_counter() - began
+        self._now += time.perf_counter() - start
         for update in updates:
-            self.samples[update.request_id] = self.samples[update.request_id].extended(update, self.now)
-            self.tokens += len(update.tokens)
+            self.timings[update.request_id] = self.timings[update.request_id].with_update(update, self._now)
+            self.num_output_tokens += len(update.tokens)
 
 
-class Paired:
+class PairedEngines:
+    """One engine for each entry of `depths`, which maps a contender's name to its `depth` setting."""
+
     def __init__(self, model: str, drafter: str, depths: dict[str, int | str]) -> None:
         torch.set_num_threads(1)
-        self._resolved, self._tokenizer = resolve_config(
-            EngineSettings(model=model, drafter=drafter, kv_cache_tokens=4096)
-        )
+        settings = EngineSettings(model=model, drafter=drafter, kv_cache_tokens=_KV_CACHE_TOKENS)
+        self._resolved, self._tokenizer = resolve_config(settings)
         kernels = build_kernels(self._resolved)
         decoder = build_runner(self._resolved, self._resolved.target, kernels).model
-        self._engines = {}
+        self._settings: dict[str, EngineSettings] = {}
+        self._engines: dict[str, Engine] = {}
         for name, depth in depths.items():
             resolved = replace(self._resolved, settings=replace(self._resolved.settings, depth=depth))
             executor = RankExecutor(ModelRunner(decoder, resolved.target.cache_config))
-            self._engines[name] = (
-                resolved.settings,
-                build_engine(resolved, executor, build_drafter(resolved, kernels)),
-            )
+            self._settings[name] = resolved.settings
+            self._engines[name] = build_engine(resolved, executor, build_drafter(resolved, kernels))
 
-    def run(self, workload: str, chats: list[Chat], streams: int, max_tokens: int) -> list[Turn]:
-        """The prompts are prefilled first."""
+    def run(self, workload: str, chats: list[Chat], streams: int, max_tokens: int) -> list[Measurement]:
+        """Measures every engine on the chats, after an untimed run that puts the prompts in its prefix cache."""
         prompts = [self._tokenizer.encode_chat(chat) for chat in chats]
-        for length in (2, max_tokens):
-            runs, greedy = {}, SamplingParams(temperature=0, max_tokens=length)
-            for name, (settings, engine) in self._engines.items():
-                requests = [
-                    EngineRequest(
-                        str(index),
-                        prompt,
-                        self._resolved.limits.resolve_sampling(prompt, greedy),
-                        depth_cap(settings, None, streams),
-                    )
-                    for index, prompt in enumerate(prompts)
-                ]
-                runs[name] = _Run(engine, requests, streams)
-            while busy := [run for run in runs.values() if run.busy]:
-                min(busy, key=lambda run: run.tokens).step()
-        return [Turn(name, workload, streams, list(run.samples.values())) for name, run in runs.items()]
+        self._run_interleaved(prompts, streams, max_tokens=2)
+        engines = self._run_interleaved(prompts, streams, max_tokens)
+        return [Measurement(name, workload, streams, list(engine.timings.values())) for name, engine in engines.items()]
+
+    def _run_interleaved(self, prompts: list[list[int]], streams: int, max_tokens: int) -> dict[str, _TimedEngine]:
+        greedy = SamplingParams(temperature=0, max_tokens=max_tokens)
+        limits = self._resolved.limits
+        timed = {}
+        for name, engine in self._engines.items():
+            max_depth = depth_cap(self._settings[name], None, streams)
+            requests = [
+                EngineRequest(str(index), prompt, limits.resolve_sampling(prompt, greedy), max_depth)
+                for index, prompt in enumerate(prompts)
+            ]
+            timed[name] = _TimedEngine(engine, requests, streams)
+        # The engine that is furthest behind steps next, so that all of them produce a token at about the same time.
+        while busy := [each for each in timed.values() if each.busy]:
+            min(busy, key=lambda each: each.num_output_tokens).step()
+        return timed

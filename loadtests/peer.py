@@ -1,6 +1,7 @@
-"""raydec, with its default settings, beside llama.cpp at the best of its settings, through HTTP."""
+"""Compares raydec at its default settings with llama.cpp at its best ones, through HTTP."""
 
 import random
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -8,13 +9,13 @@ import psutil
 import typer
 
 from loadtests.bandwidth import read_bandwidth, step_bytes
-from loadtests.llama_cpp import FOLDER, LlamaCpp
+from loadtests.llama_cpp import DEFAULT_FOLDER, LlamaCpp
 from loadtests.models import DENSE_MODEL, GRANITE, SMALL_MODEL
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
-from loadtests.turns import OnStage, Stage
+from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import Cell, summarize, write_chart
-from raydec.bench.rounds import Contender, run_rounds
+from raydec.bench.rounds import run_rounds
 from raydec.bench.workloads import BUILT_IN, MIXED, Workloads, read_workloads, select
 from raydec.engine.startup.resolve import load_tokenizer
 from raydec.models.config import read_spec
@@ -23,13 +24,16 @@ from raydec.models.sizes import kv_bytes_per_token, weight_bytes
 from raydec.models.weights.source import locate
 
 _OFF = {"max_depth": 0}
+# Flags of llama-server.
 _ONE_STREAM = ("-np", "1", "-c", "4096")
 _NGRAM = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m")
+_NGRAM_DEPTHS = ("8", "24")  # values for the last of those flags
 _PREFILL_TOKENS = 512
+_MANY_STREAMS = 16
 
 
-def _speeds(report: Report, cells: list[Cell]) -> dict[str, dict[str, float]]:
-    """A stream's tokens a second, by contender and workload, with their geometric mean."""
+def _report_speeds(report: LoadTestReport, cells: list[Cell]) -> dict[str, dict[str, float]]:
+    """Reports and returns decode speeds by contender and workload. The workload "mean" is their geometric mean."""
     speeds: dict[str, dict[str, float]] = {}
     for cell in cells:
         speeds.setdefault(cell.contender, {})[cell.workload] = cell.stream_tokens_per_second
@@ -39,13 +43,14 @@ def _speeds(report: Report, cells: list[Cell]) -> dict[str, dict[str, float]]:
     return speeds
 
 
-def _best_peer(speeds: dict[str, dict[str, float]], workload: str) -> float:
+def _best_llama_cpp_speed(speeds: dict[str, dict[str, float]], workload: str) -> float:
     return max(by_workload[workload] for name, by_workload in speeds.items() if "llama.cpp" in name)
 
 
 def _long_prompts(workloads: Workloads, count: int) -> Workloads:
-    """Shuffled words, so that no prompt finds another's in a cache."""
-    tokenizer, chats = load_tokenizer(locate(GRANITE)), []
+    """Builds prompts of random words, so that none of them hits another's prefix in a cache."""
+    tokenizer = load_tokenizer(locate(GRANITE))
+    chats = []
     words = " ".join(chat[0]["content"] for prompts in workloads.values() for chat in prompts).split()
     for seed in range(count):
         shuffled = random.Random(seed).choices(words, k=_PREFILL_TOKENS)
@@ -56,88 +61,141 @@ def _long_prompts(workloads: Workloads, count: int) -> Workloads:
     return {"prefill": chats}
 
 
-def _granite(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, tokens: int, bandwidth: float) -> None:
-    with Stage() as stage:
-        server = Server(GRANITE)
-        ours = OnStage("granite, raydec", stage, stage.add(server))
-        plain = OnStage("granite, llama.cpp", stage, stage.add(peer.server(peer.gguf(GRANITE), *_ONE_STREAM)))
-        contenders = [ours, OnStage("granite, raydec off", stage, server, speculation=_OFF), plain]
-        for depth in ("8", "24"):
-            drafting = stage.add(peer.server(peer.gguf(GRANITE), *_ONE_STREAM, *_NGRAM, depth))
-            contenders.append(OnStage(f"granite, llama.cpp n-gram {depth}", stage, drafting))
-        cells = summarize(run_rounds(contenders, workloads, [1], rounds, tokens))
+def _check_rank_memory(report: LoadTestReport, server: Server) -> None:
+    spec = read_spec(locate(GRANITE))
+    rank = psutil.Process(server.replicas()[0]["ranks"][0]["pid"])
+    # A page of the KV cache takes memory only once written, so only the tokens computed so far are allowed for.
+    prefilled_tokens = server.metric("prefix_cache_queries_total") - server.metric("prefix_cache_hits_total")
+    cache_bytes = (prefilled_tokens + server.metric("generation_tokens_total")) * kv_bytes_per_token(spec, Shard())
+    other_bytes = rank.memory_info().rss - weight_bytes(spec, Shard()) - cache_bytes
+    report.at_most("a rank's memory beyond its weights and the cache that it has written, MB", other_bytes / 1e6, 600)
+
+
+@dataclass(frozen=True)
+class _PeerComparison:
+    """The comparisons, and what they share. In their findings, "the limit" is the speed that bandwidth allows."""
+
+    report: LoadTestReport
+    llama_cpp: LlamaCpp
+    workloads: Workloads
+    rounds: int
+    max_tokens: int
+    bandwidth: float  # bytes per second
+
+    def granite(self) -> None:
+        """Compares a mixture-of-experts model with n-gram drafts: one stream, prefill, and many streams."""
+        with TimeSharedServers() as servers:
+            server = Server(GRANITE)
+            ours = TimeSharedContender("granite, raydec", servers, servers.start(server))
+            ours_off = TimeSharedContender("granite, raydec off", servers, server, speculation=_OFF)
+            theirs = self._start_llama_cpp(servers, "granite, llama.cpp", GRANITE, *_ONE_STREAM)
+            theirs_drafting = [
+                self._start_llama_cpp(
+                    servers, f"granite, llama.cpp n-gram {depth}", GRANITE, *_ONE_STREAM, *_NGRAM, depth
+                )
+                for depth in _NGRAM_DEPTHS
+            ]
+            contenders = [ours, ours_off, theirs, *theirs_drafting]
+            cells = summarize(run_rounds(contenders, self.workloads, [1], self.rounds, self.max_tokens))
+            servers.activate(server)
+            self._report_granite_one_stream(cells, server)
+            self._granite_prefill(ours, theirs)
+            batching = self._start_llama_cpp(servers, "llama.cpp", GRANITE, "-np", str(_MANY_STREAMS), "-c", "16384")
+            self._granite_many_streams(ours, batching)
+            servers.activate(server)
+            _check_rank_memory(self.report, server)
+
+    def dense(self) -> None:
+        """Compares a dense model with a small draft model, for one stream."""
+        with TimeSharedServers() as servers:
+            server = servers.start(Server(DENSE_MODEL, drafter=SMALL_MODEL))
+            draft_flags = ["--spec-type", "draft-simple", "-md", self.llama_cpp.gguf(SMALL_MODEL)]
+            draft_flags += ["--spec-draft-n-max", "8", "--spec-draft-p-min", "0.6"]
+            contenders = [
+                TimeSharedContender("1.7B, raydec", servers, server),
+                TimeSharedContender("1.7B, raydec off", servers, server, speculation=_OFF),
+                self._start_llama_cpp(servers, "1.7B, llama.cpp", DENSE_MODEL, *_ONE_STREAM, *draft_flags),
+            ]
+            cells = summarize(run_rounds(contenders, self.workloads, [1], self.rounds, self.max_tokens))
+        report = self.report
+        speeds = _report_speeds(report, cells)
+        lengths = {cell.workload: cell.acceptance_length for cell in cells if cell.contender == "1.7B, raydec"}
+        report.note("1.7B, acceptance length", lengths)
+        drafting = speeds["1.7B, raydec"]["mean"]
+        off = speeds["1.7B, raydec off"]["mean"]
+        report.at_least("1.7B with the 135M, to the peer", drafting / _best_llama_cpp_speed(speeds, "mean"), 1.3)
+        report.at_least("1.7B with the 135M, to its plain speed", drafting / off, 2.0)
+        limit = self.bandwidth / step_bytes(DENSE_MODEL)
+        report.note("1.7B, share of plain decoding's limit", {"off": off / limit, "drafting": drafting / limit})
+
+    def _start_llama_cpp(self, servers: TimeSharedServers, name: str, model: str, *flags: str) -> TimeSharedContender:
+        server = servers.start(self.llama_cpp.server(self.llama_cpp.gguf(model), *flags))
+        return TimeSharedContender(name, servers, server)
+
+    def _report_granite_one_stream(self, cells: list[Cell], server: Server) -> None:
+        report = self.report
         write_chart(cells, "Measured through HTTP", report.path("-granite.png"))
-        speeds = _speeds(report, cells)
-        off, editing = speeds["granite, raydec off"]["mean"], speeds[ours.name]["editing"]
-        report.at_least("granite, speculation off, to the peer", off / speeds[plain.name]["mean"], 1.0)
-        report.at_least("granite, editing, to the peer", editing / _best_peer(speeds, "editing"), 1.5)
-        stage.wake(server)
-        asking = server.metric("engine_seconds_total", phase="draft") / server.metric("engine_steps_total")
-        report.note("granite, ms a step spent on the drafter actor, half of the answers being undrafted", 1000 * asking)
-        limit = bandwidth / step_bytes(GRANITE)
+        speeds = _report_speeds(report, cells)
+        off = speeds["granite, raydec off"]["mean"]
+        editing = speeds["granite, raydec"]["editing"]
+        report.at_least("granite, speculation off, to the peer", off / speeds["granite, llama.cpp"]["mean"], 1.0)
+        report.at_least("granite, editing, to the peer", editing / _best_llama_cpp_speed(speeds, "editing"), 1.5)
+        draft_ms = 1000 * (server.metric("engine_seconds_total", phase="draft") / server.metric("engine_steps_total"))
+        report.note("granite, ms a step spent on the drafter actor, half of the answers being undrafted", draft_ms)
+        limit = self.bandwidth / step_bytes(GRANITE)
         report.note("granite, share of plain decoding's limit", {"off": off / limit, "editing": editing / limit})
 
-        cells = summarize(run_rounds([ours, plain], _long_prompts(workloads, 2 * rounds), [1], 2 * rounds, 1))
-        rates = [cell.prompt_tokens / cell.requests / cell.first_token_seconds["p50"] for cell in cells]
-        report.note("granite, prefill tokens a second, raydec and llama.cpp", rates)
-        report.at_least("granite, prefill of 512 tokens, to the peer", rates[0] / rates[1], 1.3)
-        batch_limit = bandwidth / step_bytes(GRANITE, all_experts=True)
-        report.note("granite, prefill, share of the limit", rates[0] / _PREFILL_TOKENS / batch_limit)
+    def _granite_max_steps_per_second(self) -> float:
+        """Returns the rate that bandwidth allows for steps that activate every expert."""
+        return self.bandwidth / step_bytes(GRANITE, all_experts=True)
 
-        wide = OnStage("llama.cpp", stage, stage.add(peer.server(peer.gguf(GRANITE), "-np", "16", "-c", "16384")))
-        unseen = select({name: prompts[rounds:] for name, prompts in workloads.items()}, [MIXED])
-        cells = summarize(run_rounds([ours, wide], unseen, [16], min(rounds, 2), tokens))
-        totals = [cell.total_tokens_per_second for cell in cells]
-        report.note("granite, 16 streams, tokens a second, raydec and llama.cpp", totals)
-        report.at_least("granite, 16 streams, to the peer", totals[0] / totals[1], 1.3)
-        report.note("granite, 16 streams, share of the limit", totals[0] / 16 / batch_limit)
+    def _granite_prefill(self, ours: TimeSharedContender, theirs: TimeSharedContender) -> None:
+        rounds = 2 * self.rounds
+        cells = summarize(run_rounds([ours, theirs], _long_prompts(self.workloads, rounds), [1], rounds, max_tokens=1))
+        our_rate, their_rate = (cell.prompt_tokens / cell.requests / cell.first_token_seconds["p50"] for cell in cells)
+        self.report.note("granite, prefill tokens a second, raydec and llama.cpp", [our_rate, their_rate])
+        self.report.at_least(f"granite, prefill of {_PREFILL_TOKENS} tokens, to the peer", our_rate / their_rate, 1.3)
+        steps_per_second = our_rate / _PREFILL_TOKENS
+        self.report.note(
+            "granite, prefill, share of the limit", steps_per_second / self._granite_max_steps_per_second()
+        )
 
-        stage.wake(server)
-        spec, rank = read_spec(locate(GRANITE)), psutil.Process(server.replicas()[0]["ranks"][0]["pid"])
-        # Cache pages take memory only once written, so the allowance counts those that can have been.
-        computed = server.metric("prefix_cache_queries_total") - server.metric("prefix_cache_hits_total")
-        cache = (computed + server.metric("generation_tokens_total")) * kv_bytes_per_token(spec, Shard())
-        spare = rank.memory_info().rss - weight_bytes(spec, Shard()) - cache
-        report.at_most("a rank's memory beyond its weights and the cache that it has written, MB", spare / 1e6, 600)
-
-
-def _dense(report: Report, peer: LlamaCpp, workloads: Workloads, rounds: int, tokens: int, bandwidth: float) -> None:
-    with Stage() as stage:
-        server = stage.add(Server(DENSE_MODEL, drafter=SMALL_MODEL))
-        contenders: list[Contender] = [
-            OnStage("1.7B, raydec", stage, server),
-            OnStage("1.7B, raydec off", stage, server, speculation=_OFF),
-        ]
-        draft = ("--spec-type", "draft-simple", "-md", peer.gguf(SMALL_MODEL), "--spec-draft-n-max", "8")
-        drafting = stage.add(peer.server(peer.gguf(DENSE_MODEL), *_ONE_STREAM, *draft, "--spec-draft-p-min", "0.6"))
-        contenders.append(OnStage("1.7B, llama.cpp", stage, drafting))
-        cells = summarize(run_rounds(contenders, workloads, [1], rounds, tokens))
-    speeds = _speeds(report, cells)
-    report.note(
-        "1.7B, acceptance length", {c.workload: c.acceptance_length for c in cells if c.contender == "1.7B, raydec"}
-    )
-    fast, off = speeds["1.7B, raydec"]["mean"], speeds["1.7B, raydec off"]["mean"]
-    report.at_least("1.7B with the 135M, to the peer", fast / _best_peer(speeds, "mean"), 1.3)
-    report.at_least("1.7B with the 135M, to its plain speed", fast / off, 2.0)
-    limit = bandwidth / step_bytes(DENSE_MODEL)
-    report.note("1.7B, share of plain decoding's limit", {"off": off / limit, "drafting": fast / limit})
+    def _granite_many_streams(self, ours: TimeSharedContender, theirs: TimeSharedContender) -> None:
+        unused_prompts = select({name: prompts[self.rounds :] for name, prompts in self.workloads.items()}, [MIXED])
+        rounds = min(self.rounds, 2)
+        cells = summarize(run_rounds([ours, theirs], unused_prompts, [_MANY_STREAMS], rounds, self.max_tokens))
+        our_rate, their_rate = (cell.total_tokens_per_second for cell in cells)
+        label = f"granite, {_MANY_STREAMS} streams"
+        self.report.note(f"{label}, tokens a second, raydec and llama.cpp", [our_rate, their_rate])
+        self.report.at_least(f"{label}, to the peer", our_rate / their_rate, 1.3)
+        steps_per_second = our_rate / _MANY_STREAMS
+        self.report.note(f"{label}, share of the limit", steps_per_second / self._granite_max_steps_per_second())
 
 
 def main(
-    folder: Path = FOLDER,
+    folder: Path = DEFAULT_FOLDER,
     prompts: Path = BUILT_IN,
     rounds: int = 3,
     max_tokens: int = 96,
     granite: bool = True,
     dense: bool = True,
 ) -> None:
-    """The first run builds llama.cpp in FOLDER, with cmake and a C++ compiler, and converts 6.4 GB of weights."""
-    peer, workloads = LlamaCpp(folder), read_workloads(prompts)
-    report = Report("peer", f"measured through HTTP: {rounds} alternating rounds, greedy, up to {max_tokens} tokens")
+    """Compare raydec with llama.cpp.
+
+    The first run builds llama.cpp in --folder, which needs cmake and a C++ compiler, and converts 6.4 GB of weights.
+    """
+    llama_cpp = LlamaCpp(folder)
+    workloads = read_workloads(prompts)
+    report = LoadTestReport(
+        "peer", f"measured through HTTP: {rounds} alternating rounds, greedy, up to {max_tokens} tokens"
+    )
     bandwidth = read_bandwidth()
     report.note("read bandwidth, GB a second", bandwidth / 1e9)
-    for scenario in [_granite] * granite + [_dense] * dense:
-        scenario(report, peer, workloads, rounds, max_tokens, bandwidth)
+    comparison = _PeerComparison(report, llama_cpp, workloads, rounds, max_tokens, bandwidth)
+    if granite:
+        comparison.granite()
+    if dense:
+        comparison.dense()
     report.finish()
 
 

@@ -1,39 +1,48 @@
-"""The planner's step times for this machine, against measured ones. It is shown no model's timings."""
+"""Compares the step times that `raydec plan --gpu cpu` predicts with those measured on this machine.
+
+The planner is given only its probe of the machine, and no timing of any model.
+"""
 
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from loadtests.models import DENSE_MODEL, GRANITE
-from loadtests.report import Report
-from loadtests.steps import CONTEXT, Subject
+from loadtests.report import LoadTestReport
+from loadtests.steps import CONTEXT_TOKENS, StepTimer
 from raydec.core.settings import EngineSettings
-from raydec.planner.assumptions import FIGURES
 from raydec.planner.configs import read_subject
 from raydec.planner.probe import measure_cpu
-from raydec.planner.roofline import build_roofline, decode_work
+from raydec.planner.roofline import build_roofline, decode_shape
+
+_MAX_RELATIVE_ERROR = 0.2
 
 
-def _compare(report: Report, model: str) -> None:
-    """The machine is probed before and after, since its speed drifts."""
-    timed, before = Subject(model, 2048), measure_cpu()
-    (curve, _), after = timed.curves(with_width=False), measure_cpu()
-    measured = {name: pair for name in FIGURES if len({*(pair := (getattr(before, name), getattr(after, name)))}) > 1}
-    report.note("the probes", measured)
-    assumed = replace(before, **{name: fmean(pair) for name, pair in measured.items()})  # type: ignore[arg-type]
-    roofline = build_roofline(read_subject(EngineSettings(model=model), assumed.draft_layers), assumed)
-    for tokens, (milliseconds, experts) in curve.items():
-        predicted = 1e3 * sum(roofline.step(decode_work(1, tokens, CONTEXT + tokens)))
-        found = {"predicted ms": predicted, "measured ms": milliseconds, "error": predicted / milliseconds - 1}
-        if experts:
-            found |= {
-                "predicted experts": roofline.experts_touched(roofline.target.work, 1, tokens),
-                "experts": experts,
-            }
-        report.check(f"{model}, {tokens} tokens, within 20%", found, abs(found["error"]) <= 0.2)
+def _compare(report: LoadTestReport, model: str) -> None:
+    timer = StepTimer(model, cache_tokens=2048)
+    # The machine's speed drifts, so it is probed before and after the steps, and the results are averaged.
+    before = measure_cpu()
+    curve, _ = timer.curves(with_width=False)
+    after = measure_cpu().numbers()
+    changed = {name: (value, after[name]) for name, value in before.numbers().items() if value != after[name]}
+    report.note("the probes", changed)
+    means: dict[str, Any] = {name: fmean(values) for name, values in changed.items()}
+    assumptions = replace(before, **means)
+
+    roofline = build_roofline(read_subject(EngineSettings(model=model), assumptions.draft_layers), assumptions)
+    for tokens, measured in curve.items():
+        predicted_ms = 1e3 * roofline.step_time(decode_shape(1, tokens, CONTEXT_TOKENS + tokens)).total
+        error = predicted_ms / measured.milliseconds - 1
+        findings = {"predicted ms": predicted_ms, "measured ms": measured.milliseconds, "error": error}
+        if measured.active_experts:
+            findings |= {"predicted experts": roofline.active_experts(1, tokens), "experts": measured.active_experts}
+        label = f"{model}, {tokens} tokens, within {_MAX_RELATIVE_ERROR:.0%}"
+        report.check(label, findings, abs(error) <= _MAX_RELATIVE_ERROR)
 
 
 def main() -> None:
-    report = Report("predictions", "steps of one stream, measured in one process, beside `raydec plan --gpu cpu`")
+    method = "steps of one stream, measured in one process, beside `raydec plan --gpu cpu`"
+    report = LoadTestReport("predictions", method)
     for model in (GRANITE, DENSE_MODEL):
         _compare(report, model)
     report.finish()

@@ -1,4 +1,4 @@
-"""A scenario's findings: printed, saved as JSON, and summed up in its exit status."""
+"""Collects a load test's findings: prints each, saves them as JSON, and fails the run if a target is missed."""
 
 import json
 import platform
@@ -7,42 +7,57 @@ from typing import Any, NoReturn
 
 from raydec.engine.startup.machine import usable_cores
 
-RESULTS = Path(__file__).with_name("results")
+RESULTS_FOLDER = Path(__file__).with_name("results")
 
 
 def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return names[0].partition(":")[2].strip() if names else platform.machine()
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
-class Report:
+def _round_floats(value: Any) -> Any:
+    """Rounds every float in a JSON-like value to four significant digits."""
+    return json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.4g}"))
+
+
+class LoadTestReport:
+    """The findings of one run, saved as results/NAME.json after each. A finding's label is its key in that file."""
+
     def __init__(self, name: str, method: str) -> None:
-        self._name, self._missed = name, list[str]()
+        self._name = name
+        self._num_missed = 0
         self._findings: dict[str, Any] = {}
         self.note("method", method)
         self.note("machine", f"{usable_cores()} cores of {_cpu_name()}")
 
     def path(self, suffix: str) -> Path:
-        RESULTS.mkdir(exist_ok=True)
-        return RESULTS / f"{self._name}{suffix}"
+        """Returns where to save a file of this run, such as a chart."""
+        RESULTS_FOLDER.mkdir(exist_ok=True)
+        return RESULTS_FOLDER / f"{self._name}{suffix}"
 
-    def note(self, what: str, value: Any) -> None:
-        self._findings[what] = value
-        shown = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.4g}"))
-        print(f"{what}: {shown}", flush=True)
+    def note(self, label: str, value: Any) -> None:
+        """Records a finding that has no target."""
+        self._findings[label] = value
+        print(f"{label}: {_round_floats(value)}", flush=True)
         self.path(".json").write_text(json.dumps(self._findings, indent=1) + "\n")
 
-    def check(self, what: str, value: Any, holds: bool) -> None:
-        self.note(f"[{'met' if holds else 'MISSED'}] {what}", value)
-        self._missed += [what] * (not holds)
+    def check(self, label: str, value: Any, met: bool) -> None:
+        """Records a finding, and whether it met its target."""
+        self.note(f"[{'met' if met else 'MISSED'}] {label}", value)
+        if not met:
+            self._num_missed += 1
 
-    def at_least(self, what: str, value: float, target: float) -> None:
-        self.check(f"{what} (at least {target:g})", value, value >= target)
+    def at_least(self, label: str, value: float, minimum: float) -> None:
+        self.check(f"{label} (at least {minimum:g})", value, value >= minimum)
 
-    def at_most(self, what: str, value: float, target: float) -> None:
-        self.check(f"{what} (at most {target:g})", value, value <= target)
+    def at_most(self, label: str, value: float, maximum: float) -> None:
+        self.check(f"{label} (at most {maximum:g})", value, value <= maximum)
 
     def finish(self) -> NoReturn:
-        print(f"{len(self._missed)} missed. Saved in {self.path('.json')}")
-        raise SystemExit(bool(self._missed))
+        """Exits, with status 1 if any target was missed."""
+        print(f"{self._num_missed} missed. Saved in {self.path('.json')}")
+        raise SystemExit(1 if self._num_missed else 0)

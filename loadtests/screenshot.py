@@ -1,13 +1,13 @@
-"""Pictures of the console on a real server: an answer and its rerun, wide and light, then narrow and dark."""
+"""Takes screenshots of the console on a real server after a run and its rerun: wide and light, then narrow and dark."""
 
 from loadtests.browser import chromium
 from loadtests.models import GRANITE
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from loadtests.server import Server
 
 
 def main() -> None:
-    report = Report("console", f"measured on {GRANITE}, with the default settings")
+    report = LoadTestReport("console", f"measured on {GRANITE}, with the default settings")
     with Server(GRANITE) as server, chromium() as browser:
         page = browser.new_page(viewport={"width": 1200, "height": 700})
         page.set_default_timeout(120_000)

@@ -1,4 +1,4 @@
-"""A rank with no model: the real engine loop over an executor that only waits a B200's step time."""
+"""A rank actor with no model. It runs the real engine loop over an executor that only waits for a B200's step time."""
 
 import random
 import time
@@ -8,26 +8,35 @@ from raydec.core.scheduling.step_plan import SamplerOutput, StepPlan, StepResult
 from raydec.core.speculation.cost_model import BatchShape
 from raydec.engine.protocols import Executor
 
-# Predicted for Kimi on four B200s: one token, each of the next few, and each once most experts are awake.
-_STEP_SECONDS, _FIRST_TOKENS_SECONDS, _TOKEN_SECONDS, _FIRST_TOKENS = 1.9e-3, 3.9e-4, 2e-5, 48
+# A step's time, as predicted for Kimi on four B200s.
+_STEP_SECONDS = 1.9e-3
+_SECONDS_PER_TOKEN = 2e-5
+_NEW_EXPERT_SECONDS_PER_TOKEN = 3.9e-4  # each further token activates more experts, whose weights must be read
+_TOKENS_TO_ACTIVATE_ALL_EXPERTS = 48
 
 
-class _WaitingExecutor:
+class _SleepingExecutor:
+    """Returns a random token for each sequence, once the step's time has passed."""
+
     def submit(self, plan: StepPlan) -> None:
         tokens = BatchShape.of(plan).tokens
-        seconds = _STEP_SECONDS + _FIRST_TOKENS_SECONDS * min(tokens - 1, _FIRST_TOKENS) + _TOKEN_SECONDS * tokens
-        self._plan, self._due = plan, time.monotonic() + seconds
+        expert_seconds = _NEW_EXPERT_SECONDS_PER_TOKEN * min(tokens - 1, _TOKENS_TO_ACTIVATE_ALL_EXPERTS)
+        seconds = _STEP_SECONDS + expert_seconds + _SECONDS_PER_TOKEN * tokens
+        self._plan = plan
+        self._finish_time = time.monotonic() + seconds
 
     def publish_states(self) -> None:
         pass
 
     def collect(self) -> StepResult:
-        outcomes = [SamplerOutput([random.randrange(1000, 2000)], []) for _ in self._plan.sampling_inputs]
-        time.sleep(max(self._due - time.monotonic(), 0))
-        return StepResult(outcomes)
+        sampler_outputs = [SamplerOutput([random.randrange(1000, 2000)], []) for _ in self._plan.sampling_inputs]
+        time.sleep(max(self._finish_time - time.monotonic(), 0))
+        return StepResult(sampler_outputs)
 
 
 class SimulatedRank(Rank):
+    """Overrides the parts of a rank that load or run a model."""
+
     def import_modules(self) -> None:
         return None
 
@@ -35,4 +44,4 @@ class SimulatedRank(Rank):
         pass
 
     def _executor(self, followers: object) -> Executor:
-        return _WaitingExecutor()
+        return _SleepingExecutor()

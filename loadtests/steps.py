@@ -1,4 +1,4 @@
-"""What one step costs, in this process: by its tokens, its streams, its context and its queue."""
+"""Measures the time of one engine step in this process, by its tokens, its streams, its context and the queue."""
 
 import itertools
 import statistics
@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from loadtests.bandwidth import read_bandwidth
 from loadtests.models import DENSE_MODEL, GRANITE
-from loadtests.report import Report
+from loadtests.report import LoadTestReport
 from raydec.bench.workloads import BUILT_IN, read_workloads
 from raydec.core.request import EngineRequest
 from raydec.core.sampling import SamplingParams
@@ -31,95 +31,129 @@ from raydec_kernels import PAGE_SIZE
 from raydec_kernels.cpu import attention, embedding, experts, matmul, norms, sampling
 from raydec_kernels.cpu.jit import ENTRY_POINTS
 
-_TOKENS, CONTEXT, _PAGES, _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16), 48, 8, 16
+CONTEXT_TOKENS = 48  # already in each stream's KV cache when a step is timed
+_STEP_TOKENS = (1, 2, 3, 4, 6, 8, 12, 16)  # the step sizes that are timed
+_PAGES_PER_STREAM = 8
+_REPEATS = 16
+_LONG_CONTEXTS = (1024, 2048, 5120, 10240)
+_SCHEDULING_STEPS = 2000
+_SCHEDULING_WARM_UP_STEPS = 100  # the first of those, which aren't counted
 _GREEDY = SamplingParams(temperature=0, max_tokens=100, seed=0)
-Curve = dict[int, tuple[float, float]]  # tokens a step -> (milliseconds, experts touched a layer)
 
 
-class Subject:
+class TimedStep(NamedTuple):
+    milliseconds: float
+    active_experts: float  # per layer
+
+
+StepCurve = dict[int, TimedStep]  # by tokens per step
+
+
+def _step_curve(repeats_by_tokens: dict[int, list[TimedStep]]) -> StepCurve:
+    return {
+        tokens: TimedStep(
+            milliseconds=statistics.median(step.milliseconds for step in repeats),
+            active_experts=statistics.mean(step.active_experts for step in repeats),
+        )
+        for tokens, repeats in repeats_by_tokens.items()
+    }
+
+
+class StepTimer:
+    """Loads a model, and times hand-built steps on its executor. It uses real text, so experts route as usual."""
+
     def __init__(self, model: str, cache_tokens: int) -> None:
         self.resolved, tokenizer = resolve_config(EngineSettings(model=model, kv_cache_tokens=cache_tokens))
         self.engine = build_local_engine(self.resolved)
         self.texts = [tokenizer.encode(chat[0]["content"]) for chat in read_workloads(BUILT_IN)["editing"]]
 
-    def run(self, streams: list[int], start: int, count: int) -> tuple[float, float]:
-        """`count` tokens of each of these streams' texts, all of them verified."""
-        segments, draws = [], []
+    def time_step(self, streams: list[int], start: int, num_tokens: int) -> TimedStep:
+        """Runs `num_tokens` of each stream's text from position `start`, verifying all but the first as drafts."""
+        segments = []
+        sampling_inputs = []
         for stream in streams:
-            tokens, pages = self.texts[stream][start : start + count], range(stream * _PAGES, (stream + 1) * _PAGES)
-            segments.append(Segment(str(stream), tokens, start, list(pages), count))
-            draws.append(SamplingInput(_GREEDY, 0, 1, start + 1, [], tokens[1:]))
+            tokens = self.texts[stream][start : start + num_tokens]
+            pages = list(range(stream * _PAGES_PER_STREAM, (stream + 1) * _PAGES_PER_STREAM))
+            segments.append(Segment(str(stream), tokens, start, pages, num_sampled=num_tokens))
+            sampling_inputs.append(
+                SamplingInput(_GREEDY, choice=0, prompt_length=1, position=start + 1, history=[], drafts=tokens[1:])
+            )
         began = time.perf_counter()
-        self.engine.executor.submit(StepPlan(segments, draws))
-        experts = self.engine.executor.collect().active_experts
-        return 1000 * (time.perf_counter() - began), experts
+        self.engine.executor.submit(StepPlan(segments, sampling_inputs))
+        active_experts = self.engine.executor.collect().active_experts
+        return TimedStep(1000 * (time.perf_counter() - began), active_experts)
 
-    def curves(self, with_width: bool) -> tuple[Curve, Curve]:
-        """By depth, and by width. The sizes take turns, so that drift falls on all alike."""
+    def curves(self, with_width: bool) -> tuple[StepCurve, StepCurve]:
+        """Returns step times by depth (one stream, with drafts) and by width (many streams, one token each).
+
+        The sizes are interleaved, so that a drift in the machine's speed affects them all equally.
+        """
         for stream in range(len(self.texts)):
-            self.run([stream], 0, CONTEXT)
-        deep, wide = defaultdict(list), defaultdict(list)
-        for repeat, count in itertools.product(range(_REPEATS), _TOKENS):
-            streams = [(repeat + offset) % len(self.texts) for offset in range(count)]
-            deep[count].append(self.run(streams[:1], CONTEXT, count))
+            self.time_step([stream], 0, CONTEXT_TOKENS)
+        by_depth = defaultdict(list)
+        by_width = defaultdict(list)
+        for repeat, tokens in itertools.product(range(_REPEATS), _STEP_TOKENS):
+            streams = [(repeat + offset) % len(self.texts) for offset in range(tokens)]
+            by_depth[tokens].append(self.time_step(streams[:1], CONTEXT_TOKENS, tokens))
             if with_width:
-                wide[count].append(self.run(streams, CONTEXT, 1))
-        depth, width = (
-            {
-                n: (statistics.median(ms for ms, _ in runs), statistics.mean(e for _, e in runs))
-                for n, runs in by.items()
-            }
-            for by in (deep, wide)
-        )
-        return depth, width
+                by_width[tokens].append(self.time_step(streams, CONTEXT_TOKENS, 1))
+        return _step_curve(by_depth), _step_curve(by_width)
 
 
 @contextmanager
-def _kernel_clock() -> Iterator[list[float]]:
-    """Adds the time inside compiled code to the list's one entry. Its own cost counts as outside."""
-    total = [0.0]
+def _timing_kernels() -> Iterator[Callable[[], float]]:
+    """Wraps every compiled CPU kernel in a timer, and yields a function that returns the seconds spent in them."""
+    total_seconds = 0.0
 
-    def timed(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+    def with_timer(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def timed_kernel(*arguments: Any) -> Any:
+            nonlocal total_seconds
             began = time.perf_counter()
             result = kernel(*arguments)
-            total[0] += time.perf_counter() - began
+            total_seconds += time.perf_counter() - began
             return result
 
-        return call
+        return timed_kernel
 
     with ExitStack() as patches:
         for module in (attention, embedding, experts, matmul, norms, sampling):
             for name, value in list(vars(module).items()):
                 if any(value is entry for entry in ENTRY_POINTS):
-                    patches.enter_context(patch.object(module, name, timed(value)))
-        yield total
+                    patches.enter_context(patch.object(module, name, with_timer(value)))
+        yield lambda: total_seconds
 
 
-def _decode(engine: Engine, prompt: list[int], depth: int) -> tuple[float, float]:
-    """The median step's seconds, and the share of all steps' time that is outside kernels."""
-    engine.add(EngineRequest("timed", prompt, _GREEDY, depth))
-    while not engine.step():
+def _time_decode(engine: Engine, prompt: list[int], max_depth: int) -> tuple[float, float]:
+    """Returns the median decode step's seconds, and the fraction of all steps' time that is outside kernels."""
+    engine.add(EngineRequest("timed", prompt, _GREEDY, max_depth))
+    while not engine.step():  # prefill, up to the first token
         pass
-    seconds = []
-    with _kernel_clock() as inside:
+    step_seconds = []
+    with _timing_kernels() as kernel_seconds:
         while engine.busy:
             began = time.perf_counter()
             engine.step()
-            seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds), 1 - inside[0] / sum(seconds)
+            step_seconds.append(time.perf_counter() - began)
+    return statistics.median(step_seconds), 1 - kernel_seconds() / sum(step_seconds)
 
 
-def _context(report: Report, subject: Subject, bandwidth: float) -> None:
-    text, lengths = [token for text in subject.texts for token in text] * 8, (1024, 2048, 5120, 10240)
-    steps = {length: 1000 * _decode(subject.engine, text[:length], 0)[0] for length in lengths}
-    report.note("granite, ms a token by context", steps)
-    reading = 1000 * (lengths[-1] - lengths[0]) * subject.resolved.target.cost.kv_bytes / bandwidth
-    growth = steps[lengths[-1]] - steps[lengths[0]]
-    report.note("granite, 1K to 10K of context: ms added, and ms to read the added cache", [growth, reading])
+def _report_long_contexts(report: LoadTestReport, timer: StepTimer, bandwidth: float) -> None:
+    """Compares the time that a longer context adds to a step with the time to read its KV cache."""
+    long_text = [token for text in timer.texts for token in text] * 8
+    step_ms = {}
+    for context in _LONG_CONTEXTS:
+        seconds, _ = _time_decode(timer.engine, long_text[:context], max_depth=0)
+        step_ms[context] = 1000 * seconds
+    report.note("granite, ms a token by context", step_ms)
+    shortest, *_, longest = _LONG_CONTEXTS
+    added_ms = step_ms[longest] - step_ms[shortest]
+    read_ms = 1000 * (longest - shortest) * timer.resolved.target.cost.kv_bytes / bandwidth
+    report.note("granite, 1K to 10K of context: ms added, and ms to read the added cache", [added_ms, read_ms])
 
 
-class _Instant:
+class _InstantExecutor:
+    """An executor that runs no model, so that a step's time is all scheduling."""
+
     def submit(self, plan: StepPlan) -> None:
         self._plan = plan
 
@@ -130,58 +164,71 @@ class _Instant:
         return StepResult([SamplerOutput([1], []) for _ in self._plan.sampling_inputs])
 
 
-def _scheduling_microseconds(waiting: int) -> float:
-    """A step of 64 streams that takes no time, with the queue kept full."""
-    engine = Engine(Scheduler(PagePool(4096, PAGE_SIZE), 512, 64), _Instant(), FixedGate(0), None)
-    names, seconds = itertools.count(), []
-    for _ in range(2000):
+def _scheduling_microseconds(num_waiting: int) -> float:
+    """Returns the engine's own time per step with 64 streams, while `num_waiting` requests are kept in its queue."""
+    scheduler = Scheduler(PagePool(4096, PAGE_SIZE), 512, 64)
+    engine = Engine(scheduler, _InstantExecutor(), FixedGate(0), None)
+    indices = itertools.count()
+    step_seconds = []
+    for _ in range(_SCHEDULING_STEPS):
         began = time.perf_counter()
-        while len(engine.scheduler.waiting) < waiting:
-            name = next(names)
-            engine.add(EngineRequest(str(name), [name] * 200, replace(_GREEDY, max_tokens=50 + name % 100)))
+        while len(scheduler.waiting) < num_waiting:
+            index = next(indices)
+            engine.add(EngineRequest(str(index), [index] * 200, replace(_GREEDY, max_tokens=50 + index % 100)))
         engine.step()
-        seconds.append(time.perf_counter() - began)
-    return 1e6 * statistics.mean(seconds[100:])
+        step_seconds.append(time.perf_counter() - began)
+    return 1e6 * statistics.mean(step_seconds[_SCHEDULING_WARM_UP_STEPS:])
 
 
-def _draw(report: Report, suffix: str, title: str, panels: dict[str, dict[str, list[float]]]) -> None:
+def _save_chart(report: LoadTestReport, suffix: str, title: str, panels: dict[str, dict[str, list[float]]]) -> None:
+    """`panels` maps each panel's y label to its named lines, which have a value for each step size."""
     figure = Figure((1 + 4 * len(panels), 3.5), layout="constrained")
     for axes, (label, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for name, values in lines.items():
-            axes.plot(_TOKENS, values, "o-", label=name)
-        axes.set(xlabel="tokens a step", ylabel=label, xticks=_TOKENS, ylim=0)
+            axes.plot(_STEP_TOKENS, values, "o-", label=name)
+        axes.set(xlabel="tokens per step", ylabel=label, xticks=_STEP_TOKENS, ylim=0)
         axes.legend()
     figure.suptitle(title)
     figure.savefig(report.path(suffix), dpi=110)
 
 
+def _milliseconds(curves: dict[str, StepCurve]) -> dict[str, list[float]]:
+    return {name: [step.milliseconds for step in curve.values()] for name, curve in curves.items()}
+
+
+def _save_charts(report: LoadTestReport, dense: StepCurve, by_depth: StepCurve, by_width: StepCurve) -> None:
+    times = _milliseconds({"granite (MoE)": by_depth, "SmolLM2-1.7B (dense)": dense})
+    relative_times = {name: [ms / values[0] for ms in values] for name, values in times.items()}
+    panels = {"ms": times, "time relative to a 1-token step": relative_times}
+    _save_chart(report, "-verify-tax.png", "The cost of verifying draft tokens, measured", panels)
+
+    curves = {"one stream, with drafts": by_depth, "many streams, one token each": by_width}
+    active_experts = {name: [step.active_experts for step in curve.values()] for name, curve in curves.items()}
+    panels = {"ms": _milliseconds(curves), "active experts per layer, of 32": active_experts}
+    _save_chart(report, "-width-depth.png", "More streams against more drafts on granite, measured", panels)
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    report, bandwidth = Report("steps", f"measured in one process: medians of {_REPEATS} steps"), read_bandwidth()
+    report = LoadTestReport("steps", f"measured in one process: medians of {_REPEATS} steps")
+    bandwidth = read_bandwidth()
     report.note("read bandwidth, GB a second", bandwidth / 1e9)
-    dense, _ = Subject(DENSE_MODEL, 2048).curves(with_width=False)
-    report.note("1.7B by depth", {count: ms for count, (ms, _) in dense.items()})
-    report.at_most("1.7B, a 4-token step to a 1-token step", dense[4][0] / dense[1][0], 1.3)
-    granite = Subject(GRANITE, 12288)
-    depth, width = granite.curves(with_width=True)
-    report.note("granite by depth: ms and experts", depth)
-    report.note("granite by width: ms and experts", width)
-    report.at_most(
-        "granite, share of a step outside kernels", _decode(granite.engine, granite.texts[0][:20], 16)[1], 0.1
-    )
-    _context(report, granite, bandwidth)
-    report.note("microseconds of scheduling a step, by queue", {n: _scheduling_microseconds(n) for n in (100, 1000)})
 
-    models = {"granite (MoE)": depth, "SmolLM2-1.7B (dense)": dense}
-    times = {name: [ms for ms, _ in curve.values()] for name, curve in models.items()}
-    taxes = {name: [ms / values[0] for ms in values] for name, values in times.items()}
-    _draw(report, "-verify-tax.png", "The verify tax, measured", {"ms": times, "cost in 1-token steps": taxes})
-    shapes = {"depth: one stream, with drafts": depth, "width: one token a stream": width}
-    panels = {
-        label: {name: [point[index] for point in curve.values()] for name, curve in shapes.items()}
-        for index, label in enumerate(("ms", "experts touched a layer, of 32"))
-    }
-    _draw(report, "-width-depth.png", "Width against depth on granite, measured", panels)
+    dense, _ = StepTimer(DENSE_MODEL, cache_tokens=2048).curves(with_width=False)
+    report.note("1.7B by depth", {tokens: step.milliseconds for tokens, step in dense.items()})
+    report.at_most("1.7B, a 4-token step to a 1-token step", dense[4].milliseconds / dense[1].milliseconds, 1.3)
+
+    granite = StepTimer(GRANITE, cache_tokens=12288)
+    by_depth, by_width = granite.curves(with_width=True)
+    report.note("granite by depth: ms and experts", by_depth)
+    report.note("granite by width: ms and experts", by_width)
+    _, fraction_outside_kernels = _time_decode(granite.engine, granite.texts[0][:20], max_depth=16)
+    report.at_most("granite, share of a step outside kernels", fraction_outside_kernels, 0.1)
+    _report_long_contexts(report, granite, bandwidth)
+
+    scheduling = {num_waiting: _scheduling_microseconds(num_waiting) for num_waiting in (100, 1000)}
+    report.note("microseconds of scheduling a step, by queue", scheduling)
+    _save_charts(report, dense, by_depth, by_width)
     report.finish()
 
 

@@ -1,6 +1,7 @@
-"""Lets several servers share one machine's cores fairly: only the one being measured runs."""
+"""Lets several servers be compared on one machine, by suspending all but the one that is being measured."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -8,43 +9,62 @@ import psutil
 
 from loadtests.server import ServerProcess
 from raydec.bench.remote import RemoteServer
-from raydec.bench.rounds import Sample
+from raydec.bench.rounds import RequestTiming
 from raydec.bench.workloads import Chat
 
-_SETTLE_SECONDS = 0.6  # for timers that came due while it was paused
+_RESUME_SECONDS = 0.6  # lets a resumed server run the timers that came due while it was suspended
 
 
-class Stage(ExitStack):
+def _apply_to_processes(server: ServerProcess | None, action: Callable[[psutil.Process], None]) -> None:
+    if server is None or server.process.poll() is not None:
+        return
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            action(process)
+
+
+class TimeSharedServers(ExitStack):
+    """A context manager that owns several servers, of which at most one is running. It stops them all on exit."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._awake: ServerProcess | None = None
+        self._active: ServerProcess | None = None
 
-    def add(self, server: ServerProcess) -> ServerProcess:
-        self.wake(None)
-        self._awake = self.enter_context(server)
-        self.callback(self.wake, server)  # a paused server can't stop
+    def start(self, server: ServerProcess) -> ServerProcess:
+        """Starts a server, which becomes the active one, and returns it."""
+        self.activate(None)
+        self._active = self.enter_context(server)
+        self.callback(self.activate, server)  # a suspended server can't shut down
         return server
 
-    def wake(self, server: ServerProcess | None) -> None:
-        if server is self._awake:
+    def activate(self, server: ServerProcess | None) -> None:
+        """Suspends the active server, and resumes this one."""
+        if server is self._active:
             return
-        for each, action in ((self._awake, psutil.Process.suspend), (server, psutil.Process.resume)):
-            for process in each.processes() if each and each.process.poll() is None else ():
-                with suppress(psutil.NoSuchProcess):
-                    action(process)
-        self._awake = server
-        time.sleep(_SETTLE_SECONDS)
+        _apply_to_processes(self._active, psutil.Process.suspend)
+        _apply_to_processes(server, psutil.Process.resume)
+        self._active = server
+        time.sleep(_RESUME_SECONDS)
 
 
-class OnStage:
-    """A contender. With `prefilled`, its prompts are in the prefix cache before the clock starts."""
+class TimeSharedContender:
+    """A benchmark contender that activates its server before each run.
 
-    def __init__(self, name: str, stage: Stage, server: ServerProcess, prefilled: bool = False, **body: Any) -> None:
-        self.name, self._stage, self._server, self._prefilled = name, stage, server, prefilled
-        self._remote = RemoteServer(name, server.url, body=body)
+    With `prefilled`, the prompts are put in the prefix cache before timing starts. Other keyword arguments are added
+    to each request's body.
+    """
 
-    def run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[Sample]:
-        self._stage.wake(self._server)
+    def __init__(
+        self, name: str, servers: TimeSharedServers, server: ServerProcess, prefilled: bool = False, **extra_body: Any
+    ) -> None:
+        self.name = name
+        self._servers = servers
+        self._server = server
+        self._prefilled = prefilled
+        self._client = RemoteServer(name, server.url, extra_body=extra_body)
+
+    def run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[RequestTiming]:
+        self._servers.activate(self._server)
         if self._prefilled:
-            self._remote.run(chats, streams, 2)
-        return self._remote.run(chats, streams, max_tokens)
+            self._client.run(chats, streams, max_tokens=2)
+        return self._client.run(chats, streams, max_tokens)

@@ -1,4 +1,4 @@
-"""`raydec serve` with one part swapped: `python -m loadtests.variants VARIANT MODEL [flags]`."""
+"""Runs `raydec serve` with one part replaced, for load tests: `python -m loadtests.variants VARIANT MODEL [flags]`."""
 
 import sys
 from functools import partial
@@ -13,11 +13,12 @@ from raydec.core.settings import ServeSettings
 
 
 def launcher(variant: str) -> tuple[str, ...]:
+    """Returns the command that starts this variant, in place of `raydec serve`."""
     return sys.executable, "-m", "loadtests.variants", variant
 
 
 def _build(variant: str, deployment: Any) -> Any:
-    """Ray is imported here, after the server has set its environment."""
+    """Builds the variant's Serve application. Ray is imported only here, after the server has set its environment."""
     from ray.serve.config import AutoscalingConfig
 
     from loadtests.simulated_rank import SimulatedRank
@@ -32,10 +33,10 @@ def _build(variant: str, deployment: Any) -> Any:
 
 @with_flags(ServeSettings)
 def main(variant: str, model: str, **flags: Any) -> None:
-    """VARIANT is `simulated` or `serve-policy`."""
+    """Serve MODEL. VARIANT is `simulated` (ranks that run no model) or `serve-policy` (Ray Serve's autoscaling)."""
     if variant not in ("simulated", "serve-policy"):
         raise typer.BadParameter(f"there is no variant {variant!r}")
-    if variant == "simulated":  # its ranks hold neither weights nor a cache
+    if variant == "simulated":  # its ranks hold neither weights nor a cache, so the check for enough memory must pass
         patch("raydec.engine.startup.memory_budget.available_memory", return_value=1 << 50).start()
     run_server(merge_settings(ServeSettings, None, flags | {"model": model}), partial(_build, variant))
 
