@@ -1,3 +1,5 @@
+"""Fixtures for the planner's tests: a full-size config, and the command line."""
+
 import json
 
 import pytest
@@ -22,26 +24,28 @@ KIMI = {
 
 @pytest.fixture(scope="session")
 def kimi(tmp_path_factory):
-    """A folder with nothing but a config."""
+    """A model folder with Kimi's config.json, and no weights."""
     folder = tmp_path_factory.mktemp("kimi")
     (folder / "config.json").write_text(json.dumps(KIMI))
     return folder
 
 
 @pytest.fixture(scope="session")
-def printed():
-    """Runs a command in this process. Keyword arguments are its flags, and a list repeats one."""
+def run_command():
+    """Runs a raydec command in this process, and returns its stdout. Keywords become flags; a list repeats a flag."""
 
     def run(*words, **flags):
         for name, value in flags.items():
-            words += tuple(f"--{name.replace('_', '-')}={each}" for each in (value if type(value) is list else [value]))
-        done = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
-        assert done.exit_code == 0, done.output
-        return done.stdout
+            values = value if isinstance(value, list) else [value]
+            words += tuple(f"--{name.replace('_', '-')}={each}" for each in values)
+        result = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
 
     return run
 
 
 @pytest.fixture(scope="session")
-def plan(printed):
-    return lambda model, *words, **flags: json.loads(printed("plan", model, "--json", *words, **flags))
+def plan(run_command):
+    """Runs `raydec plan --json`, and returns its report."""
+    return lambda model, *words, **flags: json.loads(run_command("plan", model, "--json", *words, **flags))
