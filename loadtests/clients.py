@@ -1,4 +1,4 @@
-"""Streaming clients for the load scenarios: prompt ones, slow ones, and ones that leave."""
+"""Streaming HTTP clients for load tests, which can also read slowly or disconnect early, and requests for them."""
 
 import asyncio
 import random
@@ -12,29 +12,54 @@ from loadtests.server import Server
 from raydec.bench.remote import events
 from raydec.bench.workloads import BUILT_IN, MIXED, read_workloads, select
 
-PROMPTS = [chat[0]["content"] for chat in select(read_workloads(BUILT_IN), [MIXED])[MIXED]]
+_PROMPTS = [chat[0]["content"] for chat in select(read_workloads(BUILT_IN), [MIXED])[MIXED]]
+_MAX_PROMPT_CHARACTERS = 160
+_ORDINARY_TOKEN_IDS = range(1000, 20000)  # within any real vocabulary, and clear of its special tokens
+_READ_TIMEOUT_SECONDS = 900
 
 
 @dataclass
 class Heard:
-    """What one client saw. `ending` is complete, refused, left, or else what went wrong."""
+    """What one client received for one streamed completion."""
 
+    # "complete"; "refused" (a 429 or 503 with Retry-After); "left" (the client disconnected); or else the error.
     ending: str = "ended silently"
-    first_token_seconds: float | None = None
-    decode_seconds: float = 0.0  # from its first chunk to its last
-    longest_pause: float = 0.0
-    tokens: int = 0
+    first_token_seconds: float | None = None  # from sending the request to its first chunk, or to an error status
+    decode_seconds: float = 0.0  # from the first chunk to the last
+    longest_pause: float = 0.0  # the longest time between two chunks, in seconds
+    tokens: int = 0  # the completion tokens that the server reported
     texts: dict[int, str] = field(default_factory=dict)  # by choice
-    logprobs: dict[int, list[float]] = field(default_factory=dict)
+    logprobs: dict[int, list[float]] = field(default_factory=dict)  # by choice
 
     @property
     def content(self) -> object:
+        """Everything but the timings. Two runs of a seeded request must agree on it."""
         return self.texts, self.logprobs, self.tokens
+
+    def add_chunk(self, chunk: dict[str, Any], elapsed_seconds: float) -> None:
+        """Takes in one server-sent event, which arrived this long after the request was sent."""
+        if "error" in chunk:
+            self.ending = chunk["error"]["message"]
+        elif chunk.get("usage"):
+            self.ending = "complete"
+            self.tokens = chunk["usage"]["completion_tokens"]
+        for choice in chunk.get("choices", []):
+            index = choice["index"]
+            self.texts[index] = self.texts.get(index, "") + choice["text"]
+            if choice["logprobs"]:
+                self.logprobs.setdefault(index, []).extend(choice["logprobs"]["token_logprobs"])
+
+        if self.first_token_seconds is None:
+            self.first_token_seconds = elapsed_seconds
+        decode_seconds = elapsed_seconds - self.first_token_seconds
+        self.longest_pause = max(self.longest_pause, decode_seconds - self.decode_seconds)
+        self.decode_seconds = decode_seconds
 
 
 def open_session() -> aiohttp.ClientSession:
+    """Returns a session that opens a new connection for each request, with no limit on their number."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_read=900))
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_read=_READ_TIMEOUT_SECONDS))
 
 
 async def listen(
@@ -44,62 +69,59 @@ async def listen(
     pause: float = 0.0,
     timeout: float | None = None,
 ) -> Heard:
-    """Streams a completion, waiting `pause` after each chunk, and hanging up after `patience` seconds."""
-    heard, sent = Heard(), time.monotonic()
-    last, body = sent, body | {"stream": True, "stream_options": {"include_usage": True}}
+    """Streams one completion. It sleeps `pause` seconds after each chunk, and disconnects after `timeout` seconds."""
+    result = Heard()
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    sent_at = time.monotonic()
     try:
         async with asyncio.timeout(timeout), session.post(f"{server.url}/v1/completions", json=body) as response:
             if response.status != 200:
                 refused = response.status in (429, 503) and "Retry-After" in response.headers
-                return Heard(
-                    "refused" if refused else f"{response.status}: {await response.text()}", time.monotonic() - sent
-                )
+                result.ending = "refused" if refused else f"{response.status}: {await response.text()}"
+                result.first_token_seconds = time.monotonic() - sent_at
+                return result
             async for chunk in events(response):
-                if "error" in chunk:
-                    heard.ending = chunk["error"]["message"]
-                elif chunk.get("usage"):
-                    heard.ending, heard.tokens = "complete", chunk["usage"]["completion_tokens"]
-                for choice in chunk.get("choices", []):
-                    heard.texts[choice["index"]] = heard.texts.get(choice["index"], "") + choice["text"]
-                    if choice["logprobs"]:
-                        heard.logprobs.setdefault(choice["index"], []).extend(choice["logprobs"]["token_logprobs"])
-                now = time.monotonic()
-                if heard.first_token_seconds is None:
-                    heard.first_token_seconds, last = now - sent, now
-                heard.longest_pause, last = max(heard.longest_pause, now - last), now
-                heard.decode_seconds = now - sent - heard.first_token_seconds
+                result.add_chunk(chunk, time.monotonic() - sent_at)
                 if pause:
                     await asyncio.sleep(pause)
     except aiohttp.ClientError as error:
-        heard.ending = repr(error)
+        result.ending = repr(error)
     except TimeoutError:
-        heard.ending = "left"
-    return heard
+        result.ending = "left"
+    return result
 
 
 def listen_to_all(server: Server, bodies: list[dict[str, Any]], streams: int) -> list[Heard]:
-    async def run() -> list[Heard]:
-        slots = asyncio.Semaphore(streams)
+    """Streams a completion for each body, at most `streams` at a time, and returns the results in the same order."""
 
-        async def one(body: dict[str, Any]) -> Heard:
-            async with slots:
+    async def stream_all() -> list[Heard]:
+        limit = asyncio.Semaphore(streams)
+
+        async def stream_one(body: dict[str, Any]) -> Heard:
+            async with limit:
                 return await listen(session, server, body)
 
         async with open_session() as session:
-            return await asyncio.gather(*map(one, bodies))
+            return await asyncio.gather(*map(stream_one, bodies))
 
-    return asyncio.run(run())
+    return asyncio.run(stream_all())
 
 
-def random_request(index: int, prompt: int, output: int) -> dict[str, Any]:
-    """Of exactly these lengths."""
-    tokens = random.Random(index).choices(range(1000, 20000), k=prompt)
-    return {"prompt": tokens, "max_tokens": output, "ignore_eos": True, "seed": index}
+def random_request(index: int, prompt_tokens: int, output_tokens: int) -> dict[str, Any]:
+    """Returns a request body with a random prompt, seeded by `index`, and exactly these numbers of tokens."""
+    prompt = random.Random(index).choices(_ORDINARY_TOKEN_IDS, k=prompt_tokens)
+    return {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "seed": index}
 
 
 def seeded_request(index: int, max_tokens: int) -> dict[str, Any]:
-    """Greedy or sampled, some with penalties, a stop string or two choices."""
-    body = {"prompt": PROMPTS[index % len(PROMPTS)][:160], "seed": index, "max_tokens": max_tokens, "logprobs": 0}
+    """Returns a reproducible request body with a real prompt. Successive indexes cycle through the variants below."""
+    body = {
+        "prompt": _PROMPTS[index % len(_PROMPTS)][:_MAX_PROMPT_CHARACTERS],
+        "seed": index,
+        "max_tokens": max_tokens,
+        "min_tokens": max_tokens // 2,
+        "logprobs": 0,
+    }
     variants: list[dict[str, Any]] = [
         {"temperature": 0},
         {"temperature": 0.8, "top_p": 0.95},
@@ -107,4 +129,4 @@ def seeded_request(index: int, max_tokens: int) -> dict[str, Any]:
         {"n": 2},
         {"stop": [" of the", "ing to "]},
     ]
-    return body | {"min_tokens": max_tokens // 2} | variants[index % len(variants)]
+    return body | variants[index % len(variants)]

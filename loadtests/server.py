@@ -17,44 +17,57 @@ from typing import Any, Self, TypeVar
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+_POLL_SECONDS = 0.1
+_START_TIMEOUT_SECONDS = 900  # long enough to download a model and compile the kernels
+_STOP_TIMEOUT_SECONDS = 60
+_HTTP_TIMEOUT_SECONDS = 60
+# For each role, a part of the title that Ray gives to its processes.
+_ROLE_TITLES = {"router": ":Router", "replica": ":Replica", "rank": "Rank", "drafter": "Drafter"}
+
 T = TypeVar("T")
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def wait_for(condition: Callable[[], T | None], what: str, seconds: float = 120) -> T:
+    """Polls `condition` until its value is truthy, and returns that value. `what` is for the TimeoutError."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.1)
+        time.sleep(_POLL_SECONDS)
     return value
 
 
 class ServerProcess:
-    """Any server with a /health route. It starts and stops as a context manager."""
+    """Any server that has a `/health` route. Entering the context starts it and waits until that route succeeds."""
 
     def __init__(self, command: Sequence[str], url: str, environment: Mapping[str, str] | None = None) -> None:
-        self.url, self.api_key = url, (environment or {}).get("RAYDEC_API_KEY")
-        self._command, self._environment = command, os.environ | dict(environment or {})
-        self.survivors: list[psutil.Process] = []  # what was still running after it had exited
+        """`environment` is added to this process's own."""
+        environment = dict(environment or {})
+        self.url = url
+        self.api_key = environment.get("RAYDEC_API_KEY")
+        self.survivors: list[psutil.Process] = []  # the processes that `stop` had to kill, which should be none
+        self._command = command
+        self._environment = os.environ | environment
 
     def __enter__(self) -> Self:
-        descriptor, name = tempfile.mkstemp(prefix="raydec-server-", suffix=".log")
-        self._log_path, began = Path(name), time.monotonic()
+        log_descriptor, log_name = tempfile.mkstemp(prefix="raydec-server-", suffix=".log")
+        self._log_path = Path(log_name)
+        started_at = time.monotonic()
         self.process = subprocess.Popen(
-            self._command, env=self._environment, stdout=descriptor, stderr=descriptor, start_new_session=True
+            self._command, env=self._environment, stdout=log_descriptor, stderr=log_descriptor, start_new_session=True
         )
-        os.close(descriptor)
+        os.close(log_descriptor)
         try:
-            wait_for(self._healthy, "the server to start", 900)
+            wait_for(self._is_healthy, "the server to start", _START_TIMEOUT_SECONDS)
         except BaseException:
             self.__exit__()
             raise
-        self.start_seconds = time.monotonic() - began
+        self.start_seconds = time.monotonic() - started_at
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -62,20 +75,20 @@ class ServerProcess:
         self._log_path.unlink()
 
     def stop(self) -> None:
-        """As Ctrl-C in a terminal does."""
+        """Sends SIGINT to the server's process group, as Ctrl-C does, and then kills whatever is left running."""
         if self.process.poll() is not None:
             return
-        family = self.processes()
+        processes = self.processes()
         os.killpg(self.process.pid, signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(60)
-        for process in family:
+            self.process.wait(_STOP_TIMEOUT_SECONDS)
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 if process.status() != psutil.STATUS_ZOMBIE:
                     self.survivors.append(process)
                     process.kill()
 
-    def _healthy(self) -> bool:
+    def _is_healthy(self) -> bool:
         if self.process.poll() is not None:
             raise RuntimeError(f"the server exited with {self.process.returncode}:\n{self.log()[-4000:]}")
         with suppress(OSError):
@@ -83,27 +96,42 @@ class ServerProcess:
         return False
 
     def processes(self) -> list[psutil.Process]:
+        """Returns the server's own process, followed by all of its descendants."""
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
     def signal(self, pid: int, number: int = signal.SIGKILL) -> None:
-        """Only ever to one of this server's own processes."""
+        """Sends a signal to one of this server's processes. Any other pid is ignored, as it may have been reused."""
         for process in self.processes():
             if process.pid == pid:
                 with suppress(psutil.NoSuchProcess):
                     process.send_signal(number)
 
     def log(self) -> str:
+        """Returns everything that the server has written to standard output and standard error."""
         return self._log_path.read_text(errors="replace")
 
     def get(self, path: str) -> str:
+        """Returns the body of a GET request, which carries the API key if the server has one."""
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        with urllib.request.urlopen(urllib.request.Request(self.url + path, headers=headers), timeout=60) as response:
+        request = urllib.request.Request(self.url + path, headers=headers)
+        with urllib.request.urlopen(request, timeout=_HTTP_TIMEOUT_SECONDS) as response:
             return str(response.read().decode())
 
 
+def _format_flag(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is True else f"{flag}={value}"
+
+
+def _title(process: psutil.Process) -> str:
+    """Ray replaces the first word of an actor's command line with a title such as `ray::Rank.run_engine`."""
+    words = process.cmdline()
+    return words[0] if words else ""
+
+
 class Server(ServerProcess):
-    """`raydec serve`. Keyword arguments are its flags."""
+    """`raydec serve` on a free loopback port. Further keyword arguments become its flags."""
 
     def __init__(
         self,
@@ -113,34 +141,40 @@ class Server(ServerProcess):
         launcher: Sequence[str] = (sys.executable, "-m", "raydec", "serve"),
         **flags: object,
     ) -> None:
-        self.model, flags = model, {"host": "127.0.0.1", "port": free_port()} | flags
-        words = [
-            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags.items()
-        ]
-        super().__init__([*launcher, model, *words], f"http://{flags['host']}:{flags['port']}", environment)
+        self.model = model
+        flags = {"host": "127.0.0.1", "port": free_port()} | flags
+        command = [*launcher, model, *(_format_flag(name, value) for name, value in flags.items())]
+        super().__init__(command, f"http://{flags['host']}:{flags['port']}", environment)
 
     def replicas(self, state: str | None = None) -> list[dict[str, Any]]:
-        return [replica for replica in json.loads(self.get("/status"))["replicas"] if state in (None, replica["state"])]
+        """Returns the replicas in `/status`, or only those in one state."""
+        replicas = json.loads(self.get("/status"))["replicas"]
+        return [replica for replica in replicas if state is None or replica["state"] == state]
 
     def roles(self) -> dict[str, psutil.Process]:
-        """The processes on a request's path, as `proxy`, `router 0`, `rank 0` and so on."""
-        titles = [(process, " ".join(process.cmdline()[:1])) for process in self.processes()]
-        named = {"proxy": next(process for process, title in titles if "ProxyActor" in title)}
-        for role, mark in (("router", ":Router"), ("replica", ":Replica"), ("rank", "Rank"), ("drafter", "Drafter")):
-            matches = (process for process, title in titles if title.startswith("ray::") and mark in title)
-            named |= {f"{role} {index}": process for index, process in enumerate(matches)}
-        return named
+        """Returns the processes that a request passes through, under names like `proxy`, `router 0` and `rank 0`."""
+        titles = {process: _title(process) for process in self.processes()}
+        roles = {"proxy": next(process for process, title in titles.items() if "ProxyActor" in title)}
+        for role, part in _ROLE_TITLES.items():
+            matches = [process for process, title in titles.items() if title.startswith("ray::") and part in title]
+            roles |= {f"{role} {index}": process for index, process in enumerate(matches)}
+        return roles
 
     def cpu_seconds(self) -> dict[str, float]:
-        return {name: sum(process.cpu_times()[:2]) for name, process in self.roles().items()}
+        """Returns the user and system CPU time that each of `roles` has used so far."""
+        times = {role: process.cpu_times() for role, process in self.roles().items()}
+        return {role: used.user + used.system for role, used in times.items()}
 
     def metric(self, name: str, **labels: str) -> float:
-        """Summed over the series that have these labels."""
-        samples = (
-            sample for family in text_string_to_metric_families(self.get("/metrics")) for sample in family.samples
+        """Returns the sum of the metric `raydec:<name>` over the series that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics"))
+            for sample in family.samples
+            if sample.name == f"raydec:{name}" and labels.items() <= sample.labels.items()
         )
-        return sum(s.value for s in samples if s.name == f"raydec:{name}" and labels.items() <= s.labels.items())
 
     def events(self, name: str) -> list[dict[str, Any]]:
+        """Returns the JSON log lines of one event."""
         records = [json.loads(line) for line in self.log().splitlines() if line.startswith('{"time"')]
         return [record for record in records if record["event"] == name]

@@ -1,24 +1,35 @@
-"""Opening the console's pages in a browser."""
+"""Helpers for testing the console's pages in a browser."""
 
 from contextlib import contextmanager
 
 
 @contextmanager
 def open_page(browser, url, **options):
-    """Fails if the page throws, breaks its content policy, or asks for anything from elsewhere."""
-    problems, asked = [], []
+    """Opens a page in a new browser context with these options.
+
+    At the end of the block, fails if the page threw an error, violated its content security policy, or requested
+    anything from outside `url`.
+    """
+    problems = []
+    requested_urls = []
+
+    def on_console_message(message):
+        if "Content Security Policy" in message.text:
+            problems.append(message.text)
+
     with browser.new_context(**options) as context:
         page = context.new_page()
         page.on("pageerror", problems.append)
-        page.on("console", lambda said: "Content Security Policy" in said.text and problems.append(said.text))
-        page.on("request", lambda request: asked.append(request.url))
+        page.on("console", on_console_message)
+        page.on("request", lambda request: requested_urls.append(request.url))
         page.goto(url)
         yield page
     assert problems == []
-    assert [each for each in asked if not each.startswith(url.partition("#")[0])] == []
+    base_url = url.partition("#")[0]
+    assert [requested for requested in requested_urls if not requested.startswith(base_url)] == []
 
 
 def figures(page):
-    """The roofline's, unrounded, by their names in `raydec plan --json`."""
-    found = page.locator("[data-figure]").evaluate_all("all => all.map(one => [one.dataset.figure, one.dataset.value])")
-    return {name: float(value) for name, value in found}
+    """Returns the unrounded figures on the roofline page, by the names that `raydec plan --json` gives them."""
+    script = "elements => elements.map(element => [element.dataset.figure, element.dataset.value])"
+    return {name: float(value) for name, value in page.locator("[data-figure]").evaluate_all(script)}

@@ -1,4 +1,4 @@
-"""Tests that need a program skip where it is missing. .ci/run makes sure of them all, so that CI skips none."""
+"""Skips tests that need a program which isn't installed. `.ci/run` checks for each one first, so CI skips none."""
 
 import shutil
 
@@ -6,5 +6,6 @@ import pytest
 
 
 def need(program):
+    """Skips the calling test unless `program` is on the PATH."""
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")

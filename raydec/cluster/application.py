@@ -1,74 +1,97 @@
-"""Binds the router and the replicas into one Serve application."""
+"""Binds the router and the replicas into one Ray Serve application."""
 
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
 from raydec.cluster.autoscaling import QueuedWorkPolicy
 from raydec.cluster.deployment import REPLICA_NAME, ROUTER_NAME, Deployment
+from raydec.cluster.ray_internals import HEAD_NODE_RESOURCE
 from raydec.cluster.replica.rank import Rank
 from raydec.cluster.replica.replica import Replica
 from raydec.cluster.router.replica_choice import NamedReplicaRouter
 from raydec.cluster.router.router import Router
 
-_UNBOUNDED = 1_000_000  # admission is ours, so Serve must neither queue nor refuse
-_HEAD_NODE = "node:__internal_head__"
-LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+SERVE_LOGGING_CONFIG = {"log_level": "WARNING", "enable_access_log": False}
+
+# Routers do their own admission control, so Serve's limit is set high enough that it never queues or refuses a request.
+_MAX_ONGOING_REQUESTS = 1_000_000
+# How often Serve checks that a replica's process responds, and how long it waits for the answer.
+_HEALTH_CHECK_PERIOD_SECONDS = 2
+_HEALTH_CHECK_TIMEOUT_SECONDS = 5
+# How often Serve checks whether a draining process has finished its requests.
+_REPLICA_DRAIN_POLL_SECONDS = 0.5
+_ROUTER_DRAIN_POLL_SECONDS = 0.2
+# A router reserves this much of a node's marker resource: enough to be placed there, without crowding out another.
+_ROUTER_RESOURCE_AMOUNT = 0.001
 
 
-def bundles(deployment: Deployment) -> list[dict[str, float]]:
-    """One a host, so that a host's ranks stay together. The replica and the drafter use the first."""
-    ranks, most = deployment.settings.ranks, deployment.ranks_per_host
-    each = {"CPU": deployment.rank_cpus} | ({"GPU": 1.0} if deployment.resolved.on_gpu else {})
-    hosts = [min(most, ranks - first) for first in range(0, ranks, most)]
-    return [{name: round(amount * count, 4) for name, amount in each.items()} for count in hosts]
+def replica_bundles(deployment: Deployment) -> list[dict[str, float]]:
+    """Returns the bundles of one replica's placement group.
+
+    There is one bundle per host, which keeps that host's ranks together. The replica actor and the drafter actor
+    run in the first bundle, with rank 0.
+    """
+    per_rank = {"CPU": deployment.rank_cpus}
+    if deployment.resolved.on_gpu:
+        per_rank["GPU"] = 1.0
+    num_ranks = deployment.settings.ranks
+    bundles = []
+    for first_rank in range(0, num_ranks, deployment.ranks_per_host):
+        ranks_on_host = min(deployment.ranks_per_host, num_ranks - first_rank)
+        # Ray keeps resource amounts to four decimal places.
+        bundles.append({name: round(amount * ranks_on_host, 4) for name, amount in per_rank.items()})
+    return bundles
 
 
-def autoscaling(deployment: Deployment) -> AutoscalingConfig:
+def _autoscaling_config(deployment: Deployment) -> AutoscalingConfig:
     settings = deployment.settings
-    arguments = {
+    policy_kwargs = {
         "deployment_id": deployment.id,
         "max_running": settings.max_running,
         "hold_seconds": settings.scale_down_seconds,
     }
     return AutoscalingConfig(
         min_replicas=settings.min_replicas,
-        initial_replicas=max(settings.min_replicas, 1),  # so that a model that can't load is found out at once
+        # One replica starts even when the minimum is zero, so that a model that can't load fails at start-up.
+        initial_replicas=max(settings.min_replicas, 1),
         max_replicas=settings.replica_limit,
-        upscale_delay_s=0,  # the policy has its own damping
+        # The policy delays scaling down itself.
+        upscale_delay_s=0,
         downscale_delay_s=0,
-        policy=AutoscalingPolicy(policy_function=QueuedWorkPolicy, policy_kwargs=arguments),
+        policy=AutoscalingPolicy(policy_function=QueuedWorkPolicy, policy_kwargs=policy_kwargs),
     )
 
 
 def build_application(
-    deployment: Deployment, scaling: AutoscalingConfig | None = None, rank_class: type[Rank] = Rank
+    deployment: Deployment, autoscaling_config: AutoscalingConfig | None = None, rank_class: type[Rank] = Rank
 ) -> serve.Application:
-    """Load tests pass another policy, or a rank that only simulates."""
+    """Returns the Serve application. Load tests substitute another autoscaling policy, or a rank with no model."""
     settings = deployment.settings
     replica = serve.deployment(
         Replica,
         name=REPLICA_NAME,
         ray_actor_options={"num_cpus": 0},
-        placement_group_bundles=bundles(deployment),
+        placement_group_bundles=replica_bundles(deployment),
         placement_group_strategy="STRICT_SPREAD",
-        autoscaling_config=scaling or autoscaling(deployment),
+        autoscaling_config=autoscaling_config or _autoscaling_config(deployment),
         request_router_config=RequestRouterConfig(request_router_class=NamedReplicaRouter),  # type: ignore[arg-type]
-        max_ongoing_requests=_UNBOUNDED,
-        health_check_period_s=2,
-        health_check_timeout_s=5,
-        graceful_shutdown_wait_loop_s=0.5,
+        max_ongoing_requests=_MAX_ONGOING_REQUESTS,
+        health_check_period_s=_HEALTH_CHECK_PERIOD_SECONDS,
+        health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_SECONDS,
+        graceful_shutdown_wait_loop_s=_REPLICA_DRAIN_POLL_SECONDS,
         graceful_shutdown_timeout_s=settings.drain_seconds,
-        logging_config=LOGGING,
+        logging_config=SERVE_LOGGING_CONFIG,
     )
+    # A stream can't outlive its router, so routers run beside Serve's proxy and not on nodes that come and go.
+    router_resource = settings.router_resource or HEAD_NODE_RESOURCE
     router = serve.deployment(
         serve.ingress()(Router),
         name=ROUTER_NAME,
         num_replicas=settings.routers,
-        # A stream lives as long as its router, so routers stay with the proxy, off the nodes that come and go.
-        ray_actor_options={"num_cpus": 0, "resources": {settings.router_resource or _HEAD_NODE: 0.001}},
-        max_ongoing_requests=_UNBOUNDED,
-        graceful_shutdown_wait_loop_s=0.2,
+        ray_actor_options={"num_cpus": 0, "resources": {router_resource: _ROUTER_RESOURCE_AMOUNT}},
+        max_ongoing_requests=_MAX_ONGOING_REQUESTS,
+        graceful_shutdown_wait_loop_s=_ROUTER_DRAIN_POLL_SECONDS,
         graceful_shutdown_timeout_s=settings.drain_seconds,
-        logging_config=LOGGING,
+        logging_config=SERVE_LOGGING_CONFIG,
     )
     return router.bind(deployment, replica.bind(deployment, rank_class))

@@ -1,39 +1,55 @@
-"""Serve's autoscaling policy for the replicas. It runs in Serve's controller, and core.scaling decides."""
+"""The autoscaling policy that Serve's controller runs for the replicas. The arithmetic is in `core.routing.scaling`."""
 
 import time
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
+from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import RouterStatus
-from raydec.cluster.transport.status_store import HeartbeatMonitor, StatusStore
+from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.routing.scaling import Demand, Scaler
 
-_LOOK_SECONDS = 0.4
-_SILENT_LOOKS = 25  # after which a dead router's demand stops counting
+_POLL_SECONDS = 0.4  # the status store is read at most this often, however often Serve calls the policy
+_ROUTER_TIMEOUT_POLLS = 25  # a router's demand stops counting after this many polls with no new heartbeat
 
 
 class QueuedWorkPolicy:
-    """Reads the routers' notes: Serve's own metrics count calls, and never see a router's queue."""
+    """Sets the number of replicas from the demand that the routers publish in the status store.
+
+    Serve's own metrics count handle calls, so they can't see the requests that wait in a router's queue.
+    """
 
     def __init__(self, deployment_id: str, max_running: int, hold_seconds: float) -> None:
-        self._board, self._pulse = StatusStore(deployment_id, RouterStatus), HeartbeatMonitor(_SILENT_LOOKS)
+        self._status_store = StatusStore(deployment_id, RouterStatus)
+        self._heartbeats = HeartbeatMonitor(_ROUTER_TIMEOUT_POLLS)
         self._scaler = Scaler(max_running, hold_seconds)
-        self._looked_at = 0.0
-        self._wanted = 0
-        self._serving = False
+        self._polled_at = 0.0
+        self._desired_replicas = 0
+        self._routers_have_started = False
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        """Returns the desired number of replicas, and the state for Serve to keep, of which there is none."""
         now = time.monotonic()
-        if now - self._looked_at >= _LOOK_SECONDS:
-            self._looked_at = now
-            notes = self._board.read()
-            silent = self._pulse.timed_out({name: note.heartbeat for name, note in notes.items()})
-            live = [note for name, note in notes.items() if name not in silent]
-            service = next((note.service for note in live if note.service), None)
-            need = self._scaler.need(sum((note.demand for note in live), Demand()), service)
-            if not self._serving:  # keep what was asked for, or found running, until a router has seen it
-                need = max(need, context.target_num_replicas)
-                self._serving = bool(live) and (service is not None or not context.target_num_replicas)
-            self._wanted = self._scaler.decide(now, need)
-        return self._wanted, {}
+        if now - self._polled_at >= _POLL_SECONDS:
+            self._polled_at = now
+            needed = self._needed_replicas(context.target_num_replicas)
+            self._desired_replicas = self._scaler.decide(now, needed)
+        return self._desired_replicas, {}
+
+    def _needed_replicas(self, current_replicas: int) -> int:
+        routers = self._live_routers()
+        service_rate = next((router.service for router in routers if router.service), None)
+        demand = sum((router.demand for router in routers), Demand())
+        needed = self._scaler.need(demand, service_rate)
+        if not self._routers_have_started:
+            # Keep the replicas that were requested at start-up, or found running, until a router has seen one of
+            # them become ready. A router has a service rate from then on.
+            needed = max(needed, current_replicas)
+            self._routers_have_started = bool(routers) and (service_rate is not None or not current_replicas)
+        return needed
+
+    def _live_routers(self) -> list[RouterStatus]:
+        statuses = self._status_store.read()
+        timed_out = self._heartbeats.poll({name: status.heartbeat for name, status in statuses.items()})
+        return [status for name, status in statuses.items() if name not in timed_out]

@@ -1,18 +1,26 @@
-"""What every process of one deployment is given."""
+"""The description of a deployment that every one of its processes receives."""
 
 from dataclasses import dataclass, field
 
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.resolved_config import ResolvedConfig
 
-APP_NAME, ROUTER_NAME, REPLICA_NAME = "raydec", "Router", "Replica"
+# The names that Ray Serve knows the application and its two Serve deployments by.
+APP_NAME = "raydec"
+ROUTER_NAME = "Router"
+REPLICA_NAME = "Replica"
+
+_SHARED_RANK_CPUS = 0.05  # the nominal reservation of a rank that shares its cores with other ranks
+_DRAFTER_GPU_FRACTION = 0.25  # only steers Ray's placement; it doesn't limit the drafter's memory
 
 
 @dataclass(frozen=True)
 class Deployment:
-    id: str
+    """One served model: its resolved config, and the Ray resources that each of its processes reserves."""
+
+    id: str  # separates this deployment's entries in the status store from those of any other
     resolved: ResolvedConfig
-    key_digest: bytes | None = field(repr=False)
+    key_digest: bytes | None = field(repr=False)  # a hash of the API key; the key itself is never sent to an actor
 
     @property
     def settings(self) -> ServeSettings:
@@ -25,20 +33,38 @@ class Deployment:
 
     @property
     def rank_cpus(self) -> float:
-        """What a rank reserves from Ray. Unless told its threads it shares cores, so that --tp 4 fits on two."""
-        return self.settings.threads if self.settings.threads and self.settings.address else 0.05
+        """The CPUs that one rank reserves from Ray.
+
+        A rank reserves whole cores only when `threads` is set on an existing cluster. Otherwise ranks share cores, so
+        that `--tp 4` fits on a two-core machine.
+        """
+        if self.settings.threads and self.settings.address:
+            return self.settings.threads
+        return _SHARED_RANK_CPUS
 
     @property
     def drafter_gpus(self) -> float:
-        """A draft model's share of rank 0's GPU. Ray fills a partly taken GPU first, so the two end up together."""
-        return 0.25 if self.resolved.on_gpu and self.resolved.draft_models and self.has_drafter_actor else 0.0
+        """The fraction of a GPU that the drafter actor reserves, and that rank 0 leaves free.
 
-    def rank_gpus(self, index: int) -> float:
-        return float(self.resolved.on_gpu) - (0.0 if index else self.drafter_gpus)
+        Ray fills a partly reserved GPU before it takes a free one, so the two land on the same device whichever is
+        placed first. A learned drafter depends on that, since it reads rank 0's hidden states in GPU memory.
+        """
+        if self.resolved.on_gpu and self.resolved.draft_models and self.has_drafter_actor:
+            return _DRAFTER_GPU_FRACTION
+        return 0.0
+
+    def rank_gpus(self, rank: int) -> float:
+        """The GPUs that a rank reserves from Ray: one, less the drafter's fraction in the case of rank 0."""
+        if not self.resolved.on_gpu:
+            return 0.0
+        return 1.0 - self.drafter_gpus if rank == 0 else 1.0
 
     @property
     def overlaps_device(self) -> bool:
-        """Whether a step's tokens are passed on during the next pass. A pipeline has another pass running anyway."""
+        """Whether rank 0 processes one step's output on the CPU while the GPU runs the next step.
+
+        Pipeline parallelism doesn't need this, since it already keeps another forward pass in flight.
+        """
         return self.resolved.on_gpu and self.settings.pp == 1
 
     @property

@@ -1,4 +1,4 @@
-"""The application as a Serve config names it, and so a RayService: `import_path: raydec.cluster.from_config:build`."""
+"""The entry point for a Serve config or a KubeRay RayService: `import_path: raydec.cluster.from_config:build`."""
 
 import hashlib
 import os
@@ -16,28 +16,47 @@ from raydec.engine.startup.resolve import resolve_config
 from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.telemetry.tracing import export_protocol
 
-# A stream can't move between replicas that differ in one of these, so the chart never changes one in place.
+# A stream can't fail over between replicas that differ in any of these settings, so the Helm chart never changes one
+# in place.
 BINDING_SETTINGS = (
-    "model", "revision", "tp", "pp", "expert_parallel", "quantize", "drafters", "verifier", "max_model_len",
-    "kv_cache_tokens", "kv_cache_dtype", "resident_tokens", "kernels",
-)  # fmt: skip
+    "model",
+    "revision",
+    "tp",
+    "pp",
+    "expert_parallel",
+    "quantize",
+    "drafters",
+    "verifier",
+    "max_model_len",
+    "kv_cache_tokens",
+    "kv_cache_dtype",
+    "resident_tokens",
+    "kernels",
+)
 
 
-def _lineage(resolved: ResolvedConfig) -> str:
-    """Equal where one's replicas can serve the other's routers, so that an update in place can roll."""
-    facts = resolved.target.source, resolved.limits, [getattr(resolved.settings, name) for name in BINDING_SETTINGS]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+def _stable_deployment_id(resolved: ResolvedConfig) -> str:
+    """Returns an id that two configs share exactly when the replicas of one can serve the routers of the other.
+
+    Processes find each other in the status store by this id, so old and new ones cooperate during a rolling update.
+    """
+    binding_values = [getattr(resolved.settings, name) for name in BINDING_SETTINGS]
+    identity = (resolved.target.source, resolved.limits, binding_values)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
 def read_deployment(arguments: dict[str, Any]) -> Deployment:
+    """Validates a Serve config's `args`, and resolves them against the model."""
     if "api_key" in arguments:
-        raise SetupError("Serve shows and logs its config, so give api_key as RAYDEC_API_KEY on every node")
-    export_protocol()
+        raise SetupError(
+            "api_key can't be in a Serve config, which Ray displays and logs; set RAYDEC_API_KEY on every node instead"
+        )
+    export_protocol()  # raises on invalid tracing variables, before any actor starts
     settings = ServeSettings.from_mapping(arguments | {"address": "auto", "api_key": os.environ.get("RAYDEC_API_KEY")})
     resolved, _ = resolve_config(settings, replicas_here=0)
-    return replace(make_deployment(resolved, settings.api_key), id=_lineage(resolved))
+    return replace(make_deployment(resolved, settings.api_key), id=_stable_deployment_id(resolved))
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
-    """`arguments` has the keys of the config file. The Serve config must call the application `raydec`."""
+    """Builds the application from the keys of raydec's config file. The Serve config must name it `raydec`."""
     return build_application(read_deployment(arguments))

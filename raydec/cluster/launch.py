@@ -1,120 +1,108 @@
-"""Starts or joins Ray, deploys the application, and takes it all down again."""
+"""Deploys the application for `raydec serve`, waits until it is ready, and takes it down again."""
 
 import logging
 import secrets
-import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
-from unittest.mock import patch
 
-import psutil
-import ray
 from ray import serve
 
 from raydec.api.access import key_digest
-from raydec.cluster.application import LOGGING, build_application, bundles
+from raydec.cluster.application import SERVE_LOGGING_CONFIG, build_application, replica_bundles
 from raydec.cluster.deployment import APP_NAME, Deployment
-from raydec.cluster.process_tuning import set_preempting
-from raydec.cluster.ray_environment import passed_to_actors
+from raydec.cluster.ray_session import join_cluster, shutting_down_ray, start_local_ray
 from raydec.cluster.transport.messages import ReplicaStatus, RouterStatus
 from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import SetupError
 from raydec.engine.startup.resolved_config import ResolvedConfig
 
-_OBJECT_STORE_BYTES = 128 << 20  # tokens and weights never pass through it
-_KNOCK_SECONDS = 10
+_POLL_SECONDS = 0.2  # between checks on the start-up's progress
+_SPARE_REPLICAS = 2  # a private cluster has CPUs for this many extra replicas, so one can start while another stops
+
+# Takes the start-up phase of the slowest replica, and the fraction of its weights that it has loaded.
+ShowProgress = Callable[[str, float], None]
 
 
 def make_deployment(resolved: ResolvedConfig, api_key: str | None) -> Deployment:
-    keyless = replace(resolved, settings=replace(resolved.settings, api_key=None))  # type: ignore[call-arg]
-    return Deployment(secrets.token_hex(6), keyless, key_digest(api_key) if api_key else None)
-
-
-def start_local_ray(cpus: int, gpus: int = 0, **options: Any) -> None:
-    set_preempting(False)  # Ray's processes inherit it
-    # Ray's API server asks cloud metadata addresses where it is, even with the dashboard and usage reports
-    # off. Nothing here needs it, and Ray has no switch for it.
-    with patch("ray._private.node.Node.start_api_server"):
-        ray.init(
-            "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR, **options,
-        )  # fmt: skip
-
-
-def _knock(address: str) -> None:
-    """Where nothing listens, Ray would blame the token, or go on trying in silence."""
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    if host and port.isdecimal():  # Ray also takes words, such as `auto`
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
-
-
-def _join(address: str) -> None:
-    variables = passed_to_actors()
-    try:
-        _knock(address)
-        ray.init(address, logging_level=logging.ERROR, runtime_env={"env_vars": variables} if variables else None)
-    except Exception as error:  # a refused connection, a wrong token and another version all differ in kind
-        raise SetupError(f"can't join the Ray cluster at {address}: {str(error).strip().splitlines()[0]}") from error
-
-
-@contextmanager
-def _ray_session(deployment: Deployment) -> Iterator[None]:
-    settings, ours = deployment.settings, set(psutil.Process().children(recursive=True))
-    try:
-        if settings.address:
-            _join(settings.address)
-        else:
-            needed = sum(bundle["CPU"] for bundle in bundles(deployment)) * (settings.replica_limit + 2)
-            start_local_ray(int(needed) + 1, settings.ranks * settings.replica_limit * deployment.resolved.on_gpu)
-        yield
-    finally:
-        started = set(psutil.Process().children(recursive=True)) - ours
-        ray.shutdown()
-        for process in started:  # a frozen or busy actor may not have obeyed
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(list(started), timeout=3)
-
-
-def _wait_until_ready(deployment: Deployment, show: Callable[[str, float], None]) -> None:
-    replicas, routers = StatusStore(deployment.id, ReplicaStatus), StatusStore(deployment.id, RouterStatus)
-    while True:
-        notes = list(replicas.read().values())
-        if errors := [note.error for note in notes if note.error]:
-            raise SetupError(f"a replica failed to start: {errors[0]}")
-        status = serve.status().applications[APP_NAME]
-        if status.status == "DEPLOY_FAILED":
-            causes = [part.message for part in status.deployments.values() if part.message] or [status.message]
-            raise SetupError(f"the deployment failed: {causes[0].strip().splitlines()[-1]}")
-        if status.status == "RUNNING" and any(note.service for note in routers.read().values()):
-            return
-        slowest = min(notes, key=lambda note: (note.ready, note.progress), default=ReplicaStatus(phase="place"))
-        show(slowest.phase, slowest.progress)
-        time.sleep(0.2)
+    """Returns a deployment with a random id. It holds only a hash of the API key, since every actor gets a copy."""
+    settings_without_key = replace(resolved.settings, api_key=None)  # type: ignore[call-arg]
+    return Deployment(
+        id=secrets.token_hex(6),
+        resolved=replace(resolved, settings=settings_without_key),
+        key_digest=key_digest(api_key) if api_key else None,
+    )
 
 
 @contextmanager
 def serving(
-    deployment: Deployment, show: Callable[[str, float], None], build: Callable[[Deployment], Any] = build_application
+    deployment: Deployment,
+    show_progress: ShowProgress,
+    build: Callable[[Deployment], serve.Application] = build_application,
 ) -> Iterator[None]:
-    """Serves for the length of the block. `show` is told the start-up phase, and the share of weights loaded."""
+    """Serves the deployment for the duration of the block, which is entered once requests can be answered."""
     settings = deployment.settings
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    with _ray_session(deployment):
-        proxies = "EveryNode" if settings.router_resource else "HeadOnly"
-        serve.start(proxies, {"host": settings.host, "port": settings.port}, logging_config=LOGGING)
+    with shutting_down_ray():
+        _connect_to_ray(deployment)
+        proxy_location = "EveryNode" if settings.router_resource else "HeadOnly"
+        serve.start(proxy_location, {"host": settings.host, "port": settings.port}, logging_config=SERVE_LOGGING_CONFIG)
         if APP_NAME in serve.status().applications:
             raise SetupError("raydec is already deployed on that cluster; stop it first")
         try:
-            target = serve.RunTarget(build(deployment), APP_NAME, "/")
-            serve.run_many([target], wait_for_ingress_deployment_creation=True, wait_for_applications_running=False)
-            _wait_until_ready(deployment, show)
+            serve.run_many(
+                [serve.RunTarget(build(deployment), name=APP_NAME, route_prefix="/")],
+                wait_for_ingress_deployment_creation=True,
+                wait_for_applications_running=False,
+            )
+            _wait_until_ready(deployment, show_progress)
             yield
         finally:
-            if settings.address:  # the cluster outlives us, and may have other applications
-                serve.shutdown() if list(serve.status().applications) == [APP_NAME] else serve.delete(APP_NAME)
-                StatusStore(deployment.id, ReplicaStatus).delete()
-                StatusStore(deployment.id, RouterStatus).delete()
+            if settings.address:
+                _remove_from_cluster(deployment)
+
+
+def _connect_to_ray(deployment: Deployment) -> None:
+    """Joins the cluster at `--address`, or else starts a private one with room for the most replicas allowed."""
+    settings = deployment.settings
+    if settings.address:
+        join_cluster(settings.address)
+        return
+    replica_cpus = sum(bundle["CPU"] for bundle in replica_bundles(deployment))
+    num_cpus = int(replica_cpus * (settings.replica_limit + _SPARE_REPLICAS)) + 1
+    num_gpus = settings.ranks * settings.replica_limit if deployment.resolved.on_gpu else 0
+    start_local_ray(num_cpus, num_gpus)
+
+
+def _wait_until_ready(deployment: Deployment, show_progress: ShowProgress) -> None:
+    """Returns once a router has seen a ready replica. Raises SetupError if anything fails to start."""
+    replica_store = StatusStore(deployment.id, ReplicaStatus)
+    router_store = StatusStore(deployment.id, RouterStatus)
+    while True:
+        replicas = list(replica_store.read().values())
+        for replica in replicas:
+            if replica.error:
+                raise SetupError(f"a replica failed to start: {replica.error}")
+        application = serve.status().applications[APP_NAME]
+        if application.status == "DEPLOY_FAILED":
+            messages = [each.message for each in application.deployments.values() if each.message]
+            message = messages[0] if messages else application.message
+            raise SetupError(f"the deployment failed: {message.strip().splitlines()[-1]}")
+        # A router publishes a service rate only after it has seen a ready replica.
+        if application.status == "RUNNING" and any(router.service for router in router_store.read().values()):
+            return
+        not_yet_placed = ReplicaStatus(phase="place")
+        slowest = min(replicas, key=lambda replica: (replica.ready, replica.progress), default=not_yet_placed)
+        show_progress(slowest.phase, slowest.progress)
+        time.sleep(_POLL_SECONDS)
+
+
+def _remove_from_cluster(deployment: Deployment) -> None:
+    """Cleans up a cluster that outlives this process. Serve is left running if it has other applications."""
+    if list(serve.status().applications) == [APP_NAME]:
+        serve.shutdown()
+    else:
+        serve.delete(APP_NAME)
+    StatusStore(deployment.id, ReplicaStatus).clear()
+    StatusStore(deployment.id, RouterStatus).clear()

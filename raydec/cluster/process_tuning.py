@@ -1,24 +1,29 @@
-"""Keeps a process's housekeeping, and Ray's, off the step's path."""
+"""Keeps Python's garbage collector and Ray's background processes from delaying engine steps."""
 
 import ctypes
 import gc
 import os
 from contextlib import suppress
 
+# Net allocations between collections. At Python's default of 700, one batch of messages triggers several.
+_GC_THRESHOLD_ALLOCATIONS = 20_000
+
 
 def freeze_heap() -> None:
-    """Returns what loading used, and keeps the collector from walking what stays."""
+    """Call this after start-up. It frees the memory that loading used, and exempts what remains from collection."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)  # at the usual 700, one batch of messages sets off several collections
-    with suppress(AttributeError):  # only glibc has it
+    gc.set_threshold(_GC_THRESHOLD_ALLOCATIONS)
+    with suppress(AttributeError):  # only glibc has malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def set_preempting(preempting: bool) -> None:
-    """Whether this thread, and what it starts, may take a core from another as soon as it wakes.
+def set_wakeup_preemption(enabled: bool) -> None:
+    """Sets whether the calling thread may displace a running thread from its core as soon as it wakes.
 
-    Ray's processes wake 2,000 times a second, and a kernel stalls on all cores while one of its threads is displaced.
+    Threads and processes started afterwards inherit the setting. Ray's processes wake about 2,000 times per second,
+    and a CPU kernel stalls on every core while any one of its threads is displaced. So Ray runs with this off, and
+    the threads that run the model turn it back on.
     """
-    with suppress(AttributeError, OSError):  # only Linux has the choice
-        os.sched_setscheduler(0, os.SCHED_OTHER if preempting else os.SCHED_BATCH, os.sched_param(0))
+    with suppress(AttributeError, OSError):  # only Linux has these scheduling policies
+        os.sched_setscheduler(0, os.SCHED_OTHER if enabled else os.SCHED_BATCH, os.sched_param(0))

@@ -1,27 +1,44 @@
-"""Draws a replica's and its drafter's spans from a request's timeline."""
+"""Turns the timeline that rank 0 kept of a traced request into the replica's and the drafter's spans."""
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Tracer
 
-from raydec.core.timeline import Timeline
+from raydec.core.timeline import DecodeWindow, Timeline
 from raydec.telemetry.tracing import record_span
 
 
-def record_timeline(replica: Tracer, drafter: Tracer, parent: Context, timeline: Timeline, now: float) -> None:
-    """A window's drafting and verifying alternate, so its two spans show their totals, end to end."""
-    record_span(replica, "queue", parent, timeline.arrived, timeline.started or now, queue="replica")
+def record_timeline(
+    replica_tracer: Tracer, drafter_tracer: Tracer, parent: Context, timeline: Timeline, now: float
+) -> None:
+    """Records an ended request's queue, prefill, draft and verify spans. A phase that was cut short ends at `now`."""
+    record_span(replica_tracer, "queue", parent, timeline.arrived, timeline.started or now, queue="replica")
     if timeline.started:
-        record_span(
-            replica, "prefill", parent, timeline.started, timeline.prefilled or now, tokens=timeline.prefill_tokens
-        )
+        prefill_end = timeline.prefilled or now
+        record_span(replica_tracer, "prefill", parent, timeline.started, prefill_end, tokens=timeline.prefill_tokens)
     for window in timeline.windows:
-        drafted_by = window.start + window.draft_seconds
-        if window.draft_seconds:
-            record_span(
-                drafter, "draft", parent, window.start, drafted_by, steps=window.steps, proposed=window.proposed
-            )
+        _record_window(replica_tracer, drafter_tracer, parent, window)
+
+
+def _record_window(replica_tracer: Tracer, drafter_tracer: Tracer, parent: Context, window: DecodeWindow) -> None:
+    """Records a run of decode steps as one draft span followed by one verify span.
+
+    Drafting and verifying really alternate in every step, so the two spans show only the total time of each.
+    """
+    draft_end = window.start + window.draft_seconds
+    if window.draft_seconds:
         record_span(
-            replica, "verify", parent, drafted_by, window.end,
-            steps=window.steps, drafted=window.drafted, accepted=window.accepted, max_depth=window.max_depth,
-            mean_depth=window.drafted / window.steps, acceptance_length=1 + window.accepted / window.steps,
-        )  # fmt: skip
+            drafter_tracer, "draft", parent, window.start, draft_end, steps=window.steps, proposed=window.proposed
+        )
+    record_span(
+        replica_tracer,
+        "verify",
+        parent,
+        draft_end,
+        window.end,
+        steps=window.steps,
+        drafted=window.drafted,
+        accepted=window.accepted,
+        max_depth=window.max_depth,
+        mean_depth=window.drafted / window.steps,
+        acceptance_length=1 + window.accepted / window.steps,
+    )

@@ -1,118 +1,174 @@
-"""Prometheus metrics. Names follow vLLM's after the prefix, so that existing dashboards carry over."""
+"""Prometheus metrics. After the `raydec:` prefix their names follow vLLM's, so that existing dashboards carry over.
+
+Each router counts its own requests in a `RouterMetrics`. Replicas publish plain numbers in their status. `render`
+merges both into the one page that any router serves at `/metrics`.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 _PREFIX = "raydec:"
-_LATENCIES = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
-_TOKEN_TIMES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+_LATENCY_BUCKETS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_TOKEN_TIME_BUCKETS_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
-# What a replica reports: name -> (help, label). Names ending in _total are counters.
+
+class _ReplicaMetric(NamedTuple):
+    help: str
+    label: str | None = None  # the name of the one label that it has besides `replica`
+
+
+# The metrics that a replica publishes. Those whose names end in _total are counters, and the rest are gauges.
 REPLICA_METRICS = {
-    "num_requests_running": ("Requests in the engine's batch.", None),
-    "num_requests_waiting": ("Requests waiting, in a replica or at a router.", None),
-    "kv_cache_usage_perc": ("The share of KV cache pages that requests hold, from 0 to 1.", None),
-    "drafter_up": ("1 while the drafter answers.", None),
-    "drafter_requests": ("Requests that the drafter holds state for.", None),
-    "drafter_gain": ("The speed of a drafter's streams, over what it would be without speculation.", "drafter"),
-    "drafter_acceptance": ("The share of a drafter's first greedy drafts that were right, lately.", "drafter"),
-    "drafter_suspect": ("1 if it was trained for other weights, or is accepted far less than it was then.", "drafter"),
-    "service_seconds": ("Seconds that the replica would spend on one token at full load.", "token"),
-    "cold_start_seconds": ("The replica's start, by phase.", "phase"),
-    "engine_steps_total": ("Forward passes of the target.", None),
-    "engine_seconds_total": ("Time in steps.", "phase"),
-    "num_preemptions_total": ("Requests set aside because pages ran out.", None),
-    "gate_decisions_total": ("Decode steps of requests, by what the gate decided.", "decision"),
-    "drafter_restarts_total": ("Drafters replaced.", None),
+    "num_requests_running": _ReplicaMetric("Requests in the engine's running batch."),
+    "num_requests_waiting": _ReplicaMetric("Requests waiting in a replica's scheduler or in a router's queue."),
+    "kv_cache_usage_perc": _ReplicaMetric("Fraction of KV cache pages that requests are using, from 0 to 1."),
+    "drafter_up": _ReplicaMetric("1 while the drafter actor is connected, and otherwise 0."),
+    "drafter_requests": _ReplicaMetric("Requests that the drafter actor holds state for."),
+    "drafter_gain": _ReplicaMetric(
+        "Speedup of the streams that use this drafter, over decoding without speculation.", "drafter"
+    ),
+    "drafter_acceptance": _ReplicaMetric(
+        "Recent acceptance rate of this drafter's first draft token, for greedy requests.", "drafter"
+    ),
+    "drafter_suspect": _ReplicaMetric(
+        "1 if this drafter was trained for other weights, or is accepted far less often than in training.", "drafter"
+    ),
+    "service_seconds": _ReplicaMetric("Estimated seconds per prompt or output token at full load.", "token"),
+    "cold_start_seconds": _ReplicaMetric("Seconds that each phase of the replica's start-up took.", "phase"),
+    "engine_steps_total": _ReplicaMetric("Engine steps, each of which is one forward pass of the target model."),
+    "engine_seconds_total": _ReplicaMetric("Seconds of engine steps spent drafting or in the target model.", "phase"),
+    "num_preemptions_total": _ReplicaMetric("Requests preempted because the KV cache was full."),
+    "gate_decisions_total": _ReplicaMetric(
+        "Decode steps of requests, by whether the gate verified all, some or none of a draft.", "decision"
+    ),
+    "drafter_restarts_total": _ReplicaMetric("Times that the drafter actor was replaced."),
 }
 
 
 class RouterMetrics:
-    """Counted where streams end up, so that a failover neither drops nor repeats any."""
+    """One router's metrics. Tokens are counted here and not on replicas, so a failover loses and repeats none."""
 
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
 
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(_PREFIX + name, about, labels, registry=self._registry)
+        def counter(name: str, help_text: str, *labels: str) -> Counter:
+            return Counter(_PREFIX + name, help_text, labels, registry=self._registry)
 
-        def histogram(name: str, about: str, buckets: tuple[float, ...] = _LATENCIES) -> Histogram:
-            return Histogram(_PREFIX + name, about, buckets=buckets, registry=self._registry)
+        def histogram(name: str, help_text: str, buckets: tuple[float, ...] = _LATENCY_BUCKETS_SECONDS) -> Histogram:
+            return Histogram(_PREFIX + name, help_text, buckets=buckets, registry=self._registry)
 
-        waiting = REPLICA_METRICS["num_requests_waiting"][0]
-        self.waiting = Gauge(_PREFIX + "num_requests_waiting", waiting, registry=self._registry)
-        self.prompt_tokens = counter("prompt_tokens_total", "Prompt tokens of requests that were started.")
-        self.generation_tokens = counter("generation_tokens_total", "Tokens generated.")
-        self.successes = counter("request_success_total", "Answers completed.", "finished_reason")
-        self.failures = counter("request_failure_total", "Requests refused, failed or abandoned.", "reason")
-        self.failovers = counter("failovers_total", "Streams resumed after losing their replica.")
+        waiting_help = REPLICA_METRICS["num_requests_waiting"].help
+        self.num_waiting = Gauge(_PREFIX + "num_requests_waiting", waiting_help, registry=self._registry)
+        self.prompt_tokens = counter("prompt_tokens_total", "Prompt tokens of requests that reached a first token.")
+        self.generation_tokens = counter("generation_tokens_total", "Output tokens generated.")
+        self.successes = counter("request_success_total", "Choices that finished, by reason.", "finished_reason")
+        self.failures = counter("request_failure_total", "Requests that were refused, failed or cancelled.", "reason")
+        self.failovers = counter("failovers_total", "Streams that failed over after losing their replica.")
         self.prefix_queries = counter("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.")
         self.prefix_hits = counter("prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.token_time = histogram(
-            "request_time_per_output_token_seconds", "Between a request's tokens.", _TOKEN_TIMES
+
+        self.time_to_first_token = histogram(
+            "time_to_first_token_seconds", "Seconds from a request's arrival to its first token."
         )
-        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.queue_time = histogram("request_queue_time_seconds", "From arrival to being given a replica.")
-        self._drafts = counter("spec_decode_num_drafts_total", "Decode steps that verified a draft.")
-        self._drafted = counter("spec_decode_num_draft_tokens_total", "Draft tokens verified.")
-        self._accepted = counter("spec_decode_num_accepted_tokens_total", "Draft tokens accepted.")
-        self._drafted_at = counter("spec_decode_num_draft_tokens_per_pos_total", "Verified, by position.", "position")
-        self._accepted_at = counter(
-            "spec_decode_num_accepted_tokens_per_pos_total", "Accepted, by position.", "position"
+        self.time_per_output_token = histogram(
+            "request_time_per_output_token_seconds",
+            "Mean seconds between a request's output tokens.",
+            _TOKEN_TIME_BUCKETS_SECONDS,
         )
-        self._positions: list[tuple[Counter, Counter]] = []  # looking a label up costs more than counting
+        self.latency = histogram("e2e_request_latency_seconds", "Seconds from a request's arrival to its last token.")
+        self.queue_time = histogram(
+            "request_queue_time_seconds", "Seconds from a request's arrival until it is dispatched to a replica."
+        )
+
+        self._drafts = counter("spec_decode_num_drafts_total", "Decode steps of requests that verified a draft.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens_total", "Draft tokens verified.")
+        self._accepted_tokens = counter("spec_decode_num_accepted_tokens_total", "Draft tokens accepted.")
+        self._draft_tokens_per_position = counter(
+            "spec_decode_num_draft_tokens_per_pos_total", "Draft tokens verified, by draft position.", "position"
+        )
+        self._accepted_tokens_per_position = counter(
+            "spec_decode_num_accepted_tokens_per_pos_total", "Draft tokens accepted, by draft position.", "position"
+        )
+        # The two counters of each draft position. They are cached, as looking up a label costs more than counting.
+        self._position_counters: list[tuple[Counter, Counter]] = []
+
+        # Export these series at zero from the start, or Prometheus wouldn't see the first event as an increase.
         for reason in ("stop", "length"):
             self.successes.labels(reason)
         for reason in ("queue_full", "deadline_exceeded", "no_replica", "replica_lost", "cancelled"):
-            self.failures.labels(reason)  # so that the first one is an increase
+            self.failures.labels(reason)
 
-    def record_drafts(self, drafted: int, accepted: int) -> None:
+    def record_drafts(self, num_drafted: int, num_accepted: int) -> None:
+        """Counts one request's draft in one step, of which the first `num_accepted` tokens were accepted."""
         self._drafts.inc()
-        self._drafted.inc(drafted)
-        self._accepted.inc(accepted)
-        while len(self._positions) < drafted:
-            position = len(self._positions)
-            self._positions.append((self._drafted_at.labels(position), self._accepted_at.labels(position)))
-        for position, (drafted_here, accepted_here) in enumerate(self._positions[:drafted]):
-            drafted_here.inc()
-            if position < accepted:
-                accepted_here.inc()
+        self._draft_tokens.inc(num_drafted)
+        self._accepted_tokens.inc(num_accepted)
+        while len(self._position_counters) < num_drafted:
+            position = len(self._position_counters)
+            drafted = self._draft_tokens_per_position.labels(position)
+            accepted = self._accepted_tokens_per_position.labels(position)
+            self._position_counters.append((drafted, accepted))
+        for position, (drafted, accepted) in enumerate(self._position_counters[:num_drafted]):
+            drafted.inc()
+            if position < num_accepted:
+                accepted.inc()
 
     def text(self) -> str:
+        """Returns these metrics in Prometheus's text format, without the client library's `_created` series."""
         lines = generate_latest(self._registry).decode().splitlines(keepends=True)
         return "".join(line for line in lines if "_created" not in line)
 
 
 @dataclass
-class _Families:
+class _FixedCollector:
+    """Presents ready-made metric families in the form that `generate_latest` takes."""
+
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:
         return self.families
 
 
-def render(routers: Mapping[str, str], replicas: Mapping[str, Mapping[str, float]], states: Mapping[str, int]) -> str:
-    """One page for the deployment, from each router's text and each replica's `name` or `name/label` values."""
-    families: dict[str, Metric] = {}
-    for name, (about, _) in REPLICA_METRICS.items():
-        family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(_PREFIX + name, about)
-        families[family.name] = family
-    for replica, values in replicas.items():
-        for key, value in values.items():
-            name, _, detail = key.partition("/")
-            labels = {"replica": replica} | ({label: detail} if (label := REPLICA_METRICS[name][1]) else {})
-            families[_PREFIX + name.removesuffix("_total")].add_sample(_PREFIX + name, labels, value)
-    for router, text in routers.items():
-        for parsed in text_string_to_metric_families(text):
-            merged = families.setdefault(parsed.name, Metric(parsed.name, parsed.documentation, parsed.type))
+def render(
+    router_pages: Mapping[str, str],
+    replica_metrics: Mapping[str, Mapping[str, float]],
+    replica_counts: Mapping[str, int],
+) -> str:
+    """Returns the `/metrics` page of the whole deployment, with a `router` or `replica` label on each series.
+
+    `router_pages` has each router's `RouterMetrics.text()`. `replica_metrics` has each replica's values, keyed by a
+    name in REPLICA_METRICS, or by `name/label value` for a metric with a label. `replica_counts` is by state.
+    """
+    families = _replica_families(replica_metrics)
+    for router, page in router_pages.items():
+        for parsed in text_string_to_metric_families(page):
+            family = families.setdefault(parsed.name, Metric(parsed.name, parsed.documentation, parsed.type))
             for sample in parsed.samples:
-                merged.add_sample(sample.name, sample.labels | {"router": router}, sample.value)
-    fleet = GaugeMetricFamily(_PREFIX + "replicas", "Replicas, by state.", labels=["state"])
-    for state, count in states.items():
-        fleet.add_metric([state], count)
-    return generate_latest(_Families([*families.values(), fleet])).decode()
+                family.add_sample(sample.name, sample.labels | {"router": router}, sample.value)
+    counts = GaugeMetricFamily(_PREFIX + "replicas", "Replicas, by state.", labels=["state"])
+    for state, count in replica_counts.items():
+        counts.add_metric([state], count)
+    return generate_latest(_FixedCollector([*families.values(), counts])).decode()
+
+
+def _replica_families(replica_metrics: Mapping[str, Mapping[str, float]]) -> dict[str, Metric]:
+    """Returns a family for each of REPLICA_METRICS, by its family name, which for a counter lacks the `_total`."""
+    families: dict[str, Metric] = {}
+    for name, metric in REPLICA_METRICS.items():
+        family_class = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = family_class(_PREFIX + name, metric.help)
+        families[family.name] = family
+    for replica, values in replica_metrics.items():
+        for key, value in values.items():
+            name, _, label_value = key.partition("/")
+            labels = {"replica": replica}
+            label = REPLICA_METRICS[name].label
+            if label:
+                labels[label] = label_value
+            families[_PREFIX + name.removesuffix("_total")].add_sample(_PREFIX + name, labels, value)
+    return families

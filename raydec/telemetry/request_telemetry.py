@@ -1,4 +1,4 @@
-"""All that a router reports of one API call: its spans, its metrics and its log line."""
+"""Everything that a router reports about one HTTP request: its spans, its metrics and its log line."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -11,22 +11,39 @@ from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics
 from raydec.telemetry.tracing import extract, inject, record_span
 
+_MAX_HEADER_ID_CHARACTERS = 128  # a longer X-Request-ID is truncated in the log
+
+
+def _as_signed_64_bit(value: int) -> int:
+    """A seed may be an unsigned 64-bit integer, but OTLP's integers are signed."""
+    return (value + 2**63) % 2**64 - 2**63
+
 
 class RequestTelemetry:
+    """Created when a request arrives, which opens its server span. The router then calls a method for each event.
+
+    The span's attributes follow OpenTelemetry's conventions for generative AI. Times are seconds since the epoch.
+    """
+
     def __init__(
         self,
         tracer: trace.Tracer,
         metrics: RouterMetrics,
-        call_id: str,
+        request_id: str,
         operation: str,
         model: str,
         sampling: SamplingParams,
         headers: Mapping[str, str],
     ) -> None:
-        self.metrics, self.arrived = metrics, time.time()
-        self._tracer, self._call_id, self._model = tracer, call_id, model
-        self._first_token: float | None = None
-        self._failovers, self._http_id = 0, headers.get("x-request-id", "")[:128] or None
+        self.metrics = metrics
+        self._tracer = tracer
+        self._request_id = request_id
+        self._header_request_id = headers.get("x-request-id", "")[:_MAX_HEADER_ID_CHARACTERS] or None
+        self._model = model
+        self._arrived_at = time.time()
+        self._first_token_at: float | None = None
+        self._num_failovers = 0
+
         attributes: dict[str, str | int | float] = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "raydec",
@@ -34,68 +51,109 @@ class RequestTelemetry:
             "gen_ai.request.max_tokens": sampling.max_tokens or 0,
             "gen_ai.request.temperature": float(sampling.temperature),
             "gen_ai.request.top_p": float(sampling.top_p),
-            "gen_ai.request.seed": ((sampling.seed or 0) + 2**63) % 2**64 - 2**63,  # OTLP's integers are signed
+            "gen_ai.request.seed": _as_signed_64_bit(sampling.seed or 0),
         }
-        self._span = tracer.start_span(f"{operation} {model}", extract(headers), trace.SpanKind.SERVER, attributes)
+        self._span = tracer.start_span(
+            f"{operation} {model}", context=extract(headers), kind=trace.SpanKind.SERVER, attributes=attributes
+        )
         self._context = trace.set_span_in_context(self._span)
+        # The trace context that a replica needs to add its spans. It is empty unless this request is being traced.
         self.carrier = inject(self._span)
-        context = self._span.get_span_context()
-        self._trace_id = trace.format_trace_id(context.trace_id) if context.is_valid else None
+        span_context = self._span.get_span_context()
+        self._trace_id = trace.format_trace_id(span_context.trace_id) if span_context.is_valid else None
 
     def placed(self, choice: int, replica: str, max_depth: int) -> None:
+        """Records the end of a choice's wait in the router's queue. It isn't called again after a failover."""
         now = time.time()
-        self.metrics.queue_time.observe(now - self.arrived)
+        self.metrics.queue_time.observe(now - self._arrived_at)
         if self.carrier:
-            details = {"queue": "router", "choice": choice, "replica": replica, "depth_cap": max_depth}
-            record_span(self._tracer, "queue", self._context, self.arrived, now, **details)
+            attributes = {"queue": "router", "choice": choice, "replica": replica, "depth_cap": max_depth}
+            record_span(self._tracer, "queue", self._context, self._arrived_at, now, **attributes)
 
     def first_token(self, prompt_tokens: int, cached_tokens: int, counts_prompt: bool) -> None:
-        if self._first_token is None:
-            self._first_token = time.time()
-            self.metrics.first_token.observe(self._first_token - self.arrived)
-        self.metrics.prompt_tokens.inc(prompt_tokens * counts_prompt)
+        """Records a choice's first token. `counts_prompt` is true for just one of the choices that share a prompt."""
+        if self._first_token_at is None:
+            self._first_token_at = time.time()
+            self.metrics.time_to_first_token.observe(self._first_token_at - self._arrived_at)
+        if counts_prompt:
+            self.metrics.prompt_tokens.inc(prompt_tokens)
         self.metrics.prefix_queries.inc(prompt_tokens)
         self.metrics.prefix_hits.inc(cached_tokens)
 
-    def failover(self, since: float, choice: int, lost: str, cause: str, journal: int, resumed_on: str | None) -> None:
-        """From the last word of the lost replica to the first of the next."""
-        self._failovers += 1
+    def failover(
+        self, since: float, choice: int, lost_replica: str, cause: str, num_output_tokens: int, resumed_on: str | None
+    ) -> None:
+        """Records a failover that has just ended.
+
+        Its span starts at `since`, when the lost replica last sent anything. `resumed_on` is the replica whose first
+        token ended it, or None if the request ended first.
+        """
+        self._num_failovers += 1
         self.metrics.failovers.inc()
-        details = {"choice": choice, "lost_replica": lost, "cause": cause, "journal_tokens": journal}
-        record_span(self._tracer, "failover", self._context, since, time.time(), replica=resumed_on or "", **details)
+        attributes = {
+            "replica": resumed_on or "",
+            "choice": choice,
+            "lost_replica": lost_replica,
+            "cause": cause,
+            "journal_tokens": num_output_tokens,
+        }
+        record_span(self._tracer, "failover", self._context, since, time.time(), **attributes)
 
     def finish(
-        self, reasons: Sequence[str], prompt: int, cached: int, output: int, speculation: Speculation, error: str | None
+        self,
+        finish_reasons: Sequence[str],
+        prompt_tokens: int,
+        cached_tokens: int,
+        output_tokens: int,
+        speculation: Speculation,
+        error: str | None,
     ) -> None:
+        """Records the end of the request, closes its span and writes its log line.
+
+        `finish_reasons` has an entry for each choice that finished. `error` is an API error code, or "cancelled".
+        """
         now = time.time()
         if error:
             self.metrics.failures.labels(error).inc()
             self._span.set_attribute("error.type", error)
             self._span.set_status(trace.StatusCode.ERROR)
         else:
-            self.metrics.latency.observe(now - self.arrived)
-            if self._first_token and output > len(reasons):
-                self.metrics.token_time.observe((now - self._first_token) / (output / len(reasons) - 1))
-        for reason in reasons:
+            self._observe_latencies(now, output_tokens, num_choices=len(finish_reasons))
+        for reason in finish_reasons:
             self.metrics.successes.labels(reason).inc()
+
         self._span.set_attributes(
             {
-                "gen_ai.response.id": self._call_id,
+                "gen_ai.response.id": self._request_id,
                 "gen_ai.response.model": self._model,
-                "gen_ai.response.finish_reasons": list(reasons),
-                "gen_ai.usage.input_tokens": prompt,
-                "gen_ai.usage.output_tokens": output,
-                "gen_ai.usage.cache_read.input_tokens": cached,
+                "gen_ai.response.finish_reasons": list(finish_reasons),
+                "gen_ai.usage.input_tokens": prompt_tokens,
+                "gen_ai.usage.output_tokens": output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": cached_tokens,
                 "raydec.acceptance_length": speculation.acceptance_length,
                 **{f"raydec.{name}": count for name, count in vars(speculation).items()},
             }
         )
         self._span.end()
+
+        level = "info" if error in (None, "cancelled") else "warning"
         log(
-            "request", "warning" if error not in (None, "cancelled") else "info",
-            request_id=self._call_id, x_request_id=self._http_id, trace_id=self._trace_id, error=error,
-            prompt_tokens=prompt, output_tokens=output,
-            first_token_seconds=self._first_token and round(self._first_token - self.arrived, 3),
-            seconds=round(now - self.arrived, 3), acceptance_length=round(speculation.acceptance_length, 2),
-            failovers=self._failovers or None,
-        )  # fmt: skip
+            "request",
+            level,
+            request_id=self._request_id,
+            x_request_id=self._header_request_id,
+            trace_id=self._trace_id,
+            error=error,
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            first_token_seconds=round(self._first_token_at - self._arrived_at, 3) if self._first_token_at else None,
+            seconds=round(now - self._arrived_at, 3),
+            acceptance_length=round(speculation.acceptance_length, 2),
+            failovers=self._num_failovers or None,
+        )
+
+    def _observe_latencies(self, now: float, output_tokens: int, num_choices: int) -> None:
+        self.metrics.latency.observe(now - self._arrived_at)
+        if self._first_token_at and output_tokens > num_choices:
+            gaps_per_choice = output_tokens / num_choices - 1
+            self.metrics.time_per_output_token.observe((now - self._first_token_at) / gaps_per_choice)

@@ -1,4 +1,4 @@
-"""OpenTelemetry, set by the standard OTEL_* variables. Without an endpoint, spans are never made."""
+"""OpenTelemetry tracing, configured by the standard OTEL_* variables. While it is off, no spans are created."""
 
 import os
 from collections.abc import Mapping
@@ -11,15 +11,18 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from raydec.core.errors import SetupError
 
 _PROPAGATOR = TraceContextTextMapPropagator()
+_NANOSECONDS_PER_SECOND = 1e9
 
 
 def _otlp_setting(name: str) -> str | None:
+    """Reads an OTLP exporter setting. The variable for traces takes precedence over the general one."""
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
 
 
 def export_protocol() -> str | None:
-    """None where tracing is off."""
-    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").lower() or ("otlp" if _otlp_setting("ENDPOINT") else "none")
+    """Returns the OTLP protocol to export spans with, or None if tracing is off. Raises SetupError on a bad value."""
+    default_exporter = "otlp" if _otlp_setting("ENDPOINT") else "none"
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").lower() or default_exporter
     if exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return None
     if exporter != "otlp":
@@ -30,45 +33,60 @@ def export_protocol() -> str | None:
     return protocol
 
 
-def _exporter(protocol: str) -> Any:
+def _build_exporter(protocol: str) -> Any:
     if protocol == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc_exporter
 
-        return over_grpc.OTLPSpanExporter()
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+        return grpc_exporter.OTLPSpanExporter()
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as http_exporter
 
-    return over_http.OTLPSpanExporter()
+    return http_exporter.OTLPSpanExporter()
+
+
+def _build_provider(role: str, instance: str, protocol: str) -> Any:
+    """The SDK is imported here, so that a process that doesn't trace never loads it."""
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    resource = Resource.create({"service.instance.id": f"{role}-{instance}", "raydec.role": role})
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):  # the user hasn't named the service
+        resource = resource.merge(Resource({"service.name": f"raydec-{role}"}))
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(_build_exporter(protocol)))
+    return provider
 
 
 class Tracing:
-    """A provider of its own, since Serve may already have set the process's global one."""
+    """The tracer of one router, replica or drafter, which does nothing while tracing is off.
+
+    It has a tracer provider of its own, since Serve may already have set the process's global one.
+    """
 
     def __init__(self, role: str, instance: str) -> None:
         self.tracer: trace.Tracer = trace.NoOpTracer()
         self._provider: Any = None
-        if protocol := export_protocol():
-            from opentelemetry.sdk.resources import Resource
-            from opentelemetry.sdk.trace import TracerProvider
-            from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-            resource = Resource.create({"service.instance.id": f"{role}-{instance}", "raydec.role": role})
-            if str(resource.attributes["service.name"]).startswith("unknown_service"):
-                resource = resource.merge(Resource({"service.name": f"raydec-{role}"}))
-            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-            self._provider.add_span_processor(BatchSpanProcessor(_exporter(protocol)))
+        protocol = export_protocol()
+        if protocol:
+            self._provider = _build_provider(role, instance, protocol)
             self.tracer = self._provider.get_tracer("raydec")
 
     def flush(self) -> None:
+        """Exports any buffered spans. It blocks, possibly for a long time if the collector is down."""
         if self._provider:
             self._provider.force_flush()
 
 
 def extract(headers: Mapping[str, str]) -> Context:
+    """Returns the trace context in a request's W3C trace headers, for use as the parent of new spans."""
     return _PROPAGATOR.extract(headers, Context())
 
 
 def inject(span: trace.Span) -> dict[str, str]:
-    """Empty unless the span is being recorded, so that nobody downstream keeps a timeline for nothing."""
+    """Returns the W3C trace headers that make another process's spans children of this one.
+
+    They are empty unless the span is being recorded, which tells rank 0 not to keep a timeline of the request.
+    """
     carrier: dict[str, str] = {}
     if span.is_recording():
         _PROPAGATOR.inject(carrier, trace.set_span_in_context(span))
@@ -76,6 +94,7 @@ def inject(span: trace.Span) -> dict[str, str]:
 
 
 def record_span(tracer: trace.Tracer, name: str, parent: Context, start: float, end: float, **attributes: Any) -> None:
-    """A span that is already over. Times are seconds since the epoch."""
-    named = {f"raydec.{key}": value for key, value in attributes.items()}
-    tracer.start_span(name, parent, attributes=named, start_time=int(start * 1e9)).end(int(max(end, start) * 1e9))
+    """Records a span that has already ended, prefixing `raydec.` to its attributes. Times are epoch seconds."""
+    prefixed = {f"raydec.{key}": value for key, value in attributes.items()}
+    span = tracer.start_span(name, parent, attributes=prefixed, start_time=int(start * _NANOSECONDS_PER_SECOND))
+    span.end(int(max(end, start) * _NANOSECONDS_PER_SECOND))

@@ -1,8 +1,10 @@
-"""A burst, a drain, and a return from zero, on real replicas."""
+"""Autoscaling real replicas: up from zero for a burst, down to one with streams running, and back to zero."""
 
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from loadtests.census import Census
 from loadtests.clients import listen_to_all
@@ -10,53 +12,65 @@ from loadtests.server import Server, wait_for
 from tests.checkpoints import EOS
 from tests.clients import client_of
 
-ENDLESS = {"prompt": "b", "seed": 1, "max_tokens": 32000, "logprobs": 0, "stream": True, "logit_bias": {EOS: -100}}
+pytestmark = pytest.mark.slow
+
+LONG_STREAM = {"prompt": "b", "seed": 1, "max_tokens": 32000, "logprobs": 0, "stream": True, "logit_bias": {EOS: -100}}
 
 
-def first_tokens(stream, count):
-    """Each choice's logprobs, which stand for its tokens."""
-    heard = [[], []]
+def first_logprobs(stream, count):
+    """Returns the first `count` logprobs of each of two choices. Equal logprobs mean equal tokens."""
+    received = [[], []]
     with stream:
         for choice in (chunk.choices[0] for chunk in stream):
-            heard[choice.index] += choice.logprobs.token_logprobs
-            if min(map(len, heard)) >= count:
-                return [logprobs[:count] for logprobs in heard]
+            received[choice.index] += choice.logprobs.token_logprobs
+            if min(map(len, received)) >= count:
+                return [logprobs[:count] for logprobs in received]
     raise AssertionError("the stream ended early")
 
 
+def running_per_replica(server):
+    return [replica["running"] for replica in server.replicas("ready")]
+
+
 def stream_through_a_scale_down(server):
-    """Two streams take over from eight, one on each replica. Two need only one replica, so the other is stopped."""
+    """Makes the server stop a replica that is serving a stream, and returns logprobs from before and after that.
+
+    Eight choices fill two replicas while two more wait. When the eight disconnect, the two start on different
+    replicas. They need only one, so the autoscaler stops the other, and its stream fails over.
+    """
     create = client_of(server).completions.create
     with ThreadPoolExecutor(1) as thread:
-        with create(model=server.model, n=8, **ENDLESS):
-            wait_for(
-                lambda: [replica["running"] for replica in server.replicas("ready")] == [4, 4], "two full replicas"
-            )
-            pair = thread.submit(create, model=server.model, n=2, **ENDLESS)
+        with create(model=server.model, n=8, **LONG_STREAM):
+            wait_for(lambda: running_per_replica(server) == [4, 4], "two full replicas")
+            pair = thread.submit(create, model=server.model, n=2, **LONG_STREAM)
             wait_for(lambda: server.metric("num_requests_waiting") == 2, "two to queue")
-            failovers, tokens = server.metric("failovers_total"), server.metric("generation_tokens_total")
-        wait_for(lambda: server.metric("failovers_total") > failovers, "a stream to move")
+            failovers_before = server.metric("failovers_total")
+            tokens_before = server.metric("generation_tokens_total")
+        wait_for(lambda: server.metric("failovers_total") > failovers_before, "a stream to move")
     assert len(server.replicas("ready")) == 1
-    return first_tokens(pair.result(), int(server.metric("generation_tokens_total") - tokens) // 2 + 200)
+    tokens_per_choice = int(server.metric("generation_tokens_total") - tokens_before) // 2
+    return first_logprobs(pair.result(), tokens_per_choice + 200)
 
 
 def test_replicas_follow_the_load_from_zero_and_back_and_no_stream_is_cut(tiny):
     flags = {"max_running": 4, "max_queue": 40, "scale_down_seconds": 3, "drain_seconds": 0}
     with Server(tiny(max_position_embeddings=32768), min_replicas=0, max_replicas=2, **flags) as server:
         wait_for(lambda: not server.replicas(), "no replica")
-        for _ in range(20):  # looking wakes nothing
+        # Health checks and scrapes must not start a replica. There is no event to wait for, so this keeps them up for
+        # longer than the autoscaler takes to react.
+        for _ in range(20):
             assert server.get("/health") and server.metric("replicas") == 0
             time.sleep(0.1)
 
         with Census(server) as census:
             burst = [{"prompt": "a", "seed": seed, "max_tokens": 400, "min_tokens": 400} for seed in range(120)]
-            endings = Counter(heard.ending for heard in listen_to_all(server, burst, len(burst)))
-        assert endings.keys() == {"complete", "refused"}
+            outcomes = Counter(result.ending for result in listen_to_all(server, burst, len(burst)))
+        assert outcomes.keys() == {"complete", "refused"}
         assert max(len(replicas) for _, replicas in census.looks) == 2
         assert any(replica["state"] == "starting" for _, replicas in census.looks for replica in replicas)
 
         moved = stream_through_a_scale_down(server)
         create = client_of(server).completions.create
-        assert moved == first_tokens(create(model=server.model, n=2, **ENDLESS), len(moved[0]))
+        assert moved == first_logprobs(create(model=server.model, n=2, **LONG_STREAM), len(moved[0]))
         wait_for(lambda: not server.replicas(), "no replica again")
     assert server.survivors == []

@@ -1,4 +1,4 @@
-"""Promise 3 on real actors."""
+"""Failover on real actors: killing or freezing a rank, a replica or a drafter never changes a stream's tokens."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,9 @@ from loadtests.collector import Collector
 from loadtests.server import Server, wait_for
 from tests.clients import PROMPT_EXPORT, client_of, gather, new_trace
 
-CALL = {"prompt": "abc", "n": 2, "seed": 9, "max_tokens": 2500, "logprobs": 0, "frequency_penalty": 0.01}
+pytestmark = pytest.mark.slow
+
+REQUEST = {"prompt": "abc", "n": 2, "seed": 9, "max_tokens": 2500, "logprobs": 0, "frequency_penalty": 0.01}
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +23,8 @@ def collector():
 
 @pytest.fixture(scope="module")
 def server(tiny, collector):
-    model, environment = tiny(max_position_embeddings=32768), collector.environment("grpc") | PROMPT_EXPORT
+    model = tiny(max_position_embeddings=32768)
+    environment = collector.environment("grpc") | PROMPT_EXPORT
     with Server(model, environment=environment, drafter=model, depth=3, min_replicas=2) as running:
         yield running
     assert running.survivors == []
@@ -29,41 +32,48 @@ def server(tiny, collector):
 
 def stream(server, headers=None, **changes):
     options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}, "extra_headers": headers}
-    return client_of(server).completions.create(model=server.model, stream=True, **options, **CALL | changes)
+    return client_of(server).completions.create(model=server.model, stream=True, **options, **REQUEST | changes)
 
 
-def whole_fleet(server):
-    return len([replica for replica in server.replicas("ready") if replica["drafters"]]) == 2
+def wait_for_both_replicas(server):
+    """Waits until the server has recovered from the previous test."""
+
+    def num_complete():
+        return len([replica for replica in server.replicas("ready") if replica["drafters"]])
+
+    wait_for(lambda: num_complete() == 2, "two replicas with their drafters")
 
 
 @pytest.fixture(scope="module")
 def reference(server):
+    """The output of REQUEST when nothing fails."""
     return gather(stream(server))
 
 
-def test_a_request_that_kills_replicas_fails_in_the_end(server):
-    """It comes first: the later tests' deaths are no stream's fault, so each would add a trial."""
-    wait_for(lambda: whole_fleet(server), "two replicas")
+def test_a_poison_request_fails_once_its_retries_are_spent(server):
+    """This must run first. No request causes the later tests' failures, so each would enlarge the retry budget."""
+    wait_for_both_replicas(server)
     with ThreadPoolExecutor(1) as thread:
-        doomed, killed = thread.submit(stream, server, prompt=[9] * 32000, n=1, max_tokens=5), set()
+        poison = thread.submit(stream, server, prompt=[9] * 32000, n=1, max_tokens=5)
+        killed = set()
 
         def kill_its_replica():
             for replica in server.replicas("ready"):
                 if replica["running"] + replica["waiting"]:
                     killed.add(replica["id"])
                     server.signal(replica["ranks"][0]["pid"])
-            return doomed.done()
+            return poison.done()
 
         wait_for(kill_its_replica, "the request to fail", 300)
     with pytest.raises(openai.InternalServerError, match="4 replicas failed while serving this request"):
-        doomed.result()
+        poison.result()
     assert len(killed) == 4
-    assert not server.events("drafter_lost")  # though each lost its line to a rank
+    assert not server.events("drafter_lost")  # a drafter that only lost its rank 0 isn't reported as lost
     assert len(gather(stream(server, max_tokens=5))) == 2
 
 
 @pytest.mark.parametrize(
-    ("victim", "blow", "every"),
+    ("victim", "signal_number", "on_every_replica"),
     [
         ("rank", signal.SIGKILL, True),
         ("replica", signal.SIGKILL, False),
@@ -72,30 +82,38 @@ def test_a_request_that_kills_replicas_fails_in_the_end(server):
     ],
     ids=["every rank dies", "a replica dies", "a rank hangs", "a replica hangs"],
 )
-def test_a_stream_resumes_with_the_same_tokens(server, collector, reference, victim, blow, every):
-    wait_for(lambda: whole_fleet(server), "two replicas")
-    replicas, (trace_id, headers) = server.replicas("ready"), new_trace()
+def test_a_stream_resumes_with_the_same_tokens(server, collector, reference, victim, signal_number, on_every_replica):
+    wait_for_both_replicas(server)
+    replicas = server.replicas("ready")
+    trace_id, headers = new_trace()
     chunks = stream(server, headers)  # the two choices go to different replicas
-    heard = [next(chunks) for _ in range(4)]
-    for replica in replicas if every else replicas[:1]:
-        server.signal(replica["pid"] if victim == "replica" else replica["ranks"][0]["pid"], blow)
-    assert gather([*heard, *chunks]) == reference
-    if (victim, blow) != ("replica", signal.SIGSTOP):  # there the ranks may finish the stream without it
-        spans = wait_for(lambda: [s for s in collector.trace(trace_id) if s.name == "failover"], "a failover span", 20)
+    received = [next(chunks) for _ in range(4)]
+    for replica in replicas if on_every_replica else replicas[:1]:
+        process = replica if victim == "replica" else replica["ranks"][0]
+        server.signal(process["pid"], signal_number)
+    assert gather([*received, *chunks]) == reference
+
+    def failover_spans():
+        return [span for span in collector.trace(trace_id) if span.name == "failover"]
+
+    # Tokens bypass the replica actor, so the ranks of a frozen one may finish the stream with no failover.
+    if (victim, signal_number) != ("replica", signal.SIGSTOP):
+        spans = wait_for(failover_spans, "a failover span", 20)
         assert replicas[0]["id"] in {span.attributes["raydec.lost_replica"] for span in spans}
     wait_for(lambda: replicas[0]["id"] not in {replica["id"] for replica in server.replicas("ready")}, "its removal")
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
-def test_a_lost_drafter_costs_no_token_and_is_restarted(server, reference, blow):
-    wait_for(lambda: whole_fleet(server), "two replicas")
-    replicas, failovers = server.replicas("ready"), server.metric("failovers_total")
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_a_lost_drafter_costs_no_token_and_is_restarted(server, reference, signal_number):
+    wait_for_both_replicas(server)
+    replicas = server.replicas("ready")
+    failovers_before = server.metric("failovers_total")
     chunks = stream(server)
-    heard = [next(chunks) for _ in range(4)]
+    received = [next(chunks) for _ in range(4)]
     victims = {replica["drafters"][0]["pid"] for replica in replicas}
     for pid in victims:
-        server.signal(pid, blow)
-    assert gather([*heard, *chunks]) == reference
+        server.signal(pid, signal_number)
+    assert gather([*received, *chunks]) == reference
 
     def replaced():
         drafters = {drafter["pid"] for replica in server.replicas("ready") for drafter in replica["drafters"]}
@@ -104,11 +122,11 @@ def test_a_lost_drafter_costs_no_token_and_is_restarted(server, reference, blow)
     wait_for(replaced, "new drafters")
     assert list(stream(server, max_tokens=41))[-1].speculation["acceptance_length"] > 3
     assert [replica["ranks"] for replica in server.replicas()] == [replica["ranks"] for replica in replicas]
-    assert server.metric("failovers_total") == failovers
+    assert server.metric("failovers_total") == failovers_before
 
 
-def test_a_request_follows_its_prefix(server):
-    wait_for(lambda: whole_fleet(server), "two replicas")
+def test_a_request_goes_to_the_replica_that_has_its_prefix_cached(server):
+    wait_for_both_replicas(server)
     prompts = [[token] * 200 for token in (5, 6)]
     list(stream(server, prompt=prompts, n=1, max_tokens=1))  # one to each replica
     for prompt in prompts * 2:

@@ -1,41 +1,36 @@
-"""Ray's GPUs are only numbers, so placement can be tried without any."""
+"""Which GPU each of a replica's actors is given, at TP 4 over two hosts. It needs no GPU: see pretend_gpus.py."""
 
+import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
-SCRIPT = """
-import sys
-from raydec.cluster.ray_environment import configure_ray
-configure_ray(local=True)
-import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from raydec.cluster.application import bundles
-from raydec.cluster.launch import make_deployment, start_local_ray
-from raydec.core.settings import ServeSettings
-from raydec.engine.startup.resolve import resolve_config
+import pytest
 
-settings = ServeSettings(model=sys.argv[1], drafter=sys.argv[1], tp=2, kernels="gpu")
-deployment = make_deployment(resolve_config(settings, replicas_here=0)[0], None)
-start_local_ray(1, 2)
-strategy = PlacementGroupSchedulingStrategy(ray.util.placement_group(bundles(deployment)), 0)
-
-@ray.remote(num_cpus=0, scheduling_strategy=strategy)
-class Holder:
-    def gpus(self):
-        return ray.get_gpu_ids()
-
-shares = [deployment.drafter_gpus, deployment.rank_gpus(1), deployment.rank_gpus(0)]
-holders, found = [], []
-for share in shares:
-    holders.append(Holder.options(num_gpus=share).remote())
-    found += ray.get(holders[-1].gpus.remote(), timeout=90)
-print(*found)
-"""
+pytestmark = pytest.mark.slow
 
 
-def test_a_draft_model_shares_the_gpu_of_rank_0_even_when_it_is_placed_first(tiny, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    done = subprocess.run([sys.executable, "-c", SCRIPT, tiny()], capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def gpus(tiny, tmp_path_factory):
+    """The GPU ids of each host, each rank, the first drafter and its replacement."""
+    folder = tmp_path_factory.mktemp("placement")
+    # With Triton's interpreter on, the GPU kernels would run on the CPU and reserve no GPU.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("pretend_gpus.py"), tiny(), folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    drafter, follower, leader = done.stdout.splitlines()[-1].split()
-    assert drafter == leader != follower
+    return json.loads((folder / "placement.json").read_text())
+
+
+def test_each_rank_has_a_gpu_of_its_own(gpus):
+    assert sorted(gpus["ranks"]) == [[0], [1], [2], [3]]
+
+
+def test_consecutive_ranks_share_a_host(gpus):
+    ranks = gpus["ranks"]
+    assert [sorted(host) for host in gpus["hosts"]] == [sorted(ranks[0] + ranks[1]), sorted(ranks[2] + ranks[3])]
+
+
+def test_a_draft_model_shares_the_gpu_of_rank_0_whether_it_is_placed_first_or_last(gpus):
+    assert gpus["first_drafter"] == gpus["restarted_drafter"] == gpus["ranks"][0]

@@ -1,24 +1,35 @@
-"""Each GPU profile's replica is placed on nodes that advertise its rendered resources. Ray's GPUs are only numbers."""
+"""Checks that a replica of each GPU profile in the Helm chart fits exactly on the pods that the chart renders for it.
+
+The pods are local Ray nodes. Ray treats a GPU as a number, so they can advertise GPUs that this machine doesn't have.
+"""
+
+import pytest
 
 from loadtests.server import wait_for
 from tests.deploy.chart import GPU_PROFILES, render
-from tests.deploy.pods import Pods, isolated
+from tests.deploy.pods import INSIDE, Pods, isolated
+
+# `isolated` runs this file again in a pytest of its own, which would deselect a slow test.
+pytestmark = [] if INSIDE else pytest.mark.slow
 
 
 @isolated
 def test_a_replica_fills_its_pods_and_a_second_needs_more(tmp_path):
-    pods, releases, pools = Pods(tmp_path), {profile: render(profile) for profile in GPU_PROFILES}, {}
+    pods = Pods(tmp_path)
+    releases = {profile: render(profile) for profile in GPU_PROFILES}
     pods.start(releases[GPU_PROFILES[0]], "head", include_dashboard="false")
     ray = pods.join()
     from raydec.cluster.deployment import REPLICA_NAME
     from raydec.cluster.from_config import build
     from tests.checkpoints import save_model
 
-    model = str(save_model(tmp_path / "model", "qwen3_moe"))  # the layout is the profile's; its weights don't matter
+    model = str(save_model(tmp_path / "model", "qwen3_moe"))  # placement depends on the TP/PP layout, not the model
+    pools = {}  # profiles with identical pods share one pool of nodes, which is named after the first of them
     for profile, release in releases.items():
         group = release.groups["worker"]
         hosts = group["replicas"] * group["numOfHosts"]
-        if (pool := pools.setdefault(repr((hosts, group["rayStartParams"])), profile)) == profile:
+        pool = pools.setdefault(repr((hosts, group["rayStartParams"])), profile)
+        if pool == profile:
             started = [pods.start(release, "worker", labels=f"pool={pool}") for _ in range(hosts)]
             for pod in started:
                 wait_for(lambda pod=pod: pod.passes("readinessProbe"), "a node")

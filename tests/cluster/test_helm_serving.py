@@ -1,4 +1,7 @@
-"""The CPU profile's life on local Ray nodes, each started with its rendered parameters and variables."""
+"""Runs the Helm chart's CPU profile through start-up, serving, an in-place update and shutdown.
+
+Each pod is a local Ray node, started with the parameters and environment variables that the chart renders for it.
+"""
 
 import json
 import sys
@@ -15,17 +18,21 @@ from tests.deploy.chart import render
 from tests.deploy.pods import HEAD, INSIDE, Pods, fetch, isolated
 from tests.deploy.tools import run
 
+# `isolated` runs this file again in a pytest of its own, which would deselect a slow test.
+pytestmark = [] if INSIDE else pytest.mark.slow
+
 KEY = "a key"
 
 
 @pytest.fixture(scope="module", autouse=not INSIDE)
-def fetched():
-    """By the Job's command, while the hub can be reached."""
+def downloaded_model():
+    """Downloads the model with the chart's own fetch command, before the test is cut off from the network."""
     done = CliRunner().invoke(app, render(cache={"size": "1Gi", "fetch": True}).command("fetch")[1:])
     assert "SmolLM2-135M-Instruct: 0.27 GB in /" in done.stdout, done.output
 
 
 def serving_replicas(pods):
+    """Returns the replicas of each Serve deployment, or nothing unless the application is running."""
     application = pods.application()
     deployments = application["deployments"] if application["status"] == "RUNNING" else {}
     return {name: each["replicas"] for name, each in deployments.items()}
@@ -40,15 +47,16 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
         values |= {"upgrade": {"strategy": "InPlace"}}
         release = render(**values)
         assert release.spec["serveConfigV2"] == render().spec["serveConfigV2"]
-        _, router = (pods.start(release, group) for group in ("head", "router"))
+        pods.start(release, "head")
+        router = pods.start(release, "router")
         assert pods.submit(release, token=None) == 401
         assert pods.submit(release, pods.token) == 200
         wait_for(lambda: fetch(f"http://{router.address}:8000/health")[0] == 503, "the router")
         assert not router.passes("startupProbe")
-        worker = pods.start(release, "worker")  # only now, or the model might load before the router answers
+        worker = pods.start(release, "worker")  # any sooner, and the model might load before the 503 is seen
         wait_for(lambda: pods.application() and router.passes("startupProbe"), "the model to load")
         assert all(pod.passes(probe) for pod in pods.all for probe in ("livenessProbe", "readinessProbe"))
-        before = wait_for(lambda: serving_replicas(pods), "Serve to say so")
+        before = wait_for(lambda: serving_replicas(pods), "Serve to report the application as running")
         assert [before[name][0]["node_ip"] for name in ("Router", "Replica")] == [router.address, worker.address]
         assert KEY not in json.dumps(pods.application())
 
@@ -68,7 +76,8 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
             options = {"max_tokens": 100, "seed": 1, "logprobs": 0, "extra_body": {"ignore_eos": True}}
             return client.completions.create(model=release.settings["model"], prompt="A", stream=True, **options)
 
-        ((_, logprobs, reasons),) = reference = gather(stream())
+        reference = gather(stream())
+        ((_, logprobs, reasons),) = reference
         assert (len(logprobs), reasons) == (100, ["length"])
 
         def replaced_under_load():
@@ -79,7 +88,8 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
         assert pods.submit(render(**values, max_depth=4), pods.token) == 200
         wait_for(replaced_under_load, "the update")
 
-        first = next(rest := stream())
+        rest = stream()
+        first = next(rest)
         for pod in pods.all:  # as when KubeRay deletes the old cluster
             pod.stop()
         assert gather([first, *rest]) == reference

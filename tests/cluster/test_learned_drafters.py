@@ -1,4 +1,4 @@
-"""Drafters in an actor read the states that two stages tap."""
+"""Learned drafters in a drafter actor, reading hidden states that come from both stages of a pipeline."""
 
 import openai
 import pytest
@@ -11,38 +11,57 @@ from tests.drafters import makers
 from tests.drafters.test_against_makers import MAKERS
 from tests.models.passes import TOKENS
 
-FEW = dict.fromkeys(range(2, 30, 3), 12)  # so that a random drafter is often right
+pytestmark = pytest.mark.slow
+
+LOGIT_BIAS = dict.fromkeys(range(2, 30, 3), 12)  # favours a few tokens, so that a random drafter is often right
 
 
-def test_they_draft_as_in_one_process_through_a_restart_and_a_failover(tiny, tmp_path_factory):
-    target, block, chain = tiny(**makers.TARGET), *map(tmp_path_factory.mktemp, ("block", "chain"))
-    MAKERS["dflash"](block, target), MAKERS["eagle"](chain, target)
+def test_they_draft_as_they_do_inline_even_after_a_drafter_restart_and_a_failover(tiny, tmp_path_factory):
+    target = tiny(**makers.TARGET)
+    block = tmp_path_factory.mktemp("block")
+    chain = tmp_path_factory.mktemp("chain")
+    MAKERS["dflash"](block, target)
+    MAKERS["eagle"](chain, target)
     edit_config(block, raydec={"version": 1, "target_fingerprint": "another", "acceptance": [0.1]})
     settings = {"drafter": str(block), "drafters": f"chain={chain}", "depth": 3, "max_batch_tokens": 16}
     with pytest.warns(UserWarning, match="drafter default: it was trained for other weights"):
-        llm, options = LLM(target, **settings), SamplingParams(max_tokens=40, temperature=2, seed=1, logit_bias=FEW)
+        llm = LLM(target, **settings)
+    options = SamplingParams(max_tokens=40, temperature=2, seed=1, logit_bias=LOGIT_BIAS)
     expected = {name: llm.generate(TOKENS[:50], options, drafter=name) for name in ("default", "chain")}
     assert all(done.speculation.accepted for done in expected.values())
 
-    def ask(name):
+    def complete_with(name):
         return client_of(server).completions.create(
-            model=target, prompt=TOKENS[:50], max_tokens=40, temperature=2, seed=1, logit_bias=FEW,
+            model=target,
+            prompt=TOKENS[:50],
+            max_tokens=40,
+            temperature=2,
+            seed=1,
+            logit_bias=LOGIT_BIAS,
             extra_body={"speculation": {"drafter": name}},
-        )  # fmt: skip
+        )
 
-    def check():
+    def assert_same_as_inline():
         for name, done in expected.items():
-            answer = ask(name)
-            assert (answer.choices[0].text, answer.speculation["accepted"]) == (done.text, done.speculation.accepted)
+            response = complete_with(name)
+            assert (response.choices[0].text, response.speculation["accepted"]) == (
+                done.text,
+                done.speculation.accepted,
+            )
 
     with Server(target, pp=2, **settings) as server:
-        check()
+        assert_same_as_inline()
         with pytest.raises(openai.BadRequestError, match="these are: default, chain"):
-            ask("nobody")
-        assert server.metric("drafter_suspect") == 1 and '"drafter_suspect"' in server.log()
-        server.signal(pid := server.replicas()[0]["drafters"][0]["pid"])
-        wait_for(lambda: [each["pid"] for each in server.replicas()[0]["drafters"]] not in ([], [pid]), "a new drafter")
-        wait_for(lambda: ask("chain").speculation["drafted"] == expected["chain"].speculation.drafted, "its drafts")
-        check()
+            complete_with("nobody")
+        assert server.metric("drafter_suspect") == 1
+        assert '"drafter_suspect"' in server.log()
+
+        (drafter,) = server.replicas()[0]["drafters"]
+        server.signal(drafter["pid"])
+        wait_for(lambda: server.replicas()[0]["drafters"] not in ([], [drafter]), "a new drafter")
+        num_drafted = expected["chain"].speculation.drafted
+        wait_for(lambda: complete_with("chain").speculation["drafted"] == num_drafted, "its drafts")
+        assert_same_as_inline()
+
         server.signal(server.replicas()[0]["ranks"][0]["pid"])
-        check()
+        assert_same_as_inline()

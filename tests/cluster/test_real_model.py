@@ -1,4 +1,4 @@
-"""granite with the default settings, through the unmodified `openai` package."""
+"""A real model (granite, from the hub) with the default settings, through the unmodified `openai` package."""
 
 import json
 from typing import Literal
@@ -11,9 +11,11 @@ from loadtests.models import GRANITE
 from loadtests.server import Server
 from tests.clients import client_of
 
+pytestmark = pytest.mark.slow
+
 TEXT = "The harbour opens at dawn, and the first boats leave before the market has put up its stalls."
 GREEDY = {"model": GRANITE, "temperature": 0, "max_tokens": 80}
-OFF = {"speculation": {"max_depth": 0}}
+NO_SPECULATION = {"speculation": {"max_depth": 0}}
 
 
 class get_temperature(BaseModel):
@@ -33,16 +35,17 @@ def client():
     with Server(GRANITE) as server:
         assert "Loading weights" in server.log()
         yield client_of(server)
-    assert (server.process.returncode, server.survivors) == (0, [])
+    assert server.process.returncode == 0
+    assert server.survivors == []
 
 
-def test_a_speculated_stream(client):
-    call = GREEDY | {
+def test_a_stream_has_accepted_drafts_and_the_same_text_as_without_speculation(client):
+    request = GREEDY | {
         "messages": [{"role": "user", "content": f"Repeat this sentence exactly: {TEXT}"}],
         "max_tokens": 40,
     }
-    *chunks, last = client.chat.completions.create(**call, stream=True, stream_options={"include_usage": True})
-    plain = client.chat.completions.create(**call, extra_body=OFF).choices[0].message.content
+    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    plain = client.chat.completions.create(**request, extra_body=NO_SPECULATION).choices[0].message.content
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == plain
     assert "the first boats" in plain
     assert last.speculation["accepted"] > 0
@@ -57,24 +60,27 @@ def test_a_tool_loop_with_the_stream_helper(client):
         messages.append(choice.message)
         return choice
 
-    for city, degrees, choice in (("Oslo", 17, "auto"), ("Lima", 23, "required")):
+    for city, degrees, tool_choice in (("Oslo", 17, "auto"), ("Lima", 23, "required")):
         messages.append({"role": "user", "content": f"What is the temperature in {city} now?"})
-        called = turn(tool_choice=choice)
+        called = turn(tool_choice=tool_choice)
         (call,) = called.message.tool_calls
         assert (called.finish_reason, call.function.parsed_arguments) == ("tool_calls", get_temperature(city=city))
         messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps({"celsius": degrees})})
         assert str(degrees) in turn().message.content
 
 
-def test_the_parse_helper(client):
+def test_structured_output_with_the_parse_helper(client):
     messages = [{"role": "user", "content": "As JSON with name, age and trade: Ines, 41, flies planes as a pilot."}]
-    whole = client.chat.completions.parse(**GREEDY, messages=messages, response_format=Person)
-    assert whole.choices[0].message.parsed == Person(name="Ines", age=41, trade="pilot")
-    assert whole.speculation["accepted"] > 0
+    response = client.chat.completions.parse(**GREEDY, messages=messages, response_format=Person)
+    assert response.choices[0].message.parsed == Person(name="Ines", age=41, trade="pilot")
+    assert response.speculation["accepted"] > 0
 
 
 def test_filling_in_the_middle(client):
     code = {"prompt": "def add(first, second):\n    total = ", "suffix": "\n    return total\n"}
-    whole = client.completions.create(**GREEDY | {"max_tokens": 24}, **code)
-    assert "first + second" in whole.choices[0].text  # this small model writes out the rest too
-    assert whole.choices == client.completions.create(**GREEDY | {"max_tokens": 24}, **code, extra_body=OFF).choices
+    response = client.completions.create(**GREEDY | {"max_tokens": 24}, **code)
+    assert "first + second" in response.choices[0].text  # this small model writes out the rest too
+    assert (
+        response.choices
+        == client.completions.create(**GREEDY | {"max_tokens": 24}, **code, extra_body=NO_SPECULATION).choices
+    )

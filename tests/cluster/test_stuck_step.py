@@ -1,5 +1,11 @@
+"""A rank that still answers health checks, but whose step never ends."""
+
+import pytest
+
 from loadtests.server import Server, wait_for
 from tests.clients import post
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_step_that_never_ends_counts_as_a_dead_replica(tiny):

@@ -1,10 +1,14 @@
-"""The rank actor: one shard of the target. Rank 0 runs the engine, and the others follow its plans."""
+"""The rank actor, which holds one tensor-parallel and pipeline-parallel shard of the target model.
+
+Rank 0 also runs the engine loop, and sends each step's segments to the other ranks, its followers. Modules that need
+torch are imported inside methods, so that the actor answers health checks while that slow import runs.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from raydec.cluster.deployment import Deployment
-from raydec.cluster.process_tuning import freeze_heap, set_preempting
+from raydec.cluster.process_tuning import freeze_heap, set_wakeup_preemption
 from raydec.cluster.replica.engine_loop import EngineLoop
 from raydec.cluster.replica.health_probe import HealthProbe, HealthStatus
 from raydec.cluster.replica.remote_drafter import RemoteDrafter
@@ -20,100 +24,128 @@ from raydec.telemetry.logs import log
 if TYPE_CHECKING:
     from raydec.models.decoder import ProcessGroup
 
+_IDLE_WAIT_SECONDS = 1.0  # the length of one wait for the next step; an idle follower simply waits again
 
-def _warn(drafter: str, problem: str) -> None:
+
+def _log_suspect_drafter(drafter: str, problem: str) -> None:
     log("drafter_suspect", "warning", drafter=drafter, cause=problem)
 
 
 class Rank:
-    def __init__(self, deployment: Deployment, index: int, secret: bytes) -> None:
-        self._deployment, self._index, self._shard = deployment, index, deployment.resolved.shards[index]
-        self._vitals = HealthProbe()
-        self._pages: int | None = None
-        host = self._vitals.host
-        self._inbox: Receiver = Receiver(host, secret, list[Segment] if index else Submit | Cancel | DrafterLost)
-        remote = index == 0 and deployment.has_drafter_actor
-        self._drafter = RemoteDrafter(host, secret, bool(deployment.resolved.taps)) if remote else None
+    """`WorkerGroup` calls the public methods by name through a Ray actor handle, which no type checker follows.
 
-    def vitals(self) -> HealthStatus:
-        return self._vitals.read()
+    Start-up is `import_modules`, then `load`, and then `run_engine` on rank 0 or `run_follower` on any other.
+    """
+
+    def __init__(self, deployment: Deployment, rank: int, secret: bytes) -> None:
+        self._deployment = deployment
+        self._resolved = deployment.resolved
+        self._rank = rank
+        self._shard = deployment.resolved.shards[rank]
+        self._probe = HealthProbe()
+        self._num_pages: int | None = None  # the size of the KV cache, which is known once the weights are loaded
+        # Rank 0 receives its replica's commands, and a follower receives each step's segments from rank 0.
+        message_type = Submit | Cancel | DrafterLost if rank == 0 else list[Segment]
+        self._receiver: Receiver[Any] = Receiver(self._probe.host, secret, message_type)
+        self._remote_drafter: RemoteDrafter | None = None
+        if rank == 0 and deployment.has_drafter_actor:
+            reads_hidden_states = bool(self._resolved.taps)
+            self._remote_drafter = RemoteDrafter(self._probe.host, secret, reads_hidden_states)
+
+    def health(self) -> HealthStatus:
+        return self._probe.read()
 
     def addresses(self) -> tuple[Address, Address | None]:
-        """Its own inbox, and the one for a drafter's answers."""
-        return self._inbox.address, self._drafter.address if self._drafter else None
+        """Returns the address of this rank's receiver and, on rank 0, the one where a drafter announces itself."""
+        drafter_address = self._remote_drafter.address if self._remote_drafter else None
+        return self._receiver.address, drafter_address
 
     def import_modules(self) -> tuple[str, int] | None:
-        """Rank 0 of several returns where the ranks meet."""
-        with self._vitals.phase("import"):
-            set_preempting(True)  # for the kernels' threads
-            if self._index % self._deployment.ranks_per_host == 0:
-                read_ahead(self._deployment.resolved.target)
+        """Imports torch and the kernels.
+
+        If there are several ranks, rank 0 also opens torch.distributed's rendezvous store, and returns its host and
+        port.
+        """
+        with self._probe.phase("import"):
+            set_wakeup_preemption(True)  # the kernels' threads inherit this
+            if self._rank % self._deployment.ranks_per_host == 0:  # the first rank on each host
+                read_ahead(self._resolved.target)
             import torch
 
             from raydec.worker.collectives import open_store
 
-            resolved = self._deployment.resolved
-            self._kernels = build_kernels(resolved, self._deployment.ranks_per_host)
+            self._kernels = build_kernels(self._resolved, self._deployment.ranks_per_host)
             if self._kernels.name != "reference":
-                torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
-        if self._index or self._deployment.settings.ranks == 1:
+                torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels use
+        if self._rank != 0 or self._deployment.settings.ranks == 1:
             return None
-        self._store = open_store(self._vitals.host)
-        return self._vitals.host, self._store.port
+        self._rendezvous_store = open_store(self._probe.host)
+        return self._probe.host, self._rendezvous_store.port
 
-    def _join(self, host: str, port: int) -> tuple["ProcessGroup", Callable[[int], int]]:
+    def load(self, rendezvous: tuple[str, int] | None) -> None:
+        """Compiles the kernels, joins the other ranks, loads this shard's weights and allocates its KV cache."""
+        resolved = self._resolved
+        with self._probe.phase("compile"):
+            self._kernels.compile()
+        with self._probe.phase("load"):
+            group, min_across_ranks = self._join_process_group(rendezvous)
+            self._runner = build_runner(
+                resolved, resolved.target, self._kernels, self._shard, group, self._probe.set_progress, min_across_ranks
+            )
+            self._num_pages = self._runner.cache_config.pages
+        freeze_heap()
+
+    def _join_process_group(
+        self, rendezvous: tuple[str, int] | None
+    ) -> tuple["ProcessGroup | None", Callable[[int], int]]:
+        """Returns the group for collectives, and a function that gives the minimum of an integer over all ranks."""
+        if rendezvous is None:  # this is the only rank
+            return None, lambda value: value
+
         from raydec.worker.collectives import GlooGroup, join_store, min_across_ranks
         from raydec.worker.nccl import NcclGroup
 
-        store = join_store(host, port)
-        least = min_across_ranks(store, self._index, self._deployment.settings.ranks)
-        if self._deployment.resolved.on_gpu:
-            return NcclGroup(store, self._shard, self._kernels.device), least
-        return GlooGroup(store, self._shard, self._vitals.host), least
+        store = join_store(*rendezvous)
+        minimum = min_across_ranks(store, self._rank, self._deployment.settings.ranks)
+        if self._resolved.on_gpu:
+            return NcclGroup(store, self._shard, self._kernels.device), minimum
+        return GlooGroup(store, self._shard, self._probe.host), minimum
 
-    def load(self, meeting: tuple[str, int] | None) -> None:
-        resolved, vitals = self._deployment.resolved, self._vitals
-        with vitals.phase("compile"):
-            self._kernels.compile()
-        with vitals.phase("load"):
-            group, least = self._join(*meeting) if meeting else (None, int)
-            self._runner = build_runner(
-                resolved, resolved.target, self._kernels, self._shard, group, vitals.set_progress, least
-            )
-            self._pages = self._runner.cache_config.pages
-        freeze_heap()
-
-    def states(self) -> dict[str, Callable[[], Any]]:
-        """What opens each learned drafter's table of hidden states, in another process on this host."""
+    def hidden_state_openers(self) -> dict[str, Callable[[], Any]]:
+        """Returns, per learned drafter, a function that maps its table of hidden states in another local process."""
         readers = self._runner.hidden_states.readers if self._runner.hidden_states else {}
         return {name: reader.table.opener() for name, reader in readers.items()}
 
-    def _executor(self, followers: list[Address]) -> Executor:
+    def run_engine(self, follower_addresses: list[Address], replica_address: Address) -> None:
+        """Rank 0 only: builds the engine, warms it up, and runs its loop until the process ends."""
+        with self._probe.phase("warm_up"):
+            drafter: Drafter | None = self._remote_drafter
+            if drafter is None and self._resolved.settings.drafter != "none":
+                drafter = build_inline_drafter(self._resolved, self._runner)
+            executor = self._executor(follower_addresses)
+            engine = build_engine(self._resolved, executor, drafter, self._num_pages, _log_suspect_drafter)
+        set_wakeup_preemption(True)  # this call may be on another thread than `import_modules` was
+        EngineLoop(self._deployment, engine, self._receiver, Sender(replica_address), self._probe).run()
+
+    def _executor(self, follower_addresses: list[Address]) -> Executor:
+        """Returns the executor that runs each step on this rank, and sends it to the followers."""
         from raydec.worker.executor import RankExecutor
 
-        outboxes = [Sender(address) for address in followers]
+        senders = [Sender(address) for address in follower_addresses]
 
-        def announce(segments: list[Segment]) -> None:
-            for outbox in outboxes:
-                outbox.send(segments)
+        def broadcast(segments: list[Segment]) -> None:
+            for sender in senders:
+                sender.send(segments)
 
-        return RankExecutor(self._runner, announce, self._deployment.overlaps_device)
+        return RankExecutor(self._runner, broadcast, self._deployment.overlaps_device)
 
-    def lead(self, followers: list[Address], replica: Address) -> None:
-        resolved = self._deployment.resolved
-        with self._vitals.phase("warm_up"):
-            drafter: Drafter | None = self._drafter
-            if not drafter and resolved.settings.drafter != "none":
-                drafter = build_inline_drafter(resolved, self._runner)
-            engine = build_engine(resolved, self._executor(followers), drafter, self._pages, _warn)
-        set_preempting(True)
-        EngineLoop(self._deployment, engine, self._inbox, Sender(replica), self._vitals).run()
-
-    def follow(self) -> None:
+    def run_follower(self) -> None:
+        """Every rank but 0: runs a forward pass for each step that rank 0 sends, until the process ends."""
         import torch
 
-        set_preempting(True)
+        set_wakeup_preemption(True)  # this call may be on another thread than `import_modules` was
         with torch.inference_mode():
             while True:
-                if segments := self._inbox.receive(1.0):
+                segments = self._receiver.receive(_IDLE_WAIT_SECONDS)
+                if segments:
                     self._runner.run(segments)

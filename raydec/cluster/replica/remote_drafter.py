@@ -1,4 +1,4 @@
-"""Rank 0's end of the line to a drafter actor. A late or absent drafter means an ordinary decode."""
+"""Rank 0's client for the drafter actor."""
 
 from dataclasses import replace
 
@@ -7,75 +7,94 @@ from raydec.cluster.transport.messages import DrafterReady, DraftRpcReply, Draft
 from raydec.cluster.transport.rpc import RpcConnection
 from raydec.core.speculation.proposal import DraftRequest, DraftResult
 
+_HANDSHAKE_WAIT_SECONDS = 0.05  # a step waits this long for a new drafter's first reply, and then goes on without it
+
 
 class RemoteDrafter:
-    def __init__(self, host: str, secret: bytes, reads_states: bool = False) -> None:
-        self._reads_states = reads_states
-        self._inbox: Receiver[DrafterReady] = Receiver(host, secret, DrafterReady)
-        self.address = self._inbox.address
-        self._line: RpcConnection[DraftRpcReply] | None = None
-        self.disconnect()
+    """Implements the `Drafter` protocol by calling a `DrafterActor`.
+
+    When the drafter is late, dead or still starting, `propose` returns no drafts and the step is an ordinary decode.
+    Only one call is outstanding at a time, so a slow drafter builds up no backlog. A new drafter announces itself
+    at `address`, and is picked up by the next `propose` or `poll`.
+    """
+
+    def __init__(self, host: str, secret: bytes, reads_hidden_states: bool = False) -> None:
+        self._reads_hidden_states = reads_hidden_states
+        self._announcements: Receiver[DrafterReady] = Receiver(host, secret, DrafterReady)
+        self.address = self._announcements.address
+        self._connection: RpcConnection[DraftRpcReply] | None = None
+        self._awaiting_reply = False
+        self._num_sent_tokens: dict[str, int] = {}  # by request id, how many of its tokens the drafter has
+        self._unsent_releases: list[str] = []  # the ids of ended requests, which go out with the next call
+        self.holding = 0  # the number of requests that the drafter has state for, as of its last reply
 
     @property
     def connected(self) -> bool:
-        return self._line is not None
+        return self._connection is not None
 
     def disconnect(self) -> None:
-        if self._line:
-            self._line.close()
-        self._line, self._awaited = None, False
-        self._sent: dict[str, int] = {}  # how many of each request's tokens the drafter has
-        self._released: list[str] = []
+        """Closes the connection and forgets what was sent on it, so the next drafter is sent every token afresh."""
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+        self._awaiting_reply = False
+        self._num_sent_tokens = {}
+        self._unsent_releases = []
         self.holding = 0
 
     def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
+        """Returns the drafter's proposals, or an unanswered result if they don't come within `timeout` seconds."""
         try:
-            if self._ready():
-                self._call(list(map(self._shortened, draft_requests)))
-                self._sent.update(
-                    (draft_request.request_id, len(draft_request.tokens)) for draft_request in draft_requests
-                )
-                return self._answer(timeout)
+            if self._prepare_to_call():
+                self._send_call([self._without_redundant_data(each) for each in draft_requests])
+                for draft_request in draft_requests:
+                    self._num_sent_tokens[draft_request.request_id] = len(draft_request.tokens)
+                return self._receive_reply(timeout)
         except OSError:
             self.disconnect()
         return DraftResult(answered=False)
 
-    def _shortened(self, draft_request: DraftRequest) -> DraftRequest:
-        pages = draft_request.pages if self._reads_states and draft_request.budget else []
-        return replace(
-            draft_request, tokens=draft_request.tokens[self._sent.get(draft_request.request_id, 0) :], pages=pages
-        )
-
     def release(self, request_id: str) -> None:
-        if self._sent.pop(request_id, None) is not None:
-            self._released.append(request_id)
+        if self._num_sent_tokens.pop(request_id, None) is not None:
+            self._unsent_releases.append(request_id)
 
     def poll(self) -> None:
-        """Between steps: notices a new drafter, and passes on releases that no call has carried."""
+        """Call this while the engine is idle. It connects to a new drafter, and sends any unsent releases."""
         try:
-            if self._ready() and self._released:
-                self._call([])
+            if self._prepare_to_call() and self._unsent_releases:
+                self._send_call([])
         except OSError:
             self.disconnect()
 
-    def _ready(self) -> bool:
-        """One call at a time, so that a slow drafter gets no backlog. Its late answer is dropped."""
-        if self._line is None and (hello := self._inbox.receive(0)):
-            self._line = RpcConnection.connect(hello.address, DraftRpcReply)
-            self._call([])  # shows the secret
-            self._answer(0.05)
-        if self._awaited:
-            self._answer(0)
-        return self.connected and not self._awaited
+    def _without_redundant_data(self, draft_request: DraftRequest) -> DraftRequest:
+        """Leaves out the tokens that the drafter already has, and the page table unless a learned drafter will run."""
+        num_sent = self._num_sent_tokens.get(draft_request.request_id, 0)
+        pages = draft_request.pages if self._reads_hidden_states and draft_request.budget else []
+        return replace(draft_request, tokens=draft_request.tokens[num_sent:], pages=pages)
 
-    def _call(self, draft_requests: list[DraftRequest]) -> None:
-        assert self._line
-        self._line.send(DraftRpcRequest(self._released, draft_requests))
-        self._released, self._awaited = [], True
+    def _prepare_to_call(self) -> bool:
+        """Connects to a drafter that has announced itself, and discards a late reply. Returns whether one is free."""
+        if self._connection is None:
+            announcement = self._announcements.receive(0)
+            if announcement:
+                self._connection = RpcConnection.connect(announcement.address, DraftRpcReply)
+                self._send_call([])  # the drafter accepts a connection only once it has seen a signed message
+                self._receive_reply(_HANDSHAKE_WAIT_SECONDS)
+        if self._awaiting_reply:
+            self._receive_reply(0)
+        return self.connected and not self._awaiting_reply
 
-    def _answer(self, timeout: float) -> DraftResult:
-        assert self._line
-        if (reply := self._line.receive(timeout)) is None:
+    def _send_call(self, draft_requests: list[DraftRequest]) -> None:
+        assert self._connection
+        self._connection.send(DraftRpcRequest(self._unsent_releases, draft_requests))
+        self._unsent_releases = []
+        self._awaiting_reply = True
+
+    def _receive_reply(self, timeout: float) -> DraftResult:
+        assert self._connection
+        reply = self._connection.receive(timeout)
+        if reply is None:
             return DraftResult(answered=False)
-        self._awaited, self.holding = False, reply.holding
+        self._awaiting_reply = False
+        self.holding = reply.holding
         return reply.drafted

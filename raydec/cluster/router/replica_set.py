@@ -1,4 +1,4 @@
-"""A router's view of the replicas: Serve's states, joined with each replica's own note."""
+"""A router's view of the replicas. It joins what Serve's controller says of each with the status that it publishes."""
 
 import asyncio
 import time
@@ -8,119 +8,152 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
-from ray.serve.context import _get_global_client
+from ray.serve.schema import ReplicaDetails
 
 from raydec.cluster.deployment import APP_NAME, REPLICA_NAME
+from raydec.cluster.ray_internals import ServeControllerClient
+from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import ReplicaStatus
-from raydec.cluster.transport.status_store import HeartbeatMonitor, StatusStore
+from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.routing.scaling import ServiceRate, mean_service_rate
 from raydec.telemetry.logs import log
 
-LOOK_SECONDS = 0.35
-STATES = ("starting", "ready", "draining")
-_SILENT_LOOKS = 25
-_CALM_LOOKS = 2
+# Only a ready replica is given requests. "draining" covers every replica that is past starting but isn't ready.
+REPLICA_STATES = ("starting", "ready", "draining")
+_SERVE_STARTING_STATES = ("STARTING", "RECOVERING", "UPDATING")
+
+_REPLICA_TIMEOUT_POLLS = 25  # a replica counts as dead after this many polls with no new heartbeat
+_STEADY_POLLS_PER_CONTROLLER_CALL = 2  # while nothing is changing, Serve's controller is asked on one poll in this many
 
 
 @dataclass
 class ReplicaInfo:
-    state: str
-    note: ReplicaStatus
+    """What a router knows about one replica."""
+
+    state: str  # one of REPLICA_STATES
+    published: ReplicaStatus  # the replica's own latest entry in the status store
+
+    def status(self, name: str) -> dict[str, Any]:
+        """Returns this replica's entry in the `/status` response."""
+        published = self.published
+        num_running = published.report.running if published.report else 0
+        # The engine reports only between steps, so during a long step the count of open handle calls is fresher.
+        num_open_calls = sum(published.streams.values())
+        entry = {
+            "id": name,
+            "state": self.state,
+            "pid": published.pid,
+            "running": min(num_running, num_open_calls),
+            "waiting": max(num_open_calls - num_running, 0),
+            "ranks": msgspec.to_builtins(published.ranks),
+            "drafters": msgspec.to_builtins(published.drafters),
+        }
+        if self.state == "starting":
+            entry |= {"phase": published.phase}
+        return entry
 
 
 class ReplicaSet:
+    """The replicas of one deployment, as of the last `poll`. A replica's name is the id that Serve gave it."""
+
     def __init__(self, deployment_id: str) -> None:
-        self.members: dict[str, ReplicaInfo] = {}
-        self.silent: set[str] = set()
-        self.service: ServiceRate | None = None  # the last that was measured, which outlives the replicas
-        self._board, self._pulse = StatusStore(deployment_id, ReplicaStatus), HeartbeatMonitor(_SILENT_LOOKS)
-        self._replicas: dict[str, Any] = {}  # as Serve last described them
-        self._looks = 0
-        self._start_seconds: dict[str, float] = {}
-        # `serve.status()` gives only counts, and a replica needs its id before it has a process.
-        self._controller: Any = _get_global_client()._controller  # type: ignore[union-attr]
+        self.replicas: dict[str, ReplicaInfo] = {}
+        # The mean over the ready replicas. The last value is kept when there are none, for scaling up from zero.
+        self.service_rate: ServiceRate | None = None
+        self._controller = ServeControllerClient()
+        self._status_store = StatusStore(deployment_id, ReplicaStatus)
+        self._heartbeats = HeartbeatMonitor(_REPLICA_TIMEOUT_POLLS)
+        self._timed_out: set[str] = set()
+        self._serve_details: dict[str, ReplicaDetails] = {}  # the controller's last answer
+        self._num_polls = 0
+        self._cold_start_seconds: dict[str, float] = {}  # from Serve starting a replica until it was first seen ready
 
-    async def look(self, calm: bool) -> None:
-        """While the router is `calm` and every replica is ready, the controller is asked less often."""
-        self._looks += 1
-        if not calm or self._looks % _CALM_LOOKS == 0 or not 0 < self.count("ready") == len(self.members):
-            details = await self._controller.get_deployment_details.remote(APP_NAME, REPLICA_NAME)
-            self._replicas = {replica.replica_id: replica for replica in details.replicas}
-        replicas = self._replicas
-        notes = await asyncio.to_thread(self._board.read, list(replicas))
-        self.silent = self._pulse.timed_out({name: note.heartbeat for name, note in notes.items() if note.ready})
-        departed, members = self.members.keys() - replicas.keys(), {}
-        for name, replica in replicas.items():
-            note = notes.get(name) or ReplicaStatus(phase="place")
-            starting = replica.state.value in ("STARTING", "RECOVERING", "UPDATING")
-            ready = replica.state.value == "RUNNING" and note.ready and name not in self.silent
-            members[name] = ReplicaInfo("starting" if starting else "ready" if ready else "draining", note)
-            if ready:
-                self._time_start(name, note, replica.start_time_s)
-        self.members = members
-        if services := [m.note.report.service for m in members.values() if m.state == "ready" and m.note.report]:
-            self.service = mean_service_rate(services)
+    async def poll(self, queue_empty: bool) -> None:
+        """Refreshes the view. `queue_empty` says that the router has no request waiting for a replica."""
+        self._num_polls += 1
+        steady = queue_empty and 0 < self.count("ready") == len(self.replicas)
+        if not steady or self._num_polls % _STEADY_POLLS_PER_CONTROLLER_CALL == 0:
+            listed = await self._controller.list_replicas(APP_NAME, REPLICA_NAME)
+            self._serve_details = {details.replica_id: details for details in listed}
+        statuses = await asyncio.to_thread(self._status_store.read, list(self._serve_details))
+        heartbeats = {name: status.heartbeat for name, status in statuses.items() if status.ready}
+        self._timed_out = self._heartbeats.poll(heartbeats)
+
+        departed = self.replicas.keys() - self._serve_details.keys()
+        self.replicas = {name: self._describe(name, statuses.get(name)) for name in self._serve_details}
+        self._update_service_rate()
         for name in departed:
-            self._start_seconds.pop(name, None)
-            await asyncio.to_thread(self._board.delete, name)
+            self._cold_start_seconds.pop(name, None)
+            await asyncio.to_thread(self._status_store.delete, name)
 
-    def _time_start(self, name: str, note: ReplicaStatus, asked_at: float) -> None:
-        """`place` is all that the replica can't see: scheduling, its own process's start, and Serve's checks."""
-        first = name not in self._start_seconds
-        total = self._start_seconds.setdefault(name, time.time() - asked_at)
-        note.cold_start = {"place": max(total - sum(note.cold_start.values()), 0.0)} | note.cold_start
-        if first:
-            log(
-                "replica_ready",
-                replica=name,
-                **{f"{phase}_seconds": round(s, 1) for phase, s in note.cold_start.items()},
-            )
+    def _describe(self, name: str, published: ReplicaStatus | None) -> ReplicaInfo:
+        details = self._serve_details[name]
+        published = published or ReplicaStatus(phase="place")  # it has no process yet
+        if details.state.value in _SERVE_STARTING_STATES:
+            return ReplicaInfo("starting", published)
+        if details.state.value == "RUNNING" and published.ready and name not in self._timed_out:
+            self._add_placement_time(name, published, details.start_time_s)
+            return ReplicaInfo("ready", published)
+        return ReplicaInfo("draining", published)
+
+    def _add_placement_time(self, name: str, published: ReplicaStatus, started_at: float) -> None:
+        """Adds the `place` phase to a ready replica's cold-start times, and logs them when it is first seen ready.
+
+        That phase is whatever the replica couldn't time itself: scheduling, starting its process, and Serve's checks.
+        """
+        newly_ready = name not in self._cold_start_seconds
+        total_seconds = self._cold_start_seconds.setdefault(name, time.time() - started_at)
+        placement_seconds = max(total_seconds - sum(published.cold_start.values()), 0.0)
+        published.cold_start = {"place": placement_seconds} | published.cold_start
+        if newly_ready:
+            phases = {f"{phase}_seconds": round(seconds, 1) for phase, seconds in published.cold_start.items()}
+            log("replica_ready", replica=name, **phases)
+
+    def _update_service_rate(self) -> None:
+        reports = [replica.published.report for replica in self.replicas.values() if replica.state == "ready"]
+        rates = [report.service for report in reports if report]
+        if rates:
+            self.service_rate = mean_service_rate(rates)
 
     def count(self, state: str) -> int:
-        return sum(member.state == state for member in self.members.values())
+        return sum(replica.state == state for replica in self.replicas.values())
 
-    def loads(self, router: str) -> dict[str, tuple[int, int]]:
-        """Each ready replica's free cache tokens, and its streams from other routers."""
-        return {
-            name: (note.report.free_tokens, sum(note.streams.values()) - note.streams.get(router, 0))
-            for name, member in self.members.items()
-            if member.state == "ready" and (note := member.note).report
-        }
+    def alive(self) -> set[str]:
+        """Returns the replicas that may keep their streams: those in any state whose heartbeat hasn't timed out."""
+        return self.replicas.keys() - self._timed_out
+
+    def loads(self, router_name: str) -> dict[str, tuple[int, int]]:
+        """Returns each ready replica's free KV cache in tokens, and its number of streams from other routers."""
+        loads = {}
+        for name, replica in self.replicas.items():
+            published = replica.published
+            if replica.state == "ready" and published.report:
+                num_other_streams = sum(published.streams.values()) - published.streams.get(router_name, 0)
+                loads[name] = (published.report.free_tokens, num_other_streams)
+        return loads
 
     def speedups(self) -> dict[str, float]:
-        """Each drafter's, as a mean over the replicas that have measured it."""
-        found = defaultdict[str, list[float]](list)
-        for member in self.members.values():
-            for key, value in member.note.report.metrics.items() if member.note.report else ():
+        """Returns each drafter's speedup over plain decoding, averaged over the replicas that have measured it."""
+        measured = defaultdict[str, list[float]](list)
+        for replica in self.replicas.values():
+            if not replica.published.report:
+                continue
+            for key, value in replica.published.report.metrics.items():
                 if key.startswith("drafter_gain/"):
-                    found[key.partition("/")[2]].append(value)
-        return {name: fmean(values) for name, values in found.items()}
+                    measured[key.removeprefix("drafter_gain/")].append(value)
+        return {drafter: fmean(values) for drafter, values in measured.items()}
 
     def status(self) -> list[dict[str, Any]]:
-        replicas = []
-        for name, member in self.members.items():
-            note = member.note
-            running = note.report.running if note.report else 0
-            calls = sum(note.streams.values())  # fresher than the engine's counts during a long step
-            replicas.append(
-                {
-                    "id": name,
-                    "state": member.state,
-                    "pid": note.pid,
-                    "running": min(running, calls),
-                    "waiting": max(calls - running, 0),
-                    "ranks": msgspec.to_builtins(note.ranks),
-                    "drafters": msgspec.to_builtins(note.drafters),
-                }
-                | ({"phase": note.phase} if member.state == "starting" else {})
-            )
-        return replicas
+        """Returns the `replicas` list of the `/status` response."""
+        return [replica.status(name) for name, replica in self.replicas.items()]
 
     def metrics(self) -> dict[str, dict[str, float]]:
-        return {
-            name: note.report.metrics
-            | {f"cold_start_seconds/{phase}": seconds for phase, seconds in note.cold_start.items()}
-            | {"drafter_restarts_total": note.drafter_restarts}
-            for name, member in self.members.items()
-            if (note := member.note).report and note.ready and name not in self.silent
-        }
+        """Returns the metrics of each live replica that has started, keyed as `telemetry.metrics.render` expects."""
+        metrics = {}
+        for name, replica in self.replicas.items():
+            published = replica.published
+            if published.report and published.ready and name not in self._timed_out:
+                cold_start = {f"cold_start_seconds/{phase}": seconds for phase, seconds in published.cold_start.items()}
+                restarts = {"drafter_restarts_total": published.drafter_restarts}
+                metrics[name] = published.report.metrics | cold_start | restarts
+        return metrics

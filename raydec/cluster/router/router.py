@@ -1,4 +1,9 @@
-"""The router deployment: Serve's ingress, and the API's back end."""
+"""The router: the Serve deployment that receives HTTP requests.
+
+It runs the API's FastAPI app and is that app's backend. Each request goes to the `RequestTracker`, which queues it and
+chooses a replica. The router starts it there with a handle call, and the tokens come back on a channel, straight from
+that replica's rank 0.
+"""
 
 import asyncio
 import contextvars
@@ -17,12 +22,14 @@ from raydec.api.console import add_roofline
 from raydec.api.input_processor import InputProcessor
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.process_tuning import freeze_heap
+from raydec.cluster.ray_internals import LateBoundIngress
 from raydec.cluster.replica.replica import Attempt
-from raydec.cluster.router.replica_set import LOOK_SECONDS, STATES, ReplicaSet
+from raydec.cluster.router.replica_set import REPLICA_STATES, ReplicaSet
 from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.cluster.transport.channel import Receiver, new_secret
+from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import RouterStatus, Tokens
-from raydec.cluster.transport.status_store import HeartbeatMonitor, StatusStore
+from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import RequestError
 from raydec.core.request import EngineRequest
 from raydec.core.routing.drafter_choice import check_drafter
@@ -33,92 +40,136 @@ from raydec.telemetry.request_telemetry import RequestTelemetry
 from raydec.telemetry.tracing import Tracing
 from raydec.text.grammar_compiler import GrammarCompiler
 
-_SILENT_LOOKS = 100
+_POLL_SECONDS = 0.35  # between two refreshes of the replica set, and two heartbeats of this router
+_PEER_TIMEOUT_POLLS = 100  # another router's status is deleted after this many polls with no new heartbeat
+_SCALED_TO_ZERO_POLLS = 3  # until this many polls have passed, an empty replica set may only mean that Serve is slow
+_TRACE_FLUSH_TIMEOUT_SECONDS = 1.0  # how long shutdown waits for the last spans to be exported
 
 
-class Router:
-    async def __init__(self, deployment: Deployment, replicas: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+class Router(LateBoundIngress):
+    """One router process. `start`, `accepting`, `status` and `metrics` are the API's `Backend` protocol."""
+
+    async def __init__(self, deployment: Deployment, replica_handle: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         from raydec.engine.startup.resolve import load_tokenizer
 
-        self._deployment, self._replicas = deployment, replicas.options(method_name="generate")
-        self._name = serve.get_replica_context().replica_id.unique_id
         resolved = deployment.resolved
+        self._deployment = deployment
+        self._settings = deployment.settings
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._generate_handle = replica_handle.options(method_name="generate")
         self._tokenizer = load_tokenizer(resolved.target.source, resolved.chat_template)
-        self._grammars = GrammarCompiler(resolved.vocabulary, resolved.limits)
-        self._inbox: Receiver[Tokens] = Receiver(ray.util.get_node_ip_address(), new_secret(), Tokens)
-        self._traffic = RequestTracker(deployment.settings, self._tokenizer, self._send, self._inbox.has_message)
-        self._inbox.listen(self._traffic.on_tokens)
-        self._fleet, self._board = ReplicaSet(deployment.id), StatusStore(deployment.id, RouterStatus)
-        self._peers: dict[str, RouterStatus] = {}
-        self._metrics, self._tracing = RouterMetrics(), Tracing("router", self._name)
-        self._metrics.waiting.set_function(lambda: self._traffic.dispatcher.queued)
-        self._started = False
+        self._grammar_compiler = GrammarCompiler(resolved.vocabulary, resolved.limits)
+
+        self._token_receiver: Receiver[Tokens] = Receiver(ray.util.get_node_ip_address(), new_secret(), Tokens)
+        self._tracker = RequestTracker(self._settings, self._tokenizer, self._send, self._token_receiver.has_message)
+        self._token_receiver.listen(self._tracker.on_tokens)
+
+        self._replica_set = ReplicaSet(deployment.id)
+        self._status_store = StatusStore(deployment.id, RouterStatus)
+        self._peers: dict[str, RouterStatus] = {}  # the other routers
+        self._peer_heartbeats = HeartbeatMonitor(_PEER_TIMEOUT_POLLS)
+        self._started = False  # whether start-up is over; losing replicas later doesn't reset it
+
+        self._metrics = RouterMetrics()
+        self._metrics.num_waiting.set_function(lambda: self._tracker.dispatcher.queued)
+        self._tracing = Tracing("router", self._name)
         freeze_heap()
-        self._looking = asyncio.create_task(self._look())
+        self._poll_task = asyncio.create_task(self._poll_forever())
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        deployment = self._deployment
-        input_processor = InputProcessor(self._tokenizer, deployment.resolved.limits, self._grammars)
-        app = create_app(self, deployment.settings, input_processor, deployment.key_digest)
-        return add_roofline(app, lambda: served_page_data(deployment.resolved, deployment.settings.served_name))
+    def build_app(self) -> FastAPI:
+        resolved = self._deployment.resolved
+        input_processor = InputProcessor(self._tokenizer, resolved.limits, self._grammar_compiler)
+        app = create_app(self, self._settings, input_processor, self._deployment.key_digest)
+        return add_roofline(app, lambda: served_page_data(resolved, self._settings.served_name))
 
-    def start(self, call: ProcessedRequest) -> OutputStream:
+    def start(self, request: ProcessedRequest) -> OutputStream:
+        """Queues a request, and returns the stream of its output. Raises ApiError if it is refused."""
         try:
-            check_drafter(self._deployment.settings, call.drafter, "speculation.drafter")
+            check_drafter(self._settings, request.drafter, "speculation.drafter")
         except RequestError as error:
             raise ApiError(400, "invalid_value", str(error), error.field) from error
-        operation, model = "chat" if call.chat else "text_completion", self._deployment.settings.served_name
-        record = RequestTelemetry(
-            self._tracing.tracer, self._metrics, call.id, operation, model, call.prompts[0][1], call.headers
+        _, sampling = request.prompts[0]
+        telemetry = RequestTelemetry(
+            self._tracing.tracer,
+            self._metrics,
+            request_id=request.id,
+            operation="chat" if request.chat else "text_completion",
+            model=self._settings.served_name,
+            sampling=sampling,
+            headers=request.headers,
         )
-        return self._traffic.start(call, record)
+        return self._tracker.start(request, telemetry)
 
     def accepting(self) -> bool:
-        return self._started and not self._traffic.full
+        """Returns whether `/health` should succeed: start-up is over, and the queue has room."""
+        return self._started and not self._tracker.full
 
     def status(self) -> dict[str, Any]:
-        queued = self._traffic.dispatcher.queued + sum(peer.queued for peer in self._peers.values())
-        return {"model": self._deployment.settings.served_name, "queued": queued, "replicas": self._fleet.status()}
+        """Returns the `/status` response, which covers every router."""
+        num_queued = self._tracker.dispatcher.queued + sum(peer.queued for peer in self._peers.values())
+        return {"model": self._settings.served_name, "queued": num_queued, "replicas": self._replica_set.status()}
 
     async def metrics(self) -> str:
-        routers = {name: peer.metrics for name, peer in self._peers.items()} | {self._name: self._metrics.text()}
-        return render(routers, self._fleet.metrics(), {state: self._fleet.count(state) for state in STATES})
+        """Returns the `/metrics` page, which covers every router and replica."""
+        router_pages = {name: peer.metrics for name, peer in self._peers.items()}
+        router_pages[self._name] = self._metrics.text()
+        replica_counts = {state: self._replica_set.count(state) for state in REPLICA_STATES}
+        return render(router_pages, self._replica_set.metrics(), replica_counts)
 
-    def _send(self, request: EngineRequest, replica: str, trace: dict[str, str]) -> Any:
-        # Serve routes and cancels a call by the HTTP request in whose context it is made, which may be another's.
-        attempt = Attempt(request, self._name, self._inbox.address, trace)
-        return contextvars.Context().run(self._replicas.remote, attempt, replica=replica)
+    def _send(self, request: EngineRequest, replica: str, trace_carrier: dict[str, str]) -> Any:
+        """Starts a request on the named replica. Returns the handle call, which stays open until the request ends."""
+        attempt = Attempt(request, self._name, self._token_receiver.address, trace_carrier)
+        # Serve ties a handle call to the HTTP request in whose context it is made, and cancels the two together. A
+        # queued request may be dispatched while another is being handled, so the call is made in an empty context.
+        return contextvars.Context().run(self._generate_handle.remote, attempt, replica=replica)
 
-    async def _look(self) -> None:
-        """Follows the fleet, and posts this router's demand for the autoscaler."""
-        fleet, settings, pulse, failing = self._fleet, self._deployment.settings, HeartbeatMonitor(_SILENT_LOOKS), False
-        for beat in itertools.count():
+    async def _poll_forever(self) -> None:
+        """Follows the replicas and the other routers, and publishes this router's demand for the autoscaler."""
+        failing = False
+        for poll_index in itertools.count():
             try:
-                await fleet.look(calm=not self._traffic.dispatcher.queued)
-                self._traffic.set_replicas(fleet.loads(self._name), fleet.members.keys() - fleet.silent)
-                self._traffic.speedups = fleet.speedups() if settings.drafters else {}
-                self._started = self._started or fleet.count("ready") >= max(settings.min_replicas, 1)
-                metrics = self._metrics.text() if settings.routers > 1 else ""
-                note = RouterStatus(
-                    beat, self._traffic.dispatcher.queued, self._traffic.demand(), fleet.service, metrics
-                )
-                notes = await asyncio.to_thread(self._exchange, note)
-                for name in pulse.timed_out({name: peer.heartbeat for name, peer in notes.items()}):
-                    await asyncio.to_thread(self._board.delete, name)
-                self._peers = {name: peer for name, peer in notes.items() if name != self._name}
-                self._started = self._started or (beat > 3 and not fleet.members and not settings.min_replicas)
+                await self._poll_replicas()
+                await self._exchange_status(heartbeat=poll_index)
+                scaled_to_zero = not self._replica_set.replicas and not self._settings.min_replicas
+                if scaled_to_zero and poll_index > _SCALED_TO_ZERO_POLLS:
+                    self._started = True
                 failing = False
-            except Exception as error:  # streams go on while the controller or the head is away
+            except Exception as error:  # streams carry on while Serve's controller or the head node is unreachable
                 if not failing:
                     log("fleet_unreachable", "warning", router=self._name, cause=type(error).__name__)
                 failing = True
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def _exchange(self, note: RouterStatus) -> dict[str, RouterStatus]:
-        self._board.publish(self._name, note)
-        return self._board.read() if self._deployment.settings.routers > 1 else {}
+    async def _poll_replicas(self) -> None:
+        replica_set = self._replica_set
+        await replica_set.poll(queue_empty=not self._tracker.dispatcher.queued)
+        self._tracker.set_replicas(replica_set.loads(self._name), replica_set.alive())
+        self._tracker.speedups = replica_set.speedups() if self._settings.drafters else {}
+        if replica_set.count("ready") >= max(self._settings.min_replicas, 1):
+            self._started = True
+
+    async def _exchange_status(self, heartbeat: int) -> None:
+        """Publishes this router's status and reads the others', deleting any whose heartbeat has timed out."""
+        has_peers = self._settings.routers > 1
+        own_status = RouterStatus(
+            heartbeat=heartbeat,
+            queued=self._tracker.dispatcher.queued,
+            demand=self._tracker.demand(),
+            service=self._replica_set.service_rate,
+            metrics=self._metrics.text() if has_peers else "",  # only other routers read it
+        )
+
+        def publish_and_read() -> dict[str, RouterStatus]:
+            self._status_store.publish(self._name, own_status)
+            return self._status_store.read() if has_peers else {}
+
+        statuses = await asyncio.to_thread(publish_and_read)
+        for name in self._peer_heartbeats.poll({name: status.heartbeat for name, status in statuses.items()}):
+            await asyncio.to_thread(self._status_store.delete, name)
+        self._peers = {name: status for name, status in statuses.items() if name != self._name}
 
     async def __del__(self) -> None:
-        self._looking.cancel()
+        """Serve calls this once the router has drained."""
+        self._poll_task.cancel()
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.to_thread(self._tracing.flush), 1.0)
+            await asyncio.wait_for(asyncio.to_thread(self._tracing.flush), _TRACE_FLUSH_TIMEOUT_SECONDS)

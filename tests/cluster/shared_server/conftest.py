@@ -1,4 +1,8 @@
-"""One real server for the tests in this folder: an MoE with itself as its drafter actor, traced, behind a key."""
+"""One real server, which all of the tests in this folder share. It is the only one in the everyday suite.
+
+It serves a tiny MoE behind an API key, with tracing on. The drafter actor runs the same model, so every draft is
+accepted and tests can predict the counts.
+"""
 
 import pytest
 
@@ -26,7 +30,8 @@ def server(tiny, collector, rounds_folder):
     with Server(model, environment=environment, **flags) as running:
         yield running
         running.stop()
-        assert (running.process.returncode, running.survivors) == (0, [])
+        assert running.process.returncode == 0
+        assert running.survivors == []
         assert "Traceback" not in running.log()
 
 

@@ -1,4 +1,4 @@
-"""The server runs 4 requests at a time, and queues 6."""
+"""Queueing, priorities, deadlines and disconnections. The server runs 4 requests at a time, and queues 6 more."""
 
 import http.client
 import json
@@ -10,11 +10,11 @@ import pytest
 from loadtests.server import wait_for
 from tests.clients import post
 
-ENDLESS = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True}
+LONG_REQUEST = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True}
 
 
 def send(server, body):
-    """Without waiting for the answer."""
+    """Sends a request without waiting for the response. Leaving the returned context disconnects."""
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
     connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {server.api_key}"})
     return closing(connection)
@@ -28,29 +28,38 @@ def wait_for_load(server, running, queued):
     wait_for(lambda: load() == (running, queued), f"{running} running and {queued} queued", 20)
 
 
-def wait_until_all_is_free(server):
+def wait_until_idle(server):
+    """Waits until no request is left, and neither the KV cache nor the drafter holds anything."""
     wait_for_load(server, 0, 0)
     wait_for(lambda: server.metric("kv_cache_usage_perc") == server.metric("drafter_requests") == 0, "free pages", 20)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("prompt_tokens", [1, 20000], ids=["decoding", "prefilling"])
-def test_a_client_that_leaves_frees_everything(server, stream, prompt_tokens):
+@pytest.mark.parametrize(
+    ("stream", "prompt_tokens"),
+    [
+        pytest.param(True, 1, id="streamed, decoding"),
+        pytest.param(False, 20000, id="not streamed, prefilling"),
+        pytest.param(False, 1, id="not streamed, decoding", marks=pytest.mark.slow),
+        pytest.param(True, 20000, id="streamed, prefilling", marks=pytest.mark.slow),
+    ],
+)
+def test_a_disconnection_frees_everything(server, stream, prompt_tokens):
+    token = 8 if stream else 7  # so that neither long prompt finds the other in the prefix cache
     completed = server.metric("request_success_total")
-    with send(server, ENDLESS | {"stream": stream, "prompt": [7 + stream] * prompt_tokens}):
+    with send(server, LONG_REQUEST | {"stream": stream, "prompt": [token] * prompt_tokens}):
         wait_for(lambda: server.metric("kv_cache_usage_perc") > 0, "pages to be held")
-    wait_until_all_is_free(server)
+    wait_until_idle(server)
     assert server.metric("request_success_total") == completed
 
 
-def test_a_full_queue_refuses_and_priority_and_deadlines_hold(server, client):
+def test_the_queue_honours_deadlines_its_limit_and_priorities(server, client):
     with ExitStack() as clients:
-        first, *_ = [clients.enter_context(send(server, ENDLESS)) for _ in range(4)]
+        first, *_ = [clients.enter_context(send(server, LONG_REQUEST)) for _ in range(4)]
         wait_for_load(server, 4, 0)
         with pytest.raises(openai.APIStatusError, match="504"):
             client.completions.create(model=server.model, prompt="a", extra_body={"deadline_ms": 200})
         for _ in range(5):
-            clients.enter_context(send(server, ENDLESS))
+            clients.enter_context(send(server, LONG_REQUEST))
         wait_for_load(server, 4, 5)
         urgent = clients.enter_context(send(server, {"prompt": "a", "priority": -1}))
         wait_for_load(server, 4, 6)
@@ -59,15 +68,15 @@ def test_a_full_queue_refuses_and_priority_and_deadlines_hold(server, client):
         assert (status, json.loads(text)["error"]["code"]) == (429, "queue_full")
         assert int(headers["Retry-After"]) > 0
 
-        first.close()  # frees one slot, which only the last to arrive may take
+        first.close()  # makes room for one request, which must be the urgent one although it came last
         assert urgent.getresponse().status == 200
         wait_for_load(server, 4, 4)
-    wait_until_all_is_free(server)
+    wait_until_idle(server)
 
 
-def test_a_stream_that_cannot_go_on_ends_with_an_error_event(server, client):
+def test_a_stream_that_passes_its_deadline_ends_with_an_error_event(server, client):
     extra = {"deadline_ms": 1500, "ignore_eos": True}
     stream = client.completions.create(model=server.model, prompt="a", max_tokens=30000, stream=True, extra_body=extra)
     with pytest.raises(openai.APIError, match="deadline has passed"):
         list(stream)
-    wait_until_all_is_free(server)
+    wait_until_idle(server)

@@ -1,3 +1,5 @@
+"""The OpenAI API through the response cluster: proxy, router, replica, rank and drafter."""
+
 import json
 import re
 import subprocess
@@ -13,54 +15,65 @@ from tests.clients import gather, post
 from tests.openai_schemas import check, check_stream, needs_schemas
 
 CHAT = [{"role": "user", "content": "hello 🎉"}]
-OFF = {"speculation": {"max_depth": 0}}
+NO_SPECULATION = {"speculation": {"max_depth": 0}}
 
 
-def test_chat_matches_the_engine_streamed_or_not(server, client):
+def test_chat_gives_the_same_tokens_as_the_python_api_streamed_or_not(server, client):
     expected = LLM(server.model, drafter="none").generate(CHAT, SamplingParams(seed=5, max_tokens=40, logprobs=2))
-    call = {"model": server.model, "messages": CHAT, "seed": 5, "max_tokens": 40, "logprobs": True, "top_logprobs": 2}
-    whole = client.chat.completions.create(**call)
-    (choice,) = whole.choices
+    request = {
+        "model": server.model,
+        "messages": CHAT,
+        "seed": 5,
+        "max_tokens": 40,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    response = client.chat.completions.create(**request)
+    (choice,) = response.choices
     assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
     assert [entry.logprob for entry in choice.logprobs.content] == [entry.value for entry in expected.logprobs]
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (expected.prompt_tokens, len(expected.tokens))
-    assert whole.speculation["acceptance_length"] > 4
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (
+        expected.prompt_tokens,
+        len(expected.tokens),
+    )
+    assert response.speculation["acceptance_length"] > 4
 
-    *chunks, last = client.chat.completions.create(**call, stream=True, stream_options={"include_usage": True})
+    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
     assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == choice.logprobs.content
-    assert (last.choices, last.speculation) == ([], whole.speculation)
+    assert (last.choices, last.speculation) == ([], response.speculation)
     assert last.usage.prompt_tokens_details.cached_tokens == 16
 
 
 def test_a_request_may_lower_its_depth(server, client):
-    call = {"model": server.model, "prompt": [5, 6, 7], "max_tokens": 31, "temperature": 0}
-    answers = [
-        client.completions.create(**call, extra_body={"speculation": {"max_depth": depth}, "ignore_eos": True})
+    request = {"model": server.model, "prompt": [5, 6, 7], "max_tokens": 31, "temperature": 0}
+    responses = [
+        client.completions.create(**request, extra_body={"speculation": {"max_depth": depth}, "ignore_eos": True})
         for depth in (0, 2, 50)
     ]
-    assert len({answer.choices[0].text for answer in answers}) == 1
-    assert [answer.speculation for answer in answers] == [
+    assert len({response.choices[0].text for response in responses}) == 1
+    assert [response.speculation for response in responses] == [
         {"steps": 30, "drafted": 0, "accepted": 0, "acceptance_length": 1},
         {"steps": 10, "drafted": 20, "accepted": 20, "acceptance_length": 3},
         {"steps": 6, "drafted": 24, "accepted": 24, "acceptance_length": 5},
     ]
 
 
-def test_choices_vary_repeat_and_count_the_prompt_once(server, client):
-    call = {"model": server.model, "prompt": "abc", "n": 4, "seed": 1, "stop": "d", "max_tokens": 60, "logprobs": 0}
-    whole = client.completions.create(**call, extra_body=OFF)
-    assert gather(client.completions.create(**call, stream=True)) == gather([whole])
-    assert len({choice.text for choice in whole.choices}) == 4
-    assert whole.usage.prompt_tokens == 2
-    assert whole.usage.completion_tokens == sum(len(choice.logprobs.tokens) for choice in whole.choices)
+def test_seeded_choices_differ_from_each_other_are_reproducible_and_count_the_prompt_once(server, client):
+    request = {"model": server.model, "prompt": "abc", "n": 4, "seed": 1, "stop": "d", "max_tokens": 60, "logprobs": 0}
+    response = client.completions.create(**request, extra_body=NO_SPECULATION)
+    assert gather(client.completions.create(**request, stream=True)) == gather([response])
+    assert len({choice.text for choice in response.choices}) == 4
+    assert response.usage.prompt_tokens == 2
+    assert response.usage.completion_tokens == sum(len(choice.logprobs.tokens) for choice in response.choices)
 
 
-def test_several_prompts_in_one_call(server, client):
-    call = {"model": server.model, "temperature": 0}
-    both = client.completions.create(prompt=["one", "two"], **call)
-    assert gather([both]) == [gather([client.completions.create(prompt=text, **call)])[0] for text in ("one", "two")]
+def test_several_prompts_in_one_request(server, client):
+    request = {"model": server.model, "temperature": 0}
+    both = client.completions.create(prompt=["one", "two"], **request)
+    separate = [client.completions.create(prompt=text, **request) for text in ("one", "two")]
+    assert gather([both]) == [gather([response])[0] for response in separate]
 
 
 @pytest.mark.parametrize(
@@ -125,16 +138,25 @@ def test_an_oversized_body_is_refused(server):
     assert post(server, "/v1/completions", b" " * (17 << 20))[0] == 413
 
 
-def test_models_and_status(server, client):
+def test_the_model_list_has_only_the_served_model(server, client):
     assert [model.id for model in client.models.list()] == [server.model]
     with pytest.raises(openai.NotFoundError, match="is not served here"):
         client.completions.create(model="another", prompt="a")
+
+
+def test_status_lists_the_rank_and_drafter_processes(server):
     (replica,) = server.replicas("ready")
     pids = [process["pid"] for process in replica["ranks"] + replica["drafters"]]
     assert len(set(pids)) == 2
     assert set(pids) < {process.pid for process in server.processes()}
+
+
+@pytest.mark.slow
+def test_the_status_command_shows_the_replica_once_or_repeatedly(server):
+    (replica,) = server.replicas("ready")
     command = [sys.executable, "-m", "raydec", "status", "--url", server.url, "--api-key", server.api_key]
-    assert str(pids[0]) in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert str(replica["ranks"][0]["pid"]) in table
     with subprocess.Popen([*command, "--watch", "--json"], stdout=subprocess.PIPE) as watch:
         refreshes = [json.loads(watch.stdout.readline()) for _ in range(2)]
         watch.terminate()
@@ -152,23 +174,23 @@ def test_responses_fit_openais_schemas(server):
     check_stream("CreateChatCompletionStreamResponse", stream)
 
 
-def test_a_grammar_a_prediction_and_prompt_logprobs_cross_the_cluster(server, client):
-    call = {"model": server.model, "prompt": "abc", "seed": 3, "max_tokens": 60, "echo": True, "logprobs": 1}
+def test_a_grammar_a_predicted_output_and_prompt_logprobs_work_together(server, client):
+    request = {"model": server.model, "prompt": "abc", "seed": 3, "max_tokens": 60, "echo": True, "logprobs": 1}
     pattern = {"guided_regex": "[a-h]{9} and the rest is forced"}
-    (expected,) = client.completions.create(**call, extra_body=pattern | OFF).choices
+    (expected,) = client.completions.create(**request, extra_body=pattern | NO_SPECULATION).choices
     prediction = {"prediction": {"content": expected.text[3:]}}
-    whole = client.completions.create(**call, extra_body=pattern | prediction)
-    assert whole.choices == [expected]
+    response = client.completions.create(**request, extra_body=pattern | prediction)
+    assert response.choices == [expected]
     assert re.fullmatch("abc" + pattern["guided_regex"], expected.text)
-    assert whole.speculation["acceptance_length"] > 2
-    assert whole.usage.completion_tokens_details.accepted_prediction_tokens > 15
+    assert response.speculation["acceptance_length"] > 2
+    assert response.usage.completion_tokens_details.accepted_prediction_tokens > 15
     assert expected.logprobs.token_logprobs[0] is None
-    assert len(expected.logprobs.token_logprobs) == whole.usage.total_tokens
+    assert len(expected.logprobs.token_logprobs) == response.usage.total_tokens
 
 
 def test_every_response_has_one_request_id_and_the_log_has_it(server, client):
-    call = {"model": server.model, "prompt": "a", "max_tokens": 2}
-    assert client.completions.create(**call, extra_headers={"X-Request-ID": "mine-1"})._request_id == "mine-1"
-    for body in (call, call | {"stream": True}, {}):
+    request = {"model": server.model, "prompt": "a", "max_tokens": 2}
+    assert client.completions.create(**request, extra_headers={"X-Request-ID": "mine-1"})._request_id == "mine-1"
+    for body in (request, request | {"stream": True}, {}):
         assert len(post(server, "/v1/completions", body)[1].get_all("x-request-id")) == 1
     wait_for(lambda: any(line.get("x_request_id") == "mine-1" for line in server.events("request")), "its log line")

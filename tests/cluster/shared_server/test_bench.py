@@ -1,3 +1,5 @@
+"""`raydec bench` against a real server."""
+
 import json
 
 from typer.testing import CliRunner

@@ -1,25 +1,23 @@
-"""The console in Chromium, against the real server, and the rounds that the server records."""
+"""The web console in Chromium, against the real server."""
 
 import json
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
-from loadtests.server import wait_for
 from raydec.cli.main import app
-from raydec.planner.simulator.acceptance import read_recording
 from tests.pages import figures, open_page
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
+HTML = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
 
 
 @contextmanager
-def unlocked(browser, server, **options):
+def open_console(browser, server, **options):
+    """Opens the console, and enters the API key."""
     with open_page(browser, server.url + "/", **options) as page:
         page.get_by_label("API key").fill(server.api_key)
         page.keyboard.press("Enter")
@@ -27,14 +25,7 @@ def unlocked(browser, server, **options):
         yield page
 
 
-def test_only_the_files_are_open(server):
-    assert "default-src 'self'" in urllib.request.urlopen(server.url).headers["Content-Security-Policy"]
-    for path in ("/console/roofline.json", "/console/../status", "/console/"):
-        with pytest.raises(urllib.error.HTTPError, match="401"):
-            urllib.request.urlopen(server.url + path)
-
-
-def test_it_asks_for_the_key(browser, server):
+def test_the_console_asks_for_the_key_and_keeps_it_out_of_the_page_and_local_storage(browser, server):
     with open_page(browser, server.url + "/") as page:
         expect(page.get_by_label("API key")).to_be_focused()
         assert not page.is_visible("#prompt")
@@ -47,10 +38,10 @@ def test_it_asks_for_the_key(browser, server):
         assert server.api_key not in page.url + page.content() + page.evaluate("JSON.stringify(localStorage)")
 
 
-def test_an_answer_and_its_rerun_by_keyboard(browser, server, client):
+def test_a_request_and_its_rerun_without_speculation_using_only_the_keyboard(browser, server, client):
     messages = [{"role": "user", "content": "Count to ten"}]
-    whole = client.chat.completions.create(model=server.model, messages=messages, max_tokens=40, temperature=0)
-    with unlocked(browser, server) as page:
+    expected = client.chat.completions.create(model=server.model, messages=messages, max_tokens=40, temperature=0)
+    with open_console(browser, server) as page:
         page.keyboard.press("Control+A")
         page.keyboard.type("Count to ten")
         for key in ("Tab", "Tab", "Tab", "4", "0", "Enter"):
@@ -60,21 +51,21 @@ def test_an_answer_and_its_rerun_by_keyboard(browser, server, client):
             page.keyboard.press(key)
         expect(page.locator("#verdict")).to_contain_text("The same text.")
         drafted, plain = page.locator(".answer").all()
-        for answer, accepted in ((drafted, whole.speculation["accepted"]), (plain, 0)):
-            assert answer.locator(".text").text_content() == whole.choices[0].message.content
-            assert answer.locator(".token").count() == whole.usage.completion_tokens
+        for answer, accepted in ((drafted, expected.speculation["accepted"]), (plain, 0)):
+            assert answer.locator(".text").text_content() == expected.choices[0].message.content
+            assert answer.locator(".token").count() == expected.usage.completion_tokens
             assert answer.locator(".token.drafted").count() == accepted
-            assert answer.locator(".bars > i").count() == whole.usage.completion_tokens - accepted
+            assert answer.locator(".bars > i").count() == expected.usage.completion_tokens - accepted
         assert drafted.locator(".step").nth(1).get_attribute("title") == "Step 2: depth 4, 4 accepted"
         expect(page.locator("#live-positions > i")).to_have_count(4)
-        share = server.metric("spec_decode_num_accepted_tokens_total") / server.metric(
-            "spec_decode_num_draft_tokens_total"
-        )
-        expect(page.locator("#live-acceptance")).to_have_text(f"{int(100 * share + 0.5)}%")
+        num_accepted = server.metric("spec_decode_num_accepted_tokens_total")
+        num_drafted = server.metric("spec_decode_num_draft_tokens_total")
+        acceptance_rate = num_accepted / num_drafted
+        expect(page.locator("#live-acceptance")).to_have_text(f"{int(100 * acceptance_rate + 0.5)}%")
 
 
-def test_a_sampled_answer_reruns_the_same(browser, server):
-    with unlocked(browser, server) as page:
+def test_a_sampled_request_gives_the_same_text_when_rerun(browser, server):
+    with open_console(browser, server) as page:
         page.fill("#temperature", "1.5")
         page.fill("#max-tokens", "30")
         page.select_option("#route", "completions")
@@ -83,12 +74,12 @@ def test_a_sampled_answer_reruns_the_same(browser, server):
         expect(page.locator("#verdict")).to_contain_text("The same text.")
 
 
-def test_a_long_answer_shows_in_the_strip_and_stops(browser, server):
-    def endless(route):
+def test_a_long_request_shows_in_the_live_figures_and_can_be_stopped(browser, server):
+    def lengthen_request(route):
         route.continue_(post_data=json.dumps(route.request.post_data_json | {"max_tokens": 30000, "ignore_eos": True}))
 
-    with unlocked(browser, server) as page:
-        page.route("**/completions", endless)
+    with open_console(browser, server) as page:
+        page.route("**/completions", lengthen_request)
         page.click("#run")
         expect(page.locator("#live-running")).to_have_text("waiting, 1 running")
         for speed in ("#live-throughput", ".speed"):
@@ -100,52 +91,37 @@ def test_a_long_answer_shows_in_the_strip_and_stops(browser, server):
         expect(page.locator("#rerun")).to_be_disabled()
 
 
-def test_markup_stays_text_and_errors_are_shown(browser, server):
-    """The small model can't be made to write markup, so its stream is replaced."""
-    steps = [{"drafted": 1, "tokens": [{"text": MARKUP, "drafted": True}, {"text": "x" * 400, "drafted": False}]}]
-    chunks = [{"choices": [{"delta": {"content": MARKUP}, "steps": steps}]}, {"error": {"message": MARKUP}}]
-    with unlocked(browser, server, viewport={"width": 340, "height": 700}) as page:
-        page.fill("#prompt", MARKUP * 3000)
+def test_html_in_output_or_errors_is_shown_as_text(browser, server):
+    """The tiny model can't be made to write HTML, so the browser is given a hand-written stream."""
+    steps = [{"drafted": 1, "tokens": [{"text": HTML, "drafted": True}, {"text": "x" * 400, "drafted": False}]}]
+    chunks = [{"choices": [{"delta": {"content": HTML}, "steps": steps}]}, {"error": {"message": HTML}}]
+    with open_console(browser, server, viewport={"width": 340, "height": 700}) as page:
+        page.fill("#prompt", HTML * 3000)
         page.click("#run")
         expect(page.locator(".answer .problem")).to_contain_text("context of")
-        page.route(
-            "**/completions", lambda route: route.fulfill(body="".join(f"data: {json.dumps(c)}\n\n" for c in chunks))
-        )
+        events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        page.route("**/completions", lambda route: route.fulfill(body=events))
         page.click("#run")
-        for place in (".answer .token.drafted", ".answer .problem"):
-            expect(page.locator(place)).to_have_text(MARKUP)
+        for selector in (".answer .token.drafted", ".answer .problem"):
+            expect(page.locator(selector)).to_have_text(HTML)
         assert page.locator("img, .text b").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
-def test_the_roofline_of_the_served_model_in_light_and_dark(browser, server):
+def test_the_roofline_page_matches_raydec_plan_and_follows_the_colour_scheme(browser, server):
     flags = ["--drafter", server.model, "--depth=4", "--max-running=4", "--price=3", "--json"]
     planned = json.loads(CliRunner().invoke(app, ["plan", server.model, *flags]).stdout)
-    with unlocked(browser, server) as page:
+    with open_console(browser, server) as page:
         page.get_by_role("link", name="Roofline").press("Enter")
         page.get_by_label("Price").fill("3")
         shown = figures(page)
-        assert (len(shown), shown) == (6, pytest.approx({name: planned[name] for name in shown}))
+        assert len(shown) == 6
+        assert shown == pytest.approx({name: planned[name] for name in shown})
         page.select_option("[name=model]", label="Kimi-K2.5 and K2.6, INT4")
         assert figures(page)["weights_gb_per_rank"] == pytest.approx(150, abs=2)
         for scheme, light in (("light", True), ("dark", False)):
             page.emulate_media(color_scheme=scheme)
-            reds = page.evaluate(
+            background_red, text_red = page.evaluate(
                 "['backgroundColor', 'color'].map(n => +getComputedStyle(document.body)[n].match(/\\d+/))"
             )
-            assert (reds[0] > 200, reds[1] < 60) == (light, light)
-
-
-def test_recorded_rounds_are_simulated(server, client, rounds_folder):
-    client.completions.create(model=server.model, prompt="a secret", max_tokens=123, extra_body={"ignore_eos": True})
-
-    def recorded():
-        lines = [line for file in rounds_folder.iterdir() for line in file.read_text().split("\n")[:-1]]
-        return next((answer for answer in map(json.loads, lines) if answer["tokens"] == 123), None)
-
-    rounds = wait_for(recorded, "the answer's record")["rounds"]
-    assert rounds[0][:4] == [1, "modelled", False, 4]  # the drafter is the target itself
-    assert read_recording(rounds_folder).modelled
-    flags = ["--drafter", server.model, "--rounds", str(rounds_folder), "--minutes=0.1", "--policy=4", "--json"]
-    simulated = json.loads(CliRunner().invoke(app, ["simulate", server.model, *flags]).stdout)
-    assert simulated["policies"][0]["acceptance_length"] > 1
+            assert (background_red > 200, text_red < 60) == (light, light)

@@ -1,8 +1,7 @@
-"""A real Prometheus scrapes the server, and runs the dashboard's queries."""
+"""A real Prometheus scrapes the server, and evaluates the queries of the Grafana dashboard and the alerts."""
 
 import json
 import re
-import shutil
 import subprocess
 import urllib.parse
 import urllib.request
@@ -13,21 +12,22 @@ import pytest
 import yaml
 
 from loadtests.server import free_port, wait_for
+from tests.programs import need
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
-pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="Prometheus is not installed")
+pytestmark = pytest.mark.slow
 
 
-def test_every_panel_has_data_and_every_alert_a_metric(server, client, tmp_path):
+def test_every_dashboard_query_and_every_metric_in_an_alert_has_data(server, client, tmp_path):
+    need("prometheus")
     job = {
         "job_name": "raydec",
         "scrape_interval": "1s",
         "authorization": {"credentials": server.api_key},
         "static_configs": [{"targets": [server.url.removeprefix("http://")]}],
     }
-    (tmp_path / "config.yaml").write_text(
-        yaml.dump({"scrape_configs": [job], "rule_files": [str(DEPLOY / "alerts.yaml")]})
-    )
+    config = {"scrape_configs": [job], "rule_files": [str(DEPLOY / "alerts.yaml")]}
+    (tmp_path / "config.yaml").write_text(yaml.dump(config))
     address = f"127.0.0.1:{free_port()}"
     flags = {"config.file": tmp_path / "config.yaml", "storage.tsdb.path": tmp_path, "web.listen-address": address}
 
@@ -37,18 +37,18 @@ def test_every_panel_has_data_and_every_alert_a_metric(server, client, tmp_path)
             return any(series["value"][1] != "NaN" for series in json.load(response)["data"]["result"])
 
     panels = json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
-    empty = {target["expr"] for panel in panels for target in panel["targets"]}
-    empty |= set(re.findall(r"raydec:\w+", (DEPLOY / "alerts.yaml").read_text()))
+    without_data = {query["expr"] for panel in panels for query in panel["targets"]}
+    without_data |= set(re.findall(r"raydec:\w+", (DEPLOY / "alerts.yaml").read_text()))
 
-    def all_filled():
+    def send_traffic_and_query():
         client.completions.create(model=server.model, prompt="a" * 60, extra_body={"ignore_eos": True})
-        empty.difference_update(list(filter(has_data, empty)))
-        return not empty
+        without_data.difference_update(list(filter(has_data, without_data)))
+        return not without_data
 
     with subprocess.Popen(["prometheus", *(f"--{name}={value}" for name, value in flags.items())]) as prometheus:
         try:
-            with suppress(TimeoutError):
-                wait_for(all_filled, "data", 60)
+            with suppress(TimeoutError):  # the assertion below names the queries
+                wait_for(send_traffic_and_query, "data", 60)
         finally:
             prometheus.terminate()
-    assert empty == set()
+    assert without_data == set()

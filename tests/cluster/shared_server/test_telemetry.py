@@ -1,14 +1,23 @@
+"""The traces, metrics, logs and recorded rounds of a real server."""
+
+import json
+
+from typer.testing import CliRunner
+
 from loadtests.server import wait_for
+from raydec.cli.main import app
 from raydec.core.timeline import MAX_WINDOWS
+from raydec.planner.simulator.acceptance import read_recording
 from tests.clients import new_trace
 
 ACCEPTED = "spec_decode_num_accepted_tokens_total"
+ACCEPTED_PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
 
 
 def test_one_trace_crosses_router_replica_and_drafter(server, client, collector):
     trace_id, headers = new_trace()
-    before = server.metric(ACCEPTED)
-    answer = client.chat.completions.create(
+    accepted_before = server.metric(ACCEPTED)
+    response = client.chat.completions.create(
         model=server.model,
         messages=[{"role": "user", "content": "a private matter"}],
         max_tokens=600,
@@ -16,20 +25,20 @@ def test_one_trace_crosses_router_replica_and_drafter(server, client, collector)
         extra_body={"ignore_eos": True},
     )
 
-    def named(name):
+    def spans_named(name):
         return [span for span in collector.trace(trace_id) if span.name == name]
 
     def total(name, key):
-        return sum(span.attributes[f"raydec.{key}"] for span in named(name))
+        return sum(span.attributes[f"raydec.{key}"] for span in spans_named(name))
 
-    counts = answer.speculation
+    counts = response.speculation
     wait_for(lambda: total("verify", "steps") == total("draft", "steps") == counts["steps"], "the engine's spans", 20)
-    (root,) = wait_for(lambda: named(f"chat {server.model}"), "the server span")
+    (root,) = wait_for(lambda: spans_named(f"chat {server.model}"), "the server span")
     spans = collector.trace(trace_id)
-    assert root.parent == "ab" * 8
-    assert {span.parent for span in spans if span is not root} == {root.id}
+    assert root.parent_id == "ab" * 8
+    assert {span.parent_id for span in spans if span is not root} == {root.id}
     assert root.attributes["gen_ai.usage.output_tokens"] == 600
-    assert root.attributes["gen_ai.response.id"] == answer.id
+    assert root.attributes["gen_ai.response.id"] == response.id
     assert {(span.name.split()[0], span.resource["service.name"]) for span in spans} == {
         ("chat", "raydec-router"),
         ("queue", "raydec-router"),
@@ -38,20 +47,39 @@ def test_one_trace_crosses_router_replica_and_drafter(server, client, collector)
         ("verify", "raydec-replica"),
         ("draft", "raydec-drafter"),
     }
-    assert total("verify", "accepted") == counts["accepted"] == server.metric(ACCEPTED) - before > 400
+    assert total("verify", "accepted") == counts["accepted"] == server.metric(ACCEPTED) - accepted_before > 400
     assert len(spans) <= 4 + 2 * MAX_WINDOWS
     assert "private" not in str(spans) + server.log()
-    (line,) = wait_for(
-        lambda: [e for e in server.events("request") if e["request_id"] == answer.id], "the log line", 20
-    )
+
+    def log_lines():
+        return [line for line in server.events("request") if line["request_id"] == response.id]
+
+    (line,) = wait_for(log_lines, "the log line", 20)
     assert (line["trace_id"], line["output_tokens"]) == (trace_id, 600)
 
 
-def test_metrics_show_positions_decisions_and_the_cold_start(server, client):
+def test_metrics_show_acceptance_by_position_gate_decisions_and_the_cold_start(server, client):
     client.completions.create(model=server.model, prompt="a", max_tokens=40, extra_body={"ignore_eos": True})
-    by_position = [server.metric("spec_decode_num_accepted_tokens_per_pos_total", position=str(at)) for at in range(5)]
+    by_position = [server.metric(ACCEPTED_PER_POSITION, position=str(position)) for position in range(5)]
     assert by_position == sorted(by_position, reverse=True)
-    assert (sum(by_position), by_position[4]) == (server.metric(ACCEPTED), 0)
+    assert sum(by_position) == server.metric(ACCEPTED)
+    assert by_position[4] == 0  # the depth is 4
     wait_for(lambda: server.metric("gate_decisions_total", decision="whole"), "the gate's decisions", 20)
     for phase in ("place", "import", "compile", "load", "warm_up"):
         assert server.metric("cold_start_seconds", phase=phase) > 0
+
+
+def test_the_simulator_replays_the_rounds_that_the_server_records(server, client, rounds_folder):
+    client.completions.create(model=server.model, prompt="a secret", max_tokens=123, extra_body={"ignore_eos": True})
+
+    def recorded():
+        # The piece after the last newline is empty, or else a line that is still being written.
+        lines = [line for file in rounds_folder.iterdir() for line in file.read_text().split("\n")[:-1]]
+        return next((record for record in map(json.loads, lines) if record["tokens"] == 123), None)
+
+    rounds = wait_for(recorded, "the request's record")["rounds"]
+    assert rounds[0][:4] == [1, "modelled", False, 4]  # the drafter is the target itself
+    assert read_recording(rounds_folder).modelled
+    flags = ["--drafter", server.model, "--rounds", str(rounds_folder), "--minutes=0.1", "--policy=4", "--json"]
+    simulated = json.loads(CliRunner().invoke(app, ["simulate", server.model, *flags]).stdout)
+    assert simulated["policies"][0]["acceptance_length"] > 1

@@ -1,0 +1,93 @@
+"""Every private or undocumented Ray name that raydec uses, each with the reason that no public API will do.
+
+Ray may change these in any release, which is why pyproject.toml pins it to one minor version. Start here when
+upgrading Ray: tests/cluster/test_ray_internals.py checks that each name still exists, and that no other module uses
+one. Ray's environment variables are in `ray_environment.py`, since they must be set before Ray is imported.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+from fastapi import FastAPI
+from ray.experimental import internal_kv
+from ray.serve.context import _get_global_client
+from ray.serve.request_router import PendingRequest
+from ray.serve.schema import ReplicaDetails
+
+# A resource that only the head node has. The public way to choose a node takes its id, which isn't known when the
+# application is built and changes when the head restarts.
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+
+
+def without_api_server() -> AbstractContextManager[Any]:
+    """Keeps a `ray.init` inside the block from starting Ray's API server process.
+
+    That process queries cloud metadata addresses to learn where it runs, even with the dashboard and usage reports
+    turned off. A private cluster has no use for it, and Ray has no option that leaves it out.
+    """
+    return patch("ray._private.node.Node.start_api_server")
+
+
+class ClusterKeyValueStore:
+    """One namespace of the key-value store on Ray's head node. Every method blocks for one round trip.
+
+    The public way to share state is a named actor, which would be one more process to place, watch and restart. It
+    would also be awkward to call from the autoscaling policy, which runs synchronously inside Serve's controller.
+    """
+
+    def __init__(self, namespace: bytes) -> None:
+        self._namespace = namespace
+
+    def put(self, key: str, value: bytes) -> None:
+        internal_kv._internal_kv_put(key, value, namespace=self._namespace)
+
+    def list_keys(self, prefix: str) -> list[bytes]:
+        return internal_kv._internal_kv_list(prefix, namespace=self._namespace)
+
+    def get_many(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        """Returns the values of those keys that exist."""
+        if not keys:
+            return {}
+        return internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, self._namespace)
+
+    def delete(self, key: str, by_prefix: bool) -> None:
+        internal_kv._internal_kv_del(key, del_by_prefix=by_prefix, namespace=self._namespace)
+
+
+class ServeControllerClient:
+    """Asks Serve's controller actor about individual replicas.
+
+    The public `serve.status()` only counts the replicas in each state. A router needs each replica's id, state and
+    start time, even before the replica has a process that could report them.
+    """
+
+    def __init__(self) -> None:
+        self._controller: Any = _get_global_client()._controller  # type: ignore[union-attr]
+
+    async def list_replicas(self, app_name: str, deployment_name: str) -> list[ReplicaDetails]:
+        details = await self._controller.get_deployment_details.remote(app_name, deployment_name)
+        return details.replicas
+
+
+class LateBoundIngress(ABC):
+    """A base class for a Serve ingress whose ASGI app is built after its constructor has run.
+
+    The usual `serve.ingress(app)` takes an app that exists before the deployment does, but the router's app needs the
+    router's own tokenizer and request tracker. The hook below is mentioned only in the docstring of `serve.ingress`.
+    """
+
+    @abstractmethod
+    def build_app(self) -> FastAPI: ...
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self.build_app()
+
+
+def back_off_between_attempts(request: PendingRequest) -> None:
+    """Makes Serve sleep before it tries to route this request again. Otherwise it retries in a busy loop.
+
+    Only Serve's own routing mixins set this flag, and they would also take over the choice of replica.
+    """
+    request.routing_context.should_backoff = True
