@@ -56,7 +56,7 @@ class ClusterKeyValueStore:
         internal_kv._internal_kv_del(key, del_by_prefix=by_prefix, namespace=self._namespace)
 
 
-class ServeControllerClient:
+class ControllerClient:
     """Asks Serve's controller actor about individual replicas.
 
     The public `serve.status()` only counts the replicas in each state. A router needs each replica's id, state and

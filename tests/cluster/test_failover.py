@@ -51,7 +51,7 @@ def reference(server):
 
 
 def test_a_poison_request_fails_once_its_retries_are_spent(server):
-    """This must run first. No request causes the later tests' failures, so each would enlarge the retry budget."""
+    """This must run first: the later tests kill replicas for no reason, and each such death allows one more retry."""
     wait_for_both_replicas(server)
     with ThreadPoolExecutor(1) as thread:
         poison = thread.submit(stream, server, prompt=[9] * 32000, n=1, max_tokens=5)

@@ -4,6 +4,8 @@ import pytest
 
 from raydec.core.errors import SetupError
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")  # importing Ray Serve gives dozens
+
 
 @pytest.fixture
 def read_deployment():

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")  # importing Ray Serve gives dozens
+
 PACKAGE = Path(__file__).parents[2] / "raydec"
 INTERNALS = PACKAGE / "cluster" / "ray_internals.py"
 
@@ -66,7 +68,7 @@ def test_each_private_function_exists(name):
 
 def test_each_private_attribute_and_string_exists():
     from ray._common.constants import HEAD_NODE_RESOURCE_NAME
-    from ray._raylet import GcsClient
+    from ray._raylet import InnerGcsClient
     from ray.serve._private.client import ServeControllerClient
     from ray.serve._private.replica import SERVE_BUILD_ASGI_APP_METHOD
     from ray.serve.request_router import PendingRequest
@@ -75,6 +77,6 @@ def test_each_private_attribute_and_string_exists():
 
     assert ray_internals.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME
     assert hasattr(ray_internals.LateBoundIngress, SERVE_BUILD_ASGI_APP_METHOD)
-    assert hasattr(GcsClient, "internal_kv_multi_get")
-    assert "self._controller = " in inspect.getsource(ServeControllerClient.__init__)
+    assert hasattr(InnerGcsClient, "internal_kv_multi_get")  # GcsClient forwards its calls to this
+    assert "_controller" in ServeControllerClient.__init__.__code__.co_names
     assert PendingRequest(args=[], kwargs={}, metadata=None).routing_context.should_backoff is False

@@ -11,7 +11,7 @@ import msgspec
 from ray.serve.schema import ReplicaDetails
 
 from raydec.cluster.deployment import APP_NAME, REPLICA_NAME
-from raydec.cluster.ray_internals import ServeControllerClient
+from raydec.cluster.ray_internals import ControllerClient
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import ReplicaStatus
 from raydec.cluster.transport.status_store import StatusStore
@@ -60,7 +60,7 @@ class ReplicaSet:
         self.replicas: dict[str, ReplicaInfo] = {}
         # The mean over the ready replicas. The last value is kept when there are none, for scaling up from zero.
         self.service_rate: ServiceRate | None = None
-        self._controller = ServeControllerClient()
+        self._controller = ControllerClient()
         self._status_store = StatusStore(deployment_id, ReplicaStatus)
         self._heartbeats = HeartbeatMonitor(_REPLICA_TIMEOUT_POLLS)
         self._timed_out: set[str] = set()
