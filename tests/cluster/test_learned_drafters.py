@@ -44,10 +44,8 @@ def test_they_draft_as_they_do_inline_even_after_a_drafter_restart_and_a_failove
     def assert_same_as_inline():
         for name, done in expected.items():
             response = complete_with(name)
-            assert (response.choices[0].text, response.speculation["accepted"]) == (
-                done.text,
-                done.speculation.accepted,
-            )
+            assert response.choices[0].text == done.text
+            assert response.speculation["accepted"] == done.speculation.accepted
 
     with Server(target, pp=2, **settings) as server:
         assert_same_as_inline()

@@ -1,4 +1,4 @@
-"""The OpenAI API through the response cluster: proxy, router, replica, rank and drafter."""
+"""The OpenAI API through the whole cluster: proxy, router, replica, rank and drafter."""
 
 import json
 import re
@@ -32,10 +32,8 @@ def test_chat_gives_the_same_tokens_as_the_python_api_streamed_or_not(server, cl
     (choice,) = response.choices
     assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
     assert [entry.logprob for entry in choice.logprobs.content] == [entry.value for entry in expected.logprobs]
-    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (
-        expected.prompt_tokens,
-        len(expected.tokens),
-    )
+    assert response.usage.prompt_tokens == expected.prompt_tokens
+    assert response.usage.completion_tokens == len(expected.tokens)
     assert response.speculation["acceptance_length"] > 4
 
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
