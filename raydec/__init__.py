@@ -1,4 +1,7 @@
-"""raydec: speculative decoding for mixture-of-experts models. Names outside `__all__` are private."""
+"""raydec: speculative decoding for mixture-of-experts models.
+
+The names in `__all__` are the public Python API. Every other name in the package is private.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +15,7 @@ __all__ = ["LLM", "Completion", "RequestError", "SamplingParams", "SetupError"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("LLM", "Completion"):  # on demand, since they bring torch
+    if name in ("LLM", "Completion"):  # imported on first use, because they import torch, which is slow
         from raydec.engine import llm
 
         return getattr(llm, name)

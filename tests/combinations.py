@@ -1,4 +1,4 @@
-"""Draws a deployment and a request from all of the features, and checks the promises that apply.
+"""Draws a random deployment and request from all of the features, and checks batch invariance and failover on them.
 
 RAYDEC_COMBINATIONS multiplies the number of draws.
 """
@@ -15,69 +15,94 @@ from tests.clients import client_of, gather
 from tests.drafters import makers
 from tests.models.quantized_checkpoints import CASES, save_quantized
 
+# The x-request-id of the stream that meets the fault.
+STREAM_HEADER = "interrupted-stream"
 _PATTERN = r'\{"id": [0-9]{2}, "words": "[a-h ]{70}"\}'
-_FEW = dict.fromkeys(map(str, range(67, 72)), 9)  # letters, so that there is text to copy and a random drafter is lucky
+# Favours five letters, so that the output repeats enough for n-gram drafts, and a random drafter is sometimes right.
+_LOGIT_BIAS = dict.fromkeys(map(str, range(67, 72)), 9)
 
 
 def seeds(count):
     return range(count * int(os.environ.get("RAYDEC_COMBINATIONS", 1)))
 
 
-def draw_deployment(chance: random.Random, tiny, folder):
-    """A model's folder and its settings."""
-    drafter = chance.choice(["ngram", "self", "other", "dflash", "eagle", "mtp"])
-    family, quantizer = chance.choice([(family, None) for family in sorted(FAMILIES)] + list(CASES.values()))
-    model = plain = tiny(WRAPPERS.get(family, family), hidden_size=64)  # drafters are made for the text model
-    if drafter == "mtp":
-        makers.make_mtp(model := str(folder), chance.choice(["deepseek_v3", "qwen3_5_text"]))
+def draw_deployment(rng: random.Random, tiny, folder):
+    """Returns a model's folder, and the settings to serve it with. Any files that it needs are written to `folder`."""
+    kind = rng.choice(["ngram", "self", "other", "dflash", "eagle", "mtp"])
+    family, quantizer = rng.choice([(family, None) for family in sorted(FAMILIES)] + list(CASES.values()))
+    text_model = tiny(WRAPPERS.get(family, family), hidden_size=64)  # learned drafters are made for this one
+    model = text_model
+    if kind == "mtp":
+        model = str(folder)
+        makers.make_mtp(model, rng.choice(["deepseek_v3", "qwen3_5_text"]))
     elif quantizer:
         model = str(save_quantized(folder, family, quantizer)[0])
-    if drafter == "dflash":
-        makers.make_dflash(drafter := str(folder), plain, target_layer_ids=[0])
+
+    drafter = kind
+    if kind == "self":
+        drafter = model
+    elif kind == "other":
+        drafter = tiny("llama")
+    elif kind == "dflash":
+        drafter = str(folder)
+        makers.make_dflash(drafter, text_model, target_layer_ids=[0])
         edit_config(folder, num_target_layers=len(read_spec(locate(model)).layers))
-    elif drafter == "eagle":
-        makers.make_eagle(drafter := str(folder), plain, taps=[0, 1, 2])
+    elif kind == "eagle":
+        drafter = str(folder)
+        makers.make_eagle(drafter, text_model, taps=[0, 1, 2])
     return model, {
-        "drafter": {"self": model, "other": tiny("llama")}.get(drafter, drafter),
-        **chance.choice([{}, {}, {"drafters": "copies=ngram"}]),
-        "depth": chance.choice(["auto", 1, 3, 7]),
-        "verifier": chance.choice(["coupled", "coupled", "coupled", "rejection"]),
-        "quantize": chance.choice(["none", "int4"]),
-        "kv_cache_dtype": chance.choice(["auto", "auto", "fp8"]),
-        "kv_cache_tokens": chance.choice([192, 4096]),  # the first preempts
-        "max_batch_tokens": chance.choice([7, 32, 512]),
+        "drafter": drafter,
+        **rng.choice([{}, {}, {"drafters": "copies=ngram"}]),
+        "depth": rng.choice(["auto", 1, 3, 7]),
+        "verifier": rng.choice(["coupled", "coupled", "coupled", "rejection"]),
+        "quantize": rng.choice(["none", "int4"]),
+        "kv_cache_dtype": rng.choice(["auto", "auto", "fp8"]),
+        "kv_cache_tokens": rng.choice([192, 4096]),  # the smaller cache forces preemptions
+        "max_batch_tokens": rng.choice([7, 32, 512]),
     }
 
 
-def draw_request(chance: random.Random):
-    prompt = chance.choices(range(3, 300), k=chance.choice([1, 17, 70]))
+def draw_request(rng: random.Random):
+    """Returns the arguments of a completion request. Unless it meets a stop string, a choice has 40 tokens or more."""
+    prompt = rng.choices(range(3, 300), k=rng.choice([1, 17, 70]))
     options = {
-        "n": chance.choice([2, 3]),
-        "temperature": chance.choice([0, 0.7, 1.5]),
-        "stop": chance.choice([None, ["abcab", "ee e"]]),
-        "presence_penalty": chance.choice([0, 0.4]),
-        "echo": chance.choice([False, False, True]),
+        "n": rng.choice([2, 3]),
+        "temperature": rng.choice([0, 0.7, 1.5]),
+        "stop": rng.choice([None, ["abcab", "ee e"]]),
+        "presence_penalty": rng.choice([0, 0.4]),
+        "echo": rng.choice([False, False, True]),
     }
-    ending = chance.choice([{"guided_regex": _PATTERN}, {"ignore_eos": True}, {"min_tokens": 40}])
-    extra = ending | chance.choice([{}, {"prediction": {"content": '{"id": 42, "words": "' + "abcde" * 14}}])
-    fixed = {"prompt": prompt, "seed": chance.getrandbits(32), "max_tokens": 100, "logprobs": 1, "logit_bias": _FEW}
-    return options | fixed | {"extra_body": extra}
+    ending = rng.choice([{"guided_regex": _PATTERN}, {"ignore_eos": True}, {"min_tokens": 40}])
+    prediction = rng.choice([{}, {"prediction": {"content": '{"id": 42, "words": "' + "abcde" * 14}}])
+    return options | {
+        "prompt": prompt,
+        "seed": rng.getrandbits(32),
+        "max_tokens": 100,
+        "logprobs": 1,
+        "logit_bias": _LOGIT_BIAS,
+        "extra_body": ending | prediction,
+    }
 
 
-def check_promises(server, settings, request, break_something):
-    """`break_something` is called once a stream has begun, beside other traffic, with the prompt in the cache."""
+def check_output_survives(server, settings, request, fault):
+    """Checks that speculation, other traffic, a cached prompt and a fault leave a request's output unchanged.
+
+    `fault` is a context manager. It is entered before the stream is sent, and left once its first chunk has arrived.
+    Returns the stream's id, with which the caller must check that the fault did reach it.
+    """
     create = client_of(server).completions.create
-    off = request["extra_body"] | {"speculation": {"max_depth": 0}}
-    expected = gather([create(model=server.model, **request | {"extra_body": off})])
+    no_speculation = request["extra_body"] | {"speculation": {"max_depth": 0}}
+    expected = gather([create(model=server.model, **request | {"extra_body": no_speculation})])
     with ThreadPoolExecutor() as pool:
-        beside = pool.submit(create, model=server.model, **request)
-        stream = create(model=server.model, **request, stream=True)
-        chunks = [next(stream)]
-        break_something()
-        answers = [gather([*chunks, *stream]), gather([beside.result()])]
+        with fault:
+            concurrent = pool.submit(create, model=server.model, **request)
+            stream = create(model=server.model, **request, stream=True, extra_headers={"x-request-id": STREAM_HEADER})
+            first_chunk = next(stream)
+        answers = [gather([first_chunk, *stream]), gather([concurrent.result()])]
     for answer in answers:
-        assert [len(reasons) for _, _, reasons in answer] == [1] * request["n"]
-        if settings["verifier"] == "coupled" or not request["temperature"]:
+        assert [len(finish_reasons) for _, _, finish_reasons in answer] == [1] * request["n"]
+        if settings["verifier"] == "coupled" or not request["temperature"]:  # rejection sampling draws other tokens
             assert answer == expected
         if "guided_regex" in request["extra_body"] and not request["stop"]:
             assert all(re.search(f"{_PATTERN}$", text) for text, _, _ in answer)
+    return first_chunk.id

@@ -1,31 +1,38 @@
-"""The API key. Only its digest leaves the process that was given it."""
+"""API key authentication. Routers receive only the key's SHA-256 digest, so the key never passes through Ray."""
 
 import hashlib
 import hmac
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from raydec.api.backend import ApiError
-from raydec.api.console import FILES
+from raydec.api.console import FILES_BY_URL
+from raydec.api.formats import error_response
 
-_OPEN_PATHS = {"/health", *FILES}
+_PUBLIC_PATHS = {"/health", *FILES_BY_URL}
 
 
 def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-class RequireKey:
+class ApiKeyMiddleware:
+    """Answers 401 unless a request has the key as its bearer token, or is for a public path."""
+
     def __init__(self, app: ASGIApp, digest: bytes) -> None:
-        self._app, self._digest = app, digest
+        self._app = app
+        self._digest = digest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(key_digest(key.strip()), self._digest):
-                error = ApiError(401, "invalid_api_key", "send the API key as `Authorization: Bearer KEY`")
-                app = JSONResponse(error.body(), 401, {"WWW-Authenticate": "Bearer"})
-        await app(scope, receive, send)
+        if scope["type"] != "http" or scope["path"] in _PUBLIC_PATHS or self._has_key(scope):
+            await self._app(scope, receive, send)
+            return
+        error = ApiError(401, "invalid_api_key", "send the API key as `Authorization: Bearer KEY`")
+        response = error_response(error, scope["path"])
+        response.headers["WWW-Authenticate"] = "Bearer"
+        await response(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key_digest(key.strip()), self._digest)

@@ -1,54 +1,32 @@
-"""What the routes need from whoever serves them."""
+"""The interface between the HTTP API and whatever runs its requests. In a deployment, that is the router."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from raydec.core.request import Speculation
-from raydec.core.sampling import SamplingParams
-from raydec.text.parsers.chat_format import ParserOptions
+from raydec.inputs.request import ProcessedRequest
 from raydec.text.stream import Delta
 
 
 class ApiError(Exception):
+    """An error for the client. Each wire format renders it in its own error body.
+
+    `status` is the HTTP status, `code` is a stable name that clients may match, and `param` is the field at fault.
+    """
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
-
-    def body(self) -> dict[str, Any]:
-        kind = (
-            "rate_limit_error"
-            if self.status == 429
-            else "server_error"
-            if self.status >= 500
-            else "invalid_request_error"
-        )
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-
-@dataclass(frozen=True)
-class ProcessedRequest:
-    """One checked API call. Its choices are numbered prompt by prompt, `n` to each."""
-
-    id: str
-    chat: bool
-    prompts: list[tuple[list[int], SamplingParams]]
-    n: int
-    max_depth: int | None
-    priority: int
-    deadline_seconds: float | None
-    headers: Mapping[str, str]  # the trace context, and the HTTP request's id
-    drafter: str | None = None
-    parser_options: ParserOptions | None = None  # where answers have markup to read
-    grammar: str | None = None
-    prediction: list[int] = field(default_factory=list)
-    score_prompt: bool = False
+        self.status = status
+        self.code = code
+        self.param = param
 
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts. Output is summed over all choices, and each prompt is counted once."""
+
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # the prompt tokens that were found in the prefix cache
     completion_tokens: int
     speculation: Speculation
     reasoning_tokens: int = 0
@@ -57,21 +35,27 @@ class Usage:
 
 
 class OutputStream(Protocol):
-    async def next(self) -> dict[int, Delta]:
-        """All that has arrived, by choice, once there is any. Empty at the end. May raise ApiError."""
+    """The output of one running request."""
 
-    def usage(self) -> Usage: ...
+    async def next(self) -> dict[int, Delta]:
+        """Waits for new output, and returns it by choice index. Returns {} at the end. May raise ApiError."""
+
+    def usage(self) -> Usage:
+        """Returns the counts so far."""
 
     def close(self) -> None:
-        """Stops whatever is still running. Safe to call twice."""
+        """Cancels any choice that is still running. It may be called more than once."""
 
 
 class Backend(Protocol):
-    def start(self, call: ProcessedRequest) -> OutputStream:
-        """May raise ApiError."""
+    def start(self, request: ProcessedRequest, /) -> OutputStream:
+        """Queues a request. Raises ApiError to refuse it."""
 
-    def accepting(self) -> bool: ...
+    def accepting(self) -> bool:
+        """Returns whether a new request would be served, for /health."""
 
-    def status(self) -> dict[str, Any]: ...
+    def status(self) -> dict[str, Any]:
+        """Returns the body of /status."""
 
-    async def metrics(self) -> str: ...
+    async def metrics(self) -> str:
+        """Returns the body of /metrics, in Prometheus's text format."""

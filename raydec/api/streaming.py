@@ -1,80 +1,114 @@
-"""Sends an answer, whole or as server-sent events, and stops it however the exchange ends."""
+"""Runs a request and sends its output, as one JSON body or as server-sent events. A disconnection cancels it."""
 
 import asyncio
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from raydec.api.backend import ApiError, Backend, OutputStream, ProcessedRequest
-from raydec.api.openai.response_builder import ResponseBuilder
+from raydec.api.backend import ApiError, Backend, OutputStream, Usage
+from raydec.inputs.request import ProcessedRequest
 from raydec.text.stream import Delta
 
+Json = dict[str, Any]
+
+# How long a client is told to wait after a 429 or a 503.
 _RETRY_AFTER_SECONDS = 2
+_EVENT_STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
 
 
-def error_response(error: ApiError) -> JSONResponse:
+class ResponseBuilder(Protocol):
+    """Renders one request's output in a wire format. Deltas are keyed by choice index."""
+
+    @property
+    def streaming(self) -> bool:
+        """Whether the client asked for server-sent events."""
+
+    def body(self, deltas: dict[int, Delta], usage: Usage) -> Json:
+        """Returns the response of a request that isn't streamed. Each delta is a choice's whole output."""
+
+    def events(self, deltas: dict[int, Delta], get_usage: Callable[[], Usage]) -> bytes:
+        """Returns the events for new output, which may be none."""
+
+    def final_events(self, get_usage: Callable[[], Usage]) -> bytes:
+        """Returns the events that end a successful stream."""
+
+    def error_body(self, error: ApiError) -> Json:
+        """Returns the response of a request that fails before anything is sent."""
+
+    def error_events(self, error: ApiError) -> bytes:
+        """Returns the events that end a stream that has failed midway."""
+
+
+def data_event(payload: Json) -> bytes:
+    """Encodes a server-sent event. It is pure ASCII, because some clients end a line at characters such as U+2028."""
+    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n".encode()
+
+
+def json_error_response(error: ApiError, body: Json) -> JSONResponse:
+    """Wraps a wire format's error body with the error's status and headers."""
     headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if error.status in (429, 503) else None
-    return JSONResponse(error.body(), error.status, headers)
+    return JSONResponse(body, error.status, headers)
 
 
-def _events(payloads: list[dict[str, Any]]) -> bytes:
-    # ASCII, since some clients end a line at U+2028 and its kin.
-    return "".join(f"data: {json.dumps(payload, separators=(',', ':'))}\n\n" for payload in payloads).encode()
-
-
-async def _disconnection(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-class StreamingResponse(Response):
-    """The status line waits for the first token, so that a request that never starts gets a real error."""
+class GenerationResponse(Response):
+    """Starts a request on the backend when the response is sent, and closes it however the exchange ends.
 
-    def __init__(self, backend: Backend, call: ProcessedRequest, responses: ResponseBuilder) -> None:
+    Nothing is sent before the first token, so a request that fails in the queue gets an HTTP error status.
+    """
+
+    def __init__(self, backend: Backend, request: ProcessedRequest, builder: ResponseBuilder) -> None:
         super().__init__()
-        self._backend, self._call, self._responses = backend, call, responses
+        self._backend = backend
+        self._request = request
+        self._builder = builder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.ensure_future(self._send(scope, receive, send))
-        leaving = asyncio.ensure_future(_disconnection(receive))
+        responding = asyncio.ensure_future(self._respond(scope, receive, send))
+        disconnected = asyncio.ensure_future(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
+            await asyncio.wait((responding, disconnected), return_when=asyncio.FIRST_COMPLETED)
+            if responding.done():
+                responding.result()  # raises its exception, if any
         finally:
-            sending.cancel()
-            leaving.cancel()
+            responding.cancel()
+            disconnected.cancel()
 
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = None
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        output = None
         try:
-            answer = self._backend.start(self._call)
-            deltas = await answer.next()
-            if self._responses.style.stream:
-                await self._send_events(answer, deltas, send)
+            output = self._backend.start(self._request)
+            deltas = await output.next()
+            if self._builder.streaming:
+                await self._send_events(output, deltas, send)
                 return
-            while later := await answer.next():
-                for index, delta in later.items():
+            while later_deltas := await output.next():
+                for index, delta in later_deltas.items():
                     deltas.setdefault(index, Delta()).extend(delta)
-            response = JSONResponse(self._responses.whole(deltas, answer.usage()))
+            response = JSONResponse(self._builder.body(deltas, output.usage()))
         except ApiError as error:
-            response = error_response(error)
+            response = json_error_response(error, self._builder.error_body(error))
         finally:
-            if answer:
-                answer.close()
+            if output:
+                output.close()
         await response(scope, receive, send)
 
-    async def _send_events(self, answer: OutputStream, deltas: dict[int, Delta], send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+    async def _send_events(self, output: OutputStream, deltas: dict[int, Delta], send: Send) -> None:
+        """Sends the first `deltas`, and then the rest of the output as it arrives."""
+        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_STREAM_HEADERS)})
         try:
             while deltas:
-                if chunks := self._responses.chunks(deltas, answer.usage):
-                    await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
-                deltas = await answer.next()
-            ending = [self._responses.usage_chunk(answer.usage())] if self._responses.style.usage else []
+                if events := self._builder.events(deltas, output.usage):
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                deltas = await output.next()
+            last_events = self._builder.final_events(output.usage)
         except ApiError as error:
-            ending = [error.body()]
-        await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
+            last_events = self._builder.error_events(error)
+        await send({"type": "http.response.body", "body": last_events})

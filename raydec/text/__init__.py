@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, chat template, incremental decoding and stop strings."""
+"""Conversion between text and tokens: tokenizer, chat template, detokenisation, stop strings, parsers and grammars."""

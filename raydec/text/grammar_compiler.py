@@ -1,4 +1,4 @@
-"""llguidance: which tokens a grammar allows next."""
+"""Compiles grammars with llguidance, whose matchers then say which tokens a grammar allows next."""
 
 import json
 import re
@@ -14,79 +14,102 @@ from raydec.core.request import Limits
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_KEPT_GRAMMARS = 32  # an agent sends the same tools with every turn
-_STACK_BYTES = 256 << 20  # llguidance recurses through a schema, and an overflow would end the process
+# A request is refused if its grammar takes longer than this to compile.
 MAX_COMPILE_SECONDS = 20
+# Compiled grammars are cached, because a client that uses tools sends the same ones with every turn.
+_MAX_CACHED_GRAMMARS = 32
+# The stack of a compiling thread. llguidance recurses through a schema, and an overflow would kill the process.
+_COMPILE_STACK_BYTES = 256 << 20
+# How much of llguidance's error message reaches the client.
+_MAX_ERROR_CHARS = 400
 
 
-def _without_unicode_forms(normalizer: Any) -> Any:
-    steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
-    kept = [step for step in steps if not step["type"].startswith("NF")]
+def _without_unicode_normalization(normalizer: Any) -> Any:
+    """Removes NFC, NFD, NFKC and NFKD from the `normalizer` of a tokenizer.json."""
+    if not normalizer:
+        return None
+    stages = normalizer.get("normalizers", [normalizer])
+    kept = [stage for stage in stages if not stage["type"].startswith("NF")]
     return {"type": "Sequence", "normalizers": kept} if kept else None
 
 
-def pack_vocabulary(tokenizer_json: str, size: int, controls: dict[str, int]) -> bytes:
-    """llguidance tokenises the text that it forces. That must stay as it is, and never become a control token."""
-    described, hidden = json.loads(tokenizer_json), {name: f"<\0{token}>" for name, token in controls.items()}
-    for token in described["added_tokens"]:
-        token["content"] = hidden.get(token["content"], token["content"])
-    model = described["model"]
-    if isinstance(pieces := model["vocab"], dict):
-        model["vocab"] = {hidden.get(piece, piece): token for piece, token in pieces.items()}
-        model["unk_token"] = hidden.get(model.get("unk_token"), model.get("unk_token"))
-        model["merges"] = [pair for pair in model.get("merges", ()) if not hidden.keys() & {*pair, "".join(pair)}]
-    else:
-        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in pieces]
-    described |= {"normalizer": _without_unicode_forms(described["normalizer"]), "post_processor": None}
-    return zlib.compress(f"{size} {json.dumps(described)}".encode(), 1)
+def serialize_vocabulary(tokenizer_json: str, vocab_size: int, control_tokens: dict[str, int]) -> bytes:
+    """Returns the compressed copy of a tokenizer that `GrammarCompiler` takes.
+
+    llguidance uses it to tokenise the text that a grammar forces. That text must not be altered or become a control
+    token, so the copy has no Unicode normalisation or post-processor, and its control tokens have other spellings.
+    """
+    tokenizer = json.loads(tokenizer_json)
+    respelled = {spelling: f"<\0{token}>" for spelling, token in control_tokens.items()}
+    for added in tokenizer["added_tokens"]:
+        added["content"] = respelled.get(added["content"], added["content"])
+    model = tokenizer["model"]
+    pieces = model["vocab"]
+    if isinstance(pieces, dict):
+        model["vocab"] = {respelled.get(piece, piece): token for piece, token in pieces.items()}
+        model["unk_token"] = respelled.get(model.get("unk_token"), model.get("unk_token"))
+        model["merges"] = [pair for pair in model.get("merges", ()) if not respelled.keys() & {*pair, "".join(pair)}]
+    else:  # a Unigram model lists its pieces with their scores
+        model["vocab"] = [[respelled.get(piece, piece), score] for piece, score in pieces]
+    tokenizer["normalizer"] = _without_unicode_normalization(tokenizer["normalizer"])
+    tokenizer["post_processor"] = None
+    return zlib.compress(f"{vocab_size} {json.dumps(tokenizer)}".encode(), level=1)
 
 
 def describe_failure(matcher: "LLMatcher") -> str:
-    """Without the lines of our grammar that llguidance quotes."""
-    lines = re.split(r"\n\s*\d+ \||\n<state>", matcher.get_error())[0]
-    return " ".join(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines).split())[:400]
+    """Returns a matcher's error as one line for the client, without llguidance's excerpt of the generated grammar."""
+    message = re.split(r"\n\s*\d+ \||\n<state>", matcher.get_error())[0]
+    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+    return " ".join(message.split())[:_MAX_ERROR_CHARS]
 
 
 class GrammarCompiler:
-    """Compiling and masking let go of the GIL, so threads may call these while steps go on."""
+    """Compiles grammars for one model in background threads, and caches the most recent. It is thread-safe.
+
+    llguidance releases the GIL while it compiles or computes a mask, so the engine keeps stepping meanwhile.
+    """
 
     def __init__(self, vocabulary: bytes, limits: Limits) -> None:
-        """`vocabulary` is as `pack_vocabulary` gives it."""
+        """`vocabulary` is the result of `serialize_vocabulary`."""
         from llguidance import LLTokenizer
 
-        self._problem = "" if limits.eos_tokens else "it has no end-of-sequence token"
-        size, described = zlib.decompress(vocabulary).decode().split(" ", 1)
+        # Why this model can take no grammar, or "" if it can. It still serves requests that have none.
+        self._unsupported_reason = "" if limits.eos_tokens else "it has no end-of-sequence token"
+        tokenizer_size, tokenizer_json = zlib.decompress(vocabulary).decode().split(" ", 1)
         try:
-            self._tokenizer = LLTokenizer(described, max(int(size), limits.vocab_size), list(limits.eos_tokens) or None)
+            vocab_size = max(int(tokenizer_size), limits.vocab_size)
+            self._tokenizer = LLTokenizer(tokenizer_json, vocab_size, list(limits.eos_tokens) or None)
         except ValueError as error:
-            self._problem = self._problem or f"llguidance can't read its tokenizer: {error}"
-        self._started, self._lock = lru_cache(_KEPT_GRAMMARS)(self._start), threading.Lock()
+            self._unsupported_reason = self._unsupported_reason or f"llguidance can't read its tokenizer: {error}"
+        self._start_cached = lru_cache(_MAX_CACHED_GRAMMARS)(self._start)
+        self._lock = threading.Lock()
 
     def compile(self, grammar: str) -> "Future[LLMatcher]":
-        """All who ask for one grammar share its thread and its matcher, so they must copy that."""
+        """Starts to compile a grammar, unless it is cached. Callers share the matcher, so each must use a copy."""
         with self._lock:
-            return self._started(grammar)
-
-    def _start(self, grammar: str) -> "Future[LLMatcher]":
-        future: Future[LLMatcher] = Future()
-        usual = threading.stack_size(_STACK_BYTES)
-        threading.Thread(target=lambda: future.set_result(self._compile(grammar)), daemon=True).start()
-        threading.stack_size(usual)
-        return future
-
-    def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)  # it keeps its errors, and raises none
-        matcher.compute_bitmask()  # which finds a grammar that allows nothing
-        return matcher
+            return self._start_cached(grammar)
 
     def check(self, grammar: str, field: str) -> None:
-        if self._problem:
-            raise RequestError(field, f"this model's output can't be constrained, since {self._problem}")
+        """Waits for a grammar to compile, and raises a RequestError that names `field` if it can't be enforced."""
+        if self._unsupported_reason:
+            raise RequestError(field, f"this model's output can't be constrained, since {self._unsupported_reason}")
         try:
             matcher = self.compile(grammar).result(MAX_COMPILE_SECONDS)
         except TimeoutError:
             raise RequestError(field, f"takes over {MAX_COMPILE_SECONDS} s to compile") from None
         if matcher.is_error():
             raise RequestError(field, f"can't be enforced: {describe_failure(matcher)}")
+
+    def _start(self, grammar: str) -> "Future[LLMatcher]":
+        future: Future[LLMatcher] = Future()
+        previous_stack_bytes = threading.stack_size(_COMPILE_STACK_BYTES)
+        threading.Thread(target=lambda: future.set_result(self._compile(grammar)), daemon=True).start()
+        threading.stack_size(previous_stack_bytes)
+        return future
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)  # a matcher stores its error, and never raises
+        matcher.compute_bitmask()  # the first mask reveals a grammar that allows no output
+        return matcher

@@ -1,4 +1,7 @@
-"""Turns a request's updates into text. However tokens are grouped into steps, the result is the same."""
+"""Turns a request's output tokens into text: incremental detokenisation, stop strings and the output parser.
+
+Tokens are processed one at a time, so the text is the same however speculation groups them into steps.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,70 +13,103 @@ from raydec.text.parsers.chat_format import ParserOptions, ParserState
 from raydec.text.parsers.parser import OutputParser, ParsedText
 from raydec.text.tokenizer import Tokenizer
 
-_UNFINISHED = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"  # what the bytes of an incomplete UTF-8 character decode to
+_MAX_CONTEXT_TOKENS = 4  # enough to hold one whole character, which has at most four bytes
 
 
 class Detokenizer:
-    """Decodes a short window, since a token's text can depend on the one before it."""
+    """Decodes incrementally, and holds back an incomplete character.
+
+    A token's text can depend on the token before it, so each is decoded at the end of a short window of tokens.
+    """
 
     def __init__(self, tokenizer: Tokenizer, context: list[int]) -> None:
+        """`context` holds the tokens whose text the output continues, if any."""
         self._decode = tokenizer.decode
-        tails = (context[-count:] for count in (1, 2, 3, 4))
-        self._window = next((tail for tail in tails if (text := self._decode(tail)) and _UNFINISHED not in text), [])
-        self._settled = len(self._window)  # tokens of the window that end on a whole character
-        self._sent = len(self._decode(self._window))  # characters of its text
+        self._window = self._shortest_whole_suffix(context)
+        self._num_prefix_tokens = len(self._window)  # the window's first tokens, which end on a whole character
+        self._num_sent_chars = len(self._decode(self._window))  # of the window's text
+
+    def _shortest_whole_suffix(self, context: list[int]) -> list[int]:
+        """Returns the fewest last tokens of `context` that decode to whole characters."""
+        for num_tokens in range(1, _MAX_CONTEXT_TOKENS + 1):
+            suffix = context[-num_tokens:]
+            text = self._decode(suffix)
+            if text and _REPLACEMENT_CHARACTER not in text:
+                return suffix
+        return []
 
     def push(self, token: int) -> str:
+        """Returns the characters that this token completes."""
         self._window.append(token)
         text = self._decode(self._window)
-        new = text.rstrip(_UNFINISHED)[self._sent :]
-        self._sent += len(new)
-        if new and not text.endswith(_UNFINISHED):
-            del self._window[: self._settled]
-            self._settled, self._sent = len(self._window), len(self._decode(self._window))
-        return new
+        new_text = text.rstrip(_REPLACEMENT_CHARACTER)[self._num_sent_chars :]
+        self._num_sent_chars += len(new_text)
+        if new_text and not text.endswith(_REPLACEMENT_CHARACTER):
+            del self._window[: self._num_prefix_tokens]
+            self._num_prefix_tokens = len(self._window)
+            self._num_sent_chars = len(self._decode(self._window))
+        return new_text
 
     def flush(self) -> str:
-        return self._decode(self._window)[self._sent :]
+        """Returns what is held back, with replacement characters for any incomplete one."""
+        return self._decode(self._window)[self._num_sent_chars :]
 
 
 class StopScanner:
-    """Holds back text that might be the start of a stop string."""
+    """Finds stop strings in streamed text, and holds back any text that could be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self.held = ""
+        self.pending = ""  # the text that is held back
 
-    def push(self, new: str, may_stop: bool) -> tuple[str, bool]:
-        """The text that is safe to send, and whether a stop ended it. The first to complete wins."""
+    def push(self, new_text: str, may_stop: bool) -> tuple[str, bool]:
+        """Returns the text that is safe to send, and whether a stop string follows it.
+
+        If several stop strings match, the one that ends first wins. With `may_stop` false, matches are ignored.
+        """
         if not self._stops:
-            return new, False
-        text = self.held + new
-        starts = ((text.find(stop, max(len(self.held) - len(stop) + 1, 0)), stop) for stop in self._stops)
-        if may_stop and (found := [(start + len(stop), start) for start, stop in starts if start >= 0]):
-            self.held = ""
-            return text[: min(found)[1]], True
-        opens = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(opens, len(text))
-        self.held = text[safe:]
-        return text[:safe], False
+            return new_text, False
+        text = self.pending + new_text
+        if may_stop:
+            matches = []  # (end, start)
+            for stop in self._stops:
+                start = text.find(stop, max(len(self.pending) - len(stop) + 1, 0))  # it must end in the new text
+                if start >= 0:
+                    matches.append((start + len(stop), start))
+            if matches:
+                self.pending = ""
+                _, start = min(matches)
+                return text[:start], True
+        num_safe = len(text)
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                num_safe = start
+                break
+        self.pending = text[num_safe:]
+        return text[:num_safe], False
 
 
-class Step(NamedTuple):
-    drafted: int
-    texts: list[str]  # what each of its tokens let out; all but the last were drafts
+class StepDetail(NamedTuple):
+    """What one engine step gave one request, for clients that ask for `speculation.detail`."""
+
+    num_drafted: int
+    token_texts: list[str]  # the text that each token released; every token but the last was an accepted draft
 
 
 @dataclass
 class Delta(ParsedText):
+    """The new output of one choice, from one step or from several that have been merged."""
+
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list, compare=False)
+    steps: list[StepDetail] = field(default_factory=list, compare=False)
 
     def extend(self, later: "Delta") -> None:
-        self.add(later)
+        """Merges in the delta that follows this one."""
+        self.append_text(later)
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
@@ -82,57 +118,96 @@ class Delta(ParsedText):
 
 
 class TextStream:
+    """The output state of one choice: turns the engine's updates into deltas, and keeps the totals for its usage.
+
+    It can finish before the engine does, at a stop string or after a single permitted tool call. The caller must
+    then cancel the engine's request.
+    """
+
     def __init__(
-        self, tokenizer: Tokenizer, sampling: SamplingParams, context: list[int], turn: ParserOptions | None = None
+        self,
+        tokenizer: Tokenizer,
+        sampling: SamplingParams,
+        context: list[int],
+        parser_options: ParserOptions | None = None,
     ) -> None:
-        """`context` is the prompt where the answer continues its text. With a `turn`, its markup is read."""
-        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, context)
-        self._parser = OutputParser(tokenizer.chat_format, turn) if turn else None
-        self._marks = tokenizer.chat_format.marks if turn else {}
-        marked = map(tokenizer.chat_format.marked, sampling.stop if turn else ())
-        self._scanner = StopScanner(list({*sampling.stop, *marked}))
+        """`context` is the prompt if the output continues its text, and is otherwise empty.
+
+        With `parser_options`, reasoning and tool calls are separated from the content.
+        """
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, context)
         self._min_tokens = sampling.min_tokens
-        self._headers = tokenizer.chat_format.header_edges if turn else {}
-        self._in_header = bool(self._headers and turn and turn.opening is ParserState.FRESH)
-        self.tokens: list[int] = []
+        self._parser: OutputParser | None = None
+        self._marker_by_token: dict[int, str] = {}
+        self._header_boundaries: dict[int, bool] = {}
+        self._in_header = False
+        stops = set(sampling.stop)
+        if parser_options:
+            chat_format = tokenizer.chat_format
+            self._parser = OutputParser(chat_format, parser_options)
+            self._marker_by_token = chat_format.marker_by_token
+            self._header_boundaries = chat_format.header_boundaries
+            self._in_header = bool(self._header_boundaries) and parser_options.initial_state is ParserState.UNDECIDED
+            stops.update(chat_format.to_marked(stop) for stop in sampling.stop)  # a stop string may contain a tag
+        self._stop_scanner = StopScanner(list(stops))
+
+        self.tokens: list[int] = []  # all output tokens so far, from which a failover resumes
         self.speculation = Speculation()
-        self.cached_tokens = self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.reasoning_tokens = 0
         self.finish_reason: str | None = None
 
     def push(self, update: RequestUpdate) -> Delta:
-        """Tokens past a stop string are dropped, as if they had never been made."""
+        """Processes one step's tokens. Any that follow a stop string are dropped, and are not counted."""
         if not self.tokens:
             self.cached_tokens = update.cached_tokens
-        delta, texts = Delta(prompt_logprobs=list(update.prompt_logprobs)), list[str]()
+        delta = Delta(prompt_logprobs=list(update.prompt_logprobs))
+        token_texts: list[str] = []
         for count, token in enumerate(update.tokens, 1):
-            delta.add(parts := self._read(token, update.finish_reason if count == len(update.tokens) else None))
-            texts.append(parts.reasoning + parts.text + "".join(call.arguments for call in parts.calls))
+            is_last = count == len(update.tokens)
+            parsed = self._push_token(token, update.finish_reason if is_last else None)
+            delta.append_text(parsed)
+            token_texts.append(parsed.reasoning + parsed.text + "".join(call.arguments for call in parsed.tool_calls))
             if self.finish_reason:
                 break
-        delta.tokens, delta.logprobs = update.tokens[: len(texts)], update.logprobs[: len(texts)]
-        delta.steps, delta.finish_reason = [Step(update.speculation.drafted, texts)], self.finish_reason
-        self.speculation += Speculation(update.speculation.steps, update.speculation.drafted, len(texts) - 1)
+        num_kept = len(token_texts)
+        delta.tokens = update.tokens[:num_kept]
+        delta.logprobs = update.logprobs[:num_kept]
+        delta.steps = [StepDetail(update.speculation.drafted, token_texts)]
+        delta.finish_reason = self.finish_reason
+        self.speculation += Speculation(update.speculation.steps, update.speculation.drafted, accepted=num_kept - 1)
         return delta
 
-    def _read(self, token: int, ending: str | None) -> ParsedText:
+    def _push_token(self, token: int, engine_finish_reason: str | None) -> ParsedText:
         self.tokens.append(token)
-        if ending == "stop":  # a stop token has no text
-            new = ""
-        elif token in self._marks:
-            new, self._detokenizer = self._detokenizer.flush() + self._marks[token], Detokenizer(self._tokenizer, [])
-        else:
-            new = self._detokenizer.push(token)
-        if ending:
-            new += self._detokenizer.flush()
-        self._in_header = self._headers.get(token, self._in_header)
-        safe, stopped = self._scanner.push(new, len(self.tokens) > self._min_tokens and not self._in_header)
-        safe += self._scanner.held if ending else ""
-        self.finish_reason = "stop" if stopped else ending
+        text = self._detokenize(token, engine_finish_reason)
+
+        self._in_header = self._header_boundaries.get(token, self._in_header)
+        may_stop = len(self.tokens) > self._min_tokens and not self._in_header
+        text, stopped = self._stop_scanner.push(text, may_stop)
+        if engine_finish_reason:
+            text += self._stop_scanner.pending
+        self.finish_reason = "stop" if stopped else engine_finish_reason
         if self._parser is None:
-            return ParsedText(safe)
-        parts = self._parser.push(safe, self.finish_reason is not None)
-        if parts.reasoning:
-            self.reasoning_tokens = len(self.tokens)  # it comes first
-        if self._parser.over or (self._parser.called and self.finish_reason == "stop"):
+            return ParsedText(text)
+
+        parsed = self._parser.push(text, ended=self.finish_reason is not None)
+        if parsed.reasoning:
+            self.reasoning_tokens = len(self.tokens)  # reasoning comes first, so every token so far belongs to it
+        if self._parser.finished or (self._parser.has_complete_calls and self.finish_reason == "stop"):
             self.finish_reason = "tool_calls"
-        return parts
+        return parsed
+
+    def _detokenize(self, token: int, engine_finish_reason: str | None) -> str:
+        """Returns the token's text. For the parser, a tag's token becomes its marker (see `chat_format.py`)."""
+        if engine_finish_reason == "stop":  # a stop token contributes no text
+            text = ""
+        elif token in self._marker_by_token:
+            text = self._detokenizer.flush() + self._marker_by_token[token]
+            self._detokenizer = Detokenizer(self._tokenizer, [])
+        else:
+            text = self._detokenizer.push(token)
+        if engine_finish_reason:
+            text += self._detokenizer.flush()
+        return text

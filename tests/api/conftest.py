@@ -16,41 +16,53 @@ from raydec.engine.structured_output import StructuredOutputManager
 from raydec.text.grammar_compiler import GrammarCompiler
 from raydec.worker.verify import verify
 from raydec_kernels import load_kernels
-from tests.dialects import make_tokenizer
+from tests.chat_formats import make_tokenizer
 from tests.local_server import LocalServer
+
+CONTEXT_TOKENS = 4096
+DRAFT_DEPTH = 64
 
 
 @pytest.fixture(autouse=True)
 def no_grammar_is_slow(monkeypatch):
-    """Or a busy machine would cut drafts short."""
+    """The engine drops the drafts of a grammar whose masks are slow, which on a busy machine could be any grammar."""
     monkeypatch.setattr("raydec.engine.structured_output.SLOW_SECONDS", 600)
 
 
-class Puppet:
-    """A model that wants to say its script and then stop, and a drafter that knows it. Sampling is the real one."""
+class ScriptedModel:
+    """An executor whose logits favour the tokens of `script` and then EOS, and a drafter that proposes the same.
+
+    Sampling, grammar masks and verification are the real ones, so a grammar can force it off its script.
+    """
 
     def __init__(self, limits):
-        self.script, self.prompts, self._limits, self._kernels = [], [], limits, load_kernels("reference", 1)
+        self.script = []
+        self.prompts = []  # of every request so far
+        self._limits = limits
+        self._kernels = load_kernels("reference", 1)
 
-    def _wanted(self, done, count):
-        return (self.script[done:] + [self._limits.eos_tokens[0]] * count)[:count]
+    def _next_tokens(self, num_generated, count):
+        return (self.script[num_generated:] + [self._limits.eos_tokens[0]] * count)[:count]
 
     def submit(self, plan):
         self._plan = plan
         self.prompts += [segment.tokens for segment in plan.segments if not segment.start]
 
     def collect(self):
-        draws = self._plan.sampling_inputs
-        wanted = [token for d in draws for token in self._wanted(d.position - d.prompt_length, len(d.drafts) + 1)]
-        logits = torch.zeros(len(wanted), self._limits.vocab_size)
-        logits[range(len(wanted)), wanted] = 50
-        return StepResult(verify(self._kernels, logits, draws))
+        sampling_inputs = self._plan.sampling_inputs
+        favoured = []
+        for each in sampling_inputs:
+            favoured += self._next_tokens(each.position - each.prompt_length, len(each.drafts) + 1)
+        logits = torch.zeros(len(favoured), self._limits.vocab_size)
+        logits[range(len(favoured)), favoured] = 50
+        return StepResult(verify(self._kernels, logits, sampling_inputs))
 
     def propose(self, draft_requests, timeout):
-        drafts = ((ask, self._wanted(len(ask.tokens) - ask.prompt_length, ask.depth)) for ask in draft_requests)
-        return DraftResult(
-            [Proposal(a.request_id, len(a.tokens), MODELLED, own, [0.9] * len(own)) for a, own in drafts]
-        )
+        proposals = []
+        for request in draft_requests:
+            drafts = self._next_tokens(len(request.tokens) - request.prompt_length, request.depth)
+            proposals.append(Proposal(request.request_id, len(request.tokens), MODELLED, drafts, [0.9] * len(drafts)))
+        return DraftResult(proposals)
 
     def publish_states(self):
         pass
@@ -59,27 +71,31 @@ class Puppet:
         pass
 
 
-class Stage(LocalServer):
-    def say(self, text):
-        self.engine.executor.script = self.tokenizer.encode(text) if isinstance(text, str) else text
+class ScriptedServer(LocalServer):
+    def script(self, output):
+        """Sets the text or the tokens that the model tries to generate for every later request."""
+        self.engine.executor.script = self.tokenizer.encode(output) if isinstance(output, str) else output
 
     @property
-    def prompt(self):
+    def last_prompt(self):
         return self.engine.executor.prompts[-1]
 
 
 @pytest.fixture(scope="module")
-def stage(tmp_path_factory):
-    """Gives a server whose model speaks a dialect, and says what it is told to."""
+def scripted_server(tmp_path_factory):
+    """A function that returns the `ScriptedServer` for a chat format, given its name in `CHAT_FORMATS`."""
 
     @functools.cache
     def make(name):
         tokenizer = make_tokenizer(tmp_path_factory.mktemp("tokenizer"), name)
-        limits = Limits(len(tokenizer.vocabulary()) + 5, 4096, tuple(sorted(tokenizer.stop_tokens(set()))))
-        puppet, guidance = Puppet(limits), StructuredOutputManager(GrammarCompiler(tokenizer.packed(), limits))
-        scheduler = Scheduler(PagePool(2048, 16, prefix_cache=False), 4096, 8)
-        engine = Engine(scheduler, puppet, FixedGate(64), puppet, structured_output=guidance)
-        return servers.enter_context(Stage(ServeSettings(model=name, depth=64), tokenizer, limits, engine))
+        vocab_size = len(tokenizer.vocabulary()) + 5  # real models pad theirs too
+        limits = Limits(vocab_size, CONTEXT_TOKENS, tuple(sorted(tokenizer.stop_tokens(set()))))
+        model = ScriptedModel(limits)
+        structured_output = StructuredOutputManager(GrammarCompiler(tokenizer.packed(), limits))
+        scheduler = Scheduler(PagePool(2048, 16, prefix_cache=False), CONTEXT_TOKENS, 8)
+        engine = Engine(scheduler, model, FixedGate(DRAFT_DEPTH), model, structured_output=structured_output)
+        settings = ServeSettings(model=name, depth=DRAFT_DEPTH)
+        return servers.enter_context(ScriptedServer(settings, tokenizer, limits, engine))
 
     with contextlib.ExitStack() as servers:
         yield make

@@ -1,163 +1,240 @@
-"""OpenAI's response shapes."""
+"""Renders output as OpenAI's responses, stream chunks and error bodies."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-from raydec.api.backend import ProcessedRequest, Usage
+from raydec.api.backend import ApiError, Usage
+from raydec.api.openai.schemas import CompletionBody, GenerationBody, StreamOptions
+from raydec.api.streaming import Json, data_event
 from raydec.core.request import Logprob
+from raydec.inputs.request import ProcessedRequest
 from raydec.text.parsers.parser import ToolCallDelta
-from raydec.text.stream import Delta, Step
+from raydec.text.stream import Delta, StepDetail
 from raydec.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+# JSON has no infinity, so lower logprobs are reported as this, as OpenAI does.
+_MIN_LOGPROB = -9999.0
+# A tool call's id is made unique with this much of the random end of the request's id.
+_CALL_ID_RANDOM_CHARS = 16
+_DONE_EVENT = b"data: [DONE]\n\n"
 
 
-@dataclass(frozen=True)
-class ResponseOptions:
-    """What a call asked of its response's form."""
-
-    stream: bool = False
-    usage: bool = False  # a last chunk for it
-    running_usage: bool = False  # on every chunk
-    steps: bool = False
-    echoes: list[str] | None = None  # each prompt's text
-    echo_only: bool = False  # the one token that the engine must make is left out
+def error_body(error: ApiError) -> Json:
+    if error.status == 429:
+        error_type = "rate_limit_error"
+    elif error.status >= 500:
+        error_type = "server_error"
+    else:
+        error_type = "invalid_request_error"
+    return {"error": {"message": str(error), "type": error_type, "param": error.param, "code": error.code}}
 
 
-class ResponseBuilder:
-    """Writes one call's response, or its chunks in order."""
+class _OpenAIResponseBuilder(ABC):
+    """The `ResponseBuilder` logic that chat and completions share. They differ in what a choice contains."""
 
-    def __init__(self, call: ProcessedRequest, style: ResponseOptions, model: str, tokenizer: Tokenizer) -> None:
-        self._call, self.style, self._tokenizer = call, style, tokenizer
-        self._head = {"id": call.id, "created": int(time.time()), "model": model}
-        self._wants_logprobs = call.prompts[0][1].logprobs is not None
-        self._opened: set[int] = set()
-        self._offsets: Counter[int] = Counter()
+    _RESPONSE_OBJECT: str  # the `object` field of a whole response
+    _CHUNK_OBJECT: str  # and of a stream chunk
 
-    def whole(self, deltas: dict[int, Delta], usage: Usage) -> Json:
+    def __init__(self, body: GenerationBody, request: ProcessedRequest, model_name: str, tokenizer: Tokenizer) -> None:
+        self.streaming = bool(body.stream)
+        self._request = request
+        self._tokenizer = tokenizer
+        self._common_fields = {"id": request.id, "created": int(time.time()), "model": model_name}
+        self._stream_options = body.stream_options or StreamOptions()
+        self._include_steps = bool(body.speculation and body.speculation.detail)
+        _, sampling = request.prompts[0]
+        self._include_logprobs = sampling.logprobs is not None
+        self._started_choices: set[int] = set()
+
+    def body(self, deltas: dict[int, Delta], usage: Usage) -> Json:
         choices = [self._choice(index, delta) for index, delta in sorted(deltas.items())]
-        kind = "chat.completion" if self._call.chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices} | self._totals(usage)
+        return self._common_fields | {"object": self._RESPONSE_OBJECT, "choices": choices} | self._usage_fields(usage)
 
-    def chunks(self, deltas: dict[int, Delta], usage: Callable[[], Usage]) -> list[Json]:
-        """None for a choice whose text is being held back."""
-        totals = self._totals(usage()) if self.style.running_usage else {}
-        return [
-            self._chunk([self._choice(index, delta)]) | totals
-            for index, delta in deltas.items()
-            if index not in self._opened or self.style.steps or _says_something(delta)
-        ]
+    def events(self, deltas: dict[int, Delta], get_usage: Callable[[], Usage]) -> bytes:
+        """Returns one chunk for each choice. After its first, a choice whose text is all held back gets none."""
+        usage_fields = self._usage_fields(get_usage()) if self._stream_options.continuous_usage_stats else {}
+        events = []
+        for index, delta in deltas.items():
+            if index not in self._started_choices or self._include_steps or _has_output(delta):
+                events.append(data_event(self._chunk([self._choice(index, delta)]) | usage_fields))
+        return b"".join(events)
 
-    def usage_chunk(self, usage: Usage) -> Json:
-        return self._chunk([]) | self._totals(usage)
+    def final_events(self, get_usage: Callable[[], Usage]) -> bytes:
+        if self._stream_options.include_usage:
+            return data_event(self._chunk([]) | self._usage_fields(get_usage())) + _DONE_EVENT
+        return _DONE_EVENT
+
+    def error_body(self, error: ApiError) -> Json:
+        return error_body(error)
+
+    def error_events(self, error: ApiError) -> bytes:
+        return data_event(error_body(error)) + _DONE_EVENT
+
+    @abstractmethod
+    def _choice_content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        """Returns a choice's text or message, and its logprobs. `is_first` is true for the choice's first delta."""
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return self._head | {
-            "object": "chat.completion.chunk" if self._call.chat else "text_completion",
-            "choices": choices,
-        }
+        return self._common_fields | {"object": self._CHUNK_OBJECT, "choices": choices}
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        first = index not in self._opened
-        self._opened.add(index)
-        if self.style.echo_only:
-            delta = Delta(finish_reason="length", prompt_logprobs=delta.prompt_logprobs)
-        choice = {"index": index, "finish_reason": delta.finish_reason}
-        choice |= self._chat(index, delta, first) if self._call.chat else self._completion(index, delta, first)
-        return choice | ({"steps": list(map(_step, delta.steps))} if self.style.steps else {})
+        is_first = index not in self._started_choices
+        self._started_choices.add(index)
+        choice = {"index": index, "finish_reason": delta.finish_reason} | self._choice_content(index, delta, is_first)
+        if self._include_steps:
+            choice["steps"] = [_step_fields(step) for step in delta.steps]
+        return choice
 
-    def _chat(self, index: int, delta: Delta, first: bool) -> Json:
-        message: Json = {"role": "assistant"} if first else {}
-        message["content"] = delta.text
-        if delta.reasoning:
-            message["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            message["tool_calls"] = [self._tool_call(index, piece) for piece in delta.calls]
-        if not self.style.stream:
-            message |= {"content": None if delta.calls and not delta.text else delta.text, "refusal": None}
-        logprobs = self._chat_logprobs(delta) if self._wants_logprobs else None
-        return {"delta" if self.style.stream else "message": message, "logprobs": logprobs}
-
-    def _tool_call(self, index: int, piece: ToolCallDelta) -> Json:
-        call: Json = {"index": piece.index} if self.style.stream else {}
-        if piece.name is None:
-            return call | {"function": {"arguments": piece.arguments}}
-        function = {"name": piece.name, "arguments": piece.arguments}
-        return call | {
-            "id": f"call_{self._call.id[-16:]}_{index}_{piece.index}",
-            "type": "function",
-            "function": function,
-        }
-
-    def _completion(self, index: int, delta: Delta, first: bool) -> Json:
-        echo, prompt = "", list[int]()
-        if first and self.style.echoes:
-            echo, prompt = self.style.echoes[index // self._call.n], self._call.prompts[index // self._call.n][0]
-        logprobs = self._completion_logprobs(index, delta, echo, prompt) if self._wants_logprobs else None
-        return {"text": echo + delta.text, "logprobs": logprobs}
-
-    def _chat_logprobs(self, delta: Delta) -> Json:
-        def entry(token: int, value: float) -> Json:
-            spelling = self._tokenizer.token_bytes(token)
-            return {"token": self._name(token), "logprob": max(_LEAST_LOGPROB, value), "bytes": list(spelling)}
-
-        content = [
-            entry(token, logprob.value) | {"top_logprobs": [entry(*other) for other in logprob.top]}
-            for token, logprob in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
-        return {"content": content, "refusal": None}
-
-    def _completion_logprobs(self, index: int, delta: Delta, echo: str, prompt: list[int]) -> Json:
-        """Nothing predicts a prompt's first token, so its entries are null."""
-        tokens, offsets = prompt + delta.tokens, []
-        for place, token in enumerate(tokens):
-            offsets.append(self._offsets[index])
-            spelling = self._tokenizer.token_bytes(token)
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in spelling)  # characters
-            if place == len(prompt) - 1:
-                self._offsets[index] = len(echo)
-            elif prompt and not place and not echo.encode().startswith(spelling.strip()):  # the tokenizer added it
-                self._offsets[index] = 0
-        scored = list(zip(tokens[bool(prompt) :], delta.prompt_logprobs + delta.logprobs, strict=True))
-        unscored = [None] * bool(prompt)
-        return {
-            "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [*unscored, *(max(_LEAST_LOGPROB, logprob.value) for _, logprob in scored)],
-            "top_logprobs": [*unscored, *(self._alternatives(*pair) for pair in scored)],
-            "text_offset": offsets,
-        }
-
-    def _alternatives(self, token: int, logprob: Logprob) -> dict[str, float]:
-        return {
-            self._name(other): max(_LEAST_LOGPROB, value) for other, value in [*logprob.top, (token, logprob.value)]
-        }
-
-    def _name(self, token: int) -> str:
-        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
-
-    def _totals(self, usage: Usage) -> Json:
-        made = 0 if self.style.echo_only else usage.completion_tokens
-        details = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
+    def _usage_fields(self, usage: Usage) -> Json:
         return {
             "usage": {
                 "prompt_tokens": usage.prompt_tokens,
-                "completion_tokens": made,
-                "total_tokens": usage.prompt_tokens + made,
+                "completion_tokens": usage.completion_tokens,
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "completion_tokens_details": {name: getattr(usage, name) for name in details},
+                "completion_tokens_details": {
+                    "reasoning_tokens": usage.reasoning_tokens,
+                    "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+                    "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+                },
             },
             "speculation": vars(usage.speculation) | {"acceptance_length": usage.speculation.acceptance_length},
         }
 
+    def _token_text(self, token: int) -> str:
+        """Returns a token as logprobs show it. Bytes that are not a whole character appear as `\\xNN`."""
+        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
-def _says_something(delta: Delta) -> bool:
-    return bool(delta.text or delta.reasoning or delta.calls or delta.logprobs or delta.finish_reason)
+
+class ChatResponseBuilder(_OpenAIResponseBuilder):
+    """Renders the output of /v1/chat/completions."""
+
+    _RESPONSE_OBJECT = "chat.completion"
+    _CHUNK_OBJECT = "chat.completion.chunk"
+
+    def _choice_content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        message: Json = {"role": "assistant"} if is_first else {}
+        message["content"] = delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = [self._tool_call(index, fragment) for fragment in delta.tool_calls]
+        logprobs = self._logprobs(delta) if self._include_logprobs else None
+        if self.streaming:
+            return {"delta": message, "logprobs": logprobs}
+        if delta.tool_calls and not delta.text:
+            message["content"] = None
+        message["refusal"] = None
+        return {"message": message, "logprobs": logprobs}
+
+    def _tool_call(self, choice_index: int, fragment: ToolCallDelta) -> Json:
+        """Only a call's first fragment carries its id and its name."""
+        call: Json = {"index": fragment.index} if self.streaming else {}
+        if fragment.name is None:
+            return call | {"function": {"arguments": fragment.arguments}}
+        return call | {
+            "id": f"call_{self._request.id[-_CALL_ID_RANDOM_CHARS:]}_{choice_index}_{fragment.index}",
+            "type": "function",
+            "function": {"name": fragment.name, "arguments": fragment.arguments},
+        }
+
+    def _logprobs(self, delta: Delta) -> Json:
+        content = []
+        for token, logprob in zip(delta.tokens, delta.logprobs, strict=True):
+            top_logprobs = [self._logprob_entry(other, value) for other, value in logprob.top]
+            content.append(self._logprob_entry(token, logprob.value) | {"top_logprobs": top_logprobs})
+        return {"content": content, "refusal": None}
+
+    def _logprob_entry(self, token: int, value: float) -> Json:
+        return {
+            "token": self._token_text(token),
+            "logprob": max(_MIN_LOGPROB, value),
+            "bytes": list(self._tokenizer.token_bytes(token)),
+        }
 
 
-def _step(step: Step) -> Json:
-    tokens = [{"text": text, "drafted": place < len(step.texts)} for place, text in enumerate(step.texts, 1)]
-    return {"drafted": step.drafted, "tokens": tokens}
+class CompletionResponseBuilder(_OpenAIResponseBuilder):
+    """Renders the output of /v1/completions."""
+
+    _RESPONSE_OBJECT = "text_completion"
+    _CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, body: CompletionBody, request: ProcessedRequest, model_name: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, request, model_name, tokenizer)
+        self._echo_only = body.echo_only
+        self._echo_texts: list[str] = []  # one for each prompt, or none if the client didn't ask for an echo
+        if body.echo:
+            self._echo_texts = [
+                prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special_tokens=False)
+                for prompt in body.prompts
+            ]
+        self._next_offset: Counter[int] = Counter()  # by choice: the character at which its next token starts
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        if self._echo_only:  # drop the one token that the engine had to generate
+            delta = Delta(finish_reason="length", prompt_logprobs=delta.prompt_logprobs)
+        return super()._choice(index, delta)
+
+    def _usage_fields(self, usage: Usage) -> Json:
+        return super()._usage_fields(replace(usage, completion_tokens=0) if self._echo_only else usage)
+
+    def _choice_content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        echo_text = ""
+        echo_tokens: list[int] = []
+        if is_first and self._echo_texts:
+            prompt_index = index // self._request.n
+            echo_text = self._echo_texts[prompt_index]
+            echo_tokens, _ = self._request.prompts[prompt_index]
+        logprobs = self._logprobs(index, delta, echo_text, echo_tokens) if self._include_logprobs else None
+        return {"text": echo_text + delta.text, "logprobs": logprobs}
+
+    def _logprobs(self, index: int, delta: Delta, echo_text: str, echo_tokens: list[int]) -> Json:
+        tokens = echo_tokens + delta.tokens
+        # No token precedes a prompt's first, so it has no logprob, and its entries are null.
+        nulls = [None] if echo_tokens else []
+        scored = list(zip(tokens[len(nulls) :], delta.prompt_logprobs + delta.logprobs, strict=True))
+        return {
+            "tokens": [self._token_text(token) for token in tokens],
+            "token_logprobs": [*nulls, *(max(_MIN_LOGPROB, logprob.value) for _, logprob in scored)],
+            "top_logprobs": [*nulls, *(self._top_logprobs(token, logprob) for token, logprob in scored)],
+            "text_offset": self._text_offsets(index, tokens, echo_text, len(echo_tokens)),
+        }
+
+    def _top_logprobs(self, token: int, logprob: Logprob) -> dict[str, float]:
+        """Returns the likeliest tokens, and the chosen one even if it is not among them."""
+        candidates = [*logprob.top, (token, logprob.value)]
+        return {self._token_text(candidate): max(_MIN_LOGPROB, value) for candidate, value in candidates}
+
+    def _text_offsets(self, index: int, tokens: list[int], echo_text: str, num_echo_tokens: int) -> list[int]:
+        """Returns the character of the choice's text at which each token starts, and advances the choice's offset."""
+        offsets = []
+        offset = self._next_offset[index]
+        for position, token in enumerate(tokens):
+            offsets.append(offset)
+            token_bytes = self._tokenizer.token_bytes(token)
+            if position == num_echo_tokens - 1:
+                offset = len(echo_text)
+            elif position == 0 and num_echo_tokens and not echo_text.encode().startswith(token_bytes.strip()):
+                offset = 0  # the tokenizer added this token, so the echo doesn't contain it
+            else:
+                offset += _count_characters(token_bytes)
+        self._next_offset[index] = offset
+        return offsets
+
+
+def _count_characters(utf8: bytes) -> int:
+    """Counts the characters that start in these bytes, which is every byte but the continuation bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)
+
+
+def _has_output(delta: Delta) -> bool:
+    return bool(delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason)
+
+
+def _step_fields(step: StepDetail) -> Json:
+    num_accepted = len(step.token_texts) - 1
+    tokens = [{"text": text, "drafted": position < num_accepted} for position, text in enumerate(step.token_texts)]
+    return {"drafted": step.num_drafted, "tokens": tokens}

@@ -1,1 +1,1 @@
-"""How chat models write reasoning and tool calls: reading it, replaying it, and holding a model to it."""
+"""Reasoning and tool calls in each model's chat format: parsing them, replaying them in prompts, and enforcing them."""

@@ -1,26 +1,64 @@
-"""Which markup a model speaks, as its chat template shows it."""
+"""Detects, from a model's chat template, the tags in which the model writes reasoning and tool calls.
+
+A tag such as `<tool_call>` is often a token of its own. The model can also spell the same characters with ordinary
+tokens, and then they are only text. To keep the two apart, the parser reads *marked text*, in which each tag token is
+replaced by a one-character *marker*. A tag that has no token appears in marked text as its usual spelling.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, auto
 from typing import Any
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
+THINK = "<think>"
+END_THINK = "</think>"
+
+# Qwen and Laguna put these around each tool call.
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
+
+# granite puts this before a JSON list of tool calls.
 GRANITE_CALLS = "<|tool_call|>"
-FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
-KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
-SECTION, END_SECTION = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
-KIMI_CALL, KIMI_ARGUMENTS, END_KIMI_CALL = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
-START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+
+# Qwen's XML format.
+FUNCTION = "<function="
+END_FUNCTION = "</function>"
+PARAMETER = "<parameter="
+END_PARAMETER = "</parameter>"
+
+# Laguna's arguments.
+KEY = "<arg_key>"
+END_KEY = "</arg_key>"
+VALUE = "<arg_value>"
+END_VALUE = "</arg_value>"
+
+# Kimi.
+SECTION = "<|tool_calls_section_begin|>"
+END_SECTION = "<|tool_calls_section_end|>"
+KIMI_CALL = "<|tool_call_begin|>"
+KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
+END_KIMI_CALL = "<|tool_call_end|>"
+
+# Harmony, the format of gpt-oss. An answer is a series of messages, each with a header that ends at MESSAGE.
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 HARMONY_STOPS = ("<|return|>", "<|call|>")
-_SWITCHES = re.compile(r"\b(reasoning_effort|enable_thinking|(?<![.\w])thinking(?= is defined))\b")  # for reasoning
-_FIRST_MARK = 0xD800  # no decoded text holds a lone surrogate, so one can stand for a token
+
+# The template variables that turn reasoning on or off, or set its effort.
+_REASONING_VARIABLE = re.compile(r"\b(reasoning_effort|enable_thinking|(?<![.\w])thinking(?= is defined))\b")
+# Markers are lone surrogates, which never occur in decoded text.
+_FIRST_MARKER_CODE_POINT = 0xD800
 
 
 class ToolCallFormat(Enum):
-    """Each with its tags. The first gives it away in a template, and they are tried in this order."""
+    """The ways in which models write tool calls. Each value is the format's tags.
+
+    A model has the first format here whose first tag occurs in its chat template, so the order matters.
+    """
 
     HARMONY = (CHANNEL, START, CONSTRAIN, MESSAGE, END)
     KIMI = (SECTION, END_SECTION, KIMI_CALL, KIMI_ARGUMENTS, END_KIMI_CALL)
@@ -31,76 +69,97 @@ class ToolCallFormat(Enum):
 
 
 class ParserState(Enum):
-    """Where the prompt leaves the answer."""
+    """The state in which the prompt leaves the model's answer."""
 
-    FRESH = "it may begin to reason"
-    REASONING = "the template has opened its reasoning"
-    CONTENT = "its reasoning is over, or it has none"
+    UNDECIDED = auto()  # the model may open a reasoning section, or go straight to its content
+    REASONING = auto()  # the chat template has already opened the reasoning section
+    CONTENT = auto()  # the reasoning section is closed, or the model doesn't reason
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call, as the parser and the grammar need it."""
+
     name: str
     parameters: dict[str, Any]  # a JSON schema
-    strict: bool = False
+    strict: bool = False  # whether a grammar holds the arguments to that schema
 
 
 @dataclass(frozen=True)
 class ParserOptions:
-    """What one answer may hold."""
+    """What one answer may contain. The parser and the grammar both follow it."""
 
-    opening: ParserState
-    tools: dict[str, Tool] = field(default_factory=dict)
-    must_call: bool = False
-    one_call: bool = False
-    narrowed: bool = False  # the prompt shows more tools than these
+    initial_state: ParserState
+    tools: dict[str, Tool] = field(default_factory=dict)  # those that may be called, by name
+    tool_call_required: bool = False
+    single_tool_call: bool = False  # the answer ends after its first tool call
 
 
 class ChatFormat:
-    def __init__(self, template: str, controls: Mapping[str, int]) -> None:
-        self.dialect = next((dialect for dialect in ToolCallFormat if dialect.value[0] in template), None)
-        self.thinks = END_THINK in template or THINK in template
-        self.takes_tools = bool(self.dialect and re.search(r"\btools\b", template))
-        self.replays_calls = "tool_calls" in template
-        self.variables = frozenset(_SWITCHES.findall(template))
-        tags = [*(self.dialect.value if self.dialect else ()), *((THINK, END_THINK) if self.thinks else ())]
-        self.tokens = {tag: controls[tag] for tag in tags if tag in controls}
-        self._marks = {tag: chr(_FIRST_MARK + index) for index, tag in enumerate(self.tokens)}
-        self.marks = {self.tokens[tag]: mark for tag, mark in self._marks.items()}  # by token
-        self._spellings = {ord(mark): tag for tag, mark in self._marks.items()}
+    """What a chat template shows about its model's reasoning and tool calls."""
+
+    def __init__(self, template: str, control_tokens: Mapping[str, int]) -> None:
+        """`control_tokens` maps the spelling of each of the tokenizer's control tokens to its id."""
+        self.tool_call_format = next((each for each in ToolCallFormat if each.value[0] in template), None)
+        self.has_think_tags = END_THINK in template or THINK in template
+        self.renders_tools = bool(self.tool_call_format and re.search(r"\btools\b", template))
+        self.renders_tool_calls = "tool_calls" in template  # those of earlier assistant messages
+        self.reasoning_variables = frozenset(_REASONING_VARIABLE.findall(template))
+
+        tags: list[str] = list(self.tool_call_format.value) if self.tool_call_format else []
+        if self.has_think_tags:
+            tags += [THINK, END_THINK]
+        self.tag_tokens = {tag: control_tokens[tag] for tag in tags if tag in control_tokens}
+        self._marker_by_tag = {tag: chr(_FIRST_MARKER_CODE_POINT + index) for index, tag in enumerate(self.tag_tokens)}
+        self.marker_by_token = {self.tag_tokens[tag]: marker for tag, marker in self._marker_by_tag.items()}
+        self._tag_by_code_point = {ord(marker): tag for tag, marker in self._marker_by_tag.items()}
 
     @property
-    def reasons(self) -> bool:
-        return self.thinks or self.dialect is ToolCallFormat.HARMONY
+    def has_reasoning(self) -> bool:
+        return self.has_think_tags or self.tool_call_format is ToolCallFormat.HARMONY
 
     @property
-    def header_edges(self) -> dict[int, bool]:
-        """Tokens that open a header, or close one. No client sees its words, so no stop string may match them."""
-        edges = {START: True, CHANNEL: True, MESSAGE: False}
-        return {self.tokens[tag]: opens for tag, opens in edges.items() if tag in self.tokens}
+    def header_boundaries(self) -> dict[int, bool]:
+        """Maps each token that opens a Harmony message header to True, and the one that closes it to False.
+
+        Clients never see a header, so stop strings must not match inside one.
+        """
+        boundaries = {START: True, CHANNEL: True, MESSAGE: False}
+        return {self.tag_tokens[tag]: opens for tag, opens in boundaries.items() if tag in self.tag_tokens}
 
     @property
-    def call_openers(self) -> tuple[str, ...]:
-        """granite is told to write its token, and often spells Qwen's tag instead."""
-        special = {ToolCallFormat.KIMI: (SECTION,), ToolCallFormat.GRANITE: (GRANITE_CALLS, CALL)}
-        return special.get(self.dialect, (CALL,)) if self.dialect else ()
+    def tool_call_openers(self) -> tuple[str, ...]:
+        """The tags with which tool calls can begin."""
+        match self.tool_call_format:
+            case None:
+                return ()
+            case ToolCallFormat.KIMI:
+                return (SECTION,)
+            case ToolCallFormat.GRANITE:  # its template asks for its own token, but it often spells Qwen's tag
+                return (GRANITE_CALLS, CALL)
+            case _:
+                return (CALL,)
 
-    def mark(self, tag: str) -> str:
-        """How a tag looks in marked text. One that has a token counts only as that token."""
-        return self._marks.get(tag, tag)
+    def marker(self, tag: str) -> str:
+        """Returns a tag as it appears in marked text: its marker if it has a token, and otherwise its spelling."""
+        return self._marker_by_tag.get(tag, tag)
 
-    def marked(self, text: str) -> str:
-        for tag, mark in self._marks.items():
-            text = text.replace(tag, mark)
+    def to_marked(self, text: str) -> str:
+        """Replaces the spelling of every tag that has a token with its marker."""
+        for tag, marker in self._marker_by_tag.items():
+            text = text.replace(tag, marker)
         return text
 
-    def spelt(self, marked: str) -> str:
-        return marked.translate(self._spellings)
+    def from_marked(self, marked_text: str) -> str:
+        """Replaces every marker with the spelling of its tag."""
+        return marked_text.translate(self._tag_by_code_point)
 
-    def opening(self, prompt_end: str) -> ParserState:
-        """From the prompt's last few tokens, spelt out."""
-        if self.dialect is ToolCallFormat.HARMONY:
-            return ParserState.FRESH if prompt_end.endswith("assistant") else ParserState.CONTENT
-        if self.thinks and prompt_end.rstrip().endswith(THINK):
+    def initial_state(self, prompt_end: str) -> ParserState:
+        """Finds the parser's first state from the end of the prompt, decoded with its special tokens."""
+        if self.tool_call_format is ToolCallFormat.HARMONY:
+            return ParserState.UNDECIDED if prompt_end.endswith("assistant") else ParserState.CONTENT
+        if not self.has_think_tags or prompt_end.rstrip().endswith(END_THINK):
+            return ParserState.CONTENT
+        if prompt_end.rstrip().endswith(THINK):
             return ParserState.REASONING
-        return ParserState.FRESH if self.thinks and not prompt_end.rstrip().endswith(END_THINK) else ParserState.CONTENT
+        return ParserState.UNDECIDED

@@ -1,22 +1,36 @@
-"""Writes the grammar of one answer, in llguidance's Lark: its reasoning, its tool calls and its format."""
+"""Writes the grammar that constrains one answer: its reasoning, its tool calls and its output format.
+
+The grammar is in llguidance's variant of Lark. There, `<[N]>` is the token with id N, `%json {...}` is any JSON value
+that fits a schema, a name in capitals is a terminal (one lexeme), and a name in lower case is a rule.
+
+Errors here name the field `tools`. The input processor substitutes the right one when an output format is at fault.
+"""
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from raydec.core.errors import RequestError
 from raydec.text.parsers import chat_format as tags
 from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState, Tool, ToolCallFormat
-from raydec.text.parsers.parameters import branches, choices, standalone
+from raydec.text.parsers.unquoted_arguments import Schema, enum_values, expand_branches, self_contained
 
-# As chat templates write JSON. Free whitespace would let a model wander, and would leave fewer tokens forced.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY, _NEWLINE = "/(?s:.*)/", r'"\n"'
-MAX_SUBSCHEMAS, MAX_PATTERN_LENGTH, _MOST_GRAMMAR_BYTES = 5000, 4096, 8 << 20
-_NOTES = {"description", "title", "default", "examples", "$comment", "deprecated"}
-_RAW_STRING_KEYS = _NOTES | {"type", "enum", "const", "minLength", "maxLength"}
-_RAW_OBJECT_KEYS = _NOTES | {
+# llguidance's compile time and stack depth grow with these sizes.
+MAX_SUBSCHEMAS = 5000  # JSON objects in one schema
+MAX_PATTERN_CHARS = 4096  # of one regular expression
+_MAX_TOTAL_SCHEMA_BYTES = 8 << 20  # of all the schemas in one grammar
+
+# JSON is spaced as chat templates write it. Free whitespace would let a model wander, and would force fewer tokens.
+_JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NEWLINE = r'"\n"'
+
+# The schema keywords that constrain nothing.
+_ANNOTATIONS = {"description", "title", "default", "examples", "$comment", "deprecated"}
+# The keywords that can be enforced where arguments are unquoted: on a string, and on the arguments' object.
+_UNQUOTED_STRING_KEYWORDS = _ANNOTATIONS | {"type", "enum", "const", "minLength", "maxLength"}
+_UNQUOTED_OBJECT_KEYWORDS = _ANNOTATIONS | {
     "type",
     "properties",
     "required",
@@ -29,222 +43,277 @@ _RAW_OBJECT_KEYS = _NOTES | {
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """One of the three is set."""
+    """A constraint on an answer's content. Exactly one of the fields is set."""
 
-    schema: dict[str, Any] | None = None
+    schema: Schema | None = None  # the content is JSON that fits this schema
     regex: str | None = None
     choices: list[str] | None = None
+
+
+def write_grammar(chat_format: ChatFormat, options: ParserOptions, output_format: OutputFormat | None) -> str:
+    """Returns the grammar of a whole answer. Raises RequestError if a schema is too large or can't be enforced."""
+    writer = _GrammarWriter(chat_format, options)
+    content = writer.formatted_content(output_format) if output_format else None
+    start = writer.answer(content)
+    return "\n".join([f"start: {start}", *writer.rules])
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _either(options: list[str]) -> str:
-    return f"({' | '.join(options)})"
+def _any_of(expressions: list[str]) -> str:
+    return f"({' | '.join(expressions)})"
 
 
-def _check_size(schema: dict[str, Any]) -> None:
-    """llguidance's stack and time grow with these."""
+def _check_complexity(schema: Schema) -> None:
+    """Refuses a schema with too many subschemas, or with too long a pattern."""
     nodes: list[Any] = [schema]
-    for node in nodes:
+    for node in nodes:  # breadth first: the list grows as it is read
         children = node.values() if isinstance(node, dict) else node
         nodes += [child for child in children if isinstance(child, dict | list)]
-    objects = [node for node in nodes if isinstance(node, dict)]
-    if len(objects) > MAX_SUBSCHEMAS:
+    subschemas = [node for node in nodes if isinstance(node, dict)]
+    if len(subschemas) > MAX_SUBSCHEMAS:
         raise RequestError("tools", f"a schema may hold up to {MAX_SUBSCHEMAS} objects")
-    for node in objects:
-        for pattern in (
-            node.get("pattern"),
-            *(keys if isinstance(keys := node.get("patternProperties"), dict) else ()),
-        ):
-            if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_LENGTH:
-                raise RequestError("tools", f"a pattern may have up to {MAX_PATTERN_LENGTH} characters")
+    for subschema in subschemas:
+        patterns = [subschema.get("pattern")]
+        if isinstance(subschema.get("patternProperties"), dict):
+            patterns.extend(subschema["patternProperties"])
+        if any(isinstance(pattern, str) and len(pattern) > MAX_PATTERN_CHARS for pattern in patterns):
+            raise RequestError("tools", f"a pattern may have up to {MAX_PATTERN_CHARS} characters")
 
 
-class _Writer:
-    """A method returns an expression, and adds the rules that it needs."""
+def _refuse_keywords(tool: Tool, keywords: set[str]) -> None:
+    """Raises if a strict tool's schema uses any `keywords`, which can't be enforced on unquoted arguments."""
+    if keywords:
+        problem = f"this model writes arguments without quotes, so strict mode can't enforce {min(keywords)!r:.40}"
+        raise RequestError("tools", f"{tool.name}: {problem}")
 
-    def __init__(self, chat_format: ChatFormat, turn: ParserOptions) -> None:
-        self._chat_format, self._turn, self._bytes = chat_format, turn, 0
-        self.rules = [f"TEXT: {_ANY}", r"BREAK: /\n{1,2}/"]
 
-    def _rule(self, body: str, lazy: bool = False) -> str:
-        name = f"r{len(self.rules)}"
-        self.rules.append(f"{name}{'[lazy]' * lazy}: {body}")
-        return name
+def _is_string(schema: Schema) -> bool:
+    """A schema that names no type is treated as a string's."""
+    return bool(schema.get("type", "string") == "string")
 
-    def _tag(self, tag: str) -> str:
-        return f"<[{self._chat_format.tokens[tag]}]>" if tag in self._chat_format.tokens else _literal(tag)
 
-    def _through(self, tag: str) -> str:
-        """Any text, up to and with the tag."""
-        return (
-            f"TEXT {self._tag(tag)}" if tag in self._chat_format.tokens else self._rule(f"TEXT {_literal(tag)}", True)
-        )
+def _check_union(tool: Tool, key: str, branches: list[Schema]) -> None:
+    """Refuses a union of a free string with a constrained value of another type.
 
-    def _json(self, schema: dict[str, Any]) -> str:
-        _check_size(schema)
-        self._bytes += len(text := json.dumps(schema | {"x-guidance": _SPACING}))
-        if self._bytes > _MOST_GRAMMAR_BYTES:
-            raise RequestError("tools", f"with their references, the schemas pass {_MOST_GRAMMAR_BYTES >> 20} MiB")
-        return self._rule(f"%json {text}")
+    Without quotes, a free string can spell any other value, so the other branch's constraints would not hold.
+    """
+    if not branches:
+        raise RequestError("tools", f"{tool.name}: no value fits {key!r:.40}")
+    if any(_is_string(branch) and not enum_values(branch) for branch in branches):
+        for branch in branches:
+            if not _is_string(branch):
+                _refuse_keywords(tool, set(branch) - _ANNOTATIONS - {"type", "minLength", "maxLength"})
 
-    def format(self, wanted: OutputFormat) -> str:
+
+class _GrammarWriter:
+    """Builds one grammar. Each method returns a Lark expression, and adds to `rules` the definitions that it uses."""
+
+    def __init__(self, chat_format: ChatFormat, options: ParserOptions) -> None:
+        self._chat_format = chat_format
+        self._options = options
+        self._schema_bytes = 0
+        self.rules = ["TEXT: /(?s:.*)/", r"BREAK: /\n{1,2}/"]
+
+    def formatted_content(self, output_format: OutputFormat) -> str:
         from llguidance import regex_to_lark
 
-        if wanted.schema is not None:
-            return self._json(wanted.schema)
-        if wanted.regex is not None:
-            _check_size({"pattern": wanted.regex})
-            return self._rule(f"/{regex_to_lark(wanted.regex, 'dw')}/")
-        return self._rule(_either(list(map(_literal, wanted.choices or ()))))
+        if output_format.schema is not None:
+            return self._json(output_format.schema)
+        if output_format.regex is not None:
+            _check_complexity({"pattern": output_format.regex})
+            return self._rule(f"/{regex_to_lark(output_format.regex, 'dw')}/")  # \d and \w match only ASCII
+        return self._rule(_any_of([_literal(choice) for choice in output_format.choices or ()]))
 
     def answer(self, content: str | None) -> str:
-        """`content` is None where any text will do."""
-        chat_format, turn = self._chat_format, self._turn
-        if chat_format.dialect is ToolCallFormat.HARMONY:
-            return self._harmony(content or "TEXT")
-        options, calls = [] if turn.must_call else [content or "TEXT"], self._calls() if turn.tools else ""
-        if turn.tools:
-            lead = self._tag if turn.must_call or content else self._through
-            options += [f"{lead(opener)} {calls}" for opener in chat_format.call_openers]
-        body = self._rule(_either(options))
-        # Free text takes its own leading newlines, and two lexemes that overlap would be told apart too early.
-        spaced = f"BREAK? {body}" if chat_format.thinks and (turn.must_call or content) else body
-        if turn.opening is ParserState.CONTENT:
-            return spaced
-        thought = [f"{self._through(tags.END_THINK)} {spaced}"]
-        if turn.tools and chat_format.dialect is ToolCallFormat.KIMI:
-            thought.append(f"{self._through(tags.SECTION)} {calls}")
-        if turn.opening is ParserState.REASONING:
-            return _either(thought)
-        return f"{self._tag(tags.THINK)} {_either(thought)} | {body}"
+        """Matches the whole answer. `content` is the expression for its content, or None to allow any text."""
+        chat_format = self._chat_format
+        options = self._options
+        if chat_format.tool_call_format is ToolCallFormat.HARMONY:
+            return self._harmony_answer(content)
 
-    def _calls(self) -> str:
-        """What follows an opener."""
-        dialect, tools = self._chat_format.dialect, self._turn.tools.values()
-        write = {
+        allows_free_text = content is None and not options.tool_call_required
+        alternatives = [] if options.tool_call_required else [content or "TEXT"]
+        tool_calls = ""
+        if options.tools:
+            tool_calls = self._tool_calls()
+            for opener in chat_format.tool_call_openers:
+                lead_in = self._text_through(opener) if allows_free_text else self._tag(opener)
+                alternatives.append(f"{lead_in} {tool_calls}")
+        body = self._rule(_any_of(alternatives))
+
+        # Newlines may follow the reasoning. Free text matches them itself, and must not be given a BREAK too: the
+        # lexer would have to choose between the two overlapping lexemes too early.
+        after_reasoning = f"BREAK? {body}" if chat_format.has_think_tags and not allows_free_text else body
+        if options.initial_state is ParserState.CONTENT:
+            return after_reasoning
+        from_reasoning = [f"{self._text_through(tags.END_THINK)} {after_reasoning}"]
+        if options.tools and chat_format.tool_call_format is ToolCallFormat.KIMI:
+            # Kimi may call a tool without closing its reasoning.
+            from_reasoning.append(f"{self._text_through(tags.SECTION)} {tool_calls}")
+        if options.initial_state is ParserState.REASONING:
+            return _any_of(from_reasoning)
+        return f"{self._tag(tags.THINK)} {_any_of(from_reasoning)} | {body}"
+
+    def _harmony_answer(self, content: str | None) -> str:
+        """Matches any number of preliminary messages, and then the final message or one tool call."""
+        if self._options.initial_state is ParserState.CONTENT:
+            return content or "TEXT"
+        channel = self._tag(tags.CHANNEL)
+        message = self._tag(tags.MESSAGE)
+        content_type = f'(" "? {self._tag(tags.CONSTRAIN)} "json" | " json")?'
+        last_messages = []
+        if not self._options.tool_call_required:
+            last_messages.append(f'{channel} "final" {content_type} {message} {content or "TEXT"}')
+        for tool in self._options.tools.values():
+            recipient = _literal(f" to=functions.{tool.name}")
+            header = f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'
+            last_messages.append(f"{header} {content_type} {message} {self._json_arguments(tool)}")
+        # Commentary reaches the client as content, so an output format rules it out.
+        channel_names = '"analysis"' if content else '("analysis" | "commentary")'
+        text = self._text_through(tags.END)
+        preliminary = f'{channel} {channel_names} {message} {text} {self._tag(tags.START)} "assistant"'
+        return f"({preliminary})* {_any_of(last_messages)}"
+
+    def _rule(self, body: str, lazy: bool = False) -> str:
+        """Defines a rule, and returns its name. A lazy rule ends at its first match."""
+        name = f"r{len(self.rules)}"
+        self.rules.append(f"{name}[lazy]: {body}" if lazy else f"{name}: {body}")
+        return name
+
+    def _terminal(self, body: str) -> str:
+        """Defines a terminal, and returns its name."""
+        name = f"T{len(self.rules)}"
+        self.rules.append(f"{name}: {body}")
+        return name
+
+    def _has_token(self, tag: str) -> bool:
+        return tag in self._chat_format.tag_tokens
+
+    def _tag(self, tag: str) -> str:
+        """Matches a tag: its token if it has one, and otherwise its spelling."""
+        return f"<[{self._chat_format.tag_tokens[tag]}]>" if self._has_token(tag) else _literal(tag)
+
+    def _text_through(self, tag: str) -> str:
+        """Matches any text, up to and including the first `tag`."""
+        if self._has_token(tag):
+            return f"TEXT {self._tag(tag)}"
+        return self._rule(f"TEXT {_literal(tag)}", lazy=True)
+
+    def _json(self, schema: Schema) -> str:
+        _check_complexity(schema)
+        text = json.dumps(schema | {"x-guidance": _JSON_SPACING})
+        self._schema_bytes += len(text)
+        if self._schema_bytes > _MAX_TOTAL_SCHEMA_BYTES:
+            limit = f"{_MAX_TOTAL_SCHEMA_BYTES >> 20} MiB"
+            raise RequestError("tools", f"the schemas, with all that they refer to, are over the limit of {limit}")
+        return self._rule(f"%json {text}")
+
+    def _tool_calls(self) -> str:
+        """Matches the tool calls that follow an opener."""
+        tool_call_format = self._chat_format.tool_call_format
+        call_writers: dict[ToolCallFormat | None, Callable[[Tool], str]] = {
             ToolCallFormat.KIMI: self._kimi_call,
-            ToolCallFormat.LAGUNA: self._keyed_call,
+            ToolCallFormat.LAGUNA: self._laguna_call,
             ToolCallFormat.QWEN_XML: self._xml_call,
         }
-        call = self._rule(_either([write.get(dialect, self._json_call)(tool) for tool in tools]))  # type: ignore[arg-type]
-        if dialect is ToolCallFormat.GRANITE:
-            more = self._more(f'", " {call}')
-            return f'"[" {call} {more} "]"'
-        if dialect is ToolCallFormat.KIMI:
-            return f"{call} {self._more(call)} {self._tag(tags.END_SECTION)}"
-        pad = "" if dialect is ToolCallFormat.LAGUNA else _NEWLINE
-        call = f"{pad} {call} {pad} {self._tag(tags.END_CALL)}"
-        return f"{call} {self._more(f'{_NEWLINE}? {self._tag(tags.CALL)} {call}')} {_NEWLINE}?"
+        write_call = call_writers.get(tool_call_format, self._json_call)
+        call = self._rule(_any_of([write_call(tool) for tool in self._options.tools.values()]))
+        if tool_call_format is ToolCallFormat.GRANITE:
+            further = self._further_calls(f'", " {call}')
+            return f'"[" {call} {further} "]"'
+        if tool_call_format is ToolCallFormat.KIMI:
+            return f"{call} {self._further_calls(call)} {self._tag(tags.END_SECTION)}"
+        padding = "" if tool_call_format is ToolCallFormat.LAGUNA else _NEWLINE
+        closed_call = f"{padding} {call} {padding} {self._tag(tags.END_CALL)}"
+        further = self._further_calls(f"{_NEWLINE}? {self._tag(tags.CALL)} {closed_call}")
+        return f"{closed_call} {further} {_NEWLINE}?"
 
-    def _more(self, call: str) -> str:
-        return "" if self._turn.one_call else f"({call})*"
+    def _further_calls(self, call: str) -> str:
+        return "" if self._options.single_tool_call else f"({call})*"
 
-    def _arguments(self, tool: Tool) -> str:
+    def _json_arguments(self, tool: Tool) -> str:
+        """Matches a JSON object, which must fit the tool's schema only if the tool is strict."""
         return self._json({"type": "object"} | (tool.parameters if tool.strict else {}))
 
     def _json_call(self, tool: Tool) -> str:
-        head = f'{{"name": {_literal(tool.name)}, "arguments": '
-        return f'{_literal(head)} {self._arguments(tool)} "}}"'
+        prefix = f'{{"name": {_literal(tool.name)}, "arguments": '
+        return f'{_literal(prefix)} {self._json_arguments(tool)} "}}"'
 
     def _kimi_call(self, tool: Tool) -> str:
-        opener, middle, closer = map(self._tag, (tags.KIMI_CALL, tags.KIMI_ARGUMENTS, tags.END_KIMI_CALL))
-        label = _literal(f"functions.{tool.name}:")
-        return f"{opener} {label} /[0-9]{{1,4}}/ {middle} {self._arguments(tool)} {closer}"
+        call_id = f"{_literal(f'functions.{tool.name}:')} /[0-9]{{1,4}}/"
+        arguments = f"{self._tag(tags.KIMI_ARGUMENTS)} {self._json_arguments(tool)}"
+        return f"{self._tag(tags.KIMI_CALL)} {call_id} {arguments} {self._tag(tags.END_KIMI_CALL)}"
 
     def _xml_call(self, tool: Tool) -> str:
-        head = f'{self._tag(tags.PARAMETER)} {{key}} ">" {_NEWLINE}'
-        parameters = self._parameters(tool, head, "\n", tags.END_PARAMETER, _NEWLINE)
-        opener, closer = self._tag(tags.FUNCTION), self._tag(tags.END_FUNCTION)
-        return f"{opener} {_literal(tool.name + '>')} {_NEWLINE} {parameters} {closer}"
+        prefix = f'{self._tag(tags.PARAMETER)} {{key}} ">" {_NEWLINE}'
+        arguments = self._unquoted_arguments(tool, prefix, padding="\n", closer=tags.END_PARAMETER, separator=_NEWLINE)
+        name = _literal(f"{tool.name}>")
+        return f"{self._tag(tags.FUNCTION)} {name} {_NEWLINE} {arguments} {self._tag(tags.END_FUNCTION)}"
 
-    def _keyed_call(self, tool: Tool) -> str:
-        gap = f"{_NEWLINE}?"
-        head = f"{self._tag(tags.KEY)} {{key}} {self._tag(tags.END_KEY)} {gap} {self._tag(tags.VALUE)}"
-        return f"{_literal(tool.name)} {gap} {self._parameters(tool, head, '', tags.END_VALUE, gap)}"
+    def _laguna_call(self, tool: Tool) -> str:
+        separator = f"{_NEWLINE}?"
+        prefix = f"{self._tag(tags.KEY)} {{key}} {self._tag(tags.END_KEY)} {separator} {self._tag(tags.VALUE)}"
+        arguments = self._unquoted_arguments(tool, prefix, padding="", closer=tags.END_VALUE, separator=separator)
+        return f"{_literal(tool.name)} {separator} {arguments}"
 
-    def _parameters(self, tool: Tool, head: str, pad: str, closer: str, gap: str) -> str:
-        """Each is `head` with its key, then its value, `pad`, `closer` and `gap`."""
+    def _unquoted_arguments(self, tool: Tool, prefix: str, padding: str, closer: str, separator: str) -> str:
+        """Matches a call's arguments, each written as: prefix, value, padding, closer, separator.
+
+        `prefix` and `separator` are expressions, and `prefix` has `{key}` in place of the argument's name. `padding`
+        is literal text, and `closer` is a tag.
+        """
         if not tool.strict:
-            return f"({head.format(key='/[^<>]+/')} {self._through(closer)} {gap})*"
+            return f"({prefix.format(key='/[^<>]+/')} {self._text_through(closer)} {separator})*"
         schema = tool.parameters
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        self._refuse(tool, set(schema) - _RAW_OBJECT_KEYS)
+        _refuse_keywords(tool, set(schema) - _UNQUOTED_OBJECT_KEYWORDS)
         if isinstance(schema.get("additionalProperties"), dict):
-            self._refuse(tool, {"additionalProperties"})
-        if not (
-            isinstance(properties, dict) and isinstance(required, list) and all(k in list(properties) for k in required)
-        ):
-            raise RequestError("tools", f"{tool.name}: each of `required` must be among its `properties`")
-        parts = []
-        for key, own in properties.items():
-            self._check_apart(tool, key, options := branches(own, schema))
-            values = [self._value(tool, option, pad, closer) for option in options]
-            parts.append(f"({head.format(key=_literal(key))} {_either(values)} {gap}){'?' * (key not in required)}")
-        return " ".join(parts)
+            _refuse_keywords(tool, {"additionalProperties"})
+        properties = schema.get("properties", {})
+        required = schema.get("required", [])
+        well_formed = isinstance(properties, dict) and isinstance(required, list)
+        if not well_formed or not all(isinstance(key, str) and key in properties for key in required):
+            raise RequestError("tools", f"{tool.name}: each name in `required` must be among its `properties`")
 
-    def _value(self, tool: Tool, schema: dict[str, Any], pad: str, closer: str) -> str:
-        spelt = closer not in self._chat_format.tokens
-        end = _literal(pad + closer) if spelt else f"{_literal(pad)} {self._tag(closer)}"
-        if schema.get("type", "string") != "string":
-            return f"{self._json(standalone(schema, tool.parameters))} {end}"
-        self._refuse(tool, set(schema) - _RAW_STRING_KEYS)
-        if values := choices(schema):
-            return _either([self._raw(_literal(value), pad, closer) for value in values if isinstance(value, str)])
-        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-        if type(least) is not int or (most != "" and type(most) is not int):
+        arguments = []
+        for key, property_schema in properties.items():
+            branches = expand_branches(property_schema, schema)
+            _check_union(tool, key, branches)
+            values = [self._unquoted_value(tool, branch, padding, closer) for branch in branches]
+            argument = f"({prefix.format(key=_literal(key))} {_any_of(values)} {separator})"
+            arguments.append(argument if key in required else f"{argument}?")
+        return " ".join(arguments)
+
+    def _unquoted_value(self, tool: Tool, schema: Schema, padding: str, closer: str) -> str:
+        """Matches one value, its padding and the closing tag. A string is bare text, and any other value is JSON."""
+        if not _is_string(schema):
+            value = self._json(self_contained(schema, tool.parameters))
+            if self._has_token(closer):
+                return f"{value} {_literal(padding)} {self._tag(closer)}"
+            return f"{value} {_literal(padding + closer)}"
+
+        _refuse_keywords(tool, set(schema) - _UNQUOTED_STRING_KEYWORDS)
+        if values := enum_values(schema):
+            literals = [_literal(value) for value in values if isinstance(value, str)]
+            return _any_of([self._unquoted_string(literal, padding, closer) for literal in literals])
+        min_length = schema.get("minLength", 0)
+        max_length = schema.get("maxLength", "")  # an empty upper bound in the regular expression
+        if type(min_length) is not int or (max_length != "" and type(max_length) is not int):
             raise RequestError("tools", f"{tool.name}: minLength and maxLength must be integers")
-        text = f"/(?s:.{{{least},{most}}})/"
-        escaped = re.escape(closer).replace("/", r"\/")
-        return self._raw(f"({text} & ~/(?s:.*){escaped}(?s:.*)/)" if spelt else text, pad, closer)
+        text = f"/(?s:.{{{min_length},{max_length}}})/"
+        if not self._has_token(closer):  # the text must not contain the tag's spelling
+            escaped_closer = re.escape(closer).replace("/", r"\/")
+            text = f"({text} & ~/(?s:.*){escaped_closer}(?s:.*)/)"
+        return self._unquoted_string(text, padding, closer)
 
-    def _raw(self, text: str, pad: str, closer: str) -> str:
-        """One lexeme with what ends it, since the lexer never gives back what a value could have taken."""
-        if closer in self._chat_format.tokens:
-            return f"{self._terminal(f'{text} {_literal(pad)}')} {self._tag(closer)}"
-        return self._terminal(f"{text} {_literal(pad + closer)}")
+    def _unquoted_string(self, text: str, padding: str, closer: str) -> str:
+        """Makes one lexeme of a string and the characters that end it.
 
-    def _terminal(self, body: str) -> str:
-        self.rules.append(f"T{len(self.rules)}: {body}")
-        return f"T{len(self.rules) - 1}"
-
-    def _check_apart(self, tool: Tool, key: str, options: list[dict[str, Any]]) -> None:
-        """Free text can spell any other value, so beside it no other branch's rules would hold."""
-        if not options:
-            raise RequestError("tools", f"{tool.name}: no value fits {key!r:.40}")
-        others = [option for option in options if option.get("type", "string") != "string"]
-        if any(option not in others and not choices(option) for option in options):
-            for option in others:
-                self._refuse(tool, set(option) - _NOTES - {"type", "minLength", "maxLength"})
-
-    @staticmethod
-    def _refuse(tool: Tool, keys: set[str]) -> None:
-        if keys:
-            problem = f"this model writes arguments unquoted, where strict can't enforce {min(keys)!r:.40}"
-            raise RequestError("tools", f"{tool.name}: {problem}")
-
-    def _harmony(self, content: str) -> str:
-        if self._turn.opening is ParserState.CONTENT:
-            return content
-        channel, message = self._tag(tags.CHANNEL), self._tag(tags.MESSAGE)
-        as_json = f'(" "? {self._tag(tags.CONSTRAIN)} "json" | " json")?'
-        options = [] if self._turn.must_call else [f'{channel} "final" {as_json} {message} {content}']
-        for tool in self._turn.tools.values():
-            to = _literal(f" to=functions.{tool.name}")
-            header = f'({channel} "commentary" {to} | {to} {channel} "commentary")'
-            options.append(f"{header} {as_json} {message} {self._arguments(tool)}")
-        asides = '"analysis"' if content != "TEXT" else '("analysis" | "commentary")'  # commentary is content too
-        aside = f'{channel} {asides} {message} {self._through(tags.END)} {self._tag(tags.START)} "assistant"'
-        return f"({aside})* {_either(options)}"
-
-
-def needs_grammar(turn: ParserOptions, wanted: OutputFormat | None) -> bool:
-    return bool(wanted or turn.must_call or turn.narrowed or any(tool.strict for tool in turn.tools.values()))
-
-
-def write_grammar(chat_format: ChatFormat, turn: ParserOptions, wanted: OutputFormat | None) -> str:
-    writer = _Writer(chat_format, turn)
-    start = writer.answer(writer.format(wanted) if wanted else None)
-    return "\n".join([f"start: {start}", *writer.rules])
+        The lexer is greedy and never backtracks, so a lexeme for the string alone would swallow those characters.
+        """
+        if self._has_token(closer):
+            terminal = self._terminal(f"{text} {_literal(padding)}")
+            return f"{terminal} {self._tag(closer)}"
+        return self._terminal(f"{text} {_literal(padding + closer)}")

@@ -1,4 +1,4 @@
-"""Puts earlier reasoning, tool calls and their results into the shape that a model's template expects."""
+"""Rewrites a conversation's earlier reasoning, tool calls and tool results into the shape that a template expects."""
 
 import json
 import re
@@ -6,86 +6,133 @@ from typing import Any
 
 from raydec.text.parsers.chat_format import END_THINK, GRANITE_CALLS, THINK, ChatFormat, ToolCallFormat
 
-Message = dict[str, Any]  # OpenAI's, with text content, and with each call's arguments as an object
-_THOUGHT = re.compile(rf"\s*{THINK}(.*?){END_THINK}\n*", re.DOTALL)
+# A message as Hugging Face chat templates take it: `role` and `content`, and perhaps `name`, `reasoning_content`,
+# `tool_calls` and `tool_call_id`. The content is text, and each tool call's arguments are a dictionary.
+TemplateMessage = dict[str, Any]
+
+_LEADING_REASONING = re.compile(rf"\s*{THINK}(.*?){END_THINK}\n*", re.DOTALL)
 
 
-class Control(str):
-    """A tag of our own in a message's content, which is then a tuple of parts."""
+class ControlTag(str):
+    """A tag that this module puts into a message, and that must become a control token, unlike a client's text.
+
+    The content of such a message is a tuple of strings, which the tokenizer joins.
+    """
 
 
-def _with_thought_apart(message: Message) -> Message:
-    """Templates would split it off themselves, but they never see a message's tags as tags."""
-    if message.get("role") != "assistant" or not (thought := _THOUGHT.match(str(message.get("content")))):
-        return message
-    return {"reasoning_content": thought[1].strip()} | message | {"content": message["content"][thought.end() :]}
+def adapt_messages(chat_format: ChatFormat, messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Applies the rewrites that this model's chat template needs. The given messages are not modified."""
+    if chat_format.has_think_tags:
+        messages = [_split_off_reasoning(message) for message in messages]
+    match chat_format.tool_call_format:
+        case ToolCallFormat.GRANITE if not chat_format.renders_tool_calls:
+            return [_move_tool_calls_into_content(message) for message in messages]
+        case ToolCallFormat.KIMI:
+            return _use_kimi_call_ids(messages)
+        case ToolCallFormat.HARMONY:
+            return _interleave_calls_and_results(messages)
+        case _:
+            return messages
 
 
-def _with_calls_in_content(message: Message) -> Message:
-    if not message.get("tool_calls"):
-        return message
-    calls = json.dumps([call["function"] for call in message["tool_calls"]], ensure_ascii=False)
-    return message | {"content": (message["content"], Control(GRANITE_CALLS), calls)}
-
-
-def _with_kimi_ids(messages: list[Message]) -> list[Message]:
-    """Kimi's template prints a call's id where the model writes the function's name."""
-    ids, count, renamed = dict[str, str](), 0, []
-    for message in map(dict, messages):
-        if calls := message.get("tool_calls"):
-            labels = [f"functions.{call['function']['name']}:{count + at}" for at, call in enumerate(calls)]
-            ids |= {call["id"]: label for call, label in zip(calls, labels, strict=True)}
-            message["tool_calls"] = [call | {"id": label} for call, label in zip(calls, labels, strict=True)]
-            count += len(calls)
-        if message.get("tool_call_id") in ids:
-            message["tool_call_id"] = ids[message["tool_call_id"]]
-        renamed.append(message)
-    return renamed
-
-
-def _one_call_a_message(messages: list[Message]) -> list[Message]:
-    """gpt-oss's template shows only a message's first call, and credits a result to the latest."""
-    ordered, later = list[Message](), list[Message]()
-    for message in messages:
-        if message["role"] == "tool" and later:
-            ids = [own["tool_calls"][0]["id"] for own in later]
-            ordered += [later.pop(ids.index(own) if (own := message.get("tool_call_id")) in ids else 0), message]
-            continue
-        calls = message.get("tool_calls") or []
-        ordered += later if calls else [*later, message]
-        thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"]))) if calls else ""
-        later = [
-            {"role": "assistant", "content": "", "thinking": "" if at else thought, "tool_calls": [call]}
-            for at, call in enumerate(calls)
-        ]
-    return ordered + later
-
-
-def with_one_system(messages: list[Message]) -> list[Message]:
-    system = "\n\n".join(str(message["content"]) for message in messages if message["role"] == "system")
-    return [{"role": "system", "content": system}, *(message for message in messages if message["role"] != "system")]
-
-
-def _with_text_defaults(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return list(map(_with_text_defaults, node)) if isinstance(node, list) else node
-    node = {key: _with_text_defaults(value) for key, value in node.items()}
-    listed = isinstance(node.get("enum", node.get("oneOf")), list) and not isinstance(node.get("default", ""), str)
-    return node | {"default": json.dumps(node["default"])} if listed else node
-
-
-def tools_for_template(chat_format: ChatFormat, variables: dict[str, Any]) -> dict[str, Any]:
-    """gpt-oss's template adds the default of an `enum` or a `oneOf` to a string."""
-    if chat_format.dialect is ToolCallFormat.HARMONY and "tools" in variables:
-        return variables | {"tools": _with_text_defaults(variables["tools"])}
+def adapt_variables(chat_format: ChatFormat, variables: dict[str, Any]) -> dict[str, Any]:
+    """Applies the rewrites that this model's chat template needs to its other variables."""
+    if chat_format.tool_call_format is ToolCallFormat.HARMONY and "tools" in variables:
+        return variables | {"tools": _stringify_defaults(variables["tools"])}
     return variables
 
 
-def for_template(chat_format: ChatFormat, messages: list[Message]) -> list[Message]:
-    if chat_format.thinks:
-        messages = list(map(_with_thought_apart, messages))
-    if chat_format.dialect is ToolCallFormat.GRANITE and not chat_format.replays_calls:
-        return list(map(_with_calls_in_content, messages))
-    if chat_format.dialect is ToolCallFormat.KIMI:
-        return _with_kimi_ids(messages)
-    return _one_call_a_message(messages) if chat_format.dialect is ToolCallFormat.HARMONY else messages
+def merge_system_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Joins all system messages into one, at the start of the conversation."""
+    system = "\n\n".join(str(message["content"]) for message in messages if message["role"] == "system")
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": system}, *others]
+
+
+def _split_off_reasoning(message: TemplateMessage) -> TemplateMessage:
+    """Moves a leading `<think>` section from an assistant's content to `reasoning_content`.
+
+    Templates try to do this themselves, but the tokenizer escapes the tags in a message before they see it.
+    """
+    if message.get("role") != "assistant":
+        return message
+    reasoning = _LEADING_REASONING.match(str(message.get("content")))
+    if not reasoning:
+        return message
+    return {"reasoning_content": reasoning[1].strip()} | message | {"content": message["content"][reasoning.end() :]}
+
+
+def _move_tool_calls_into_content(message: TemplateMessage) -> TemplateMessage:
+    """Writes a message's tool calls as granite would have, for a template that ignores `tool_calls`."""
+    if not message.get("tool_calls"):
+        return message
+    calls = json.dumps([call["function"] for call in message["tool_calls"]], ensure_ascii=False)
+    return message | {"content": (message["content"], ControlTag(GRANITE_CALLS), calls)}
+
+
+def _use_kimi_call_ids(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Replaces each tool call's id with `functions.NAME:INDEX`.
+
+    Kimi's template prints the id in the place where the model writes the function's name.
+    """
+    kimi_ids: dict[str, str] = {}  # by the client's id
+    num_calls = 0
+    rewritten = []
+    for original in messages:
+        message = dict(original)
+        if original.get("tool_calls"):
+            message["tool_calls"] = []
+            for call in original["tool_calls"]:
+                kimi_id = f"functions.{call['function']['name']}:{num_calls}"
+                kimi_ids[call["id"]] = kimi_id
+                message["tool_calls"].append(call | {"id": kimi_id})
+                num_calls += 1
+        if message.get("tool_call_id") in kimi_ids:
+            message["tool_call_id"] = kimi_ids[message["tool_call_id"]]
+        rewritten.append(message)
+    return rewritten
+
+
+def _interleave_calls_and_results(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Gives each tool call a message of its own, directly before its result.
+
+    gpt-oss's template shows only the first call of a message, and attributes a result to the latest call.
+    """
+    ordered: list[TemplateMessage] = []
+    unanswered: list[TemplateMessage] = []  # one message for each call that has had no result yet
+    for message in messages:
+        if message["role"] == "tool" and unanswered:
+            call_ids = [each["tool_calls"][0]["id"] for each in unanswered]
+            call_id = message.get("tool_call_id")
+            index = call_ids.index(call_id) if call_id in call_ids else 0
+            ordered += [unanswered.pop(index), message]
+            continue
+        ordered += unanswered
+        unanswered = []
+        if message.get("tool_calls"):
+            unanswered = _one_message_per_call(message)
+        else:
+            ordered.append(message)
+    return ordered + unanswered
+
+
+def _one_message_per_call(message: TemplateMessage) -> list[TemplateMessage]:
+    """The original's reasoning and content both become the `thinking` of the first new message."""
+    thinking = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+    return [
+        {"role": "assistant", "content": "", "thinking": thinking if index == 0 else "", "tool_calls": [call]}
+        for index, call in enumerate(message["tool_calls"])
+    ]
+
+
+def _stringify_defaults(node: Any) -> Any:
+    """Turns the `default` of each `enum` or `oneOf` into text, because gpt-oss's template appends it to a string."""
+    if isinstance(node, list):
+        return [_stringify_defaults(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _stringify_defaults(value) for key, value in node.items()}
+    has_alternatives = isinstance(node.get("enum", node.get("oneOf")), list)
+    if has_alternatives and not isinstance(node.get("default", ""), str):
+        node["default"] = json.dumps(node["default"])
+    return node

@@ -1,4 +1,4 @@
-"""Splits an answer into reasoning, content and tool calls as it arrives."""
+"""The tool and reasoning parser: splits a model's answer into reasoning, content and tool calls as it is generated."""
 
 import json
 import re
@@ -7,252 +7,344 @@ from dataclasses import dataclass, field
 
 from raydec.text.parsers import chat_format as tags
 from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState, ToolCallFormat
-from raydec.text.parsers.parameters import as_json, types_of
-from raydec.text.parsers.reader import Reader, Reading, Sink
+from raydec.text.parsers.reader import IncrementalReader, Parsing, Sink
+from raydec.text.parsers.unquoted_arguments import argument_to_json, argument_types
 
 
 @dataclass
 class ToolCallDelta:
-    index: int
-    name: str | None  # on a call's first piece
-    arguments: str = ""
+    """A fragment of one tool call."""
+
+    index: int  # which of the answer's tool calls it belongs to
+    name: str | None  # set on a call's first fragment only
+    arguments: str = ""  # the next piece of the arguments' JSON
 
 
 @dataclass
 class ParsedText:
+    """A stretch of an answer, split into its parts."""
+
     text: str = ""
     reasoning: str = ""
-    calls: list[ToolCallDelta] = field(default_factory=list)  # at most one piece of each
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)  # at most one fragment of each call
 
-    def add(self, later: "ParsedText") -> None:
+    def append_text(self, later: "ParsedText") -> None:
+        """Appends the stretch that follows this one, and joins fragments of the same tool call."""
         self.text += later.text
         self.reasoning += later.reasoning
-        for piece in later.calls:
-            if self.calls and (last := self.calls[-1]).index == piece.index:
-                self.calls[-1] = ToolCallDelta(last.index, last.name, last.arguments + piece.arguments)
+        for fragment in later.tool_calls:
+            if self.tool_calls and self.tool_calls[-1].index == fragment.index:
+                last = self.tool_calls[-1]
+                self.tool_calls[-1] = ToolCallDelta(last.index, last.name, last.arguments + fragment.arguments)
             else:
-                self.calls.append(piece)
+                self.tool_calls.append(fragment)
 
 
-class _Trimmer:
-    """Drops the newlines that follow a tag, and holds back the space that may come before the next."""
+class _TrimmingSink:
+    """Removes the whitespace that a chat format puts around its tags.
+
+    It drops the newlines that follow a tag, and holds back trailing whitespace in case another tag comes next.
+    """
 
     def __init__(self, sink: Sink, after_tag: bool) -> None:
-        self._sink, self._after_tag, self._held = sink, after_tag, ""
+        self._sink = sink
+        self._after_tag = after_tag
+        self._pending = ""
 
     def __call__(self, text: str) -> None:
-        text = text.lstrip("\n") if self._after_tag else self._held + text
-        self._after_tag = self._after_tag and not text
-        self._sink(solid := text.rstrip())
-        self._held = text[len(solid) :]
+        text = text.lstrip("\n") if self._after_tag else self._pending + text
+        if text:
+            self._after_tag = False
+        trimmed = text.rstrip()
+        self._sink(trimmed)
+        self._pending = text[len(trimmed) :]
 
-    def release(self) -> None:
-        self._sink(self._held)
-        self._held = ""
+    def flush(self) -> None:
+        self._sink(self._pending)
+        self._pending = ""
 
 
-def _string(written: list[str]) -> str | None:
-    with suppress(ValueError):
-        if (text := "".join(written)).startswith('"'):
-            return str(json.loads(text)).encode(errors="replace").decode()  # an escape may be half of a pair
+def _decode_json_string(pieces: list[str]) -> str | None:
+    """Joins the pieces of a JSON value, and decodes it. Returns None unless it is a valid string."""
+    text = "".join(pieces)
+    if text.startswith('"'):
+        with suppress(ValueError):
+            return str(json.loads(text)).encode(errors="replace").decode()  # an escape may be a lone surrogate
     return None
 
 
 class OutputParser:
-    def __init__(self, chat_format: ChatFormat, turn: ParserOptions) -> None:
-        self._chat_format, self._turn, self._reader, self._parts = chat_format, turn, Reader(chat_format), ParsedText()
-        self._calls, self._closed_calls = 0, 0
-        self._reading = self._read_harmony() if chat_format.dialect is ToolCallFormat.HARMONY else self._read_answer()
+    """Parses one answer incrementally. The result doesn't depend on how the text is divided among calls to `push`.
+
+    The `_parse_*` methods are generators that suspend when the reader runs out of text (see `reader.py`).
+    """
+
+    def __init__(self, chat_format: ChatFormat, options: ParserOptions) -> None:
+        self._chat_format = chat_format
+        self._options = options
+        self._reader = IncrementalReader(chat_format)
+        self._parsed = ParsedText()  # since the last push
+        self._num_calls_started = 0
+        self._num_calls_completed = 0
+        is_harmony = chat_format.tool_call_format is ToolCallFormat.HARMONY
+        self._parsing = self._parse_harmony() if is_harmony else self._parse_answer()
 
     @property
-    def called(self) -> bool:
-        """It has made a call, and left none unfinished."""
-        return 0 < self._calls == self._closed_calls
+    def has_complete_calls(self) -> bool:
+        """Whether the answer has at least one tool call, and none that is unfinished."""
+        return 0 < self._num_calls_started == self._num_calls_completed
 
     @property
-    def over(self) -> bool:
-        return self._turn.one_call and self.called
+    def finished(self) -> bool:
+        """Whether the answer must end here, because it has made the only tool call that it may."""
+        return self._options.single_tool_call and self.has_complete_calls
 
-    def push(self, marked: str, ended: bool) -> ParsedText:
-        self._reader.feed(marked, ended)
-        next(self._reading, None)
-        parts, self._parts = self._parts, ParsedText()
-        return parts
+    def push(self, marked_text: str, ended: bool) -> ParsedText:
+        """Takes the next piece of marked text (see `chat_format.py`), and returns all that can now be sent."""
+        self._reader.feed(marked_text, ended)
+        next(self._parsing, None)
+        parsed = self._parsed
+        self._parsed = ParsedText()
+        return parsed
 
-    def _say(self, text: str) -> None:
-        self._parts.text += text
+    def _emit_content(self, text: str) -> None:
+        self._parsed.text += text
 
-    def _think(self, text: str) -> None:
-        self._parts.reasoning += text
+    def _emit_reasoning(self, text: str) -> None:
+        self._parsed.reasoning += text
 
-    def _open(self, name: str) -> None:
-        self._parts.calls.append(ToolCallDelta(self._calls, name))
-        self._calls, self._reader.record = self._calls + 1, None
+    def _start_call(self, name: str) -> None:
+        self._parsed.tool_calls.append(ToolCallDelta(self._num_calls_started, name))
+        self._num_calls_started += 1
+        self._reader.captured = None  # the text since the opener is a tool call, and won't be needed as content
 
-    def _argue(self, text: str) -> None:
-        if not self._parts.calls:
-            self._parts.calls.append(ToolCallDelta(self._calls - 1, None))
-        self._parts.calls[-1].arguments += text
+    def _emit_arguments(self, text: str) -> None:
+        if not self._parsed.tool_calls:
+            self._parsed.tool_calls.append(ToolCallDelta(self._num_calls_started - 1, name=None))
+        self._parsed.tool_calls[-1].arguments += text
 
-    def _close(self, whole: bool = True) -> Reading[None]:
-        self._closed_calls += whole
-        while self.over:
+    def _end_call(self, complete: bool) -> Parsing[None]:
+        """Ends the current tool call. If no other may follow, parsing never resumes."""
+        if complete:
+            self._num_calls_completed += 1
+        while self.finished:
             yield
 
-    def _read_answer(self) -> Reading[None]:
-        reader, opening = self._reader, self._turn.opening
-        openers = self._chat_format.call_openers if self._turn.tools else ()
-        content, tag = _Trimmer(self._say, self._chat_format.thinks), None
-        if opening is ParserState.FRESH:
-            space: list[str] = []
-            yield from reader.skip_space(space.append)
-            if (yield from reader.accept(tags.THINK)):
-                opening = ParserState.REASONING
-            else:
-                content("".join(space))
-        if opening is ParserState.REASONING:
-            early = (
-                openers if self._chat_format.dialect is ToolCallFormat.KIMI else ()
-            )  # it may call without closing its thought
-            tag = yield from reader.until(tags.END_THINK, *early, sink=_Trimmer(self._think, True))
-        while tag in openers or (tag := (yield from reader.until(*openers, sink=content))):
-            record = reader.record = [tag]
-            yield from self._read_calls()
-            if reader.record is not None:  # no name came, so it was only text
-                content("".join(record))
-            else:
-                content = _Trimmer(self._say, True)
-            reader.record = tag = None
-        if not self._calls:
-            content.release()
-
-    def _read_calls(self) -> Reading[None]:
-        """What follows an opener."""
+    def _parse_answer(self) -> Parsing[None]:
+        """Parses every format but Harmony: optional reasoning, and then content with tool calls in it."""
         reader = self._reader
-        match self._chat_format.dialect:
+        openers = self._chat_format.tool_call_openers if self._options.tools else ()
+        content = _TrimmingSink(self._emit_content, after_tag=self._chat_format.has_think_tags)
+        tag = yield from self._parse_reasoning(content, openers)
+        if tag not in openers:
+            tag = yield from reader.read_until(*openers, sink=content)
+        while tag:
+            captured = [tag]
+            reader.captured = captured
+            yield from self._parse_tool_calls()
+            if reader.captured is not None:  # no function name followed the opener, so it was ordinary content
+                content("".join(captured))
+            else:
+                content = _TrimmingSink(self._emit_content, after_tag=True)
+            reader.captured = None
+            tag = yield from reader.read_until(*openers, sink=content)
+        if not self._num_calls_started:
+            content.flush()
+
+    def _parse_reasoning(self, content: Sink, openers: tuple[str, ...]) -> Parsing[str | None]:
+        """Parses the reasoning section, if the answer has one. Returns the tag that ended it."""
+        reader = self._reader
+        if self._options.initial_state is ParserState.CONTENT:
+            return None
+        if self._options.initial_state is ParserState.UNDECIDED:
+            whitespace: list[str] = []
+            yield from reader.skip_whitespace(whitespace.append)
+            if not (yield from reader.accept(tags.THINK)):
+                content("".join(whitespace))
+                return None
+        closers = [tags.END_THINK]
+        if self._chat_format.tool_call_format is ToolCallFormat.KIMI:
+            closers += openers  # Kimi may call a tool without closing its reasoning
+        return (yield from reader.read_until(*closers, sink=_TrimmingSink(self._emit_reasoning, after_tag=True)))
+
+    def _parse_tool_calls(self) -> Parsing[None]:
+        """Parses the tool calls that follow one opener."""
+        reader = self._reader
+        match self._chat_format.tool_call_format:
             case ToolCallFormat.KIMI:
-                while (yield from reader.expect(tags.KIMI_CALL)):
-                    label, tag = yield from reader.gather(tags.KIMI_ARGUMENTS)
-                    if tag:
-                        self._open(re.sub(r"^functions\.|:\d+$", "", label.strip()))
-                        yield from self._read_json_arguments(tags.END_KIMI_CALL)
+                while (yield from reader.accept_after_space(tags.KIMI_CALL)):
+                    yield from self._parse_kimi_call()
                 yield from reader.accept(tags.END_SECTION)
             case ToolCallFormat.LAGUNA:
-                yield from self._read_keyed_call()
+                yield from self._parse_laguna_call()
             case ToolCallFormat.QWEN_XML:
-                while (yield from reader.expect(tags.FUNCTION)):
-                    yield from self._read_xml_call()
+                while (yield from reader.accept_after_space(tags.FUNCTION)):
+                    yield from self._parse_xml_call()
                 yield from reader.accept(tags.END_CALL)
             case _:
-                yield from reader.expect("[")
-                while (yield from self._read_json_call()):
-                    while (yield from reader.expect("}")):
-                        pass  # a brace too many: small models miscount
-                    if not (yield from reader.expect(",")):
-                        break
-                while (yield from reader.expect("]")) or (yield from reader.expect("}")):
-                    pass  # the list's end, and any bracket too many
-                yield from reader.expect(tags.END_CALL)
+                yield from self._parse_json_calls()
 
-    def _read_json_arguments(self, closer: str) -> Reading[None]:
-        if (yield from self._reader.expect(closer)):
-            self._argue("{}")
-            yield from self._close()
+    def _parse_kimi_call(self) -> Parsing[None]:
+        """Parses `functions.NAME:INDEX`, and then the arguments as JSON."""
+        call_id, tag = yield from self._reader.collect_until(tags.KIMI_ARGUMENTS)
+        if tag:
+            self._start_call(re.sub(r"^functions\.|:\d+$", "", call_id.strip()))
+            yield from self._parse_json_arguments(tags.END_KIMI_CALL)
+
+    def _parse_json_arguments(self, closer: str) -> Parsing[None]:
+        """Parses a call's arguments, written as one JSON value or left out, and consumes the `closer` tag."""
+        if (yield from self._reader.accept_after_space(closer)):
+            self._emit_arguments("{}")
+            yield from self._end_call(complete=True)
         else:
-            yield from self._close((yield from self._reader.json_value(self._argue)))
-            yield from self._reader.until(closer)
+            complete = yield from self._reader.read_json_value(self._emit_arguments)
+            yield from self._end_call(complete)
+            yield from self._reader.read_until(closer)
 
-    def _read_json_call(self) -> Reading[bool]:
-        """An object with a name and arguments, in either order."""
-        reader, named, argued, early = self._reader, False, False, list[str]()
-        more = yield from reader.expect("{")
-        while more:
-            key, value = list[str](), list[str]()
-            if not (yield from reader.json_value(key.append)) or not (yield from reader.expect(":")):
-                return False
-            arguments = _string(key) in ("arguments", "parameters") and not argued
-            direct = arguments and named and (yield from reader.skip_space()) == "{"
-            if not (yield from reader.json_value(self._argue if direct else value.append)):
-                return False
-            if arguments:  # some models quote the whole object
-                argued, early = True, [] if direct or value == ["null"] else [_string(value) or "".join(value)]
-            elif _string(key) == "name" and not named and (name := _string(value)):
-                named = True
-                self._open(name)
-            if named and early:
-                self._argue(early.pop())
-            more = yield from reader.expect(",")
-        if named:
-            if not argued:
-                self._argue("{}")
-            yield from reader.expect("}")
-            yield from self._close()
-        return named
+    def _parse_json_calls(self) -> Parsing[None]:
+        """Parses one JSON call or a list of them. Small models miscount brackets, so extra closing ones are skipped."""
+        reader = self._reader
+        yield from reader.accept_after_space("[")
+        while (yield from self._parse_json_call()):
+            while (yield from reader.accept_after_space("}")):
+                pass
+            if not (yield from reader.accept_after_space(",")):
+                break
+        while (yield from reader.accept_after_space("]")) or (yield from reader.accept_after_space("}")):
+            pass
+        yield from reader.accept_after_space(tags.END_CALL)
 
-    def _read_xml_call(self) -> Reading[None]:
-        reader, lead = self._reader, "{"
-        name, tag = yield from reader.gather(">")
+    def _parse_json_call(self) -> Parsing[bool]:
+        """Parses an object with a name and arguments, in either order. Returns whether it was a whole tool call."""
+        reader = self._reader
+        has_name = False
+        has_arguments = False
+        pending_arguments: str | None = None  # arguments can't be sent before the name
+        has_member = yield from reader.accept_after_space("{")
+        while has_member:
+            key_pieces: list[str] = []
+            if not (yield from reader.read_json_value(key_pieces.append)):
+                return False
+            if not (yield from reader.accept_after_space(":")):
+                return False
+            key = _decode_json_string(key_pieces)
+            is_arguments = key in ("arguments", "parameters") and not has_arguments
+            streamed = is_arguments and has_name and (yield from reader.skip_whitespace()) == "{"
+            value_pieces: list[str] = []
+            if not (yield from reader.read_json_value(self._emit_arguments if streamed else value_pieces.append)):
+                return False
+
+            if is_arguments:
+                has_arguments = True
+                if not streamed and value_pieces != ["null"]:
+                    # Some models write the arguments as a string that holds the object.
+                    pending_arguments = _decode_json_string(value_pieces) or "".join(value_pieces)
+            elif key == "name" and not has_name and (name := _decode_json_string(value_pieces)):
+                has_name = True
+                self._start_call(name)
+            if has_name and pending_arguments is not None:
+                self._emit_arguments(pending_arguments)
+                pending_arguments = None
+            has_member = yield from reader.accept_after_space(",")
+        if has_name:
+            if not has_arguments:
+                self._emit_arguments("{}")
+            yield from reader.accept_after_space("}")
+            yield from self._end_call(complete=True)
+        return has_name
+
+    def _parse_xml_call(self) -> Parsing[None]:
+        """Parses `NAME>`, any number of `<parameter=KEY>VALUE</parameter>`, and `</function>`."""
+        reader = self._reader
+        name, tag = yield from reader.collect_until(">")
         if not tag:
             return
-        self._open(name := name.strip())
-        while (tag := (yield from reader.until(tags.PARAMETER, tags.END_FUNCTION))) == tags.PARAMETER:
-            key, _ = yield from reader.gather(">")
-            yield from reader.accept("\n")  # one newline at each end is markup, and any more is the value's
-            yield from self._read_value(name, key.strip(), lead, tags.END_PARAMETER, last_newline=False)
-            lead = ", "
-        yield from self._close_object(lead, tag is not None)
+        name = name.strip()
+        self._start_call(name)
+        first = True
+        tag = yield from reader.read_until(tags.PARAMETER, tags.END_FUNCTION)
+        while tag == tags.PARAMETER:
+            key, _ = yield from reader.collect_until(">")
+            # One newline at each end of a value belongs to the format. Any others belong to the value.
+            yield from reader.accept("\n")
+            yield from self._parse_unquoted_argument(name, key.strip(), first, tags.END_PARAMETER, strip_newline=True)
+            first = False
+            tag = yield from reader.read_until(tags.PARAMETER, tags.END_FUNCTION)
+        yield from self._end_unquoted_call(has_arguments=not first, complete=tag is not None)
 
-    def _read_keyed_call(self) -> Reading[None]:
-        reader, lead = self._reader, "{"
-        name, tag = yield from reader.gather(tags.KEY, tags.END_CALL)
+    def _parse_laguna_call(self) -> Parsing[None]:
+        """Parses `NAME`, any number of `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`, and `</tool_call>`."""
+        reader = self._reader
+        name, tag = yield from reader.collect_until(tags.KEY, tags.END_CALL)
         if not tag or len(name.split()) != 1:
             return
-        self._open(name := name.strip())
+        name = name.strip()
+        self._start_call(name)
+        first = True
         while tag == tags.KEY:
-            key, _ = yield from reader.gather(tags.END_KEY)
-            if (yield from reader.until(tags.VALUE)):
-                yield from self._read_value(name, key.strip(), lead, tags.END_VALUE, last_newline=True)
-                lead = ", "
-            tag = yield from reader.until(tags.KEY, tags.END_CALL)
-        yield from self._close_object(lead, tag is not None)
+            key, _ = yield from reader.collect_until(tags.END_KEY)
+            if (yield from reader.read_until(tags.VALUE)):
+                yield from self._parse_unquoted_argument(name, key.strip(), first, tags.END_VALUE, strip_newline=False)
+                first = False
+            tag = yield from reader.read_until(tags.KEY, tags.END_CALL)
+        yield from self._end_unquoted_call(has_arguments=not first, complete=tag is not None)
 
-    def _close_object(self, lead: str, whole: bool) -> Reading[None]:
-        if whole:  # arguments that were cut short must not parse as if they were all there
-            self._argue("{}" if lead == "{" else "}")
-        yield from self._close(whole)
+    def _end_unquoted_call(self, has_arguments: bool, complete: bool) -> Parsing[None]:
+        """Closes the arguments' object. A truncated call's is left open, so that no client takes it for complete."""
+        if complete:
+            self._emit_arguments("}" if has_arguments else "{}")
+        yield from self._end_call(complete)
 
-    def _read_value(self, tool: str, key: str, lead: str, closer: str, last_newline: bool) -> Reading[None]:
-        """A string goes out as it comes. Anything else must be whole before its type is known."""
-        types = types_of(key, self._turn.tools[tool].parameters) if tool in self._turn.tools else set()
-        self._argue(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
-        if types != {"string"}:
-            written, tag = yield from self._reader.gather(closer)
-            self._argue(as_json(written if last_newline else written.removesuffix("\n"), types) if tag else "")
+    def _parse_unquoted_argument(
+        self, tool_name: str, key: str, first: bool, closer: str, strip_newline: bool
+    ) -> Parsing[None]:
+        """Emits the value before the `closer` tag as a member of a JSON object.
+
+        A value that can only be a string is streamed. Any other is buffered, because its type depends on all of its
+        text. `strip_newline` drops one newline from the end of the value.
+        """
+        tool = self._options.tools.get(tool_name)
+        types = argument_types(key, tool.parameters) if tool else set()
+        separator = "{" if first else ", "
+        self._emit_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+        if types == {"string"}:
+            yield from self._parse_unquoted_string(closer, strip_newline)
             return
-        held = ""
+        text, tag = yield from self._reader.collect_until(closer)
+        if strip_newline:
+            text = text.removesuffix("\n")
+        self._emit_arguments(argument_to_json(text, types) if tag else "")
 
-        def escape(text: str) -> None:
-            nonlocal held
-            text, held = (held + text, "") if last_newline or text[-1] != "\n" else (held + text[:-1], "\n")
-            self._argue(json.dumps(text, ensure_ascii=False)[1:-1])
+    def _parse_unquoted_string(self, closer: str, strip_newline: bool) -> Parsing[None]:
+        pending_newline = ""  # held back until it is known not to be the value's last character
 
-        self._argue('"')
-        if (yield from self._reader.until(closer, sink=escape)):
-            self._argue('"')
+        def emit_escaped(text: str) -> None:
+            nonlocal pending_newline
+            text = pending_newline + text
+            pending_newline = ""
+            if strip_newline and text.endswith("\n"):
+                text = text[:-1]
+                pending_newline = "\n"
+            self._emit_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
 
-    def _read_harmony(self) -> Reading[None]:
-        """Messages, each with a header that names its channel and perhaps a function."""
+        self._emit_arguments('"')
+        if (yield from self._reader.read_until(closer, sink=emit_escaped)):
+            self._emit_arguments('"')
+
+    def _parse_harmony(self) -> Parsing[None]:
+        """Parses a series of messages, each with a header that names its channel and perhaps a function to call."""
         reader = self._reader
-        if self._turn.opening is ParserState.CONTENT:
-            yield from reader.until(tags.END, sink=self._say)
+        if self._options.initial_state is ParserState.CONTENT:
+            yield from reader.read_until(tags.END, sink=self._emit_content)
         while True:
-            header, tag = yield from reader.gather(tags.MESSAGE)
+            header, tag = yield from reader.collect_until(tags.MESSAGE)
             if not tag:
                 return
             function = re.search(r"to=functions\.([^\s<]+)", header)
-            if function and self._turn.tools:
-                self._open(function[1])
-                yield from self._read_json_arguments(tags.END)
+            if function and self._options.tools:
+                self._start_call(function[1])
+                yield from self._parse_json_arguments(tags.END)
             else:
-                private = "to=" in header or re.search(rf"{re.escape(tags.CHANNEL)}\s*analysis", header)
-                yield from reader.until(tags.END, sink=self._think if private else self._say)
+                is_reasoning = "to=" in header or re.search(rf"{re.escape(tags.CHANNEL)}\s*analysis", header)
+                sink = self._emit_reasoning if is_reasoning else self._emit_content
+                yield from reader.read_until(tags.END, sink=sink)

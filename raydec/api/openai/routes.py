@@ -1,0 +1,81 @@
+"""OpenAI's routes, and vLLM's /tokenize and /detokenize."""
+
+import time
+from functools import partial
+
+from fastapi import FastAPI, Request
+from starlette.responses import JSONResponse, Response
+
+from raydec.api.body import RequestBody
+from raydec.api.frontend import Frontend
+from raydec.api.openai.chat_schemas import ChatBody, TokenizeBody
+from raydec.api.openai.parsing import parse_chat, parse_completion, parse_tokenize
+from raydec.api.openai.response_builder import ChatResponseBuilder, CompletionResponseBuilder
+from raydec.api.openai.schemas import CompletionBody, DetokenizeBody
+
+# The body of each POST route, by its path.
+BODIES: dict[str, type[RequestBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+def add_routes(app: FastAPI, frontend: Frontend) -> None:
+    _add_generation_routes(app, frontend)
+    _add_tokenizer_routes(app, frontend)
+    _add_model_routes(app, frontend)
+
+
+def _add_generation_routes(app: FastAPI, frontend: Frontend) -> None:
+    tokenizer = frontend.input_processor.tokenizer
+    chat_builder = partial(ChatResponseBuilder, model_name=frontend.model_name, tokenizer=tokenizer)
+    completion_builder = partial(CompletionResponseBuilder, model_name=frontend.model_name, tokenizer=tokenizer)
+
+    @app.post("/v1/chat/completions")
+    async def chat(http_request: Request) -> Response:
+        return await frontend.generate(http_request, ChatBody, parse_chat, chat_builder)
+
+    @app.post("/v1/completions")
+    async def completions(http_request: Request) -> Response:
+        return await frontend.generate(http_request, CompletionBody, parse_completion, completion_builder)
+
+
+def _add_tokenizer_routes(app: FastAPI, frontend: Frontend) -> None:
+    input_processor = frontend.input_processor
+
+    def encode(body: TokenizeBody) -> Response:
+        tokens = input_processor.tokenize(parse_tokenize(body), body.add_special_tokens)
+        max_model_len = input_processor.limits.max_model_len
+        return JSONResponse({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
+
+    def decode(body: DetokenizeBody) -> Response:
+        return JSONResponse({"prompt": input_processor.detokenize(body.tokens)})
+
+    @app.post("/tokenize")
+    async def tokenize(http_request: Request) -> Response:
+        return await frontend.respond(http_request, TokenizeBody, encode)
+
+    @app.post("/detokenize")
+    async def detokenize(http_request: Request) -> Response:
+        return await frontend.respond(http_request, DetokenizeBody, decode)
+
+
+def _add_model_routes(app: FastAPI, frontend: Frontend) -> None:
+    model_card = {
+        "id": frontend.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "raydec",
+        "max_model_len": frontend.input_processor.limits.max_model_len,
+    }
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [model_card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        frontend.check_model(name)
+        return JSONResponse(model_card)

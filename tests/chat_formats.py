@@ -1,0 +1,184 @@
+"""For each chat format: a small tokenizer, a chat template, and a function that writes an answer as its model does."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import transformers
+
+from raydec.text.tokenizer import Tokenizer
+from tests.checkpoints import save_tokenizer
+
+_TOOLS = "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
+_REASONING = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+_REASONING_SWITCH = (
+    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% else %}OPENER{% endif %}"
+)
+
+
+def _template(calls, opener=""):
+    """`calls` is the Jinja that renders a message's tool calls. `opener` ends the prompt while reasoning is on."""
+    turn = f"<|start|>{{{{ m.role }}}}\n{_REASONING}{{{{ m.content }}}}{calls}<|end|>"
+    turns = f"{{% for m in messages %}}{turn}{{% endfor %}}"
+    ending = _REASONING_SWITCH.replace("OPENER", opener)
+    return f"{_TOOLS}{turns}{{% if add_generation_prompt %}}<|start|>assistant\n{ending}{{% endif %}}"
+
+
+def _each_call(body):
+    return f"{{% for c in m.tool_calls or [] %}}{body}{{% endfor %}}"
+
+
+def _each_argument(body):
+    return f"{{% for k, v in c.function.arguments.items() %}}{body}{{% endfor %}}"
+
+
+def _json(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _unquoted(value):
+    return value if isinstance(value, str) else _json(value)
+
+
+def _granite(reasoning, text, calls):
+    listed = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    return text + (f"<|tool_call|>{_json(listed)}" if calls else "")
+
+
+def _qwen3(reasoning, text, calls):
+    blocks = [f"<tool_call>\n{_json({'name': name, 'arguments': args})}\n</tool_call>" for name, args in calls]
+    return f"<think>\n{reasoning}\n</think>\n\n" + "\n".join(filter(None, [text, *blocks]))
+
+
+def _qwen3_5(reasoning, text, calls):
+    blocks = [
+        f"<tool_call>\n<function={name}>\n"
+        + "".join(f"<parameter={key}>\n{_unquoted(value)}\n</parameter>\n" for key, value in arguments.items())
+        + "</function>\n</tool_call>"
+        for name, arguments in calls
+    ]
+    return f"{reasoning}\n</think>\n\n" + (f"{text}\n\n" if text and calls else text) + "\n".join(blocks)
+
+
+def _kimi(reasoning, text, calls):
+    blocks = "".join(
+        f"<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{_json(arguments)}<|tool_call_end|>"
+        for index, (name, arguments) in enumerate(calls)
+    )
+    section = f"<|tool_calls_section_begin|>{blocks}<|tool_calls_section_end|>" if calls else ""
+    return f"{reasoning}</think>{text}{section}"
+
+
+def _laguna(reasoning, text, calls):
+    blocks = [
+        f"<tool_call>{name}\n"
+        + "".join(
+            f"<arg_key>{key}</arg_key>\n<arg_value>{_unquoted(value)}</arg_value>\n" for key, value in args.items()
+        )
+        + "</tool_call>"
+        for name, args in calls
+    ]
+    return f"{reasoning}</think>" + "\n".join(filter(None, [text, *blocks]))
+
+
+def _harmony(reasoning, text, calls):
+    messages = [f"<|channel|>analysis<|message|>{reasoning}"]
+    if text:
+        messages.append(f"<|channel|>{'commentary' if calls else 'final'}<|message|>{text}")
+    for name, arguments in calls:
+        messages.append(f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{_json(arguments)}")
+    return "<|end|><|start|>assistant".join(messages)
+
+
+class SampleFormat(NamedTuple):
+    added_tags: str  # separated by spaces; each becomes an added token that is not special
+    template: str
+    write: Callable  # (reasoning, content, [(function name, arguments)]) -> the model's output
+    has_reasoning: bool = True
+    has_parallel_calls: bool = True
+
+
+_QWEN_TAGS = "<think> </think> <tool_call> </tool_call>"
+_UNQUOTED_VALUE = "{{ v if v is string else v | tojson }}"
+CHAT_FORMATS = {
+    "granite": SampleFormat(
+        "",
+        _TOOLS + "{# <|tool_call|> #}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}",
+        _granite,
+        has_reasoning=False,
+    ),
+    "qwen3": SampleFormat(
+        _QWEN_TAGS, _template(_each_call("<tool_call>{{ c.function | tojson }}</tool_call>")), _qwen3
+    ),
+    "qwen3.5": SampleFormat(
+        _QWEN_TAGS,
+        _template(
+            _each_call(
+                "<tool_call><function={{ c.function.name }}>"
+                + _each_argument(f"<parameter={{{{ k }}}}>{_UNQUOTED_VALUE}</parameter>")
+                + "</function></tool_call>"
+            ),
+            "<think>\n",
+        ),
+        _qwen3_5,
+    ),
+    "kimi": SampleFormat(
+        "<think> </think> <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|>"
+        " <|tool_call_argument_begin|> <|tool_call_end|>",
+        _template(
+            _each_call("<|tool_calls_section_begin|>{{ c.id }}{{ c.function.arguments | tojson }}")
+            + "{{ m.tool_call_id }}",
+            "<think>",
+        ),
+        _kimi,
+    ),
+    "laguna": SampleFormat(
+        _QWEN_TAGS,
+        _template(
+            _each_call(
+                "<tool_call>{{ c.function.name }}" + _each_argument(f"<arg_key>{{{{ k }}}}</arg_key>{_UNQUOTED_VALUE}")
+            ),
+            "<think>",
+        ),
+        _laguna,
+    ),
+    "gpt-oss": SampleFormat(
+        "",
+        _TOOLS + "{{ reasoning_effort }}{% for m in messages %}<|start|>{{ m.role }}<|channel|>"
+        "{% if m.tool_calls %}{{ m.thinking }}{{ m.tool_calls[0].function | tojson }}<|call|>"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{% endif %}",
+        _harmony,
+        has_parallel_calls=False,
+    ),
+}
+# The special tokens of the formats that have more than <|end|> and <|start|>. The first is EOS.
+_SPECIAL_TOKENS = {
+    "granite": ("<|end|>", "<|start|>", "<|tool_call|>", "<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>"),
+    "gpt-oss": ("<|return|>", "<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>"),
+}
+
+
+def slow_except(*everyday):
+    """Parametrises a test over every format's `name`. All but the named formats are marked slow."""
+    names = [name if name in everyday else pytest.param(name, marks=pytest.mark.slow) for name in CHAT_FORMATS]
+    return pytest.mark.parametrize("name", names)
+
+
+def make_tokenizer(folder, name):
+    """Saves and loads a format's tokenizer. As in real ones, most tool and reasoning tags are not special tokens."""
+    save_tokenizer(folder, _SPECIAL_TOKENS.get(name, ("<|end|>", "<|start|>")))
+    saved = transformers.AutoTokenizer.from_pretrained(folder)
+    saved.add_tokens(CHAT_FORMATS[name].added_tags.split())
+    saved.chat_template = CHAT_FORMATS[name].template
+    saved.save_pretrained(folder)
+    return Tokenizer(folder)
+
+
+def control_tokens_in(tokenizer, tokens):
+    """Returns the spellings of the control tokens among `tokens`."""
+    spellings = (tokenizer.token_bytes(token).decode("latin-1") for token in tokens)
+    return [spelling for spelling in spellings if re.fullmatch("<.+>", spelling)]
