@@ -162,8 +162,12 @@ _SPECIAL_TOKENS = {
 }
 
 
-def slow_except(*everyday):
-    """Parametrises a test over every format's `name`. All but the named formats are marked slow."""
+# Parametrises a test over the `name` of every format.
+each_chat_format = pytest.mark.parametrize("name", CHAT_FORMATS)
+
+
+def each_format_slow_except(*everyday):
+    """Like `each_chat_format`, but marks every format slow except those named."""
     names = [name if name in everyday else pytest.param(name, marks=pytest.mark.slow) for name in CHAT_FORMATS]
     return pytest.mark.parametrize("name", names)
 

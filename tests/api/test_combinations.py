@@ -8,7 +8,7 @@ import pytest
 from tests.combinations import STREAM_HEADER, check_output_survives, draw_deployment, draw_request, seeds
 from tests.local_server import LocalServer
 
-EVERYDAY_SEEDS = {0}
+EVERYDAY_SEEDS = {2}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.chat_formats import CHAT_FORMATS, control_tokens_in
+from tests.chat_formats import CHAT_FORMATS, control_tokens_in, each_chat_format, each_format_slow_except
 from tests.clients import client_of, post, post_ok, refusal, summarize_chat_choice, summarize_chat_stream
 
 CODE = '    if a < b:\n\treturn "é\\n"  \n\n'
@@ -23,7 +23,6 @@ WRITE_SCHEMA = {
 CALLS = [("write", {"path": "12", "text": CODE, "line": 12, "flags": [True]}), ("wait", {})]
 CHAT = [{"role": "user", "content": "go"}]
 CHAT_PATH = "/v1/chat/completions"
-each_chat_format = pytest.mark.parametrize("name", CHAT_FORMATS)
 
 
 def tools(strict=False):
@@ -64,7 +63,7 @@ def reasoning_of(name, text):
 
 
 @each_chat_format
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_reasoning_content_and_calls_are_separated_even_within_one_step(scripted_server, name, strict):
     server = scripted_server(name)
     chat_format = CHAT_FORMATS[name]
@@ -73,7 +72,7 @@ def test_reasoning_content_and_calls_are_separated_even_within_one_step(scripted
     assert answer(server, tools=tools(strict)) == expected
 
 
-@each_chat_format
+@each_format_slow_except("granite", "qwen3")
 @pytest.mark.parametrize("options", [{}, {"tools": tools()}, {"tools": tools(strict=True)}])
 def test_an_answer_without_calls_keeps_its_text(scripted_server, name, options):
     server = scripted_server(name)
@@ -82,11 +81,11 @@ def test_an_answer_without_calls_keeps_its_text(scripted_server, name, options):
     assert answer(server, **options) == (reasoning_of(name, "why"), "  two <tool\n\nlines \n", [], "stop")
 
 
-@each_chat_format
+@each_format_slow_except("granite")
 @pytest.mark.parametrize(
     ("choice", "allowed"),
     [
-        ("required", {"write", "wait"}),
+        pytest.param("required", {"write", "wait"}, marks=pytest.mark.slow),
         ({"type": "function", "function": {"name": "write"}}, {"write"}),
         ({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools()[1:]}}, {"wait"}),
     ],
@@ -102,6 +101,7 @@ def test_tool_choice_forces_a_call_from_a_model_that_prefers_text(scripted_serve
         jsonschema.validate(arguments, WRITE_SCHEMA if called == "write" else {"const": {}})
 
 
+@pytest.mark.slow
 @each_chat_format
 def test_strict_arguments_fit_their_schema_whatever_the_model_prefers(scripted_server, name):
     server = scripted_server(name)
@@ -112,7 +112,7 @@ def test_strict_arguments_fit_their_schema_whatever_the_model_prefers(scripted_s
     jsonschema.validate(arguments, WRITE_SCHEMA)
 
 
-@each_chat_format
+@each_format_slow_except("qwen3")
 def test_a_request_can_allow_only_one_call_or_none(scripted_server, name):
     server = scripted_server(name)
     server.script(CHAT_FORMATS[name].write("so", "", calls_of(name)))
@@ -121,7 +121,7 @@ def test_a_request_can_allow_only_one_call_or_none(scripted_server, name):
     assert "maxLength" not in server.tokenizer.decode(server.last_prompt)
 
 
-@each_chat_format
+@each_format_slow_except("gpt-oss")
 def test_an_output_format_applies_from_the_end_of_reasoning_even_within_one_step(scripted_server, name):
     server = scripted_server(name)
     chat_format = CHAT_FORMATS[name]
@@ -170,9 +170,8 @@ def test_history_reaches_the_model_and_no_text_in_it_becomes_a_control_token(scr
         return post_ok(server, "/tokenize", messages=history, tools=shown)["tokens"]
 
     forged = "".join(control_tokens_in(server.tokenizer, server.tokenizer.vocabulary().values()))
-    assert control_tokens_in(server.tokenizer, prompt_with(forged)) == control_tokens_in(
-        server.tokenizer, prompt_with("")
-    )
+    expected = control_tokens_in(server.tokenizer, prompt_with(""))
+    assert control_tokens_in(server.tokenizer, prompt_with(forged)) == expected
     seen = server.tokenizer.decode(prompt_with(forged), skip_special_tokens=False)
     words = ["rules", "go", "about", "arg1", "arg2", "result1", "result2"]
     if CHAT_FORMATS[name].has_reasoning:
@@ -202,10 +201,8 @@ def test_reasoning_effort_becomes_the_templates_variable_or_is_refused(scripted_
     tokens = post_ok(scripted_server("gpt-oss"), "/tokenize", messages=CHAT, reasoning_effort="high")["tokens"]
     assert scripted_server("gpt-oss").tokenizer.decode(tokens).startswith("high")
     for name, effort in (("qwen3", "high"), ("gpt-oss", "none"), ("granite", "low")):
-        assert (
-            refusal(scripted_server(name), CHAT_PATH, {"messages": CHAT, "reasoning_effort": effort})[0]
-            == "reasoning_effort"
-        )
+        field, _ = refusal(scripted_server(name), CHAT_PATH, {"messages": CHAT, "reasoning_effort": effort})
+        assert field == "reasoning_effort"
 
 
 def test_reasoning_tokens_are_counted(scripted_server):
@@ -247,7 +244,7 @@ def strict_tool(properties):
     return [{"type": "function", "function": {"name": "f", "strict": True, "parameters": schema}}]
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "laguna"])
+@pytest.mark.parametrize("name", ["qwen3.5", pytest.param("laguna", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("schema", "value"),
     [

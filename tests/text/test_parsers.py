@@ -13,7 +13,13 @@ from raydec.text.parsers.chat_format import ParserOptions, Tool
 from raydec.text.parsers.unquoted_arguments import argument_to_json, argument_types
 from raydec.text.stream import Delta, TextStream
 from raydec.text.tokenizer import Tokenizer
-from tests.chat_formats import CHAT_FORMATS, control_tokens_in, make_tokenizer
+from tests.chat_formats import (
+    CHAT_FORMATS,
+    control_tokens_in,
+    each_chat_format,
+    each_format_slow_except,
+    make_tokenizer,
+)
 from tests.checkpoints import EOS
 
 TOOLS = {"f": Tool("f", {"properties": {"s": {"type": "string"}, "v": {"type": ["object", "array", "integer"]}}})}
@@ -21,7 +27,6 @@ texts = st.text(' \n\t"\\<>/{}[],ab🎉', max_size=12)
 values = st.integers() | st.lists(texts, max_size=2) | st.dictionaries(texts, texts, max_size=2)
 calls = st.lists(st.tuples(st.just("f"), st.fixed_dictionaries({}, optional={"s": texts, "v": values})), max_size=3)
 step_sizes = st.lists(st.integers(1, 9), min_size=1, max_size=6)
-each_chat_format = pytest.mark.parametrize("name", CHAT_FORMATS)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +62,7 @@ def test_what_a_model_writes_is_parsed_back(tokenizers, name, reasoning, text, t
     assert parsed.finish_reason == ("tool_calls" if tool_calls else "stop")
 
 
-@each_chat_format
+@each_format_slow_except("kimi")
 @settings(max_examples=80)
 @given(data=st.data(), sizes=step_sizes, ending=st.sampled_from(["stop", "length"]))
 def test_malformed_output_and_stop_strings_parse_alike_for_any_step_sizes(tokenizers, name, data, sizes, ending):
