@@ -1,1 +1,4 @@
-"""Requests, scheduling, pages and the gate: integers in, integers out. No torch, no clock, no I/O."""
+"""Requests, scheduling, speculation policy and routing policy, as pure Python.
+
+Nothing here uses torch, a clock or I/O, so the simulator can run the same code that serves.
+"""

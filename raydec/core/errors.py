@@ -1,16 +1,17 @@
-"""The errors that a user can cause, and so is shown without a traceback."""
+"""Errors that a user can cause. The command line and the API report them without a traceback."""
 
 
 class SetupError(ValueError):
-    """A model, a setting or the machine can't be used as asked."""
+    """Raised when a model, a setting or the machine cannot be used as asked."""
 
 
 class RequestError(ValueError):
-    """One request is wrong. `field` names the part."""
+    """Raised for an invalid request. `field` names the field at fault, and `problem` says what is wrong with it."""
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
-        self.field, self.problem = field, problem
+        self.field = field
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"

@@ -1,46 +1,60 @@
-"""Learns how long work takes from a stream of noisy timings."""
+"""Fits a linear model of running time to a stream of noisy timings."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-_NOISE = 0.08  # of one timing, in log seconds
-_DRIFT = 0.03  # of the machine's speed from one timing to the next
-_FORGETTING = 5e-5
-_OUTLIER = 1.5  # standard deviations past which a timing pulls no harder
-_LEAST_WEIGHT = 0.01
+_TIMING_NOISE_STD = 0.08  # the noise in one timing, in log seconds
+_SLOWDOWN_DRIFT_STD = 0.03  # how far the log slowdown may move from one timing to the next
+_INITIAL_SLOWDOWN_VARIANCE = 2.0  # of the log slowdown; it is wide, so that the first timing sets the scale
+_FORGETTING_RATE = 5e-5  # per timing, the fraction by which the state returns to its prior
+_OUTLIER_STDS = 1.5  # a timing more standard deviations than this from its prediction pulls no harder
+_MIN_WEIGHT = 0.01  # keeps every term's cost positive
+_MIN_SECONDS = 1e-7  # keeps the logarithm of a timing finite
 
 
 class TimeEstimator:
-    """seconds = slowdown * sum(weight * nominal seconds * amount), tracked by a Kalman filter in log space.
+    """Learns the seconds per unit of each kind of work, with an extended Kalman filter on log seconds.
 
-    The slowdown may move quickly and the weights only slowly. So a noisy neighbour, who slows all work
-    alike, leaves the ratios between costs alone, and those are what the gate decides by.
+    The model is `seconds = slowdown * sum(weight[i] * nominal[i] * amounts[i])`. The slowdown may change quickly and
+    the weights only slowly. So another process that slows all work alike leaves the ratios between the costs alone,
+    and the gate decides by those ratios.
     """
 
-    def __init__(self, nominal: Sequence[float], spread: float = 0.7) -> None:
+    def __init__(self, nominal: Sequence[float], weight_std: float = 0.7) -> None:
+        """`nominal` is a first guess at each term's seconds per unit, and `weight_std` is its relative uncertainty."""
+        num_terms = len(nominal)
         self._nominal = np.array(nominal)
-        self._prior = np.array([0.0] + [1.0] * len(nominal))  # the log slowdown, then the weights
+        self._prior = np.array([0.0] + [1.0] * num_terms)  # the log slowdown, then the weights
         self._state = self._prior.copy()
-        self._covariance = np.diag([2.0] + [spread**2] * len(nominal))
-        self._churn = np.diag([_DRIFT**2] + [2 * _FORGETTING * spread**2] * len(nominal))
-        self.rates: list[float] = list(nominal)  # seconds for one of each amount
+        self._covariance = np.diag([_INITIAL_SLOWDOWN_VARIANCE] + [weight_std**2] * num_terms)
+        self._process_noise = np.diag([_SLOWDOWN_DRIFT_STD**2] + [2 * _FORGETTING_RATE * weight_std**2] * num_terms)
+        self.rates: list[float] = list(nominal)  # the current estimate of each term's seconds per unit
 
     def predict(self, amounts: Sequence[float]) -> float:
+        """Returns the expected seconds for work that has `amounts[i]` units of term i."""
         return sum(map(float.__mul__, self.rates, map(float, amounts)))
 
     def observe(self, amounts: Sequence[float], seconds: float) -> None:
-        state = self._state + _FORGETTING * (self._prior - self._state)
-        covariance = self._covariance * (1 - 2 * _FORGETTING) + self._churn
-        parts = self._nominal * amounts
-        total = float(parts @ state[1:])
-        slope = np.concatenate(([1.0], parts / total))
-        error = math.log(max(seconds, 1e-7) / total) - state[0]
-        spread = covariance @ slope
-        variance = float(slope @ spread) + _NOISE**2
-        variance *= max(1.0, abs(error) / (_OUTLIER * math.sqrt(variance)))
-        state += spread * (error / variance)
-        np.maximum(state[1:], _LEAST_WEIGHT, out=state[1:])
-        self._state, self._covariance = state, covariance - np.outer(spread, spread / variance)
+        """Updates the estimate with one timing."""
+        # The filter's time update: drift towards the prior, and grow less certain.
+        state = self._state + _FORGETTING_RATE * (self._prior - self._state)
+        covariance = self._covariance * (1 - 2 * _FORGETTING_RATE) + self._process_noise
+
+        # Linearise log seconds around the current state.
+        nominal_seconds = self._nominal * amounts
+        weighted_seconds = float(nominal_seconds @ state[1:])
+        jacobian = np.concatenate(([1.0], nominal_seconds / weighted_seconds))
+        residual = math.log(max(seconds, _MIN_SECONDS) / weighted_seconds) - state[0]
+
+        # The measurement update. An outlier's variance is inflated, which bounds its influence.
+        cross_covariance = covariance @ jacobian
+        variance = float(jacobian @ cross_covariance) + _TIMING_NOISE_STD**2
+        variance *= max(1.0, abs(residual) / (_OUTLIER_STDS * math.sqrt(variance)))
+        state += cross_covariance * (residual / variance)
+        np.maximum(state[1:], _MIN_WEIGHT, out=state[1:])
+
+        self._state = state
+        self._covariance = covariance - np.outer(cross_covariance, cross_covariance / variance)
         self.rates = (math.exp(state[0]) * state[1:] * self._nominal).tolist()

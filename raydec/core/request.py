@@ -1,4 +1,4 @@
-"""What goes into an engine, and what comes out."""
+"""The request that goes into an engine, the updates that come out, and the limits that a request must fit."""
 
 import secrets
 from collections.abc import Iterable
@@ -7,42 +7,46 @@ from dataclasses import dataclass, field, replace
 from raydec.core.errors import RequestError
 from raydec.core.sampling import SamplingParams
 
-MAX_DEPTH = 64
-DEFAULT_DRAFTER = "default"  # the name of the one that `--drafter` gives
+MAX_DEPTH = 64  # the most draft tokens that any setting may allow one request in one step
+DEFAULT_DRAFTER = "default"  # the name of the drafter that `--drafter` configures
 
 
 @dataclass(frozen=True)
 class EngineRequest:
+    """One sequence to generate, already tokenised and validated. vLLM's counterpart is `EngineCoreRequest`."""
+
     id: str
     prompt: list[int]
-    sampling: SamplingParams  # as `Limits.settle` returns it
-    max_depth: int = MAX_DEPTH
-    choice: int = 0  # which of a call's n answers this is
-    priority: int = 0  # lower goes first
-    output: list[int] = field(default_factory=list)  # already produced, when a stream is resumed
+    sampling: SamplingParams  # as `resolve_sampling` returns it, with a seed and `max_tokens`
+    max_depth: int = MAX_DEPTH  # the router's cap on draft tokens per step
+    choice: int = 0  # this sequence's index among the `n` choices of its HTTP request
+    priority: int = 0  # a lower value is scheduled first
+    output: list[int] = field(default_factory=list)  # tokens generated before a failover, which it resumes from
     drafter: str = DEFAULT_DRAFTER
-    grammar: str | None = None  # llguidance's Lark, for the whole output
-    prediction: list[int] = field(default_factory=list)  # the output that the client expects
-    score_prompt: bool = False
+    grammar: str | None = None  # constrains the whole output, in llguidance's Lark syntax
+    prediction: list[int] = field(default_factory=list)  # OpenAI's predicted output, a source of drafts
+    score_prompt: bool = False  # whether to return the logprobs of the prompt's tokens
 
 
 @dataclass(frozen=True)
 class Logprob:
-    """Under the target's own distribution, before any sampling option."""
+    """A token's log probability under the target's raw distribution, before any sampling option is applied."""
 
     value: float
-    top: list[tuple[int, float]]
+    top: list[tuple[int, float]]  # (token id, log probability) of the likeliest tokens at this position
 
 
 @dataclass
 class Speculation:
-    steps: int = 0  # target passes that yielded tokens, the prompt's aside
-    drafted: int = 0
-    accepted: int = 0
+    """Counts of how a request's drafts fared, over one step or summed over many."""
+
+    steps: int = 0  # target forward passes that yielded tokens, not counting the prompt's prefill
+    drafted: int = 0  # draft tokens that the target verified
+    accepted: int = 0  # draft tokens that were kept
 
     @property
     def acceptance_length(self) -> float:
-        """Tokens a step."""
+        """The mean number of tokens per decode step: the accepted drafts, and one of the target's own."""
         return 1 + self.accepted / self.steps if self.steps else 1.0
 
     def __add__(self, other: "Speculation") -> "Speculation":
@@ -51,21 +55,22 @@ class Speculation:
 
 @dataclass(frozen=True)
 class RequestUpdate:
-    """What one step gave one request."""
+    """The output of one step for one request. vLLM's counterpart is `EngineCoreOutput`."""
 
     request_id: str
     tokens: list[int]
-    logprobs: list[Logprob]
+    logprobs: list[Logprob]  # one per token, or empty if the request did not ask for them
     speculation: Speculation
-    cached_tokens: int  # of the prompt
-    finish_reason: str | None  # "stop", "length" or "error"
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on, in the first update
-    error: str | None = None  # why its grammar can't go on
+    cached_tokens: int  # prompt tokens that came from the prefix cache
+    finish_reason: str | None  # "stop", "length" or "error"; None while the request goes on
+    # Only in the first update. It starts at the prompt's second token, since nothing predicts the first.
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    error: str | None = None  # why the request's grammar failed, if the finish reason is "error"
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What a deployment accepts."""
+    """The facts about a deployment's model that requests are validated against."""
 
     vocab_size: int
     max_model_len: int
@@ -74,28 +79,37 @@ class Limits:
     def resolve_sampling(
         self, prompt: list[int], sampling: SamplingParams, prompt_field: str = "prompt"
     ) -> SamplingParams:
-        """Checks a request, and fixes its seed, its length and its stop tokens."""
-        room = self.max_model_len - len(prompt)
+        """Validates a request, and returns its options with the seed, `max_tokens` and the stop tokens filled in.
+
+        With these fixed, any replica generates the same tokens for it. Errors in the prompt name `prompt_field`.
+        """
+        max_output_tokens = self.max_model_len - len(prompt)
         if not prompt:
             raise RequestError(prompt_field, "is empty")
-        if room < 1:
+        if max_output_tokens < 1:
             raise RequestError(
                 prompt_field,
                 f"has {len(prompt)} tokens, which leaves no room for an answer in a context of {self.max_model_len}",
             )
-        if sampling.min_tokens > room:
-            raise RequestError("min_tokens", f"is more than the {room} tokens that the context has room for")
+        if sampling.min_tokens > max_output_tokens:
+            raise RequestError(
+                "min_tokens", f"is more than the {max_output_tokens} tokens that the context has room for"
+            )
         self.check_tokens(prompt_field, prompt)
         self.check_tokens("logit_bias", sampling.logit_bias)
         self.check_tokens("stop_token_ids", sampling.stop_token_ids)
+        stop_token_ids = set(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            stop_token_ids.update(self.eos_tokens)
         return replace(
             sampling,
             seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
-            max_tokens=min(sampling.max_tokens or room, room),
-            stop_token_ids=sorted({*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_tokens)}),
+            max_tokens=min(sampling.max_tokens or max_output_tokens, max_output_tokens),
+            stop_token_ids=sorted(stop_token_ids),
         )
 
     def check_tokens(self, name: str, tokens: Iterable[int]) -> None:
+        """Raises a `RequestError` for the field `name` unless every token is an id in the vocabulary."""
         for token in tokens:
             if type(token) is not int or not 0 <= token < self.vocab_size:
                 raise RequestError(name, f"{token!r:.40} is not a token id from 0 to {self.vocab_size - 1}")

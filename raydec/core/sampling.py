@@ -1,4 +1,4 @@
-"""A request's sampling options, and the keys of its noise."""
+"""A request's sampling options, and the keys that make its sampling noise reproducible."""
 
 import hashlib
 import struct
@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 from raydec.core.errors import RequestError
 
-MAX_LOGPROBS = 20
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
-_GREEDY_BELOW = 1e-5
+MAX_LOGPROBS = 20  # top logprobs per token
+MAX_STOPS = 64  # stop strings per request
+MAX_STOP_LENGTH = 1024  # characters per stop string
+_MIN_SAMPLING_TEMPERATURE = 1e-5  # a lower temperature means greedy decoding
+_MAX_INT64 = 2**63 - 1  # stands for "no upper limit"
 
-_REAL_RANGES = {
+# The inclusive range of each numeric option.
+_FLOAT_RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
     "min_p": (0, 1),
@@ -20,30 +22,38 @@ _REAL_RANGES = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
-_WHOLE_RANGES = {
-    "max_tokens": (1, 2**63 - 1),
-    "min_tokens": (0, 2**63 - 1),
-    "top_k": (-1, 2**63 - 1),
+_INTEGER_RANGES = {
+    "max_tokens": (1, _MAX_INT64),
+    "min_tokens": (0, _MAX_INT64),
+    "top_k": (-1, _MAX_INT64),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
 }
+_LOGIT_BIAS_RANGE = (-100, 100)
+_MAY_BE_NONE = ("max_tokens", "seed", "logprobs")
 
 
 def check_number(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
-    kinds = int if whole else (int, float)
-    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
-        span = f"of at least {low}" if high == 2**63 - 1 else f"from {low} to {high}"
-        raise RequestError(name, f"must be {'an integer' if whole else 'a number'} {span}, not {value!r:.40}")
+    """Raises a `RequestError` for the field `name` unless `value` is in the range, and is an integer if `whole`."""
+    types = int if whole else (int, float)
+    if isinstance(value, bool) or not isinstance(value, types) or not low <= value <= high:
+        kind = "an integer" if whole else "a number"
+        bounds = f"of at least {low}" if high == _MAX_INT64 else f"from {low} to {high}"
+        raise RequestError(name, f"must be {kind} {bounds}, not {value!r:.40}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The options of OpenAI's API, and the usual extensions. Each acts at every drafted position."""
+    """The sampling options of OpenAI's API, and vLLM's usual extensions.
 
-    max_tokens: int | None = None  # None: until the context is full
+    Every option also applies at each draft position, so all of them work with speculation on.
+    An invalid value raises a `RequestError` that names the option.
+    """
+
+    max_tokens: int | None = None  # None generates until the context is full
     min_tokens: int = 0
     temperature: float = 1.0
-    top_k: int = 0  # 0 or -1: all tokens
+    top_k: int = 0  # 0 or -1 keeps all tokens
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -54,21 +64,25 @@ class SamplingParams:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    logprobs: int | None = None  # how many alternatives to report beside each token
+    logprobs: int | None = None  # how many top logprobs to report beside each token's own; None reports nothing
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _REAL_RANGES.items():
+        for name, (low, high) in _FLOAT_RANGES.items():
             check_number(name, getattr(self, name), low, high)
-        for name, (low, high) in _WHOLE_RANGES.items():
-            if getattr(self, name) is not None or name in ("min_tokens", "top_k"):
-                check_number(name, getattr(self, name), low, high, whole=True)
+        for name, (low, high) in _INTEGER_RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name not in _MAY_BE_NONE:
+                check_number(name, value, low, high, whole=True)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens", f"is more than max_tokens ({self.max_tokens})")
         for bias in self.logit_bias.values():
-            check_number("logit_bias", bias, -100, 100)
+            check_number("logit_bias", bias, *_LOGIT_BIAS_RANGE)
+
+        # Copy the collections, so that the caller cannot change them later.
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+
         if len(self.stop) > MAX_STOPS:
             raise RequestError("stop", f"may hold up to {MAX_STOPS} strings")
         if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
@@ -76,17 +90,21 @@ class SamplingParams:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < _GREEDY_BELOW
+        return self.temperature < _MIN_SAMPLING_TEMPERATURE
 
     @property
     def penalized(self) -> bool:
+        """Whether any penalty is on, in which case the sampler needs the sequence's earlier tokens."""
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-def noise_key(seed: int, choice: int, position: int, stream: int = 0) -> int:
-    """A signed 64-bit key for the noise of one draw.
+def noise_key(seed: int, choice: int, position: int, rng_stream: int = 0) -> int:
+    """Returns the signed 64-bit key from which the sampling kernel derives the noise for one position.
 
-    Stream 0 is the target's, which a coupled drafter shares. The rejection rule uses others.
+    The key depends on nothing but these arguments, so a token is the same in any batch and on any replica.
+    The target samples with RNG stream 0. Under the coupled verifier the drafter shares that stream, so that it tends
+    to sample the same token. Rejection sampling needs independent noise, and uses other streams.
     """
-    digest = hashlib.blake2b(struct.pack("<Qqqq", seed % 2**64, choice, position, stream), digest_size=8).digest()
+    packed = struct.pack("<Qqqq", seed % 2**64, choice, position, rng_stream)
+    digest = hashlib.blake2b(packed, digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -1,1 +1,1 @@
-"""The step loop, and the Python API over it."""
+"""The engine's step loop, the code that builds an engine, and the Python API. Start with `engine.py`."""

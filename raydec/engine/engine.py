@@ -1,4 +1,4 @@
-"""The step loop."""
+"""The step loop. A step proposes drafts, gates them, schedules a batch and executes it, then commits and observes."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,26 +9,38 @@ from typing import NamedTuple
 from raydec.core.request import EngineRequest, RequestUpdate
 from raydec.core.scheduling.scheduler import Scheduler
 from raydec.core.scheduling.sequence import Sequence
-from raydec.core.scheduling.step_plan import StepPlan
+from raydec.core.scheduling.step_plan import StepPlan, StepRecord, StepResult
 from raydec.core.speculation.drafter_health import DrafterHealth
-from raydec.core.speculation.gate import Gate, StepRecord
+from raydec.core.speculation.gate import Gate
 from raydec.core.speculation.proposal import Drafter, DraftResult
 from raydec.engine.protocols import Executor
 from raydec.engine.request_drafts import RequestDrafts
 from raydec.engine.structured_output import SLOW_SECONDS, StructuredOutputManager
 
 
+class _TimedDrafts(NamedTuple):
+    """A step's proposals, with the clock's readings around the call to the drafter."""
+
+    result: DraftResult
+    start_time: float
+    end_time: float
+
+
 class _InFlightStep(NamedTuple):
-    """A plan that has been submitted, and not yet collected."""
+    """A step that has been submitted to the executor, and not yet collected."""
 
     decoding: list[Sequence]
-    draft_result: DraftResult
-    draft_seconds: float
+    drafts: _TimedDrafts
     plan: StepPlan
-    planned: float
 
 
 class Engine:
+    """Generates tokens for a changing set of requests, one step at a time. vLLM's counterpart is `EngineCore`.
+
+    A step has two halves, `launch` and `collect`, so that the caller can do other work while the forward pass runs.
+    Only one thread may use an engine. `raydec.core.speculation` explains how a step's draft depths are decided.
+    """
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -39,24 +51,35 @@ class Engine:
         health: DrafterHealth | None = None,
         structured_output: StructuredOutputManager | None = None,
     ) -> None:
-        self.scheduler, self.executor, self.gate, self.drafter = scheduler, executor, gate, drafter
-        self.health, self.structured_output = health, structured_output or StructuredOutputManager(None)
-        self._own_drafts = RequestDrafts(self.structured_output.forced)
-        self.last_step: StepRecord | None = None
-        self._clock, self._collected = clock, clock()
-        self._flights: deque[_InFlightStep] = deque()
-        self._grammar_failures: list[RequestUpdate] = []
+        self.scheduler = scheduler
+        self.executor = executor
+        self.gate = gate
+        self.drafter = drafter
+        self.health = health
+        self.structured_output = structured_output or StructuredOutputManager(None)
+        self.last_step: StepRecord | None = None  # what the last `collect` finished; None if nothing was in flight
+        self._request_drafts = RequestDrafts(self.structured_output.forced_tokens)
+        self._clock = clock
+        self._last_commit_time = clock()
+        self._in_flight: deque[_InFlightStep] = deque()
+        self._grammar_failures: list[RequestUpdate] = []  # found by `launch`, and returned by the next `collect`
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self.structured_output.unstarted)
+        """Whether any request is unfinished."""
+        return bool(self.scheduler.running or self.scheduler.waiting or self.structured_output.waiting)
 
     def add(self, request: EngineRequest) -> None:
-        (self.structured_output if request.grammar else self.scheduler).add(request)
+        """Queues a request. One with a grammar reaches the scheduler only when its first mask is ready."""
+        if request.grammar:
+            self.structured_output.add(request)
+        else:
+            self.scheduler.add(request)
 
     def cancel(self, request_id: str) -> None:
+        """Aborts a request, with no final update. An unknown id is ignored."""
         self.scheduler.cancel(request_id)
-        self._forget(request_id)
+        self._release(request_id)
 
     def step(self) -> list[RequestUpdate]:
         """Runs one whole step, for callers that have nothing to do while the forward pass runs."""
@@ -64,63 +87,101 @@ class Engine:
         return self.collect()
 
     def launch(self) -> None:
-        """Drafts, schedules and submits batches until every pipeline stage has one."""
-        self._grammar_failures += self._follow_grammars()
-        while len(self._flights) < self.scheduler.stages and (launched := self._launch()):
-            self._flights.append(launched)
+        """Proposes, gates, schedules and submits batches, until every pipeline stage has one or no work is left."""
+        self._poll_grammars()
+        while len(self._in_flight) < self.scheduler.num_stages:
+            decoding = self.scheduler.next_decodes()
+            drafts = self._propose(decoding)
+            selected = self.gate.select_drafts(decoding, drafts.result.proposals, self.scheduler.next_prefill_tokens())
+            selected = self.structured_output.trim_drafts(selected)
+            plan = self.scheduler.schedule(selected)
+            self.structured_output.attach_masks(plan)
+            if not drafts.result.answered:
+                self._release_preempted_from_drafter(decoding)
+            if not plan.segments:
+                break
+            self.executor.submit(plan)
+            self._in_flight.append(_InFlightStep(decoding, drafts, plan))
 
     def collect(self) -> list[RequestUpdate]:
         """Waits for the oldest submitted batch, commits its tokens, and records it in `last_step`."""
-        failed = self._grammar_failures
+        failures = self._grammar_failures
         self._grammar_failures = []
-        if not self._flights:
+        if not self._in_flight:
             self.last_step = None
-            return failed
-        decoding, drafted, draft_seconds, plan, planned = self._flights.popleft()
+            return failures
+        step = self._in_flight.popleft()
         result = self.executor.collect()
-        left = [s.request_id for s in plan.segments if self.scheduler.running[s.request_id].cancelled]
-        updates = self.scheduler.commit(plan, result)
+        cancelled = self._cancelled_in_flight(step.plan)
+        updates = self.scheduler.commit(step.plan, result)
         self.structured_output.advance(updates)
-        began, self._collected = max(planned, self._collected), self._clock()
-        self.last_step = StepRecord(decoding, drafted, draft_seconds, plan, result, self._collected - began)
-        self.gate.observe(self.last_step)
-        if self.health:
-            self.health.observe(self.last_step)
-        for request_id in left + [update.request_id for update in updates if update.finish_reason]:
-            self._forget(request_id)
-        return failed + updates
+        self.last_step = self._observe(step, result)
+        finished = [update.request_id for update in updates if update.finish_reason]
+        for request_id in cancelled + finished:
+            self._release(request_id)
+        return failures + updates
 
-    def _follow_grammars(self) -> list[RequestUpdate]:
-        ready, self.scheduler.paused, failed = self.structured_output.poll(0.0 if self.last_step else SLOW_SECONDS)
-        for request in ready:
+    def _poll_grammars(self) -> None:
+        """Starts the requests whose grammar is ready, pauses those whose next mask is not, and ends failed ones."""
+        # If the last step had nothing to run, wait briefly for a grammar instead of spinning.
+        status = self.structured_output.poll(timeout=0.0 if self.last_step else SLOW_SECONDS)
+        self.scheduler.paused = status.pending
+        for request in status.ready:
             self.scheduler.add(request)
-        for update in failed:
+        for update in status.failures:
             self.cancel(update.request_id)
-        return failed
+        self._grammar_failures += status.failures
 
-    def _launch(self) -> _InFlightStep | None:
-        decoding = self.scheduler.decoding()
+    def _propose(self, decoding: list[Sequence]) -> _TimedDrafts:
+        """Gathers at most one proposal per sequence, from the drafter or from the request itself."""
         draft_requests, timeout = self.gate.draft_requests(decoding)
-        draft_requests = self._own_drafts.unanswered(decoding, draft_requests)
-        asked = self._clock()
-        if any(draft_request.budget for draft_request in draft_requests):
+        draft_requests = self._request_drafts.skip_predicted(decoding, draft_requests)
+        start_time = self._clock()
+        if any(draft_request.budget for draft_request in draft_requests):  # a draft model is about to run
             self.executor.publish_states()
-        drafted = self.drafter.propose(draft_requests, timeout) if self.drafter and draft_requests else DraftResult()
-        answered = self._clock()
-        drafted = replace(drafted, proposals=self._own_drafts.merge(decoding, drafted.proposals))
-        chosen = self.gate.select_drafts(decoding, drafted.proposals, self.scheduler.next_prefill_tokens())
-        self.structured_output.mask(plan := self.scheduler.schedule(self.structured_output.admit(chosen)))
-        if self.drafter and not drafted.answered:  # it may yet read pages that a preemption has just given away
-            for sequence in decoding:
-                if not sequence.decoding:
-                    self.drafter.release(sequence.id)
-        if not plan.segments:
-            return None
-        self.executor.submit(plan)
-        return _InFlightStep(decoding, drafted, answered - asked, plan, answered)
+        result = self.drafter.propose(draft_requests, timeout) if self.drafter and draft_requests else DraftResult()
+        end_time = self._clock()
+        proposals = self._request_drafts.merge(decoding, result.proposals)
+        return _TimedDrafts(replace(result, proposals=proposals), start_time, end_time)
 
-    def _forget(self, request_id: str) -> None:
-        for keeper in (self.gate, self.structured_output, self._own_drafts):
-            keeper.release(request_id)
+    def _observe(self, step: _InFlightStep, result: StepResult) -> StepRecord:
+        """Times a committed step, and lets the gate and the drafter's health check learn from it."""
+        # In a pipeline the steps overlap, so each counts only the time since the one before it ended.
+        start_time = max(step.drafts.end_time, self._last_commit_time)
+        self._last_commit_time = self._clock()
+        step_record = StepRecord(
+            decoding=step.decoding,
+            draft_result=step.drafts.result,
+            draft_seconds=step.drafts.end_time - step.drafts.start_time,
+            plan=step.plan,
+            result=result,
+            step_seconds=self._last_commit_time - start_time,
+        )
+        self.gate.observe(step_record)
+        if self.health:
+            self.health.observe(step_record)
+        return step_record
+
+    def _cancelled_in_flight(self, plan: StepPlan) -> list[str]:
+        """Returns the requests that were cancelled while the plan ran.
+
+        They need releasing again, because observing the step gives the gate new state for them.
+        """
+        running = self.scheduler.running
+        return [segment.request_id for segment in plan.segments if running[segment.request_id].cancelled]
+
+    def _release_preempted_from_drafter(self, decoding: list[Sequence]) -> None:
+        """Makes a drafter that timed out forget the sequences that were just preempted.
+
+        It may still be reading their hidden states, from pages that now belong to other sequences.
+        """
+        for sequence in decoding:
+            if self.drafter and not sequence.is_decoding:
+                self.drafter.release(sequence.id)
+
+    def _release(self, request_id: str) -> None:
+        self.gate.release(request_id)
+        self.structured_output.release(request_id)
+        self._request_drafts.release(request_id)
         if self.drafter:
             self.drafter.release(request_id)

@@ -1,4 +1,4 @@
-"""What the step loop needs of its ranks, wherever they run."""
+"""The interface between the engine and the ranks that run the target model."""
 
 from typing import Protocol
 
@@ -6,10 +6,13 @@ from raydec.core.scheduling.step_plan import StepPlan, StepResult
 
 
 class Executor(Protocol):
-    def submit(self, plan: StepPlan) -> None: ...
+    """Runs step plans, in order. The ranks may be in this process, spread over others, or simulated."""
+
+    def submit(self, plan: StepPlan) -> None:
+        """Queues a plan. Several may be queued at once, one per pipeline stage."""
 
     def collect(self) -> StepResult:
-        """The result of the oldest plan that hasn't been collected."""
+        """Waits for the oldest plan that has not been collected, and returns its result."""
 
     def publish_states(self) -> None:
-        """Makes the hidden states of every collected plan readable by drafters."""
+        """Makes the target's hidden states from every collected plan readable by learned drafters."""

@@ -1,4 +1,4 @@
-"""What ranks exchange within a stage and between stages, over torch.distributed."""
+"""How ranks find each other, and how ranks on CPUs exchange tensors, over torch.distributed's gloo back end."""
 
 import itertools
 import socket
@@ -14,11 +14,16 @@ from torch import Tensor
 
 from raydec.models.sharding import Shard
 
-_TIMEOUT = timedelta(minutes=30)  # ranks may finish loading far apart; the replica watches for hangs
+# Long, because ranks may finish loading far apart. The replica detects a hung step much sooner by itself.
+_TIMEOUT = timedelta(minutes=30)
+_TAG = 0  # messages between two ranks are matched by their order alone
 
 
 def open_store(host: str) -> dist.TCPStore:
-    """Rank 0's meeting point. Left to itself, a TCPStore would listen on every interface."""
+    """Starts rank 0's rendezvous store, on a free port of `host`.
+
+    The socket is bound here because a TCPStore that binds its own would listen on every interface.
+    """
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -27,60 +32,83 @@ def open_store(host: str) -> dist.TCPStore:
 
 
 def join_store(host: str, port: int) -> dist.TCPStore:
+    """Connects to rank 0's rendezvous store."""
     return dist.TCPStore(host, port, timeout=_TIMEOUT)
 
 
 def min_across_ranks(store: dist.Store, rank: int, size: int) -> Callable[[int], int]:
-    """A function that every rank calls in turn, and that gives the least of their values once all have."""
-    turns = itertools.count()
+    """Returns a function that all-reduces an integer to its minimum over `size` ranks, through the store.
 
-    def least(value: int) -> int:
-        turn = next(turns)
-        store.set(f"least {turn} {rank}", str(value))
-        return min(int(store.get(f"least {turn} {each}")) for each in range(size))
+    Every rank must call that function the same number of times. It blocks until all have given their value.
+    """
+    reduction_ids = itertools.count()
 
-    return least
+    def reduce_min(value: int) -> int:
+        reduction_id = next(reduction_ids)
+        store.set(f"min {reduction_id} {rank}", str(value))
+        return min(int(store.get(f"min {reduction_id} {peer}")) for peer in range(size))
+
+    return reduce_min
+
+
+def shard_widths(shard: Shard, width: int) -> list[int]:
+    """Returns how many of `width` columns each tensor-parallel rank holds."""
+    return [len(replace(shard, tp_rank=tp_rank).part(width)) for tp_rank in range(shard.tp_size)]
 
 
 class GlooGroup:
-    """Ranks are numbered as `all_shards` lists them, from the last stage to the first."""
+    """The decoder's `ProcessGroup` on CPUs.
+
+    Ranks are numbered as `all_shards` lists them, from the last pipeline stage to the first, so rank 0 has the logits.
+    """
 
     def __init__(self, store: dist.Store, shard: Shard, host: str) -> None:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = _TIMEOUT
-        self._shard, self._leader = shard, (shard.pp_size - 1 - shard.pp_rank) * shard.tp_size
-        self._own = self._leader + shard.tp_rank
-        self._stage = range(self._leader, self._leader + shard.tp_size)
-        self._group: Any = dist.ProcessGroupGloo(store, self._own, shard.tp_size * shard.pp_size, options)
-        self._sending: deque[Any] = deque()
+        leader = (shard.pp_size - 1 - shard.pp_rank) * shard.tp_size
+        self._shard = shard
+        self._rank = leader + shard.tp_rank
+        self._stage_ranks = range(leader, leader + shard.tp_size)
+        self._group: Any = dist.ProcessGroupGloo(store, self._rank, shard.tp_size * shard.pp_size, options)
+        self._pending_sends: deque[Any] = deque()
 
     def sum(self, partial: Tensor) -> Tensor:
-        """Gathers, then adds in rank order: an all-reduce's order depends on an element's place in the batch."""
-        parts = {rank: partial if rank == self._own else torch.empty_like(partial) for rank in self._stage}
-        peers = [rank for rank in self._stage if rank != self._own]
-        transfers = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
-        for transfer in transfers + [self._group.send([partial], peer, 0) for peer in peers]:
+        """Sums over the stage's ranks, with an all-gather and then additions in rank order.
+
+        A ring all-reduce would break batch invariance: its order of additions depends on an element's offset.
+        """
+        parts = {rank: partial if rank == self._rank else torch.empty_like(partial) for rank in self._stage_ranks}
+        peers = [rank for rank in self._stage_ranks if rank != self._rank]
+        receives = [self._group.recv([parts[peer]], peer, _TAG) for peer in peers]
+        sends = [self._group.send([partial], peer, _TAG) for peer in peers]
+        for transfer in receives + sends:
             transfer.wait()
         first, *others = parts.values()
         return sum(others, first)
 
     def gather(self, columns: Tensor, width: int) -> Tensor:
-        if self._own != self._leader:
-            self._group.send([columns], self._leader, 0).wait()
+        """Returns all `width` columns on the stage's first rank. The other ranks get their own columns back."""
+        leader, *peers = self._stage_ranks
+        if self._rank != leader:
+            self._group.send([columns], leader, _TAG).wait()
             return columns
-        shares = [replace(self._shard, tp_rank=rank).part(width) for rank in range(1, self._shard.tp_size)]
-        parts = [columns.new_empty(len(columns), len(share)) for share in shares]
-        for transfer in [self._group.recv([part], peer, 0) for part, peer in zip(parts, self._stage[1:], strict=True)]:
+        if not peers:
+            return columns
+        parts = [columns.new_empty(len(columns), each) for each in shard_widths(self._shard, width)[1:]]
+        receives = [self._group.recv([part], peer, _TAG) for part, peer in zip(parts, peers, strict=True)]
+        for transfer in receives:
             transfer.wait()
-        return torch.cat([columns, *parts], dim=1) if parts else columns
+        return torch.cat([columns, *parts], dim=1)
 
     def receive(self, rows: int, width: int) -> Tensor:
+        """Waits for the residual stream from the previous pipeline stage."""
         residual = torch.empty(rows, width)
-        self._group.recv([residual], self._own + self._shard.tp_size, 0).wait()
+        self._group.recv([residual], self._rank + self._shard.tp_size, _TAG).wait()
         return residual
 
     def send(self, residual: Tensor) -> None:
-        self._sending.append(self._group.send([residual], self._own - self._shard.tp_size, 0))
-        if len(self._sending) > self._shard.pp_size:  # no more batches than that are in flight, so it has arrived
-            self._sending.popleft().wait()
+        """Sends the residual stream to the next pipeline stage, without waiting for it to arrive."""
+        self._pending_sends.append(self._group.send([residual], self._rank - self._shard.tp_size, _TAG))
+        if len(self._pending_sends) > self._shard.pp_size:
+            self._pending_sends.popleft().wait()  # it has arrived, since at most `pp_size` batches are in flight

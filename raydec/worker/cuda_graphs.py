@@ -1,95 +1,49 @@
-"""Runs a function of a batch on a GPU: the indices go up in one copy, and a small batch replays a CUDA graph."""
+"""Runs a forward pass on a GPU, replaying a CUDA graph if the batch is small enough to have one."""
 
 from collections.abc import Callable
-from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from raydec.core.scheduling.graph_buckets import BUCKETS, bucket_of
-from raydec.core.scheduling.step_plan import Segment
 from raydec.models.batch import ForwardBatch
-from raydec_kernels import AttentionMetadata
+from raydec.worker.batch_buffer import BatchBufferFormat
 
 T = TypeVar("T")
-CaptureFunction = Callable[
-    [Callable[[], Any]], Callable[[], Any]
-]  # records work without running it, and returns its replay
+
+# Records the GPU work of a function without running it, and returns a function that replays that work.
+CaptureFunction = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 def cuda_graphs() -> CaptureFunction:
-    pool = torch.cuda.graph_pool_handle()  # shared, since a step's results are used before the next is replayed
+    """Returns a function that captures CUDA graphs.
 
-    def capture(work: Callable[[], T]) -> Callable[[], T]:
+    The graphs share one memory pool, so a replay's outputs must be used before any of them is replayed again.
+    """
+    memory_pool = torch.cuda.graph_pool_handle()
+
+    def capture(function: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog polls meanwhile
-            results = work()
+        # In the default error mode, the CUDA calls of NCCL's watchdog thread would fail the capture.
+        with torch.cuda.graph(graph, pool=memory_pool, capture_error_mode="thread_local"):
+            outputs = function()
 
         def replay() -> T:
             graph.replay()
-            return results
+            return outputs
 
         return replay
 
     return capture
 
 
-class _Shape(NamedTuple):
-    """Where a padded batch's indices lie in one buffer.
-
-    Rows past the real ones belong to no sequence, and sequences past the real ones have no rows. The page table comes
-    last and lies on its side, so only the start of the buffer need be copied.
-    """
-
-    tokens: int
-    sequences: int
-    ring_pages: int
-
-    def _ends(self) -> list[int]:
-        return [
-            *accumulate([self.tokens] * 7 + [self.sequences + 1] + [self.sequences * n for n in (3, self.ring_pages)])
-        ]
-
-    def size(self, table_width: int) -> int:
-        return self._ends()[-1] + self.sequences * table_width
-
-    def view(self, buffer: Any, segments: list[Segment]) -> ForwardBatch:
-        """Of a tensor, or of an array, which is quicker to fill."""
-        ends = self._ends()
-        parts = (buffer[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True))
-        tokens, padding_rows, sampled, positions, places, slots, ring_slots, starts, spans, rings, table = parts
-        paged = AttentionMetadata(positions, places, slots, starts, table.reshape(-1, self.sequences).T)
-        ring = AttentionMetadata(
-            positions, positions, ring_slots, starts, rings.reshape(self.sequences, self.ring_pages)
-        )
-        return ForwardBatch(
-            segments, tokens, sampled, paged, ring if self.ring_pages else None, spans.reshape(-1, 3), padding_rows
-        )
-
-    def pad(self, real: ForwardBatch, pinned: bool) -> Tensor:
-        buffer = torch.zeros(self.size(real.paged.page_table.shape[1]), dtype=torch.int64, pin_memory=pinned)
-        padded: Any = self.view(buffer.numpy(), real.segments)
-        padded.paged.query_start_loc[:] = count = len(real.tokens)
-        padded.padding_rows[:count] = np.arange(count)
-        pairs = [(padded.tokens, real.tokens), (padded.sampled, real.sampled), (padded.spans, real.spans)]
-        pairs += [
-            (getattr(padded.paged, name), getattr(real.paged, name))
-            for name in ("cache_positions", "positions", "query_start_loc")
-        ]
-        for ours, theirs in ((padded.paged, real.paged), (padded.ring, real.ring)):
-            if ours and theirs:
-                ours.slot_mapping[count:] = -1
-                pairs += [(ours.slot_mapping, theirs.slot_mapping), (ours.page_table, theirs.page_table)]
-        for target, source in pairs:
-            if source is not None:
-                target[: source.shape[0]] = source.numpy()
-        return buffer
-
-
 class GraphRunner(Generic[T]):
-    """`work` takes a batch, and any tensors that have a row for each of its tokens. Its results may be padded."""
+    """Wraps a forward function, and keeps a CUDA graph of it for each bucket of token counts that it has seen.
+
+    `work` takes a batch, then any further tensors that have one row per token. Its outputs may have padding rows.
+    A graph has room for `streams` sequences of `table_width` pages each. With no `capture`, every batch runs eagerly.
+    """
 
     def __init__(
         self,
@@ -99,30 +53,56 @@ class GraphRunner(Generic[T]):
         streams: int,
         table_width: int,
     ) -> None:
-        self._work, self._device, self._capture = work, device, capture
-        self._streams, self._table_width = streams, table_width
-        self.graphs: dict[int, tuple[list[Tensor], Callable[[], T]]] = {}
+        self.graphs: dict[int, tuple[list[Tensor], Callable[[], T]]] = {}  # by bucket: static inputs, and the replay
+        self._forward = work
+        self._device = device
+        self._pin_memory = device.type == "cuda"
+        self._capture = capture
+        self._max_sequences = streams
+        self._table_width = table_width
 
-    def __call__(self, real: ForwardBatch, *rows: Tensor) -> T:
-        count, pinned = len(real.tokens), self._device.type == "cuda"
-        ring_pages = real.ring.page_table.shape[1] if real.ring else 0
-        if self._capture is None or count > BUCKETS[-1]:
-            shape = _Shape(count, len(real.segments), ring_pages)
-            buffer = shape.pad(real, pinned).to(self._device, non_blocking=True)
-            return self._work(shape.view(buffer, real.segments)._replace(padding_rows=None), *rows)
-        shape = _Shape(tokens := bucket_of(count), min(tokens, self._streams), ring_pages)
-        buffers, replay = self.graphs.get(tokens) or (self._new_buffers(shape, rows), None)
-        for buffer, given in zip(buffers, (shape.pad(real, pinned), *rows), strict=True):
-            buffer[: given.shape[0]].copy_(given, non_blocking=True)
-        if replay:
+    def __call__(self, batch: ForwardBatch, *token_inputs: Tensor) -> T:
+        """Runs a batch whose index tensors are on the host. The first batch of a bucket captures its graph."""
+        num_tokens = len(batch.tokens)
+        ring_pages = batch.ring.page_table.shape[1] if batch.ring else 0
+        if self._capture is None or num_tokens > BUCKETS[-1]:
+            return self._run_eagerly(batch, token_inputs, ring_pages)
+
+        bucket = bucket_of(num_tokens)
+        buffer_format = BatchBufferFormat(bucket, min(bucket, self._max_sequences), ring_pages)
+        inputs = (buffer_format.pack(batch, self._pin_memory), *token_inputs)
+        if bucket in self.graphs:
+            static_inputs, replay = self.graphs[bucket]
+            _copy_inputs(static_inputs, inputs)
             return replay()
-        batch = shape.view(buffers[0], [])
-        if tokens == 1 or tokens - 1 in BUCKETS:  # nothing is ever padded to this one
-            batch = batch._replace(padding_rows=None)
-        results = self._work(batch, *buffers[1:])  # which compiles, as a capture must not
-        self.graphs[tokens] = buffers, self._capture(lambda: self._work(batch, *buffers[1:]))
-        return results
 
-    def _new_buffers(self, shape: _Shape, rows: tuple[Tensor, ...]) -> list[Tensor]:
-        indices = torch.zeros(shape.size(self._table_width), dtype=torch.int64, device=self._device)
-        return [indices, *(each.new_zeros(shape.tokens, *each.shape[1:]) for each in rows)]
+        static_inputs = self._allocate_static_inputs(buffer_format, token_inputs)
+        _copy_inputs(static_inputs, inputs)
+        static_batch = buffer_format.view(static_inputs[0], [])
+        if bucket == 1 or bucket - 1 in BUCKETS:  # no smaller batch is rounded up to this bucket
+            static_batch = static_batch._replace(padding_rows=None)
+
+        def forward() -> T:
+            return self._forward(static_batch, *static_inputs[1:])
+
+        outputs = forward()  # this compiles any new kernels, which must not happen during a capture
+        self.graphs[bucket] = (static_inputs, self._capture(forward))
+        return outputs
+
+    def _run_eagerly(self, batch: ForwardBatch, token_inputs: tuple[Tensor, ...], ring_pages: int) -> T:
+        buffer_format = BatchBufferFormat(len(batch.tokens), len(batch.segments), ring_pages)
+        buffer = buffer_format.pack(batch, self._pin_memory).to(self._device, non_blocking=True)
+        device_batch = buffer_format.view(buffer, batch.segments)._replace(padding_rows=None)
+        return self._forward(device_batch, *token_inputs)
+
+    def _allocate_static_inputs(
+        self, buffer_format: BatchBufferFormat, token_inputs: tuple[Tensor, ...]
+    ) -> list[Tensor]:
+        """Allocates the device tensors that a graph reads: the batch's buffer, then one per further input."""
+        buffer = torch.zeros(buffer_format.size(self._table_width), dtype=torch.int64, device=self._device)
+        return [buffer, *(each.new_zeros(buffer_format.num_tokens, *each.shape[1:]) for each in token_inputs)]
+
+
+def _copy_inputs(static_inputs: list[Tensor], inputs: tuple[Tensor, ...]) -> None:
+    for destination, source in zip(static_inputs, inputs, strict=True):
+        destination[: source.shape[0]].copy_(source, non_blocking=True)

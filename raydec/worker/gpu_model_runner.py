@@ -1,4 +1,4 @@
-"""Runs a model's steps on a GPU, from CUDA graphs."""
+"""The model runner for a GPU, which replays small steps from CUDA graphs."""
 
 from raydec.core.scheduling.graph_buckets import BUCKETS, bucket_of
 from raydec.core.scheduling.step_plan import Segment
@@ -7,23 +7,42 @@ from raydec.models.decoder import Decoder
 from raydec.worker.cuda_graphs import CaptureFunction, GraphRunner
 from raydec.worker.model_runner import ModelRunner
 
+_WARM_UP_SAMPLED_ROWS = 32  # at most, per sequence
+
 
 class GpuModelRunner(ModelRunner):
+    """A `ModelRunner` whose forward pass goes through a `GraphRunner`. `max_length` is the longest sequence."""
+
     def __init__(
         self, model: Decoder, cache_config: CacheConfig, max_length: int, capture: CaptureFunction | None
     ) -> None:
         super().__init__(model, cache_config)
-        capture = None if cache_config.residency else capture  # its pages are chosen by the host, layer by layer
+        if cache_config.residency:
+            capture = None  # the host chooses the resident pages layer by layer, which a graph cannot capture
         self.forward = GraphRunner(
             self.forward, model.kernels.device, capture, cache_config.streams, pages_for(max_length)
         )
         self._max_length = max_length
 
-    def warm_up(self, most_tokens: int) -> None:
-        """Compiles for every size of step, largest first, and captures those that have a graph. Every rank does so."""
-        sizes = {bucket for bucket in BUCKETS if bucket <= bucket_of(most_tokens)} | {most_tokens}
-        for tokens in [*sorted(sizes, reverse=True), most_tokens]:  # a capture frees what the largest step took
-            # Several streams, since a sequence may not be this long.
-            most = min(self.cache_config.step_tokens, self._max_length)
-            lengths = [min(most, tokens - done) for done in range(0, tokens, most)][: self.cache_config.streams]
-            self.run([Segment("warm-up", [0] * n, 0, [0] * pages_for(n), min(n, 32)) for n in lengths])
+    def warm_up(self, max_step_tokens: int) -> None:
+        """Runs a dummy step of every size, to compile the kernels and capture the graphs. Every rank must call it."""
+        sizes = {bucket for bucket in BUCKETS if bucket <= bucket_of(max_step_tokens)} | {max_step_tokens}
+        for num_tokens in sorted(sizes, reverse=True):
+            self.run(self._dummy_segments(num_tokens))
+        # Each capture empties torch's allocator cache, so the largest step runs again to reserve its memory.
+        self.run(self._dummy_segments(max_step_tokens))
+
+    def _dummy_segments(self, num_tokens: int) -> list[Segment]:
+        """Spreads `num_tokens` over several sequences if one may not be that long. All of them write to page 0."""
+        max_length = min(self.cache_config.step_tokens, self._max_length)
+        lengths = [min(max_length, num_tokens - start) for start in range(0, num_tokens, max_length)]
+        return [
+            Segment(
+                request_id="warm-up",
+                tokens=[0] * length,
+                start=0,
+                pages=[0] * pages_for(length),
+                num_sampled=min(length, _WARM_UP_SAMPLED_ROWS),
+            )
+            for length in lengths[: self.cache_config.streams]
+        ]

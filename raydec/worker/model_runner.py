@@ -1,4 +1,4 @@
-"""Runs segments through a model and its caches."""
+"""Runs a batch of segments through one rank's shard of a model."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,54 +15,66 @@ from raydec.worker.hidden_states import HiddenStateStore
 
 
 class ForwardOutput(NamedTuple):
-    hidden: Tensor | None
-    sampled: Tensor  # the rows that need logits
-    touched: Tensor
-    tapped: Tensor | None  # [T, taps, H]
+    """The device tensors that one forward pass gives. Under a CUDA graph they may have padding rows."""
+
+    hidden: Tensor | None  # [T, H] the final hidden states; None except on the last pipeline stage
+    logits_indices: Tensor  # [R] the rows that need logits
+    active_experts: Tensor  # [1] distinct experts that were routed to, summed over the layers
+    tapped: Tensor | None  # [T, taps, H] hidden states for learned drafters, if there are any
 
 
 def _forward(model: Decoder, caches: list[Any], batch: ForwardBatch) -> ForwardOutput:
-    touched, tapped = batch.tokens.new_zeros(1), list[Tensor]()
-    hidden = model.forward(batch, caches, touched, tapped)
-    return ForwardOutput(
-        hidden, batch.sampled, touched, torch.stack(tapped, 1) if tapped and hidden is not None else None
-    )
+    # The model fills in these two as it goes through its layers.
+    active_experts = batch.tokens.new_zeros(1)
+    taps: list[Tensor] = []
+    hidden = model.forward(batch, caches, active_experts, taps)
+    tapped = torch.stack(taps, 1) if taps and hidden is not None else None
+    return ForwardOutput(hidden, batch.sampled, active_experts, tapped)
 
 
 class ModelRunner:
+    """Owns a model and the tensors of its caches, and turns segments into logits. A draft model has one too."""
+
     def __init__(self, model: Decoder, cache_config: CacheConfig) -> None:
-        self.model, self.cache_config = model, cache_config
+        self.model = model
+        self.cache_config = cache_config
         self.ring_pages = cache_config.ring_pages(model.spec.window) if model.spec.window else 0
-        self._recurrent = model.spec.recurrent
         self.caches = [
             layer.attention.new_cache(model.kernels, cache_config, self.ring_pages) for layer in model.layers
         ]
-        self.expert_layers = max(sum(isinstance(layer.mlp, Moe) for layer in model.layers), 1)
+        # At least 1, since counts of active experts are divided by it.
+        self.num_moe_layers = max(sum(1 for layer in model.layers if isinstance(layer.mlp, Moe)), 1)
         self.forward: Callable[[ForwardBatch], ForwardOutput] = partial(_forward, model, self.caches)
-        self.hidden_states: HiddenStateStore | None = None
-
-    def _copy_slot(self, source: int, target: int) -> None:
-        for cache in self.caches:
-            cache.copy_slot(source, target)
+        self.hidden_states: HiddenStateStore | None = None  # set on rank 0 if anything reads the hidden states
+        self._recurrent = model.spec.recurrent
 
     def run(self, segments: list[Segment]) -> tuple[Tensor | None, Tensor]:
-        """The logits of the sampled rows [R, V], if any, and the distinct experts touched, summed over layers.
+        """Runs one forward pass, as vLLM's `execute_model` does, but without sampling.
 
-        Only the last stage has logits, and only its rank 0 has all of their columns.
+        Returns the logits [R, V], or None if no row needs any, and the active experts summed over the layers [1].
+        Only the last pipeline stage has logits, and only its first rank has all of their columns.
         """
-        states = [segment.state for segment in segments if segment.state]
-        for state in states:
-            if state.restore is not None:
-                self._copy_slot(state.restore, state.state_slot)
+        state_updates = [segment.state for segment in segments if segment.state]
+        for update in state_updates:
+            if update.restore_from is not None:
+                self._copy_state_slot(update.restore_from, update.state_slot)
+
         batch = build_batch(segments, self.ring_pages, self._recurrent)
-        hidden, sampled, touched, tapped = self.forward(batch)
+        hidden, logits_indices, active_experts, tapped = self.forward(batch)
         if self.hidden_states and tapped is not None:
             self.hidden_states.add(batch.paged.slot_mapping.tolist(), tapped)
-        for state in states:
-            if state.save is not None:
-                self._copy_slot(state.state_slot, state.save)
-        if hidden is None or not (count := len(batch.sampled)):
-            return None, touched
-        if count != len(hidden):
-            hidden = hidden.index_select(0, sampled[:count])
-        return self.model.logits(hidden), touched
+
+        for update in state_updates:
+            if update.save_to is not None:
+                self._copy_state_slot(update.state_slot, update.save_to)
+
+        num_logits = len(batch.sampled)
+        if hidden is None or num_logits == 0:
+            return None, active_experts
+        if num_logits != len(hidden):
+            hidden = hidden.index_select(0, logits_indices[:num_logits])
+        return self.model.logits(hidden), active_experts
+
+    def _copy_state_slot(self, source: int, destination: int) -> None:
+        for cache in self.caches:
+            cache.copy_slot(source, destination)

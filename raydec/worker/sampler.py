@@ -1,4 +1,4 @@
-"""Applies a request's sampling options to logits. The target and its drafters share this."""
+"""Applies each request's sampling options to its logits. The target and its drafters share this code."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,69 +10,95 @@ from torch import Tensor
 from raydec.core.sampling import noise_key
 from raydec.core.scheduling.step_plan import SamplingInput
 
+_GREEDY_FILTERS = (0, 0, 1, 0)  # temperature 0, with top-k, top-p and min-p off
+_NO_TOKEN = -1  # equals no token id
+
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for what is queued on the device."""
+    """Copies a host tensor to the device, without waiting for the work that is queued there."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
 
 def row_spans(sampling_inputs: list[SamplingInput]) -> Iterator[tuple[SamplingInput, slice]]:
-    """Each draw's rows of the logits: one for each draft, and one more."""
-    first = 0
+    """Yields each sampling input with its rows of the logits: one per draft, and one for the bonus token."""
+    start = 0
     for sampling_input in sampling_inputs:
-        yield sampling_input, slice(first, first + len(sampling_input.drafts) + 1)
-        first += len(sampling_input.drafts) + 1
-
-
-def _penalize(logits: Tensor, sampling_input: SamplingInput) -> None:
-    options, prompt = sampling_input.sampling, sampling_input.history[: sampling_input.prompt_length]
-    output = Counter(sampling_input.history[sampling_input.prompt_length :])
-    tokens = list({*output, *sampling_input.drafts, *(prompt if options.repetition_penalty != 1 else ())})
-    if not tokens:
-        return
-    ids = torch.tensor(tokens)
-    drafted = torch.tensor([-1, *sampling_input.drafts])[:, None] == ids  # row i follows the first i drafts
-    counts = (torch.tensor([output[token] for token in tokens]) + drafted.cumsum(0)).float()
-    ids, counts = upload(ids, logits.device), upload(counts, logits.device)
-    values = logits[:, ids]
-    if options.repetition_penalty != 1:
-        in_prompt = set(prompt)
-        seen = (counts > 0) | upload(torch.tensor([token in in_prompt for token in tokens]), logits.device)
-        damped = torch.where(values > 0, values / options.repetition_penalty, values * options.repetition_penalty)
-        values = torch.where(seen, damped, values)
-    logits[:, ids] = values - counts * options.frequency_penalty - (counts > 0) * float(options.presence_penalty)
+        end = start + len(sampling_input.drafts) + 1
+        yield sampling_input, slice(start, end)
+        start = end
 
 
 def apply_logits_processors(logits: Tensor, sampling_inputs: list[SamplingInput]) -> None:
-    """In place: the logit bias, the penalties, `min_tokens`, then the grammar."""
+    """Applies the logit bias, the penalties, `min_tokens` and the grammar's masks to `logits` [R, V], in place."""
     for sampling_input, rows in row_spans(sampling_inputs):
-        options = sampling_input.sampling
-        if options.logit_bias:
-            ids, biases = (torch.tensor(list(each)) for each in (options.logit_bias, options.logit_bias.values()))
-            logits[rows, upload(ids, logits.device)] += upload(biases, logits.device)
-        if options.penalized:
-            _penalize(logits[rows], sampling_input)
-        too_early = options.min_tokens - (sampling_input.position - sampling_input.prompt_length)
-        if too_early > 0 and options.stop_token_ids:
-            logits[rows][:too_early].index_fill_(
-                1, upload(torch.tensor(list(options.stop_token_ids)), logits.device), -torch.inf
-            )
+        sampling = sampling_input.sampling
+        if sampling.logit_bias:
+            token_ids = upload(torch.tensor(list(sampling.logit_bias)), logits.device)
+            biases = upload(torch.tensor(list(sampling.logit_bias.values())), logits.device)
+            logits[rows, token_ids] += biases
+        if sampling.penalized:
+            _apply_penalties(logits[rows], sampling_input)
+        num_below_min_tokens = sampling.min_tokens - (sampling_input.position - sampling_input.prompt_length)
+        if num_below_min_tokens > 0 and sampling.stop_token_ids:
+            stop_token_ids = upload(torch.tensor(list(sampling.stop_token_ids)), logits.device)
+            logits[rows][:num_below_min_tokens].index_fill_(1, stop_token_ids, -torch.inf)
         if sampling_input.masks:
-            packed = np.frombuffer(b"".join(sampling_input.masks), np.uint8).reshape(len(sampling_input.masks), -1)
-            banned = np.unpackbits(~packed, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
-            logits[rows].masked_fill_(upload(torch.from_numpy(banned), logits.device), -torch.inf)
+            _apply_grammar_masks(logits[rows], sampling_input.masks)
 
 
-def filters(sampling_inputs: list[SamplingInput], greedy: tuple[float, ...] = (0, 0, 1, 0)) -> Tensor:
-    """[R, 4] for the `probabilities` kernel. `greedy` is the row of a request at temperature 0."""
+def _apply_penalties(logits: Tensor, sampling_input: SamplingInput) -> None:
+    """Applies the three penalties to one sequence's rows, in place. Row i counts the first i drafts as output.
+
+    The repetition penalty looks at the prompt and the output. The frequency and presence penalties look at the output.
+    """
+    sampling = sampling_input.sampling
+    has_repetition_penalty = sampling.repetition_penalty != 1
+    prompt = sampling_input.history[: sampling_input.prompt_length]
+    output_counts = Counter(sampling_input.history[sampling_input.prompt_length :])
+    # Only the columns of these N tokens can change.
+    tokens = list({*output_counts, *sampling_input.drafts, *(prompt if has_repetition_penalty else ())})
+    if not tokens:
+        return
+    token_ids = torch.tensor(tokens)
+    is_previous_draft = torch.tensor([_NO_TOKEN, *sampling_input.drafts])[:, None] == token_ids  # [rows, N]
+    counts = torch.tensor([output_counts[token] for token in tokens]) + is_previous_draft.cumsum(0)
+    token_ids = upload(token_ids, logits.device)
+    counts = upload(counts.float(), logits.device)
+
+    values = logits[:, token_ids]
+    if has_repetition_penalty:
+        prompt_tokens = set(prompt)
+        in_prompt = upload(torch.tensor([token in prompt_tokens for token in tokens]), logits.device)
+        penalized = torch.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
+        values = torch.where((counts > 0) | in_prompt, penalized, values)
+    frequency_penalties = counts * sampling.frequency_penalty
+    presence_penalties = (counts > 0) * float(sampling.presence_penalty)
+    logits[:, token_ids] = values - frequency_penalties - presence_penalties
+
+
+def _apply_grammar_masks(logits: Tensor, masks: list[bytes]) -> None:
+    allowed_bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
+    forbidden = np.unpackbits(~allowed_bits, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
+    logits.masked_fill_(upload(torch.from_numpy(forbidden), logits.device), -torch.inf)
+
+
+def filters(sampling_inputs: list[SamplingInput], greedy: tuple[float, ...] = _GREEDY_FILTERS) -> Tensor:
+    """Returns each row's (temperature, top-k, top-p, min-p) as [R, 4], for the `probabilities` kernel.
+
+    The rows of a greedy request get `greedy`. A drafter overrides it, since it needs a real distribution's confidence.
+    """
     rows: list[tuple[float, ...]] = []
     for sampling_input in sampling_inputs:
-        options = sampling_input.sampling
-        row = greedy if options.greedy else (options.temperature, max(options.top_k, 0), options.top_p, options.min_p)
+        sampling = sampling_input.sampling
+        row = greedy
+        if not sampling.greedy:
+            row = (sampling.temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p)
         rows += [row] * (len(sampling_input.drafts) + 1)
     return torch.tensor(rows, dtype=torch.float32)
 
 
-def row_noise_key(sampling_input: SamplingInput, row: int, stream: int = 0) -> int:
-    assert sampling_input.sampling.seed is not None, "the request was not settled"
-    return noise_key(sampling_input.sampling.seed, sampling_input.choice, sampling_input.position + row, stream)
+def row_noise_key(sampling_input: SamplingInput, row: int, rng_stream: int = 0) -> int:
+    """Returns the `noise_key` for one of a sampling input's rows."""
+    seed = sampling_input.sampling.seed
+    assert seed is not None, "the request did not go through resolve_sampling"
+    return noise_key(seed, sampling_input.choice, sampling_input.position + row, rng_stream)

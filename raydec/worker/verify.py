@@ -1,4 +1,7 @@
-"""Turns the target's logits into tokens: the accepted part of each draft, and one token more."""
+"""Samples from the target's logits and verifies the drafts, which is the job of vLLM's `RejectionSampler`.
+
+Each sequence gets the accepted prefix of its drafts, followed by one token of the target's own.
+"""
 
 from collections.abc import Callable
 
@@ -11,49 +14,8 @@ from raydec.core.scheduling.step_plan import SamplerOutput, SamplingInput, StepP
 from raydec.worker.sampler import apply_logits_processors, filters, row_noise_key, row_spans, upload
 from raydec_kernels import Kernels
 
-_ACCEPTANCE_STREAM = -1
-
-
-def coupled(drafts: list[int], samples: list[int]) -> list[int]:
-    """Keeps drafts while they equal the target's own samples, so the drafts can't change the output."""
-    agreed = 0
-    while agreed < len(drafts) and drafts[agreed] == samples[agreed]:
-        agreed += 1
-    return samples[: agreed + 1]
-
-
-def rejection(kernels: Kernels, sampling_input: SamplingInput, target: Tensor, last_sample: int) -> list[int]:
-    """Leviathan's rule: keep a draft with chance p / q, or else sample from what p has over q."""
-    assert sampling_input.draft_probabilities is not None
-    target = target.cpu()
-    drafter = np.frombuffer(sampling_input.draft_probabilities, np.float32).reshape(-1, target.shape[1])
-    for row, token in enumerate(sampling_input.drafts):
-        uniform = row_noise_key(sampling_input, row, _ACCEPTANCE_STREAM) % 2**53 / 2**53
-        if uniform * float(drafter[row, token]) >= float(target[row, token]):
-            excess = (target[row] - torch.tensor(drafter[row])).clamp_(min=0)
-            weights = excess if excess.any() else target[row]  # rounding can leave no excess
-            key = torch.tensor([row_noise_key(sampling_input, row)])
-            replacement, _ = kernels.sample(upload(weights[None], kernels.device), upload(key, kernels.device))
-            return [*sampling_input.drafts[:row], int(replacement)]
-    return [*sampling_input.drafts, last_sample]
-
-
-def _logprobs(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
-    entries = []
-    for row, token in zip(logits, tokens, strict=False):
-        values = row.clone().log_softmax(0)  # alone and aligned, so its bits don't depend on the batch
-        best, ids = values.topk(min(alternatives, len(values)))
-        entries.append(Logprob(float(values[token]), list(zip(ids.tolist(), best.tolist(), strict=True))))
-    return entries
-
-
-def score_prompts(logits: Tensor, plan: StepPlan) -> tuple[list[list[Logprob]], Tensor]:
-    """The logprobs of the scored rows, and the sampled rows alone."""
-    parts = logits.split(
-        [rows for segment in plan.segments for rows in (segment.num_prompt_logprobs, segment.num_sampled)]
-    )
-    scored = zip((part.cpu() for part in parts[::2] if len(part)), plan.prompt_logprobs_inputs, strict=True)
-    return [_logprobs(rows, score.tokens, score.alternatives) for rows, score in scored], torch.cat(parts[1::2])
+_ACCEPTANCE_RNG_STREAM = -1  # for rejection sampling's accept test, which must be independent of every sample
+_UNIFORM_STEPS = 2**53  # a float64 holds this many evenly spaced values in [0, 1)
 
 
 def verify(
@@ -62,29 +24,86 @@ def verify(
     sampling_inputs: list[SamplingInput],
     download: Callable[[Tensor], list[int]] = Tensor.tolist,
 ) -> list[SamplerOutput]:
-    """`logits` is [R, V], and is overwritten. The samples come off the device in one copy, and logprobs in another."""
-    asked = [
-        logits[rows]
-        for sampling_input, rows in row_spans(sampling_inputs)
-        if sampling_input.sampling.logprobs is not None
-    ]
-    raw = torch.cat(asked) if asked else logits[:0]
+    """Returns the tokens and logprobs for each sampling input. `logits` is [R, V], and is overwritten.
+
+    All the samples leave the device in one copy, through `download`. Any logits for logprobs leave in one more.
+    """
+    spans = list(row_spans(sampling_inputs))
+    # Logprobs come from the raw logits, so those rows are copied before the processors change them.
+    logprob_rows = [logits[rows] for sampling_input, rows in spans if sampling_input.sampling.logprobs is not None]
+    raw_logits = torch.cat(logprob_rows) if logprob_rows else None
+
     apply_logits_processors(logits, sampling_inputs)
     probabilities = kernels.probabilities(logits, upload(filters(sampling_inputs), kernels.device))
-    keys = torch.tensor(
-        [
-            row_noise_key(sampling_input, row)
-            for sampling_input in sampling_inputs
-            for row in range(len(sampling_input.drafts) + 1)
-        ]
-    )
-    samples = download(kernels.sample(probabilities, upload(keys, kernels.device))[0])
-    outcomes, raw_rows = [], iter(raw.cpu().split([len(rows) for rows in asked]) if asked else ())
-    for sampling_input, rows in row_spans(sampling_inputs):
-        if sampling_input.draft_probabilities is None:  # for a draft that wasn't sampled, the two rules are one
+    noise_keys = [row_noise_key(each, row) for each in sampling_inputs for row in range(len(each.drafts) + 1)]
+    device_samples, _ = kernels.sample(probabilities, upload(torch.tensor(noise_keys), kernels.device))
+    samples = download(device_samples)
+
+    raw_parts = iter(() if raw_logits is None else raw_logits.cpu().split([len(rows) for rows in logprob_rows]))
+    outputs = []
+    for sampling_input, rows in spans:
+        # For drafts that were not sampled, such as n-gram drafts, the two rules give the same distribution.
+        if sampling_input.draft_probabilities is None:
             tokens = coupled(sampling_input.drafts, samples[rows])
         else:
-            tokens = rejection(kernels, sampling_input, probabilities[rows], samples[rows][-1])
-        wanted = sampling_input.sampling.logprobs
-        outcomes.append(SamplerOutput(tokens, [] if wanted is None else _logprobs(next(raw_rows), tokens, wanted)))
-    return outcomes
+            tokens = verify_by_rejection(kernels, sampling_input, probabilities[rows], bonus_token=samples[rows][-1])
+        num_top_logprobs = sampling_input.sampling.logprobs
+        logprobs = [] if num_top_logprobs is None else _logprobs(next(raw_parts), tokens, num_top_logprobs)
+        outputs.append(SamplerOutput(tokens, logprobs))
+    return outputs
+
+
+def coupled(drafts: list[int], samples: list[int]) -> list[int]:
+    """Accepts drafts while they equal the target's own samples, so the output is the same as with no drafts.
+
+    For drafts [7, 8, 9] and samples [7, 8, 4, 5], it returns [7, 8, 4].
+    """
+    num_accepted = 0
+    while num_accepted < len(drafts) and drafts[num_accepted] == samples[num_accepted]:
+        num_accepted += 1
+    return samples[: num_accepted + 1]
+
+
+def verify_by_rejection(
+    kernels: Kernels, sampling_input: SamplingInput, target_probabilities: Tensor, bonus_token: int
+) -> list[int]:
+    """Applies the rejection sampling of Leviathan et al., which keeps the target's distribution but not its tokens.
+
+    With p the target's distribution and q the drafter's, a draft x is accepted with probability min(1, p(x) / q(x)).
+    The first one rejected is replaced by a sample from max(p - q, 0). If none is, `bonus_token` follows them.
+    """
+    assert sampling_input.draft_probabilities is not None
+    p = target_probabilities.cpu()
+    q = np.frombuffer(sampling_input.draft_probabilities, np.float32).reshape(-1, p.shape[1])
+    for row, token in enumerate(sampling_input.drafts):
+        uniform = row_noise_key(sampling_input, row, _ACCEPTANCE_RNG_STREAM) % _UNIFORM_STEPS / _UNIFORM_STEPS
+        if uniform * float(q[row, token]) >= float(p[row, token]):
+            residual = (p[row] - torch.tensor(q[row])).clamp_(min=0)
+            weights = residual if residual.any() else p[row]  # rounding can leave the residual all zero
+            key = torch.tensor([row_noise_key(sampling_input, row)])
+            recovered_token, _ = kernels.sample(upload(weights[None], kernels.device), upload(key, kernels.device))
+            return [*sampling_input.drafts[:row], int(recovered_token)]
+    return [*sampling_input.drafts, bonus_token]
+
+
+def split_prompt_logprobs(logits: Tensor, plan: StepPlan) -> tuple[list[list[Logprob]], Tensor]:
+    """Returns the prompt logprobs that a plan asks for, and the remaining rows of `logits`, which are for sampling."""
+    sizes = [size for segment in plan.segments for size in (segment.num_prompt_logprobs, segment.num_sampled)]
+    parts = logits.split(sizes)  # these alternate: a segment's prompt rows, then its sampled rows
+    prompt_parts = (part for part in parts[::2] if len(part))
+    prompt_logprobs = [
+        _logprobs(part.cpu(), inputs.tokens, inputs.num_top_logprobs)
+        for part, inputs in zip(prompt_parts, plan.prompt_logprobs_inputs, strict=True)
+    ]
+    return prompt_logprobs, torch.cat(parts[1::2])
+
+
+def _logprobs(logits: Tensor, tokens: list[int], num_top_logprobs: int) -> list[Logprob]:
+    """Returns the logprob of each token under its row of `logits`. Rows past the last token are ignored."""
+    logprobs = []
+    for row, token in zip(logits, tokens, strict=False):
+        values = row.clone().log_softmax(0)  # a row on its own, in aligned memory, rounds the same in any batch
+        top_values, top_ids = values.topk(min(num_top_logprobs, len(values)))
+        top = list(zip(top_ids.tolist(), top_values.tolist(), strict=True))
+        logprobs.append(Logprob(float(values[token]), top))
+    return logprobs

@@ -1,10 +1,16 @@
-"""The token counts that a GPU's steps are padded to. Each has one CUDA graph, for any mix of streams and depths."""
+"""The token counts that steps on a GPU are padded to, which vLLM calls CUDA graph capture sizes.
+
+Each bucket has one CUDA graph, which serves any mix of sequences and draft depths.
+"""
 
 from bisect import bisect_left
 
 BUCKETS = (*range(1, 9), 10, 12, 14, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128, 192, 256)
 
 
-def bucket_of(tokens: int) -> int:
-    """A larger step takes long enough to hide its launches, and is left as it is."""
-    return BUCKETS[bisect_left(BUCKETS, tokens)] if tokens <= BUCKETS[-1] else tokens
+def bucket_of(num_tokens: int) -> int:
+    """Rounds a step's token count up to its bucket.
+
+    A step beyond the largest bucket is not padded. It runs long enough to hide its kernel launches without a graph.
+    """
+    return BUCKETS[bisect_left(BUCKETS, num_tokens)] if num_tokens <= BUCKETS[-1] else num_tokens

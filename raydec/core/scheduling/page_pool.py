@@ -1,198 +1,177 @@
-"""The pool of KV cache pages, and the prefix index over it."""
+"""Allocates the KV cache's pages to sequences, and shares them between sequences that have a common prefix."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
-from dataclasses import dataclass, field
 
+from raydec.core.scheduling.page_table import PageTable
+from raydec.core.scheduling.prefix_index import PrefixIndex, extend_prefix_hashes
 from raydec.core.scheduling.state_slots import StateSlotPool
 from raydec.core.scheduling.step_plan import StateUpdate
 
 
-def extend_prefix_hashes(digests: list[bytes], tokens: list[int], size: int, count: int) -> None:
-    """Grows `digests` to `count`. Digest i stands for all of `tokens[: (i + 1) * size]`."""
-    for index in range(len(digests), count):
-        content = array("i", tokens[index * size : (index + 1) * size]).tobytes()
-        digests.append(hashlib.blake2b((digests[-1] if digests else b"") + content, digest_size=16).digest())
-
-
-@dataclass
-class PageTable:
-    """One sequence's pages, and its slot if its model has use for one."""
-
-    pages: list[int] = field(default_factory=list)
-    prefix_hashes: list[bytes] = field(default_factory=list)
-    published: int = 0  # leading pages that the index has been offered
-    num_evicted: int = 0  # tokens after the first page whose pages it has let go
-    state_slot: int | None = None
-    fresh: bool = True
-    num_committed: int = 0
-    restore: int | None = None
-    snapshot_boundaries: list[int] = field(default_factory=list)  # lengths ahead that deserve a snapshot, in order
-    saving: tuple[int, int] | None = None  # a snapshot's slot and length, until its tokens are published
-
-
 class PagePool:
-    """A page is held, blank, or idle: unheld, but still findable by its prefix until it is reused."""
+    """Hands out reference-counted page ids, as vLLM's `KVCacheManager` and `BlockPool` do. The ranks hold the tensors.
+
+    A page is in one of three states. It is in use while any page table holds it. After that it is evictable if it is
+    in the prefix index, where a later prompt can still hit it, and otherwise it is empty.
+
+    `slots` is given for a model that keeps state besides pages. A sequence then gets a state slot with its pages.
+    """
 
     def __init__(
         self, pages: int, page_size: int, prefix_cache: bool = True, slots: StateSlotPool | None = None
     ) -> None:
-        self.num_pages, self.page_size, self.state_slots = pages, page_size, slots
-        self._prefix_cache = prefix_cache
-        self._holders = [0] * pages
-        self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self.num_pages = pages
+        self.page_size = page_size
+        self._state_slots = slots
+        self._prefix_cache_enabled = prefix_cache
+        self._prefix_index = PrefixIndex(page_size)
+        self._ref_counts = [0] * pages
+        self._empty = list(reversed(range(pages)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._idle)
-
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self.page_size)
-
-    def allocate(self, page_table: PageTable, tokens: list[int], reuse: bool = True) -> int | None:
-        """Takes pages for all of `tokens`. Returns how many are cached already, or None if there's no room.
-
-        The last token never counts as cached, since its logits are needed.
-        """
-        hits: list[int] = []
-        for index in range((len(tokens) - 1) // self.page_size if reuse else 0):
-            extend_prefix_hashes(page_table.prefix_hashes, tokens, self.page_size, index + 1)
-            if (page := self._page_of.get(page_table.prefix_hashes[index])) is None:
-                break
-            hits.append(page)
-        shared, snapshot = len(hits), None
-        if self.state_slots and self.state_slots.hits_need_snapshots:
-            while hits and (snapshot := self.state_slots.find(page_table.prefix_hashes[len(hits) - 1])) is None:
-                hits.pop()
-        if self._pages_for(len(tokens)) - sum(self._holders[page] > 0 for page in hits) > self.num_free:
-            return None
-        if self.state_slots:
-            if not self.state_slots.free:
-                return None
-            page_table.state_slot, page_table.fresh = self.state_slots.free.pop(), True
-            page_table.num_committed, page_table.restore = len(hits) * self.page_size, snapshot
-            # Where this prompt parts from an earlier one, and where a repeat or a next turn would resume.
-            marks = (
-                {shared, (len(tokens) - 1) // self.page_size}
-                if self._prefix_cache and self.state_slots.snapshots
-                else ()
-            )
-            page_table.snapshot_boundaries = sorted(mark * self.page_size for mark in marks if mark > len(hits))
-        for page in hits:
-            self._holders[page] += 1
-            self._idle.pop(page, None)
-        page_table.pages, page_table.published = hits, len(hits)
-        self.grow(page_table, len(tokens))
-        return page_table.published * self.page_size
-
-    def release(self, page_table: PageTable) -> None:
-        self.shrink(page_table, page_table.num_evicted)
-        if self.state_slots and page_table.state_slot is not None:
-            self.state_slots.free.append(page_table.state_slot)
-            if page_table.saving:
-                self.state_slots.finish_snapshot(page_table.saving[0], None)
-        page_table.state_slot = page_table.saving = None
-
-    def chunk_end(self, page_table: PageTable, end: int) -> int:
-        """Where a prefill chunk should stop instead: a snapshot can be of up to a page ago."""
-        return (
-            page_table.snapshot_boundaries[0]
-            if page_table.snapshot_boundaries and page_table.snapshot_boundaries[0] + self.page_size < end
-            else end
-        )
-
-    def plan_state_update(self, page_table: PageTable, certain: int) -> StateUpdate | None:
-        """For a pass after which the first `certain` tokens are computed, and will not be taken back."""
-        if self.state_slots is None or page_table.state_slot is None:
-            return None
-        to_absorb, save = certain, None
-        while page_table.snapshot_boundaries and page_table.snapshot_boundaries[0] <= certain:
-            mark = page_table.snapshot_boundaries.pop(0)
-            if (
-                certain - mark <= self.page_size
-                and not page_table.saving
-                and (save := self.state_slots.reserve()) is not None
-            ):
-                to_absorb, page_table.saving = mark, (save, mark)
-        move = StateUpdate(
-            page_table.state_slot, page_table.num_committed, to_absorb, page_table.fresh, page_table.restore, save
-        )
-        page_table.num_committed, page_table.fresh, page_table.restore = to_absorb, False, None
-        return move
+        """How many pages can be allocated, counting the evictable ones."""
+        return len(self._empty) + len(self._evictable)
 
     def max_length(self, page_table: PageTable) -> int:
-        """The length that `holding` could grow to."""
+        """Returns the number of tokens that a sequence could grow to if it took every free page."""
         return (len(page_table.pages) + self.num_free) * self.page_size + page_table.num_evicted
 
+    def allocate(self, page_table: PageTable, tokens: list[int], use_prefix_cache: bool = True) -> int | None:
+        """Gives a new sequence pages for all of `tokens`, starting with the longest cached prefix.
+
+        Returns how many tokens were cached, or None if there is no room. The last token never counts as cached,
+        since a forward pass must compute its logits.
+        """
+        num_cacheable = (len(tokens) - 1) // self.page_size
+        hits = self._prefix_index.longest_match(
+            page_table.prefix_hashes, tokens, max_pages=num_cacheable if use_prefix_cache else 0
+        )
+        num_matched = len(hits)
+        snapshot_slot = None
+        if self._state_slots:
+            num_resumable, snapshot_slot = self._state_slots.resumable_prefix(page_table.prefix_hashes, num_matched)
+            del hits[num_resumable:]
+        num_cached_tokens = len(hits) * self.page_size
+
+        num_hits_in_use = sum(1 for page in hits if self._ref_counts[page])  # these take nothing from the free pages
+        if self._pages_for(len(tokens)) - num_hits_in_use > self.num_free:
+            return None
+
+        if self._state_slots:
+            if not self._state_slots.num_free:
+                return None
+            self._state_slots.allocate(page_table, num_cached_tokens, snapshot_slot)
+            if self._prefix_cache_enabled and self._state_slots.num_snapshot_slots:
+                # Later prompts are likeliest to resume where this one diverges from a cached one, or at its end.
+                boundaries = {num_matched * self.page_size, num_cacheable * self.page_size}
+                page_table.snapshot_boundaries = sorted(length for length in boundaries if length > num_cached_tokens)
+
+        for page in hits:
+            self._ref_counts[page] += 1
+            self._evictable.pop(page, None)
+        page_table.pages = hits
+        page_table.num_indexed_pages = len(hits)
+        self.grow(page_table, len(tokens))
+        return num_cached_tokens
+
     def grow(self, page_table: PageTable, length: int) -> bool:
+        """Adds pages until the table covers `length` tokens. Returns False, and adds none, if too few are free."""
         if length > self.max_length(page_table):
             return False
         for _ in range(self._pages_for(length - page_table.num_evicted) - len(page_table.pages)):
-            if self._blank:
-                page = self._blank.pop()
-            else:
-                page, _ = self._idle.popitem(last=False)
-                del self._page_of[self._digest_of.pop(page)]
-            self._holders[page] = 1
-            page_table.pages.append(page)
+            page_table.pages.append(self._take_page())
         return True
 
-    def _release(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page] == 0:
-            if page in self._digest_of:
-                self._idle[page] = None
-            else:
-                self._blank.append(page)
-
     def shrink(self, page_table: PageTable, length: int) -> None:
-        """Lets go from the end, so that a prefix outlives what followed it."""
+        """Frees the pages past `length` tokens. The last goes first, so a cached prefix is evicted from its end."""
         while len(page_table.pages) > self._pages_for(length - page_table.num_evicted):
-            self._release(page_table.pages.pop())
-        page_table.published = min(page_table.published, len(page_table.pages))
+            self._free_page(page_table.pages.pop())
+        page_table.num_indexed_pages = min(page_table.num_indexed_pages, len(page_table.pages))
 
-    def evict_before(self, page_table: PageTable, oldest: int) -> None:
-        """Lets go of the pages between the first one and the one with token `oldest`."""
-        if (count := (oldest - page_table.num_evicted) // self.page_size - 1) > 0:
-            for page in page_table.pages[1 : 1 + count]:
-                self._release(page)
-            del page_table.pages[1 : 1 + count]
-            page_table.num_evicted += count * self.page_size
+    def release(self, page_table: PageTable) -> None:
+        """Frees all of a sequence's pages, and its state slot."""
+        self.shrink(page_table, page_table.num_evicted)
+        if self._state_slots:
+            self._state_slots.release(page_table)
 
-    def cache_full_pages(self, page_table: PageTable, tokens: list[int], computed: int) -> None:
-        """Offers the index each full page of the first `computed` tokens, which must be final, and their snapshot."""
-        full = computed // self.page_size
-        if not self._prefix_cache or page_table.num_evicted or (full <= page_table.published and not page_table.saving):
+    def evict_before(self, page_table: PageTable, position: int) -> None:
+        """Frees the pages before the one that holds `position`, except the first, which stays as an attention sink.
+
+        A draft model uses this to attend to a bounded window of a long sequence.
+        """
+        num_pages = (position - page_table.num_evicted) // self.page_size - 1
+        if num_pages > 0:
+            for page in page_table.pages[1 : 1 + num_pages]:
+                self._free_page(page)
+            del page_table.pages[1 : 1 + num_pages]
+            page_table.num_evicted += num_pages * self.page_size
+
+    def cache_full_pages(self, page_table: PageTable, tokens: list[int], num_computed: int) -> None:
+        """Adds the full pages of the first `num_computed` tokens to the prefix cache, with any snapshot among them.
+
+        Those tokens must be final, so they may not include unverified drafts.
+        """
+        if not self._prefix_cache_enabled or page_table.num_evicted:
             return
-        extend_prefix_hashes(page_table.prefix_hashes, tokens, self.page_size, full)
-        if self.state_slots and page_table.saving and page_table.saving[1] <= computed:
-            self.state_slots.finish_snapshot(
-                page_table.saving[0], page_table.prefix_hashes[page_table.saving[1] // self.page_size - 1]
-            )
-            page_table.saving = None
-        for index in range(page_table.published, full):
-            digest, page = page_table.prefix_hashes[index], page_table.pages[index]
-            if self._page_of.setdefault(digest, page) == page:
-                self._digest_of[page] = digest
-        page_table.published = full
+        num_full_pages = num_computed // self.page_size
+        if num_full_pages <= page_table.num_indexed_pages and not page_table.pending_snapshot:
+            return
+        extend_prefix_hashes(page_table.prefix_hashes, tokens, self.page_size, num_full_pages)
+        if self._state_slots:
+            self._state_slots.cache_snapshot(page_table, num_computed, self.page_size)
+        for index in range(page_table.num_indexed_pages, num_full_pages):
+            self._prefix_index.add(page_table.prefix_hashes[index], page_table.pages[index])
+        page_table.num_indexed_pages = num_full_pages
+
+    def prefill_chunk_end(self, page_table: PageTable, end: int) -> int:
+        """Returns where a prefill chunk should stop: at `end`, or at a snapshot boundary that it would overshoot.
+
+        A forward pass can snapshot a boundary only if it ends within a page of it.
+        """
+        boundaries = page_table.snapshot_boundaries
+        if boundaries and boundaries[0] + self.page_size < end:
+            return boundaries[0]
+        return end
+
+    def plan_state_update(self, page_table: PageTable, num_final_tokens: int) -> StateUpdate | None:
+        """Plans what a forward pass does with the sequence's state slot, if any. See `StateSlotPool.plan_update`."""
+        if self._state_slots is None or page_table.state_slot is None:
+            return None
+        return self._state_slots.plan_update(page_table, num_final_tokens, self.page_size)
 
     def audit(self, page_tables: list[PageTable]) -> None:
-        """Fails unless every page is accounted for exactly once."""
-        holders = [0] * self.num_pages
+        """Asserts that every page is accounted for exactly once, given the page tables of all running sequences."""
+        ref_counts = [0] * self.num_pages
         for page_table in page_tables:
             for page in page_table.pages:
-                holders[page] += 1
-        assert holders == self._holders, "holder counts differ from the holdings"
-        assert sorted([*self._blank, *self._idle]) == [page for page in range(self.num_pages) if not holders[page]]
-        assert {page: digest for digest, page in self._page_of.items()} == self._digest_of
-        assert all(page in self._digest_of for page in self._idle)
-        assert not any(page in self._digest_of for page in self._blank)
-        if self.state_slots:
-            reserved = [page_table.saving[0] for page_table in page_tables if page_table.saving]
-            self.state_slots.audit(
-                reserved + [page_table.state_slot for page_table in page_tables if page_table.state_slot is not None]
-            )
+                ref_counts[page] += 1
+        assert ref_counts == self._ref_counts, "the reference counts disagree with the page tables"
+        unused = [page for page in range(self.num_pages) if not ref_counts[page]]
+        assert sorted([*self._empty, *self._evictable]) == unused
+        assert all(page in self._prefix_index for page in self._evictable)
+        assert not any(page in self._prefix_index for page in self._empty)
+        self._prefix_index.audit()
+        if self._state_slots:
+            self._state_slots.audit(page_tables)
+
+    def _pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)  # rounds up
+
+    def _take_page(self) -> int:
+        if self._empty:
+            page = self._empty.pop()
+        else:
+            page, _ = self._evictable.popitem(last=False)
+            self._prefix_index.remove(page)
+        self._ref_counts[page] = 1
+        return page
+
+    def _free_page(self, page: int) -> None:
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page] == 0:
+            if page in self._prefix_index:
+                self._evictable[page] = None
+            else:
+                self._empty.append(page)

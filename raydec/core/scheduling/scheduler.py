@@ -1,7 +1,8 @@
-"""Spends one token budget a step on decodes, drafts and prefill chunks."""
+"""Decides which tokens each step computes, with continuous batching and chunked prefill."""
 
 import heapq
 import itertools
+import math
 from collections.abc import Mapping
 
 from raydec.core.request import EngineRequest, RequestUpdate, Speculation
@@ -19,181 +20,244 @@ from raydec.core.speculation.proposal import Proposal
 
 
 class Scheduler:
+    """Spends one token budget per step: first on decodes, then on their drafts, then on prefill chunks.
+
+    `schedule` plans a step and `commit` applies its result. With pipeline parallelism, one plan per stage may be in
+    flight between the two. When pages run out, the running sequence that sorts last is preempted, to be recomputed.
+    """
+
     def __init__(self, pool: PagePool, max_batch_tokens: int, max_running: int, stages: int = 1) -> None:
-        self.pool, self.stages = pool, stages
+        self.pool = pool
+        self.num_stages = stages
         self.max_batch_tokens = max_batch_tokens
-        self.max_running = min(max_running, max_batch_tokens)  # so that every decode fits every step
+        self.max_running = min(max_running, max_batch_tokens)  # so that all decodes fit in one step
         self.running: dict[str, Sequence] = {}
         self.waiting: dict[str, Sequence] = {}
+        self.paused: set[str] = set()  # ids of sequences that must not decode yet; the engine sets this
         self.preemptions = 0
-        self.paused: set[str] = set()  # decodes that sit out the next plan
-        self._queue: list[Sequence] = []  # a heap of `waiting`, and of cancelled ones not yet dropped
-        self._waiting_tokens = 0
-        self._arrivals = itertools.count()
+        self._waiting_heap: list[Sequence] = []  # the waiting sequences, and cancelled ones that are dropped lazily
+        self._num_waiting_tokens = 0
+        self._arrival_counter = itertools.count()
 
     def add(self, request: EngineRequest) -> None:
-        sequence = Sequence(request, next(self._arrivals))
+        sequence = Sequence(request, next(self._arrival_counter))
         if request.id in self.running or request.id in self.waiting:
-            raise ValueError(f"request {request.id} is already here")
-        if sequence.remaining < 1 or sequence.max_length > self.pool.num_pages * self.pool.page_size:
-            raise ValueError(f"request {request.id} is already complete, or could never fit the cache")
+            raise ValueError(f"request {request.id} has already been added")
+        if sequence.num_remaining < 1 or sequence.max_length > self.pool.num_pages * self.pool.page_size:
+            raise ValueError(f"request {request.id} is already complete, or could never fit in the KV cache")
         self._enqueue(sequence)
 
     def cancel(self, request_id: str) -> None:
+        """Aborts a request. An unknown id is ignored, since the request may have just finished."""
         if sequence := self.waiting.pop(request_id, None):
             sequence.cancelled = True
-            self._waiting_tokens -= len(sequence.tokens)
-            if len(self._queue) > 2 * len(self.waiting):
-                self._queue = sorted(self.waiting.values())
+            self._num_waiting_tokens -= len(sequence.tokens)
+            if len(self._waiting_heap) > 2 * len(self.waiting):  # most of the heap is cancelled, so rebuild it
+                self._waiting_heap = sorted(self.waiting.values())
         elif sequence := self.running.get(request_id):
             sequence.cancelled = True
-            if not sequence.in_flight:  # otherwise a rank is still writing its pages
+            if not sequence.in_flight:  # otherwise a rank is still writing its pages, and `commit` removes it
                 self._remove(sequence)
 
-    def decoding(self) -> list[Sequence]:
-        """The sequences that the next plan can verify drafts for: a share, so that every stage has a batch."""
-        decoding = [sequence for sequence in self.running.values() if sequence.decoding]
-        free = [sequence for sequence in decoding if not sequence.in_flight and sequence.id not in self.paused]
-        return free[: -(-len(decoding) // self.stages)]
+    def next_decodes(self) -> list[Sequence]:
+        """Returns the sequences that the next plan will decode, which are the ones to draft for.
+
+        With pipeline parallelism this is one stage's share of them, so that every stage has a batch to work on.
+        """
+        decoding = [sequence for sequence in self.running.values() if sequence.is_decoding]
+        ready = [sequence for sequence in decoding if not sequence.in_flight and sequence.id not in self.paused]
+        return ready[: math.ceil(len(decoding) / self.num_stages)]
 
     def pending_prefill_tokens(self) -> int:
-        """Prompt tokens yet to be read, the queue's too."""
-        unread = (len(s.tokens) - s.num_computed for s in self.running.values() if not s.decoding)
-        return self._waiting_tokens + sum(unread)
+        """Returns how many tokens are still to be prefilled, over both running and waiting sequences."""
+        prefilling = (sequence for sequence in self.running.values() if not sequence.is_decoding)
+        return self._num_waiting_tokens + sum(len(sequence.tokens) - sequence.num_computed for sequence in prefilling)
 
     def next_prefill_tokens(self) -> int:
-        """About how many prompt tokens the next plan will hold."""
-        blocked = len(self.running) >= self.max_running or (
-            self._queue and len(self._queue[0].tokens) > self.pool.num_free * self.pool.page_size
-        )
-        return min(self.pending_prefill_tokens() - (self._waiting_tokens if blocked else 0), self.max_batch_tokens)
+        """Estimates how many prefill tokens the next plan will hold."""
+        num_tokens = self.pending_prefill_tokens()
+        num_free_tokens = self.pool.num_free * self.pool.page_size
+        out_of_pages = self._waiting_heap and len(self._waiting_heap[0].tokens) > num_free_tokens
+        if out_of_pages or len(self.running) >= self.max_running:
+            num_tokens -= self._num_waiting_tokens  # no waiting sequence can be admitted
+        return min(num_tokens, self.max_batch_tokens)
 
     def schedule(self, drafts: Mapping[str, Proposal]) -> StepPlan:
-        plan, preemptions = StepPlan([], []), self.preemptions
-        decodes = [sequence for sequence in sorted(self.decoding()) if self._make_room(sequence)]
-        budget = self.max_batch_tokens - len(decodes)
-        draft_budget = budget // 2 if self.pending_prefill_tokens() else budget
-        for sequence in decodes:
-            proposal = drafts.get(sequence.id)
-            depth = self._reserve_drafts(sequence, proposal, draft_budget) if proposal else 0
-            self._append(plan, sequence, 1, proposal.truncated(depth) if proposal and depth else None)
-            budget, draft_budget = budget - depth, draft_budget - depth
-        prefills = sorted(s for s in self.running.values() if not s.decoding and not s.in_flight)
-        while budget and (prefills or self.preemptions == preemptions):
-            if (chosen := prefills.pop(0) if prefills else self._admit()) is None:
-                break
-            count = (
-                self.pool.chunk_end(chosen.page_table, min(chosen.num_computed + budget, len(chosen.tokens)))
-                - chosen.num_computed
-            )
-            self._append(plan, chosen, count, None)
-            budget -= count
+        """Plans the next step. `drafts` has the proposals to verify, by request id, each within its `draft_limit`."""
+        plan = StepPlan(segments=[], sampling_inputs=[])
+        preemptions_before = self.preemptions
+        decodes = [sequence for sequence in sorted(self.next_decodes()) if self._reserve_next_token(sequence)]
+        token_budget = self._schedule_decodes(plan, decodes, drafts)
+        # A step that had to preempt is short of pages, so admitting a sequence would only cause another preemption.
+        self._schedule_prefills(plan, token_budget, may_admit=self.preemptions == preemptions_before)
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[RequestUpdate]:
-        updates, verdicts = [], zip(plan.sampling_inputs, result.sampler_outputs, strict=True)
-        scores = iter(result.prompt_logprobs)
+        """Applies a step's result, as vLLM's `update_from_output` does. Returns an update per sequence that grew."""
+        updates = []
+        samples = zip(plan.sampling_inputs, result.sampler_outputs, strict=True)
+        prompt_logprobs = iter(result.prompt_logprobs)
         for segment in plan.segments:
             sequence = self.running[segment.request_id]
             sequence.in_flight = False
-            verdict = next(verdicts) if segment.num_sampled else None
             if segment.num_prompt_logprobs:
-                sequence.prompt_logprobs[segment.start :] = next(scores)  # it starts again after a preemption
-            update = None
-            if verdict is None or sequence.cancelled:
+                # This overwrites instead of appending, because a preempted prefill starts again from the beginning.
+                sequence.prompt_logprobs[segment.start :] = next(prompt_logprobs)
+
+            sample = next(samples) if segment.num_sampled else None
+            finished = sequence.cancelled
+            if sample is None or sequence.cancelled:
                 sequence.num_computed = min(segment.start + len(segment.tokens), len(sequence.tokens))
             else:
-                updates.append(update := self._extend(sequence, *verdict))
+                update = self._append_output(sequence, *sample)
+                updates.append(update)
+                finished = update.finish_reason is not None
+
             self.pool.cache_full_pages(sequence.page_table, sequence.tokens, sequence.num_computed)
-            if sequence.cancelled or (update and update.finish_reason):
+            if finished:
                 self._remove(sequence)
             else:
-                self.pool.shrink(sequence.page_table, len(sequence.tokens))  # what rejected drafts held
+                self.pool.shrink(sequence.page_table, len(sequence.tokens))  # frees the pages of rejected drafts
         return updates
+
+    def _schedule_decodes(self, plan: StepPlan, decodes: list[Sequence], drafts: Mapping[str, Proposal]) -> int:
+        """Adds each decode to the plan, with as many of its drafts as fit. Returns the token budget that is left."""
+        token_budget = self.max_batch_tokens - len(decodes)
+        reserved_for_prefill = math.ceil(token_budget / 2) if self.pending_prefill_tokens() else 0
+        for sequence in decodes:
+            proposal = drafts.get(sequence.id)
+            if proposal:
+                proposal = self._reserve_drafts(sequence, proposal, token_budget - reserved_for_prefill)
+            if proposal:
+                token_budget -= len(proposal.tokens)
+            self._add_segment(plan, sequence, sequence.num_computed + 1, proposal)
+        return token_budget
+
+    def _schedule_prefills(self, plan: StepPlan, token_budget: int, may_admit: bool) -> None:
+        """Fills the budget with prefill chunks: those of running sequences first, then of newly admitted ones."""
+        prefilling = sorted(each for each in self.running.values() if not each.is_decoding and not each.in_flight)
+        while token_budget and (prefilling or may_admit):
+            sequence = prefilling.pop(0) if prefilling else self._admit()
+            if sequence is None:
+                return
+            end = min(sequence.num_computed + token_budget, len(sequence.tokens))
+            end = self.pool.prefill_chunk_end(sequence.page_table, end)
+            self._add_segment(plan, sequence, end, proposal=None)
+            token_budget -= end - sequence.num_computed
 
     def _enqueue(self, sequence: Sequence) -> None:
         self.waiting[sequence.id] = sequence
-        self._waiting_tokens += len(sequence.tokens)
-        heapq.heappush(self._queue, sequence)
+        self._num_waiting_tokens += len(sequence.tokens)
+        heapq.heappush(self._waiting_heap, sequence)
 
     def _admit(self) -> Sequence | None:
-        while self._queue and self._queue[0].cancelled:
-            heapq.heappop(self._queue)
-        if not self._queue or len(self.running) >= self.max_running:
+        """Starts the first waiting sequence, if there is room for all of its tokens."""
+        while self._waiting_heap and self._waiting_heap[0].cancelled:
+            heapq.heappop(self._waiting_heap)
+        if not self._waiting_heap or len(self.running) >= self.max_running:
             return None
-        sequence = self._queue[0]
-        if (cached := self.pool.allocate(sequence.page_table, sequence.tokens, reuse=not sequence.scoring)) is None:
+        sequence = self._waiting_heap[0]
+        use_prefix_cache = not sequence.needs_prompt_logprobs  # a cached token has no logits
+        num_cached = self.pool.allocate(sequence.page_table, sequence.tokens, use_prefix_cache)
+        if num_cached is None:
             return None
-        heapq.heappop(self._queue)
+        heapq.heappop(self._waiting_heap)
         self.running[sequence.id] = self.waiting.pop(sequence.id)
-        self._waiting_tokens -= len(sequence.tokens)
-        sequence.num_computed = cached
+        self._num_waiting_tokens -= len(sequence.tokens)
+        sequence.num_computed = num_cached
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(cached, len(sequence.request.prompt))
+            sequence.cached_tokens = min(num_cached, len(sequence.request.prompt))
         return sequence
 
     def _remove(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
         self.pool.release(sequence.page_table)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempts from the back of the line until the next token fits, or `sequence` itself has gone."""
+    def _preempt(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        sequence.num_computed = 0
+        sequence.is_decoding = False
+        self._enqueue(sequence)
+        self.preemptions += 1
+
+    def _reserve_next_token(self, sequence: Sequence) -> bool:
+        """Preempts until a decode's token fits in the cache. Returns False if the sequence itself was preempted."""
         while sequence.id in self.running:
             if self.pool.grow(sequence.page_table, len(sequence.tokens)):
                 return True
-            victim = max(other for other in self.running.values() if not other.in_flight)
-            self._remove(victim)
-            victim.num_computed, victim.decoding = 0, False
-            self._enqueue(victim)
-            self.preemptions += 1
+            self._preempt(max(other for other in self.running.values() if not other.in_flight))
         return False
 
-    def _reserve_drafts(self, sequence: Sequence, proposal: Proposal, budget: int) -> int:
-        """Drafts get only spare pages: nobody is preempted for a guess."""
+    def _reserve_drafts(self, sequence: Sequence, proposal: Proposal, token_budget: int) -> Proposal | None:
+        """Takes pages for the drafts that fit the budget and the free pages, and returns them. It never preempts."""
         length = len(sequence.tokens)
-        if proposal.sequence_length != length:
-            return 0
-        depth = min(
-            len(proposal.tokens), sequence.draft_limit, budget, self.pool.max_length(sequence.page_table) - length
-        )
+        if proposal.sequence_length != length:  # it was drafted for an earlier step
+            return None
+        depth = min(len(proposal.tokens), token_budget, self.pool.max_length(sequence.page_table) - length)
+        if depth == 0:
+            return None
         self.pool.grow(sequence.page_table, length + depth)
-        return depth
+        return proposal.truncated(depth)
 
-    def _append(self, plan: StepPlan, sequence: Sequence, count: int, proposal: Proposal | None) -> None:
-        request, end = sequence.request, sequence.num_computed + count
+    def _add_segment(self, plan: StepPlan, sequence: Sequence, end: int, proposal: Proposal | None) -> None:
+        """Adds the sequence's uncomputed tokens before position `end` to the plan, followed by any drafts."""
+        request = sequence.request
+        start = sequence.num_computed
         drafts = proposal.tokens if proposal else []
-        sampled = len(drafts) + 1 if end == len(sequence.tokens) else 0
-        tokens = sequence.tokens[sequence.num_computed : end] + drafts
-        pages, state = list(sequence.page_table.pages), self.pool.plan_state_update(sequence.page_table, end)
-        scored = request.prompt[sequence.num_computed + 1 : end + 1] if sequence.scoring else []
-        plan.segments.append(Segment(sequence.id, tokens, sequence.num_computed, pages, sampled, state, 0, len(scored)))
-        if scored:
-            plan.prompt_logprobs_inputs.append(PromptLogprobsInput(scored, request.sampling.logprobs or 0))
-        if sampled:
-            history = list(sequence.tokens) if request.sampling.penalized else []
-            probabilities = proposal.probabilities if proposal else None
-            plan.sampling_inputs.append(
-                SamplingInput(
-                    request.sampling, request.choice, len(request.prompt), end, history, drafts, probabilities
-                )
+        num_sampled = len(drafts) + 1 if end == len(sequence.tokens) else 0
+        next_prompt_tokens = request.prompt[start + 1 : end + 1] if sequence.needs_prompt_logprobs else []
+        segment = Segment(
+            request_id=sequence.id,
+            tokens=sequence.tokens[start:end] + drafts,
+            start=start,
+            pages=list(sequence.page_table.pages),
+            num_sampled=num_sampled,
+            state=self.pool.plan_state_update(sequence.page_table, end),
+            num_prompt_logprobs=len(next_prompt_tokens),
+        )
+        plan.segments.append(segment)
+        if next_prompt_tokens:
+            plan.prompt_logprobs_inputs.append(PromptLogprobsInput(next_prompt_tokens, request.sampling.logprobs or 0))
+        if num_sampled:
+            sampling_input = SamplingInput(
+                sampling=request.sampling,
+                choice=request.choice,
+                prompt_length=len(request.prompt),
+                position=end,
+                history=list(sequence.tokens) if request.sampling.penalized else [],
+                drafts=drafts,
+                draft_probabilities=proposal.probabilities if proposal else None,
             )
+            plan.sampling_inputs.append(sampling_input)
         sequence.in_flight = True
 
-    def _extend(self, sequence: Sequence, sampling_input: SamplingInput, outcome: SamplerOutput) -> RequestUpdate:
-        kept, reason = 0, None
-        while kept < len(outcome.tokens) and reason is None:
-            sequence.tokens.append(outcome.tokens[kept])
-            kept += 1
-            if sequence.tokens[-1] in sampling_input.sampling.stop_token_ids:
-                reason = "stop"
-            elif sequence.remaining == 0:
-                reason = "length"
-        sequence.num_computed = len(sequence.tokens) - 1
-        sequence.decoding = True
-        counts = Speculation(
-            int(sampling_input.position > sampling_input.prompt_length), len(sampling_input.drafts), kept - 1
+    def _append_output(self, sequence: Sequence, sampling_input: SamplingInput, output: SamplerOutput) -> RequestUpdate:
+        """Appends a step's tokens to the sequence, up to the first one that finishes it."""
+        num_kept = 0
+        finish_reason = None
+        for token in output.tokens:
+            sequence.tokens.append(token)
+            num_kept += 1
+            if token in sampling_input.sampling.stop_token_ids:
+                finish_reason = "stop"
+                break
+            if sequence.num_remaining == 0:
+                finish_reason = "length"
+                break
+        sequence.num_computed = len(sequence.tokens) - 1  # the newest token is the next step's input
+        sequence.is_decoding = True
+
+        is_first_token = sampling_input.position == sampling_input.prompt_length
+        update = RequestUpdate(
+            request_id=sequence.id,
+            tokens=output.tokens[:num_kept],
+            logprobs=output.logprobs[:num_kept],
+            speculation=Speculation(
+                steps=0 if is_first_token else 1, drafted=len(sampling_input.drafts), accepted=num_kept - 1
+            ),
+            cached_tokens=sequence.cached_tokens or 0,
+            finish_reason=finish_reason,
+            prompt_logprobs=sequence.prompt_logprobs,
         )
-        scores, sequence.prompt_logprobs, cached = sequence.prompt_logprobs, [], sequence.cached_tokens or 0
-        return RequestUpdate(
-            sequence.id, outcome.tokens[:kept], outcome.logprobs[:kept], counts, cached, reason, scores
-        )
+        sequence.prompt_logprobs = []
+        return update

@@ -1,34 +1,118 @@
-"""Slots for what a sequence keeps besides pages: sliding layers' rings, recurrent state and resident pages."""
+"""Allocates state slots, and keeps the snapshots that let a model with such state use the prefix cache.
+
+A state slot holds the fixed-size state that a sequence keeps besides its pages: the rings of sliding-window layers,
+recurrent state, and resident pages. Rings and recurrent state describe only the end of a sequence, so cached pages
+alone cannot resume a prefix. That also takes a snapshot: a copy of the state slot as it was at the prefix's end.
+"""
 
 from collections import OrderedDict
 
+from raydec.core.scheduling.page_table import PageTable, PendingSnapshot
+from raydec.core.scheduling.step_plan import StateUpdate
+
 
 class StateSlotPool:
-    """Running sequences use the first `streams` slots. The rest hold snapshots, found by their prefix's digest."""
+    """Running sequences use the first `streams` slots. The next `snapshots` slots are an LRU cache of snapshots.
+
+    `hits_need_snapshots` is false if a slot's contents can be rebuilt from the pages, as resident pages can.
+    """
 
     def __init__(self, streams: int, snapshots: int, hits_need_snapshots: bool = True) -> None:
-        self.streams, self.snapshots, self.hits_need_snapshots = streams, snapshots, hits_need_snapshots
-        self.free = list(reversed(range(streams)))  # the latest freed goes first, since its memory is in use already
-        self._blank = list(reversed(range(streams, streams + snapshots)))
-        self._saved: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self.num_snapshot_slots = snapshots
+        self._num_slots = streams + snapshots
+        self._hits_need_snapshots = hits_need_snapshots
+        # A stack: the slot freed last is reused first, since its memory has already been touched.
+        self._free_slots = list(reversed(range(streams)))
+        self._free_snapshot_slots = list(reversed(range(streams, streams + snapshots)))
+        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # prefix hash to slot, least recently used first
 
-    def find(self, digest: bytes) -> int | None:
-        if digest in self._saved:
-            self._saved.move_to_end(digest)
-        return self._saved.get(digest)
+    @property
+    def num_free(self) -> int:
+        """How many more sequences can be given a slot."""
+        return len(self._free_slots)
 
-    def reserve(self) -> int | None:
-        """A slot to take a snapshot in. Plans run in order, so an earlier plan may still restore from it."""
-        if self._blank:
-            return self._blank.pop()
-        return self._saved.popitem(last=False)[1] if self._saved else None
+    def resumable_prefix(self, prefix_hashes: list[bytes], num_cached_pages: int) -> tuple[int, int | None]:
+        """Returns how many of a sequence's cached pages it can resume from, and the snapshot slot to restore."""
+        if not self._hits_need_snapshots:
+            return num_cached_pages, None
+        for num_pages in range(num_cached_pages, 0, -1):
+            prefix_hash = prefix_hashes[num_pages - 1]
+            if prefix_hash in self._snapshots:
+                self._snapshots.move_to_end(prefix_hash)
+                return num_pages, self._snapshots[prefix_hash]
+        return 0, None
 
-    def finish_snapshot(self, slot: int, digest: bytes | None) -> None:
-        """Ends a reservation. With no digest, the snapshot is dropped."""
-        if digest is None or self._saved.setdefault(digest, slot) != slot:
-            self._blank.append(slot)
+    def allocate(self, page_table: PageTable, num_cached_tokens: int, snapshot_slot: int | None) -> None:
+        """Gives a slot to a sequence that resumes after `num_cached_tokens`, from the snapshot if there is one."""
+        page_table.state_slot = self._free_slots.pop()
+        page_table.state_is_fresh = True
+        page_table.num_committed = num_cached_tokens
+        page_table.restore = snapshot_slot
 
-    def audit(self, held: list[int]) -> None:
-        assert sorted([*held, *self.free, *self._blank, *self._saved.values()]) == list(
-            range(self.streams + self.snapshots)
+    def release(self, page_table: PageTable) -> None:
+        """Frees a sequence's slot, and drops any snapshot of it that is still pending."""
+        if page_table.state_slot is not None:
+            self._free_slots.append(page_table.state_slot)
+        if page_table.pending_snapshot:
+            self._free_snapshot_slots.append(page_table.pending_snapshot.state_slot)
+        page_table.state_slot = None
+        page_table.pending_snapshot = None
+
+    def plan_update(self, page_table: PageTable, num_final_tokens: int, page_size: int) -> StateUpdate:
+        """Plans a forward pass after which the first `num_final_tokens` are computed and will not be rolled back.
+
+        The state may lag up to a page behind the computed tokens. So if the pass crosses a snapshot boundary by no
+        more than that, the state stops at the boundary and is saved there, at no cost of an extra step.
+        """
+        assert page_table.state_slot is not None
+        commit_until = num_final_tokens
+        save_to = None
+        while page_table.snapshot_boundaries and page_table.snapshot_boundaries[0] <= num_final_tokens:
+            boundary = page_table.snapshot_boundaries.pop(0)
+            if num_final_tokens - boundary > page_size or page_table.pending_snapshot:
+                continue
+            save_to = self._reserve_snapshot_slot()
+            if save_to is not None:
+                commit_until = boundary
+                page_table.pending_snapshot = PendingSnapshot(save_to, boundary)
+        update = StateUpdate(
+            state_slot=page_table.state_slot,
+            num_committed=page_table.num_committed,
+            commit_until=commit_until,
+            fresh=page_table.state_is_fresh,
+            restore_from=page_table.restore,
+            save_to=save_to,
         )
+        page_table.num_committed = commit_until
+        page_table.state_is_fresh = False
+        page_table.restore = None
+        return update
+
+    def _reserve_snapshot_slot(self) -> int | None:
+        """Takes a free snapshot slot, or else evicts the least recently used snapshot.
+
+        Plans run in order, so an earlier plan that restores from the evicted snapshot still finds it intact.
+        """
+        if self._free_snapshot_slots:
+            return self._free_snapshot_slots.pop()
+        if self._snapshots:
+            _, slot = self._snapshots.popitem(last=False)
+            return slot
+        return None
+
+    def cache_snapshot(self, page_table: PageTable, num_computed: int, page_size: int) -> None:
+        """Makes a sequence's pending snapshot available to others, once all of its tokens are computed."""
+        snapshot = page_table.pending_snapshot
+        if snapshot is None or snapshot.num_tokens > num_computed:
+            return
+        prefix_hash = page_table.prefix_hashes[snapshot.num_tokens // page_size - 1]
+        if self._snapshots.setdefault(prefix_hash, snapshot.state_slot) != snapshot.state_slot:
+            self._free_snapshot_slots.append(snapshot.state_slot)  # another sequence saved this prefix first
+        page_table.pending_snapshot = None
+
+    def audit(self, page_tables: list[PageTable]) -> None:
+        """Asserts that every slot is accounted for exactly once, given the page tables of all running sequences."""
+        slots = [*self._free_slots, *self._free_snapshot_slots, *self._snapshots.values()]
+        slots += [table.state_slot for table in page_tables if table.state_slot is not None]
+        slots += [table.pending_snapshot.state_slot for table in page_tables if table.pending_snapshot]
+        assert sorted(slots) == list(range(self._num_slots))

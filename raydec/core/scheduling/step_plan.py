@@ -1,40 +1,49 @@
-"""The plain values that pass between the scheduler and the ranks."""
+"""The values that describe one step: the scheduler's plan, the ranks' result, and the record of both."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from raydec.core.request import Logprob
 from raydec.core.sampling import SamplingParams
+from raydec.core.scheduling.sequence import Sequence
+from raydec.core.speculation.proposal import DraftResult
 
 
 @dataclass(frozen=True, slots=True)
 class StateUpdate:
-    """What a pass does with a sequence's slot."""
+    """What one forward pass does with a sequence's state slot."""
 
     state_slot: int
-    num_committed: int  # tokens that its recurrent state has taken in
-    commit_until: int  # and will have afterwards; later ones can still be undone
-    fresh: bool  # the slot's first pass for this sequence
-    restore: int | None = None  # a snapshot to copy in first
-    save: int | None = None  # where to copy it afterwards, as a snapshot at `to_absorb`
+    num_committed: int  # tokens folded into the recurrent state before this pass
+    commit_until: int  # tokens folded in after this pass; any later ones, such as drafts, can still be undone
+    fresh: bool  # whether this is the sequence's first pass in the slot
+    restore_from: int | None = None  # the slot of a snapshot to copy in before the pass
+    save_to: int | None = None  # the slot to copy the state to after the pass, as a snapshot at `commit_until`
 
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """One request's rows in a forward pass."""
+    """One sequence's rows in a forward pass: a prefill chunk, or its last token followed by its drafts.
+
+    A sequence of 40 tokens that verifies 2 drafts has `start` 39, three `tokens`, and `num_sampled` 3.
+    """
 
     request_id: str
-    tokens: list[int]  # those not yet cached, then any drafts
-    start: int  # the first one's position
-    pages: list[int]
-    num_sampled: int  # how many of the last rows need logits
-    state: StateUpdate | None = None
+    tokens: list[int]  # the input token of each row
+    start: int  # the position of the first row
+    pages: list[int]  # the sequence's page table
+    num_sampled: int  # how many of the last rows are sampled from; 0 for a chunk that does not finish the prefill
+    state: StateUpdate | None = None  # None if the model has no state slots
     num_evicted: int = 0  # tokens after the first page that `pages` no longer covers
-    num_prompt_logprobs: int = 0  # rows before the sampled ones that need logits too, for the prompt's logprobs
+    num_prompt_logprobs: int = 0  # rows just before the sampled ones whose logits give the prompt's logprobs
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingInput:
-    """How to turn a segment's logits into tokens. Row i follows `drafts[:i]`, and gives position + i."""
+    """What the sampler needs to turn one segment's logits into tokens: vLLM's `SamplingMetadata`, for one sequence.
+
+    It covers `len(drafts) + 1` rows of logits. Row i follows `drafts[:i]`, and gives the token at `position + i`.
+    """
 
     sampling: SamplingParams
     choice: int
@@ -42,33 +51,63 @@ class SamplingInput:
     position: int
     history: list[int]  # every token before `position`; empty unless a penalty needs them
     drafts: list[int]
-    draft_probabilities: bytes | None = None  # float32 [at least len(drafts), V], for the rejection rule
-    masks: list[bytes] | None = None  # a grammar's, for each row: a bit a token, lowest first, set where allowed
+    draft_probabilities: bytes | None = None  # float32 [at least len(drafts), V], for rejection sampling
+    masks: list[bytes] | None = None  # a grammar bitmask per row: one bit per token, lowest first, set if allowed
 
 
 @dataclass(frozen=True, slots=True)
 class PromptLogprobsInput:
-    """The prompt tokens that follow a segment's scored rows."""
+    """What is needed to turn one segment's logits into the logprobs of its prompt tokens."""
 
-    tokens: list[int]
-    alternatives: int
+    tokens: list[int]  # the prompt token that follows each of those rows
+    num_top_logprobs: int
 
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
+    """The work of one step, as plain values that can be sent to the ranks. vLLM's counterpart is `SchedulerOutput`."""
+
     segments: list[Segment]
-    sampling_inputs: list[SamplingInput]  # one for each segment with sampled rows, in order
-    prompt_logprobs_inputs: list[PromptLogprobsInput] = field(default_factory=list)  # and for each with scored rows
+    sampling_inputs: list[SamplingInput]  # one per segment that has sampled rows, in order
+    # One per segment that has rows for prompt logprobs, in order.
+    prompt_logprobs_inputs: list[PromptLogprobsInput] = field(default_factory=list)
+
+    def sampled_segments(self) -> list[Segment]:
+        """Returns the segments that have sampled rows. They line up with `sampling_inputs`."""
+        return [segment for segment in self.segments if segment.num_sampled]
 
 
 @dataclass(frozen=True, slots=True)
 class SamplerOutput:
-    tokens: list[int]  # the accepted drafts, then one token of the target's
-    logprobs: list[Logprob]
+    """The tokens that one step gives one sequence."""
+
+    tokens: list[int]  # the accepted drafts, then one token of the target's own (the bonus or recovered token)
+    logprobs: list[Logprob]  # one per token, or empty if the request did not ask for them
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    sampler_outputs: list[SamplerOutput]  # one for each draw
-    active_experts: float = 0.0  # distinct experts touched, as a mean over the expert layers
-    prompt_logprobs: list[list[Logprob]] = field(default_factory=list)
+    """What the ranks return for a `StepPlan`. vLLM's counterpart is `ModelRunnerOutput`."""
+
+    sampler_outputs: list[SamplerOutput]  # one per sampling input
+    active_experts: float = 0.0  # distinct experts that the batch was routed to, as a mean over the MoE layers
+    prompt_logprobs: list[list[Logprob]] = field(default_factory=list)  # one list per prompt logprobs input
+
+
+@dataclass(frozen=True, slots=True)
+class StepRecord:
+    """A finished step with its timings, which the gate learns from and the metrics are built from.
+
+    It refers to live sequences, so it stays in the engine's process.
+    """
+
+    decoding: list[Sequence]  # the sequences that were due to decode, including any that the step then preempted
+    draft_result: DraftResult  # every proposal, before the gate chose how much of it to verify
+    draft_seconds: float  # spent waiting for the drafter
+    plan: StepPlan
+    result: StepResult
+    step_seconds: float  # from the drafter's answer, or the previous step's end if that is later, to the commit
+
+    def samples(self) -> Iterator[tuple[Segment, SamplingInput, SamplerOutput]]:
+        """Yields each segment that was sampled from, with the sampler's input and output for it."""
+        return zip(self.plan.sampled_segments(), self.plan.sampling_inputs, self.result.sampler_outputs, strict=True)

@@ -1,47 +1,49 @@
-"""Learns what a drafter's confidence is worth, from what the target really accepted."""
+"""Maps a drafter's confidence in a token to the probability that the target accepts it, learnt from past drafts."""
 
 import math
 from bisect import bisect
 from dataclasses import dataclass
+from itertools import pairwise
 
-_EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97, 0.99)
-_PRIOR_TRIALS = 4.0  # the weight of the drafter's own word
-_MEMORY = 200.0  # trials a bin
-_LEAN_RATE, _LEAN_DECAY = 0.18, 0.97
+from raydec.core.speculation import tuning
 
 
 @dataclass(frozen=True, slots=True)
 class AcceptanceCurve:
-    """From a confidence to the chance of acceptance."""
+    """A frozen copy of a calibration for one request, which can be sent to the drafter."""
 
-    rates: tuple[float, ...]
-    odds: float = 1.0  # how much better this request has done than the rest
+    bin_rates: tuple[float, ...]  # the acceptance rate in each confidence bin, over all requests
+    odds_ratio: float = 1.0  # this request's odds of acceptance, relative to those rates
 
     def probability(self, confidence: float) -> float:
-        rate = self.rates[bisect(_EDGES, confidence)]
-        return rate * self.odds / (rate * self.odds + 1 - rate)
+        """Returns the probability that a draft token is accepted, given that the drafts before it were."""
+        rate = self.bin_rates[bisect(tuning.CONFIDENCE_BIN_EDGES, confidence)]
+        return rate * self.odds_ratio / (rate * self.odds_ratio + 1 - rate)
 
 
 class Calibration:
-    """Acceptance by confidence bin, for one source of drafts, and a lean for each live request."""
+    """Learns the acceptance rate in each confidence bin for one kind of draft, and a bias for each live request."""
 
     def __init__(self) -> None:
-        self._rates = [(low + high) / 2 for low, high in zip((0, *_EDGES), (*_EDGES, 1), strict=True)]
-        self._trials = [_PRIOR_TRIALS] * len(self._rates)
-        self._leans: dict[str, float] = {}  # log odds
+        self._bin_rates = [(low + high) / 2 for low, high in pairwise((0, *tuning.CONFIDENCE_BIN_EDGES, 1))]
+        self._bin_trials = [tuning.BIN_PRIOR_TRIALS] * len(self._bin_rates)
+        self._request_biases: dict[str, float] = {}  # in log odds
 
     def curve(self, request_id: str) -> AcceptanceCurve:
-        return AcceptanceCurve(tuple(self._rates), math.exp(self._leans.get(request_id, 0.0)))
+        return AcceptanceCurve(tuple(self._bin_rates), math.exp(self._request_biases.get(request_id, 0.0)))
 
-    def record(self, request_id: str, confidences: list[float], agreed: int) -> None:
-        """The first `agreed` drafts were right. One more confidence, if given, is a wrong draft's."""
-        curve, lean = self.curve(request_id), self._leans.get(request_id, 0.0)
+    def record(self, request_id: str, confidences: list[float], num_correct: int) -> None:
+        """Learns from one proposal. Its first `num_correct` tokens were right, and the next, if given, was wrong."""
+        curve = self.curve(request_id)
+        bias = self._request_biases.get(request_id, 0.0)
         for index, confidence in enumerate(confidences):
-            hit, place = index < agreed, bisect(_EDGES, confidence)
-            lean = _LEAN_DECAY * lean + _LEAN_RATE * (hit - curve.probability(confidence))
-            self._trials[place] = min(self._trials[place] + 1, _MEMORY)
-            self._rates[place] += (hit - self._rates[place]) / self._trials[place]
-        self._leans[request_id] = lean
+            observed = 1.0 if index < num_correct else 0.0
+            error = observed - curve.probability(confidence)
+            bias = tuning.REQUEST_BIAS_DECAY * bias + tuning.REQUEST_BIAS_LEARNING_RATE * error
+            bin_index = bisect(tuning.CONFIDENCE_BIN_EDGES, confidence)
+            self._bin_trials[bin_index] = min(self._bin_trials[bin_index] + 1, tuning.BIN_MAX_TRIALS)
+            self._bin_rates[bin_index] += (observed - self._bin_rates[bin_index]) / self._bin_trials[bin_index]
+        self._request_biases[request_id] = bias
 
     def release(self, request_id: str) -> None:
-        self._leans.pop(request_id, None)
+        self._request_biases.pop(request_id, None)

@@ -1,4 +1,4 @@
-"""What a step and a round of drafting cost, learnt while serving."""
+"""Predicts how long a target step and a round of drafting take. Each starts from a roofline and learns from timings."""
 
 import math
 from dataclasses import dataclass
@@ -6,142 +6,174 @@ from typing import NamedTuple
 
 from raydec.core.estimator import TimeEstimator
 from raydec.core.scheduling.graph_buckets import bucket_of
+from raydec.core.scheduling.sequence import Sequence
 from raydec.core.scheduling.step_plan import StepPlan
-
-
-class _Prior(NamedTuple):
-    """A roofline. Only the ratios matter: the first timing sets the scale."""
-
-    bytes: float  # a second
-    flops: float
-    row_seconds: float
-
-
-_CPU, _GPU = _Prior(35e9, 250e9, 5e-5), _Prior(5e12, 5e14, 5e-6)
-_STEP_SECONDS, _SEQUENCE_SECONDS, _CALL_SECONDS = 1e-3, 3e-5, 3e-4
-# Arithmetic hides behind the reading of weights at first: each knee uncovers another share of it.
-_KNEES, _SHARES = (0, 4, 8, 32), (0.1, 0.2, 0.4, 0.3)
+from raydec.core.speculation import tuning
 
 
 @dataclass(frozen=True)
 class ModelCost:
-    """A model's work, in bytes read and floating-point operations."""
+    """The work in a model's forward pass, in bytes read and floating-point operations."""
 
-    dense_bytes: float  # read by every step
-    token_flops: float
-    head_flops: float
-    kv_bytes: float  # a token of context
-    attention_flops: float  # a (token, token of context) pair
-    expert_bytes: float = 0.0  # one expert in every layer
-    experts: int = 0
+    dense_bytes: float  # per pass: all the weights except the routed experts
+    token_flops: float  # per token, in the decoder layers' matmuls
+    head_flops: float  # per row of logits
+    kv_bytes: float  # per token of context
+    attention_flops: float  # per pair of a query token and a context token
+    expert_bytes: float = 0.0  # per active expert, summed over the MoE layers
+    experts: int = 0  # routed experts per MoE layer
     top_k: int = 0
-    on_gpu: bool = False  # where steps are padded to buckets
-    block: int = 1  # rows that a drafter's pass has for each stream
+    on_gpu: bool = False  # steps on a GPU are padded to CUDA graph buckets
+    block: int = 1  # for a drafter, the rows per sequence in one pass; above 1 if it drafts a block at once
 
     @property
-    def prior(self) -> _Prior:
-        return _GPU if self.on_gpu else _CPU
+    def prior(self) -> tuning.DevicePrior:
+        """The rough speed of the device that the model runs on."""
+        return tuning.GPU_PRIOR if self.on_gpu else tuning.CPU_PRIOR
 
 
 class BatchShape(NamedTuple):
+    """The sizes of a batch that its step time depends on."""
+
     sequences: int
-    tokens: int
-    sampled: int
-    context: int  # summed over the sequences
-    pairs: int  # (token, token of context) pairs
+    tokens: int  # rows in the forward pass
+    sampled: int  # rows that need logits
+    context: int  # tokens whose keys and values are read, summed over the sequences
+    pairs: int  # pairs of a query token and a context token, which attention computes
 
     @classmethod
     def of(cls, plan: StepPlan) -> "BatchShape":
         segments = plan.segments
         return cls(
-            len(segments),
-            sum(len(s.tokens) for s in segments),
-            sum(s.num_sampled + s.num_prompt_logprobs for s in segments),
-            sum(s.start + len(s.tokens) for s in segments),
-            sum(len(s.tokens) * (s.start + len(s.tokens) // 2) for s in segments),
+            sequences=len(segments),
+            tokens=sum(len(segment.tokens) for segment in segments),
+            sampled=sum(segment.num_sampled + segment.num_prompt_logprobs for segment in segments),
+            context=sum(segment.start + len(segment.tokens) for segment in segments),
+            pairs=sum(len(segment.tokens) * (segment.start + len(segment.tokens) // 2) for segment in segments),
         )
 
-    def with_drafts(self, count: int, pairs: int) -> "BatchShape":
+    @classmethod
+    def without_drafts(cls, decoding: list[Sequence], num_prefill_tokens: int = 0) -> "BatchShape":
+        """Returns the shape of a step that decodes one token per sequence. Any prefill counts as one new prompt."""
+        num_decodes = len(decoding)
+        decode_context = sum(len(sequence.tokens) for sequence in decoding)
+        return cls(
+            sequences=num_decodes + 1 if num_prefill_tokens else num_decodes,
+            tokens=num_decodes + num_prefill_tokens,
+            sampled=num_decodes,
+            context=decode_context + num_prefill_tokens,
+            pairs=decode_context + num_prefill_tokens**2 // 2,
+        )
+
+    def with_drafts(self, num_drafts: int, draft_pairs: int) -> "BatchShape":
+        """Returns this shape with draft tokens and their attention pairs added. Negative numbers take them away."""
+        sequences, tokens, sampled, context, pairs = self
         return BatchShape(
-            self.sequences, self.tokens + count, self.sampled + count, self.context + count, self.pairs + pairs
+            sequences, tokens + num_drafts, sampled + num_drafts, context + num_drafts, pairs + draft_pairs
         )
 
 
-class ExpertSpread:
-    """How many distinct experts a step touches in a layer.
+class ActiveExpertModel:
+    """Predicts how many distinct experts a step activates per MoE layer.
 
-    Tokens share experts more than chance would have it, and those of one stream most. So a step counts
-    as sequences^width * (tokens a sequence)^depth independent tokens, and both exponents are learnt.
+    If n tokens chose their experts independently, they would activate `E * (1 - (1 - top_k / E) ** n)` of E experts.
+    Real tokens overlap more, and those of one sequence overlap most. So a step counts as
+    `n = sequences ** a * (tokens per sequence) ** b` independent tokens, and both exponents are learnt.
     """
 
-    def __init__(self, experts: int, top_k: int) -> None:
-        self._experts = experts
-        self._missed = 1 - top_k / experts if experts else 0.0  # by one token
-        self._width, self._depth = 0.85, 0.75
+    def __init__(self, num_experts: int, top_k: int) -> None:
+        self._num_experts = num_experts
+        self._miss_probability = 1 - top_k / num_experts if num_experts else 0.0  # that one token skips a given expert
+        self._sequence_exponent = tuning.INITIAL_SEQUENCE_EXPONENT
+        self._depth_exponent = tuning.INITIAL_DEPTH_EXPONENT
 
-    def predict(self, work: BatchShape) -> float:
-        independent = work.sequences**self._width * (work.tokens / work.sequences) ** self._depth
-        return self._experts * (1 - self._missed**independent)
+    def predict(self, shape: BatchShape) -> float:
+        tokens_per_sequence = shape.tokens / shape.sequences
+        independent_tokens = shape.sequences**self._sequence_exponent * tokens_per_sequence**self._depth_exponent
+        return self._num_experts * (1 - self._miss_probability**independent_tokens)
 
-    def observe(self, work: BatchShape, touched: float) -> None:
-        if not self._missed or work.tokens == 1 or not 0 < touched < 0.93 * self._experts:
-            return  # a step that touches nearly all says little
-        wide, deep = math.log(work.sequences), math.log(work.tokens / work.sequences)
-        independent = math.log(1 - touched / self._experts) / math.log(self._missed)
-        nudge = 0.05 * (math.log(independent) - self._width * wide - self._depth * deep) / (wide**2 + deep**2)
-        self._width = min(max(self._width + nudge * wide, 0.0), 1.2)
-        self._depth = min(max(self._depth + nudge * deep, 0.0), 1.2)
+    def observe(self, shape: BatchShape, active_experts: float) -> None:
+        """Moves both exponents by one normalised least-mean-squares step, in log space."""
+        if not self._miss_probability or shape.tokens == 1:
+            return  # the exponents make no difference
+        if not 0 < active_experts < tuning.SATURATED_EXPERT_FRACTION * self._num_experts:
+            return
+        log_sequences = math.log(shape.sequences)
+        log_depth = math.log(shape.tokens / shape.sequences)
+        independent_tokens = math.log(1 - active_experts / self._num_experts) / math.log(self._miss_probability)
+        error = (
+            math.log(independent_tokens) - self._sequence_exponent * log_sequences - self._depth_exponent * log_depth
+        )
+        update = tuning.EXPONENT_LEARNING_RATE * error / (log_sequences**2 + log_depth**2)
+        self._sequence_exponent = min(max(self._sequence_exponent + update * log_sequences, 0.0), tuning.MAX_EXPONENT)
+        self._depth_exponent = min(max(self._depth_exponent + update * log_depth, 0.0), tuning.MAX_EXPONENT)
 
 
 class StepCostModel:
+    """Predicts the seconds of one step of the target from the shape of its batch."""
+
     def __init__(self, model: ModelCost) -> None:
-        self._spread, self._padded = ExpertSpread(model.experts, model.top_k), model.on_gpu
-        self._seconds = TimeEstimator(
+        self._expert_model = ActiveExpertModel(model.experts, model.top_k)
+        self._pads_to_buckets = model.on_gpu
+        bandwidth, flops, sampled_row_seconds = model.prior
+        # The seconds per unit of each term, in the order of `_amounts`.
+        self._estimator = TimeEstimator(
             [
-                _STEP_SECONDS + model.dense_bytes / model.prior.bytes,
-                model.expert_bytes / model.prior.bytes,
-                _SEQUENCE_SECONDS,
-                model.prior.row_seconds,
-                model.head_flops / model.prior.flops,
-                model.kv_bytes / model.prior.bytes,
-                model.attention_flops / model.prior.flops,
-                *(share * model.token_flops / model.prior.flops for share in _SHARES),
+                tuning.PASS_OVERHEAD_SECONDS + model.dense_bytes / bandwidth,  # per step
+                model.expert_bytes / bandwidth,  # per active expert
+                tuning.SEQUENCE_OVERHEAD_SECONDS,  # per sequence
+                sampled_row_seconds,  # per sampled row
+                model.head_flops / flops,  # per compute-bound row of the LM head
+                model.kv_bytes / bandwidth,  # per token of context
+                model.attention_flops / flops,  # per attention pair
+                *(fraction * model.token_flops / flops for fraction in tuning.BREAKPOINT_COMPUTE_FRACTIONS),
             ]
         )
 
-    def _amounts(self, work: BatchShape, experts: float) -> list[float]:
-        sequences, tokens, sampled, context, pairs = work
-        tokens = bucket_of(tokens) if self._padded else tokens
-        past_knees = [max(tokens - knee, 0) for knee in _KNEES]
-        return [1, experts, sequences, sampled, max(sampled - 8, 0), context, pairs, *past_knees]
+    def _amounts(self, shape: BatchShape, active_experts: float) -> list[float]:
+        sequences, tokens, sampled, context, pairs = shape
+        if self._pads_to_buckets:
+            tokens = bucket_of(tokens)
+        head_rows = max(sampled - tuning.FREE_LM_HEAD_ROWS, 0)
+        tokens_past_breakpoints = [max(tokens - start, 0) for start in tuning.BREAKPOINT_TOKENS]
+        return [1, active_experts, sequences, sampled, head_rows, context, pairs, *tokens_past_breakpoints]
 
-    def predict(self, work: BatchShape, experts: float | None = None) -> float:
-        return self._seconds.predict(self._amounts(work, self._spread.predict(work) if experts is None else experts))
+    def predict(self, shape: BatchShape, active_experts: float | None = None) -> float:
+        """Returns the step's seconds. `active_experts` is predicted too, unless the step has run and it is known."""
+        if active_experts is None:
+            active_experts = self._expert_model.predict(shape)
+        return self._estimator.predict(self._amounts(shape, active_experts))
 
-    def observe(self, work: BatchShape, experts: float, seconds: float) -> None:
-        self._spread.observe(work, experts)
-        self._seconds.observe(self._amounts(work, experts), seconds)
+    def observe(self, shape: BatchShape, active_experts: float, seconds: float) -> None:
+        self._expert_model.observe(shape, active_experts)
+        self._estimator.observe(self._amounts(shape, active_experts), seconds)
 
 
 class DraftCostModel:
-    """The time of a draft model's passes and of the rows in them."""
+    """Predicts the seconds of one round of drafting from its forward passes and the total rows in them."""
 
     def __init__(self, model: ModelCost) -> None:
-        self.block = model.block
-        weights = model.dense_bytes + model.top_k * model.expert_bytes
-        row = (model.token_flops + model.head_flops) / model.prior.flops
-        self._seconds = TimeEstimator([_CALL_SECONDS, _STEP_SECONDS + weights / model.prior.bytes, row], spread=0.4)
+        self.block_size = model.block
+        bandwidth, flops, _ = model.prior
+        weight_bytes = model.dense_bytes + model.top_k * model.expert_bytes
+        pass_seconds = tuning.PASS_OVERHEAD_SECONDS + weight_bytes / bandwidth
+        row_seconds = (model.token_flops + model.head_flops) / flops
+        self._estimator = TimeEstimator(
+            [tuning.DRAFTER_CALL_SECONDS, pass_seconds, row_seconds], weight_std=tuning.DRAFT_COST_RELATIVE_STD
+        )
 
     @staticmethod
-    def _amounts(passes: float, rows: float) -> list[float]:
-        return [1, passes, max(rows - 4 * passes, 0.1 * rows)]  # a pass's first rows are nearly free
+    def _amounts(num_passes: float, num_rows: float) -> list[float]:
+        compute_bound_rows = num_rows - tuning.FREE_DRAFT_ROWS_PER_PASS * num_passes
+        return [1, num_passes, max(compute_bound_rows, tuning.MIN_DRAFT_ROW_FRACTION * num_rows)]
 
     @property
     def row_seconds(self) -> float:
-        return self._seconds.rates[2]
+        """The time of one compute-bound row, which is the cost of prefilling one token."""
+        return self._estimator.rates[2]
 
-    def predict(self, passes: float, rows: float) -> float:
-        return self._seconds.predict(self._amounts(passes, rows))
+    def predict(self, num_passes: float, num_rows: float) -> float:
+        return self._estimator.predict(self._amounts(num_passes, num_rows))
 
-    def observe(self, passes: int, rows: int, seconds: float) -> None:
-        self._seconds.observe(self._amounts(passes, rows), seconds)
+    def observe(self, num_passes: int, num_rows: int, seconds: float) -> None:
+        self._estimator.observe(self._amounts(num_passes, num_rows), seconds)

@@ -1,50 +1,65 @@
-"""Notices a drafter that doesn't suit its target. Such a drafter still gives the right text, only slowly."""
+"""Warns about a drafter that does not suit its target. The output is still right, so nothing else would show it."""
 
 from collections.abc import Callable, Mapping
 
-from raydec.core.speculation.gate import StepRecord
+from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.speculation.proposal import MODELLED
 
-_LEAST_TRIALS, _MEMORY = 200, 1000
-_FAR_BELOW, _RECOVERED = 0.5, 0.6  # of the record
+_MIN_TRIALS = 200  # drafts to observe before warning
+_MAX_TRIALS = 1000  # the acceptance rate is a moving average over about this many drafts
+_WARN_BELOW_FRACTION = 0.5  # of the acceptance rate measured in training
+_RECOVERED_FRACTION = 0.6  # of the same; the gap keeps the warning from flapping
 
 
 class DrafterHealth:
-    """`records` are the first-draft acceptances that training noted. `warn` takes a name and what is wrong."""
+    """Compares each draft model's acceptance rate while serving with the rate that its training measured.
 
-    def __init__(self, records: Mapping[str, float], warn: Callable[[str, str], None]) -> None:
-        self._records, self._warn = records, warn
-        self.acceptance: dict[str, float] = {}  # of a model's first greedy draft, lately
-        self._trials: dict[str, int] = {}
-        self._foreign: set[str] = set()
-        self._lagging: set[str] = set()
+    Both rates are for the first draft token of a greedy request. `trained_acceptance` is by the drafter's name, and
+    `warn` is called with a name and a description of the problem.
+    """
+
+    def __init__(self, trained_acceptance: Mapping[str, float], warn: Callable[[str, str], None]) -> None:
+        self.acceptance: dict[str, float] = {}  # the recent rate, by the drafter's name
+        self._trained_acceptance = trained_acceptance
+        self._warn = warn
+        self._num_trials: dict[str, int] = {}
+        self._trained_for_other_target: set[str] = set()
+        self._underperforming: set[str] = set()
 
     def is_suspect(self, name: str) -> bool:
-        return name in self._foreign or name in self._lagging
+        """Whether a warning about this drafter still stands. This is the `drafter_suspect` metric."""
+        return name in self._trained_for_other_target or name in self._underperforming
 
     def note_foreign(self, name: str) -> None:
-        self._foreign.add(name)
+        """Reports that a drafter's checkpoint names a different target from the one being served."""
+        self._trained_for_other_target.add(name)
         self._warn(name, "it was trained for other weights than this target's, so it may gain little")
 
     def observe(self, step_record: StepRecord) -> None:
-        firsts = {
-            p.request_id: p.tokens[0] for p in step_record.draft_result.proposals if p.source == MODELLED and p.tokens
+        """Compares each first draft token with the target's token, whether or not the draft was verified."""
+        first_drafts = {
+            proposal.request_id: proposal.tokens[0]
+            for proposal in step_record.draft_result.proposals
+            if proposal.source == MODELLED and proposal.tokens
         }
-        if not firsts:
+        if not first_drafts:
             return
-        requests = {sequence.id: sequence.request for sequence in step_record.decoding}
-        for segment, outcome in zip(
-            (s for s in step_record.plan.segments if s.num_sampled), step_record.result.sampler_outputs, strict=True
-        ):
-            if segment.request_id in firsts and (request := requests[segment.request_id]).sampling.greedy:
-                self._count(request.drafter, firsts[segment.request_id] == outcome.tokens[0])
+        drafters = {sequence.id: sequence.request.drafter for sequence in step_record.decoding}
+        for segment, sampling_input, output in step_record.samples():
+            request_id = segment.request_id
+            if request_id in first_drafts and sampling_input.sampling.greedy:
+                self._record(drafters[request_id], correct=first_drafts[request_id] == output.tokens[0])
 
-    def _count(self, name: str, hit: bool) -> None:
-        trials = self._trials[name] = min(self._trials.get(name, 0) + 1, _MEMORY)
-        rate = self.acceptance[name] = (before := self.acceptance.get(name, 0.0)) + (hit - before) / trials
-        record = self._records.get(name, 0.0)
-        if rate >= _RECOVERED * record:
-            self._lagging.discard(name)
-        elif trials >= _LEAST_TRIALS and rate < _FAR_BELOW * record and name not in self._lagging:
-            self._lagging.add(name)
-            self._warn(name, f"{rate:.0%} of its first drafts are accepted, against {record:.0%} when it was trained")
+    def _record(self, name: str, correct: bool) -> None:
+        num_trials = min(self._num_trials.get(name, 0) + 1, _MAX_TRIALS)
+        rate = self.acceptance.get(name, 0.0)
+        rate += (float(correct) - rate) / num_trials
+        self._num_trials[name] = num_trials
+        self.acceptance[name] = rate
+
+        trained = self._trained_acceptance.get(name, 0.0)
+        if rate >= _RECOVERED_FRACTION * trained:
+            self._underperforming.discard(name)
+        elif num_trials >= _MIN_TRIALS and rate < _WARN_BELOW_FRACTION * trained and name not in self._underperforming:
+            self._underperforming.add(name)
+            self._warn(name, f"{rate:.0%} of its first drafts are accepted, against {trained:.0%} when it was trained")

@@ -1,23 +1,18 @@
-"""Keeps speculation from losing more than a sliver, whatever the gate's estimates say."""
+"""Bounds the time that speculation can lose, even when the gate's estimates are wrong.
+
+Amounts are in plain steps: multiples of the time that the same batch would take to decode with no drafts.
+"""
 
 from collections import defaultdict
 
-_ALLOWANCE = 0.015  # of all time, to spend on finding out whether drafting pays again
-_OPENING, _MOST, _LEAST = 6.0, 12.0, -8.0
-_INSTALMENT = 1 / 128
-_RECENCY = 0.01
-_DISTRUST, _FADING, _MOST_TRUST = 0.3, 0.98, 8.0
+from raydec.core.speculation import tuning
 
 
 class Account:
-    """The time that one source of drafts has saved, less the time that it took, in plain decode steps.
-
-    The source may draft while it is in credit. The balance is capped, so that old gains can't fund
-    a long losing streak.
-    """
+    """The time that one source of drafts has saved, less the time that it took. It may draft while in credit."""
 
     def __init__(self) -> None:
-        self._balance = _OPENING
+        self._balance = tuning.INITIAL_BALANCE_PLAIN_STEPS
         self._deferred = 0.0
 
     @property
@@ -25,56 +20,65 @@ class Account:
         return self._balance > 0
 
     @property
-    def can_explore(self) -> bool:
-        return self._balance > _OPENING - 1
+    def can_probe(self) -> bool:
+        """Whether it can afford a draft that is not expected to pay, to measure its acceptance rate."""
+        return self._balance > tuning.MIN_PROBE_BALANCE_PLAIN_STEPS
 
-    def add(self, steps: float) -> None:
-        self._balance = min(max(self._balance + steps, _LEAST), _MOST)
+    def add(self, gain: float) -> None:
+        self._balance = min(max(self._balance + gain, tuning.MIN_BALANCE_PLAIN_STEPS), tuning.MAX_BALANCE_PLAIN_STEPS)
 
-    def accrue(self, steps: float) -> None:
-        self.add(_ALLOWANCE * steps)
+    def add_allowance(self, elapsed: float) -> None:
+        """Credits a small fraction of the elapsed time, so that a source in debt is eventually tried again."""
+        self.add(tuning.EXPLORATION_ALLOWANCE * elapsed)
 
-    def defer(self, steps: float) -> None:
-        """Books a cost that later rounds profit from, such as reading a prompt."""
-        self._deferred += steps
+    def defer(self, cost: float) -> None:
+        """Sets aside a cost that later steps gain from, such as a draft model's prefill."""
+        self._deferred += cost
 
-    def pay_instalment(self) -> None:
-        self.add(-self._deferred * _INSTALMENT)
-        self._deferred *= 1 - _INSTALMENT
+    def amortize(self) -> None:
+        """Charges one step's share of the deferred costs."""
+        self.add(-self._deferred * tuning.AMORTIZATION_RATE)
+        self._deferred *= 1 - tuning.AMORTIZATION_RATE
 
 
 class RegretBudget:
-    """How speculation has fared at one size of batch."""
+    """How speculation has fared over one range of batch sizes: an account per source, and the overall speedup."""
 
     def __init__(self) -> None:
-        self.copying, self.modelling = Account(), defaultdict[str, Account](Account)  # by drafter
-        self._tokens = self._steps = 1.0
+        self.ngram = Account()
+        self.draft_models: defaultdict[str, Account] = defaultdict(Account)  # by the drafter's name
+        self._mean_tokens = 1.0
+        self._mean_plain_steps = 1.0
 
     @property
     def speedup(self) -> float:
-        """Over the last few dozen steps, and never below plain decoding's."""
-        return max(self._tokens / self._steps, 1.0)
+        """The recent token rate as a multiple of plain decoding's. It is never below 1."""
+        return max(self._mean_tokens / self._mean_plain_steps, 1.0)
 
-    def record(self, tokens_a_stream: float, steps: float) -> None:
-        self._tokens += _RECENCY * (tokens_a_stream - self._tokens)
-        self._steps += _RECENCY * (steps - self._steps)
+    def record(self, tokens_per_sequence: float, plain_steps: float) -> None:
+        """Adds one step's yield and duration to the moving averages."""
+        self._mean_tokens += tuning.SPEEDUP_LEARNING_RATE * (tokens_per_sequence - self._mean_tokens)
+        self._mean_plain_steps += tuning.SPEEDUP_LEARNING_RATE * (plain_steps - self._mean_plain_steps)
 
 
 class RequestPriors:
-    """What each request's copies have gained or lost, in tokens.
+    """Tracks what each request has gained or lost, in tokens, from n-gram drafts and from its predicted output.
 
-    A deep copy is a gamble of several steps, and an answer is too short for luck to even out. So until a request's
-    copies have gained something, and all the more after a loss, they must look better before they are verified.
+    A long copy that turns out wrong can cost several steps, and one output is too short for such losses to average
+    out. So a request's copies are discounted until they have gained something, and further after a loss.
     """
 
     def __init__(self) -> None:
-        self._balances: dict[str, float] = {}
+        self._gains: dict[str, float] = {}
 
     def weight(self, request_id: str) -> float:
-        return 1 / (1 + _DISTRUST * max(1 - self._balances.get(request_id, 0.0), 0.0))
+        """Returns the factor, at most 1, by which to multiply the survival probabilities of the request's copies."""
+        shortfall = max(tuning.PRIOR_BREAK_EVEN_TOKENS - self._gains.get(request_id, 0.0), 0.0)
+        return 1 / (1 + tuning.PRIOR_DISCOUNT_PER_TOKEN * shortfall)
 
-    def add(self, request_id: str, tokens: float) -> None:
-        self._balances[request_id] = min(self._balances.get(request_id, 0.0) * _FADING + tokens, _MOST_TRUST)
+    def add(self, request_id: str, gained_tokens: float) -> None:
+        gain = self._gains.get(request_id, 0.0) * tuning.PRIOR_DECAY + gained_tokens
+        self._gains[request_id] = min(gain, tuning.PRIOR_MAX_GAIN_TOKENS)
 
     def release(self, request_id: str) -> None:
-        self._balances.pop(request_id, None)
+        self._gains.pop(request_id, None)
