@@ -41,24 +41,24 @@ def cuda_graphs() -> CaptureFunction:
 class GraphRunner(Generic[T]):
     """Wraps a forward function, and keeps a CUDA graph of it for each bucket of token counts that it has seen.
 
-    `work` takes a batch, then any further tensors that have one row per token. Its outputs may have padding rows.
-    A graph has room for `streams` sequences of `table_width` pages each. With no `capture`, every batch runs eagerly.
+    `forward` takes a batch, then any further tensors that have one row per token. Its outputs may have padding rows.
+    A graph has room for `max_sequences` of `table_width` pages each. With no `capture`, every batch runs eagerly.
     """
 
     def __init__(
         self,
-        work: Callable[..., T],
+        forward: Callable[..., T],
         device: torch.device,
         capture: CaptureFunction | None,
-        streams: int,
+        max_sequences: int,
         table_width: int,
     ) -> None:
         self.graphs: dict[int, tuple[list[Tensor], Callable[[], T]]] = {}  # by bucket: static inputs, and the replay
-        self._forward = work
+        self._forward = forward
         self._device = device
         self._pin_memory = device.type == "cuda"
         self._capture = capture
-        self._max_sequences = streams
+        self._max_sequences = max_sequences
         self._table_width = table_width
 
     def __call__(self, batch: ForwardBatch, *token_inputs: Tensor) -> T:
@@ -82,11 +82,11 @@ class GraphRunner(Generic[T]):
         if bucket == 1 or bucket - 1 in BUCKETS:  # no smaller batch is rounded up to this bucket
             static_batch = static_batch._replace(padding_rows=None)
 
-        def forward() -> T:
+        def run() -> T:
             return self._forward(static_batch, *static_inputs[1:])
 
-        outputs = forward()  # this compiles any new kernels, which must not happen during a capture
-        self.graphs[bucket] = (static_inputs, self._capture(forward))
+        outputs = run()  # this compiles any new kernels, which must not happen during a capture
+        self.graphs[bucket] = (static_inputs, self._capture(run))
         return outputs
 
     def _run_eagerly(self, batch: ForwardBatch, token_inputs: tuple[Tensor, ...], ring_pages: int) -> T:

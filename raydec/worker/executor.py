@@ -21,22 +21,22 @@ class _SubmittedPlan(NamedTuple):
 class RankExecutor:
     """Runs plans on rank 0, which belongs to the last pipeline stage and so has the logits.
 
-    `announce` sends each plan's segments to the other ranks when it is submitted, so earlier stages start at once.
-    Rank 0's own forward pass runs in `collect`, or in `submit` if `early` is set. That suits a GPU, where
-    starting a pass only queues its kernels, and leaves the host free until `collect`.
+    `broadcast` sends each plan's segments to the other ranks when it is submitted, so earlier stages start at once.
+    Rank 0's own forward pass runs in `collect`, or in `submit` if `start_on_submit` is set. That suits a GPU,
+    where starting a pass only queues its kernels, and leaves the host free until `collect`.
     """
 
     def __init__(
-        self, runner: ModelRunner, announce: Callable[[list[Segment]], None] | None = None, early: bool = False
+        self, runner: ModelRunner, broadcast: Callable[[list[Segment]], None] | None = None, early: bool = False
     ) -> None:
         self.runner = runner
-        self._announce = announce
+        self._broadcast = broadcast
         self._early = early
         self._submitted: deque[_SubmittedPlan] = deque()
 
     def submit(self, plan: StepPlan) -> None:
-        if self._announce:
-            self._announce(plan.segments)
+        if self._broadcast:
+            self._broadcast(plan.segments)
         outputs = None
         if self._early:
             with torch.inference_mode():

@@ -1,10 +1,18 @@
-"""The scheduler against a model of the cache: every row must see exactly its own sequence's tokens."""
+"""Drives the scheduler at random against a model of the caches: every row must see exactly its own sequence."""
 
 from collections import deque
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from raydec import SamplingParams
 from raydec.core.request import EngineRequest
@@ -15,109 +23,128 @@ from raydec.core.scheduling.step_plan import SamplerOutput, StepResult
 from raydec.core.speculation.proposal import COPIED, Proposal
 from raydec.worker.verify import coupled
 
-PAGE, STOP = 2, 4
+PAGE_SIZE = 2
+MAX_DEPTH = 4
+STOP_TOKEN = 4
+WRONG_TOKEN = 9  # `next_token` never gives it
 
 
 def next_token(tokens):
+    """Stands in for the model: a deterministic function of the whole context."""
     return (sum(tokens) * 7 + len(tokens) ** 2) % 11 % 5
 
 
-def continuation(tokens, count):
-    tokens = list(tokens)
-    for _ in range(count):
-        tokens.append(next_token(tokens))
-    return tokens[len(tokens) - count :]
+def continuation(tokens, length):
+    output = []
+    for _ in range(length):
+        output.append(next_token(tokens + output))
+    return output
 
 
 class SchedulerMachine(RuleBasedStateMachine):
     @initialize(
-        pages=st.integers(12, 20),
-        budget=st.integers(1, 24),
-        running=st.integers(1, 6),
-        cache=st.booleans(),
-        snapshots=st.sampled_from([None, 0, 1, 3]),
-        stages=st.integers(1, 2),
+        num_pages=st.integers(12, 20),
+        max_batch_tokens=st.integers(1, 24),
+        max_running=st.integers(1, 6),
+        prefix_cache=st.booleans(),
+        num_snapshots=st.sampled_from([None, 0, 1, 3]),
+        num_stages=st.integers(1, 2),
     )
-    def start(self, pages, budget, running, cache, snapshots, stages):
-        slots = None if snapshots is None else StateSlotPool(running, snapshots)
-        self.scheduler = Scheduler(PagePool(pages, PAGE, cache, slots), budget, running, stages)
-        self.states = {}  # a slot -> the tokens that its recurrent state has taken in
-        self.slots = {}  # (page, offset) -> the tokens that its key and value were computed from
-        self.owed, self.in_flight, self.count = {}, deque(), 0
+    def start(self, num_pages, max_batch_tokens, max_running, prefix_cache, num_snapshots, num_stages):
+        state_slots = None if num_snapshots is None else StateSlotPool(max_running, num_snapshots)
+        pool = PagePool(num_pages, PAGE_SIZE, prefix_cache, state_slots)
+        self.scheduler = Scheduler(pool, max_batch_tokens, max_running, num_stages)
+        self.kv_cache = {}  # (page, offset) to the context that its key and value were computed from
+        self.recurrent_states = {}  # state slot to the tokens folded into it
+        self.expected_outputs = {}  # request id to the tokens that it has yet to get
+        self.in_flight = deque()
+        self.num_requests = 0
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=10),
-        length=st.integers(1, 14),
+        max_tokens=st.integers(1, 14),
         priority=st.integers(0, 1),
-        stops=st.booleans(),
+        has_stop_token=st.booleans(),
     )
-    def add(self, prompt, length, priority, stops):
-        self.count += 1
-        answer = continuation(prompt, length)
-        self.owed[str(self.count)] = answer[: answer.index(STOP) + 1] if stops and STOP in answer else answer
-        sampling = SamplingParams(max_tokens=length, seed=0, stop_token_ids=[STOP] * stops)
-        self.scheduler.add(EngineRequest(str(self.count), prompt, sampling, max_depth=4, priority=priority))
+    def add(self, prompt, max_tokens, priority, has_stop_token):
+        self.num_requests += 1
+        request_id = str(self.num_requests)
+        output = continuation(prompt, max_tokens)
+        if has_stop_token and STOP_TOKEN in output:
+            output = output[: output.index(STOP_TOKEN) + 1]
+        self.expected_outputs[request_id] = output
+        sampling = SamplingParams(max_tokens=max_tokens, seed=0, stop_token_ids=[STOP_TOKEN] if has_stop_token else [])
+        self.scheduler.add(EngineRequest(request_id, prompt, sampling, max_depth=MAX_DEPTH, priority=priority))
 
-    @precondition(lambda self: self.owed)
+    @precondition(lambda self: self.expected_outputs)
     @rule(data=st.data())
     def cancel(self, data):
-        name = data.draw(st.sampled_from(sorted(self.owed)))
-        del self.owed[name]
-        self.scheduler.cancel(name)
+        request_id = data.draw(st.sampled_from(sorted(self.expected_outputs)))
+        del self.expected_outputs[request_id]
+        self.scheduler.cancel(request_id)
 
     @precondition(lambda self: len(self.in_flight) < 2)
-    @rule(right=st.integers(0, 5), wrong=st.integers(0, 3), stale=st.booleans())
-    def submit(self, right=0, wrong=0, stale=False):
-        drafts = {
-            s.id: Proposal(s.id, len(s.tokens) - stale, COPIED, continuation(s.tokens, right) + [9] * wrong, [])
-            for s in self.scheduler.decoding()
-        }
+    @rule(num_right=st.integers(0, 5), num_wrong=st.integers(0, 3), stale=st.booleans())
+    def submit(self, num_right, num_wrong, stale):
+        drafts = {}
+        for sequence in self.scheduler.next_decodes():
+            tokens = continuation(sequence.tokens, num_right) + [WRONG_TOKEN] * num_wrong
+            length = len(sequence.tokens) - 1 if stale else len(sequence.tokens)
+            drafts[sequence.id] = Proposal(sequence.id, length, COPIED, tokens[: sequence.draft_limit], [])
         plan = self.scheduler.schedule(drafts)
         assert sum(len(segment.tokens) for segment in plan.segments) <= self.scheduler.max_batch_tokens
-        assert all(len(draw.drafts) <= (0 if stale else 4) for draw in plan.sampling_inputs)
+        assert all(len(each.drafts) <= (0 if stale else MAX_DEPTH) for each in plan.sampling_inputs)
         self.in_flight.append(plan)
 
     @precondition(lambda self: self.in_flight)
     @rule()
-    def publish_states(self):
-        pass
-
     def collect(self):
-        plan, outcomes = self.in_flight.popleft(), []
-        draws, moves = iter(plan.sampling_inputs), [segment.state for segment in plan.segments if segment.state]
-        self.states |= {move.state_slot: self.states[move.restore] for move in moves if move.restore is not None}
+        plan = self.in_flight.popleft()
+        for segment in plan.segments:  # as in a real pass, every snapshot is restored before any is saved
+            if segment.state and segment.state.restore_from is not None:
+                self.recurrent_states[segment.state.state_slot] = self.recurrent_states[segment.state.restore_from]
+        sampling_inputs = iter(plan.sampling_inputs)
+        outputs = []
         for segment in plan.segments:
-            seen = self.scheduler.running[segment.request_id].tokens[: segment.start] + segment.tokens
-            for position in range(len(seen)):
-                slot = segment.pages[position // PAGE], position % PAGE
-                if position >= segment.start:
-                    self.slots[slot] = seen[: position + 1]
-                assert self.slots[slot] == seen[: position + 1]
-            if move := segment.state:
-                assert not move.num_committed or self.states[move.state_slot] == seen[: move.num_committed]
-                assert (
-                    move.num_committed
-                    <= segment.start
-                    <= move.commit_until
-                    <= len(seen) - max(segment.num_sampled - 1, 0)
-                )
-                assert len(seen) - move.commit_until <= PAGE + 4
-                self.states[move.state_slot] = self.states[move.save] = seen[: move.commit_until]
+            context = self.scheduler.running[segment.request_id].tokens[: segment.start] + segment.tokens
+            self.attend(segment, context)
+            if segment.state:
+                self.update_recurrent_state(segment, context)
             if segment.num_sampled:
-                samples = [next_token(seen[:end]) for end in range(len(seen) - segment.num_sampled + 1, len(seen) + 1)]
-                outcomes.append(SamplerOutput(coupled(next(draws).drafts, samples), []))
-        for update in self.scheduler.commit(plan, StepResult(outcomes)):
-            owed = self.owed.pop(update.request_id)
-            assert update.tokens == owed[: len(update.tokens)]
-            assert (update.finish_reason is not None) == (len(update.tokens) == len(owed))
+                ends = range(len(context) - segment.num_sampled + 1, len(context) + 1)
+                samples = [next_token(context[:end]) for end in ends]
+                outputs.append(SamplerOutput(coupled(next(sampling_inputs).drafts, samples), []))
+        for update in self.scheduler.commit(plan, StepResult(outputs)):
+            expected = self.expected_outputs.pop(update.request_id)
+            assert update.tokens == expected[: len(update.tokens)]
+            assert (update.finish_reason is not None) == (len(update.tokens) == len(expected))
             if not update.finish_reason:
-                self.owed[update.request_id] = owed[len(update.tokens) :]
+                self.expected_outputs[update.request_id] = expected[len(update.tokens) :]
+
+    def attend(self, segment, context):
+        """Writes the segment's rows to the KV cache, and checks every slot that they read."""
+        for position in range(len(context)):
+            slot = segment.pages[position // PAGE_SIZE], position % PAGE_SIZE
+            if position >= segment.start:
+                self.kv_cache[slot] = context[: position + 1]
+            assert self.kv_cache[slot] == context[: position + 1]
+
+    def update_recurrent_state(self, segment, context):
+        update = segment.state
+        num_drafts = max(segment.num_sampled - 1, 0)
+        if update.num_committed:
+            assert self.recurrent_states[update.state_slot] == context[: update.num_committed]
+        assert update.num_committed <= segment.start <= update.commit_until <= len(context) - num_drafts
+        assert len(context) - update.commit_until <= PAGE_SIZE + MAX_DEPTH
+        self.recurrent_states[update.state_slot] = context[: update.commit_until]
+        if update.save_to is not None:
+            self.recurrent_states[update.save_to] = context[: update.commit_until]
 
     @precondition(lambda self: not self.in_flight)
-    @rule(steps=st.integers(1, 4), right=st.integers(0, 2))
-    def run(self, steps, right):
-        for _ in range(steps):
-            self.submit(right, 1)
+    @rule(num_steps=st.integers(1, 4), num_right=st.integers(0, 2))
+    def run(self, num_steps, num_right):
+        for _ in range(num_steps):
+            self.submit(num_right, num_wrong=1, stale=False)
             self.collect()
             self.every_page_is_accounted_for()
 
@@ -134,21 +161,20 @@ class SchedulerMachine(RuleBasedStateMachine):
         while self.in_flight:
             self.collect()
         for _ in range(2000):
-            if self.owed:
-                self.run(1, 1)
-        assert not self.owed, "a request starved"
-        assert (self.scheduler.pool.num_free, self.scheduler.pending_prefill_tokens()) == (
-            self.scheduler.pool.num_pages,
-            0,
-        )
+            if self.expected_outputs:
+                self.run(num_steps=1, num_right=1)
+        assert not self.expected_outputs, "a request starved"
+        assert self.scheduler.pool.num_free == self.scheduler.pool.num_pages
+        assert self.scheduler.pending_prefill_tokens() == 0
 
 
-TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=200, stateful_step_count=50)
+@pytest.mark.parametrize("num_examples", [40, pytest.param(200, marks=pytest.mark.slow)])
+def test_every_request_gets_its_own_tokens_and_no_page_leaks(num_examples):
+    run_state_machine_as_test(SchedulerMachine, settings=settings(max_examples=num_examples, stateful_step_count=50))
 
 
-def test_priority_goes_first_then_arrival():
-    scheduler = Scheduler(PagePool(50, PAGE), 100, 2)
-    for name, priority in [("late", 5), ("first", 0), ("urgent", -1), ("second", 0)]:
-        scheduler.add(EngineRequest(name, [1], SamplingParams(max_tokens=1, seed=0), priority=priority))
+def test_requests_are_scheduled_by_priority_then_arrival():
+    scheduler = Scheduler(PagePool(50, PAGE_SIZE), max_batch_tokens=100, max_running=2)
+    for request_id, priority in [("late", 5), ("first", 0), ("urgent", -1), ("second", 0)]:
+        scheduler.add(EngineRequest(request_id, [1], SamplingParams(max_tokens=1, seed=0), priority=priority))
     assert [segment.request_id for segment in scheduler.schedule({}).segments] == ["urgent", "first"]

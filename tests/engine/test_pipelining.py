@@ -1,4 +1,4 @@
-"""With several stages, the engine keeps a batch in each."""
+"""With pipeline parallelism, the engine keeps one batch in flight per stage."""
 
 from collections import deque
 
@@ -12,36 +12,40 @@ from raydec.drafters.ngram import NgramDrafter
 from raydec.engine.engine import Engine
 
 
-class Pipe:
-    """A model that always says 1."""
+class PipelineExecutor:
+    """Stands in for a model that always samples token 1."""
 
     def __init__(self):
-        self.plans, self.seen = deque(), []
+        self.in_flight = deque()
+        self.batch_sizes = []  # at each `collect`, the number of sequences in each plan in flight
 
     def submit(self, plan):
-        self.plans.append(plan)
+        self.in_flight.append(plan)
+
+    def collect(self):
+        self.batch_sizes.append([len(plan.segments) for plan in self.in_flight])
+        plan = self.in_flight.popleft()
+        return StepResult([SamplerOutput([1] * (len(each.drafts) + 1), []) for each in plan.sampling_inputs])
 
     def publish_states(self):
         pass
 
-    def collect(self):
-        self.seen.append([len(plan.segments) for plan in self.plans])
-        return StepResult(
-            [SamplerOutput([1] * (len(draw.drafts) + 1), []) for draw in self.plans.popleft().sampling_inputs]
-        )
 
-
-def test_streams_are_shared_among_the_batches_in_flight_and_one_may_leave_meanwhile():
-    pipe, drafter = Pipe(), NgramDrafter()
-    engine = Engine(Scheduler(PagePool(100, 16), 512, 8, stages=3), pipe, FixedGate(3), drafter)
-    for name in "abcdef":
-        engine.add(EngineRequest(name, [1] * 9, SamplingParams(max_tokens=41, seed=0), 3))
+def test_sequences_are_divided_among_the_stages_and_one_can_be_cancelled_in_flight():
+    executor = PipelineExecutor()
+    drafter = NgramDrafter()
+    scheduler = Scheduler(PagePool(100, 16), max_batch_tokens=512, max_running=8, num_stages=3)
+    engine = Engine(scheduler, executor, FixedGate(3), drafter)
+    for request_id in "abcdef":
+        engine.add(EngineRequest(request_id, [1] * 9, SamplingParams(max_tokens=41, seed=0), max_depth=3))
     updates = [update for _ in range(8) for update in engine.step()]
-    assert pipe.seen[1:] == [[2, 2, 2]] * 7
-    gone = pipe.plans[0].segments[0].request_id
-    engine.cancel(gone)
+    assert executor.batch_sizes[1:] == [[2, 2, 2]] * 7
+
+    cancelled = executor.in_flight[0].segments[0].request_id
+    engine.cancel(cancelled)
     while engine.busy:
         updates += engine.step()
-    assert {update.request_id for update in updates if update.finish_reason} == set("abcdef") - {gone}
-    assert all(update.speculation.accepted == 3 for update in updates[6:])
-    assert (engine.scheduler.pool.num_free, drafter.indexes) == (100, {})
+    assert {update.request_id for update in updates if update.finish_reason} == set("abcdef") - {cancelled}
+    assert all(update.speculation.accepted == 3 for update in updates[6:])  # the first six are the prefills
+    assert scheduler.pool.num_free == 100
+    assert drafter.indexes == {}

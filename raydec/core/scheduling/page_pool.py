@@ -14,19 +14,19 @@ class PagePool:
     A page is in one of three states. It is in use while any page table holds it. After that it is evictable if it is
     in the prefix index, where a later prompt can still hit it, and otherwise it is empty.
 
-    `slots` is given for a model that keeps state besides pages. A sequence then gets a state slot with its pages.
+    `state_slots` is given for a model that keeps state besides pages. A sequence then gets a state slot with its pages.
     """
 
     def __init__(
-        self, pages: int, page_size: int, prefix_cache: bool = True, slots: StateSlotPool | None = None
+        self, num_pages: int, page_size: int, prefix_cache: bool = True, state_slots: StateSlotPool | None = None
     ) -> None:
-        self.num_pages = pages
+        self.num_pages = num_pages
         self.page_size = page_size
-        self._state_slots = slots
+        self._state_slots = state_slots
         self._prefix_cache_enabled = prefix_cache
         self._prefix_index = PrefixIndex(page_size)
-        self._ref_counts = [0] * pages
-        self._empty = list(reversed(range(pages)))
+        self._ref_counts = [0] * num_pages
+        self._empty = list(reversed(range(num_pages)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property

@@ -26,9 +26,9 @@ class Scheduler:
     flight between the two. When pages run out, the running sequence that sorts last is preempted, to be recomputed.
     """
 
-    def __init__(self, pool: PagePool, max_batch_tokens: int, max_running: int, stages: int = 1) -> None:
+    def __init__(self, pool: PagePool, max_batch_tokens: int, max_running: int, num_stages: int = 1) -> None:
         self.pool = pool
-        self.num_stages = stages
+        self.num_stages = num_stages
         self.max_batch_tokens = max_batch_tokens
         self.max_running = min(max_running, max_batch_tokens)  # so that all decodes fit in one step
         self.running: dict[str, Sequence] = {}

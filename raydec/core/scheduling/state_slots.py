@@ -12,18 +12,18 @@ from raydec.core.scheduling.step_plan import StateUpdate
 
 
 class StateSlotPool:
-    """Running sequences use the first `streams` slots. The next `snapshots` slots are an LRU cache of snapshots.
+    """Running sequences use the first `max_running` slots. The rest are an LRU cache of `num_snapshots` snapshots.
 
     `hits_need_snapshots` is false if a slot's contents can be rebuilt from the pages, as resident pages can.
     """
 
-    def __init__(self, streams: int, snapshots: int, hits_need_snapshots: bool = True) -> None:
-        self.num_snapshot_slots = snapshots
-        self._num_slots = streams + snapshots
+    def __init__(self, max_running: int, num_snapshots: int, hits_need_snapshots: bool = True) -> None:
+        self.num_snapshot_slots = num_snapshots
+        self._num_slots = max_running + num_snapshots
         self._hits_need_snapshots = hits_need_snapshots
         # A stack: the slot freed last is reused first, since its memory has already been touched.
-        self._free_slots = list(reversed(range(streams)))
-        self._free_snapshot_slots = list(reversed(range(streams, streams + snapshots)))
+        self._free_slots = list(reversed(range(max_running)))
+        self._free_snapshot_slots = list(reversed(range(max_running, self._num_slots)))
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # prefix hash to slot, least recently used first
 
     @property

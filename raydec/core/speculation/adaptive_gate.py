@@ -139,7 +139,9 @@ class AdaptiveGate:
 
     # After drafting: how many of the proposed tokens to verify.
 
-    def select_drafts(self, decoding: list[Sequence], proposals: list[Proposal], prefill: int) -> dict[str, Proposal]:
+    def select_drafts(
+        self, decoding: list[Sequence], proposals: list[Proposal], num_prefill_tokens: int
+    ) -> dict[str, Proposal]:
         if not proposals:
             return {}
         draft_tokens = self._sort_by_survival(decoding, proposals)
@@ -147,7 +149,7 @@ class AdaptiveGate:
         # Looking past a loss finds the cheaper tokens behind it, as in an MoE whose experts are already active. But it
         # biases rejection sampling: whether a token is verified would depend on later drafts, and so on that token.
         may_look_ahead = all(proposal.probabilities is None for proposal in proposals)
-        shape = BatchShape.without_drafts(decoding, prefill)
+        shape = BatchShape.without_drafts(decoding, num_prefill_tokens)
         base_seconds = self.step_cost.predict(shape)
 
         num_selected = 0

@@ -18,8 +18,10 @@ class Gate(Protocol):
     def draft_requests(self, decoding: list[Sequence]) -> tuple[list[DraftRequest], float]:
         """Returns the requests to send to the drafter, and a timeout in seconds for its answer."""
 
-    def select_drafts(self, decoding: list[Sequence], proposals: list[Proposal], prefill: int) -> dict[str, Proposal]:
-        """Returns the part of each proposal to verify, by request id, for a step that also has `prefill` tokens."""
+    def select_drafts(
+        self, decoding: list[Sequence], proposals: list[Proposal], num_prefill_tokens: int
+    ) -> dict[str, Proposal]:
+        """Returns the part of each proposal to verify, by request id. The step may also hold prefill tokens."""
 
     def observe(self, step_record: StepRecord) -> None:
         """Learns from a finished step."""
@@ -43,7 +45,9 @@ class FixedGate:
         draft_requests = [sequence.draft_request(self._depth, DraftBudget()) for sequence in draftable]
         return draft_requests, tuning.FIXED_DEPTH_TIMEOUT_SECONDS
 
-    def select_drafts(self, decoding: list[Sequence], proposals: list[Proposal], prefill: int) -> dict[str, Proposal]:
+    def select_drafts(
+        self, decoding: list[Sequence], proposals: list[Proposal], num_prefill_tokens: int
+    ) -> dict[str, Proposal]:
         return {proposal.request_id: proposal for proposal in proposals}
 
     def observe(self, step_record: StepRecord) -> None:
