@@ -1,13 +1,18 @@
-"""Drafts from the target's hidden states, behind a suffix index.
+"""What all learned drafters share: they draft from the target's hidden states, unless an n-gram match is long.
 
-Each request has a ring of keys for its latest tokens. Whatever the ring lacks is read from the target's store, so a
-prefix hit, a restart or a skipped round changes no draft.
+Their attention layers all have a sliding window, so each request's KV cache is a ring buffer in a state slot. Before a
+draft, any context that the ring lacks is computed from the hidden states that the target has stored. So the draft is
+the same after a prefix cache hit, a restart of the drafter, or a step that it sat out.
+
+`block.py` and `chain.py` hold the two ways of drafting.
 """
 
 import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,209 +20,208 @@ from torch import Tensor
 from raydec.core.sampling import SamplingParams
 from raydec.core.scheduling.graph_buckets import BUCKETS
 from raydec.core.scheduling.step_plan import Segment, StateUpdate
-from raydec.core.speculation.proposal import DraftBudget, DraftRequest, DraftResult, worth_another_pass
-from raydec.drafters.draft_sampler import LONG_MATCH, Draft, DraftSampler, SampledDraftToken
-from raydec.drafters.ngram import NgramDrafter, propose_copy
+from raydec.core.speculation.proposal import DraftBudget, DraftRequest, DraftResult, Proposal
+from raydec.drafters.draft_sampler import DraftSampler, PartialDraft
+from raydec.drafters.ngram import LONG_MATCH_TOKENS, NgramDrafter, ngram_proposal
 from raydec.models.batch import ForwardBatch, build_batch
 from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
-from raydec.models.learned.head import Head
-from raydec.models.learned.networks import BlockNetwork, ChainNetwork
+from raydec.models.learned.head import DraftHead
+from raydec.models.learned.networks import DraftNetwork
+from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.worker.cuda_graphs import CaptureFunction, GraphRunner
 from raydec.worker.hidden_states import read_states, slots_of
 from raydec.worker.sampler import upload
 
-_CONTEXT_A_ROW = 4  # rows of context that cost about as much as one that passes through every sublayer
-_CONTEXT_A_ROUND = 16384  # later requests wait for the next round, and copy meanwhile
+# A context token needs only its keys and values, so this many cost about as much as one row of a full pass.
+_CONTEXT_TOKENS_PER_ROW = 4
+# Once a step has this much context to compute, further requests get n-gram drafts and wait for the next step.
+_MAX_CONTEXT_TOKENS_PER_STEP = 16384
+_WARM_UP_VOCAB_SIZE = 64  # warm-up requests use token ids below this
+
+Rows = tuple[DraftRequest, int, list[int]]  # one request's part of a pass: the request, its first position, its tokens
+Span = tuple[DraftRequest, range]  # a request, and a range of its positions
 
 
 @dataclass
 class _Ring:
-    slot: int
-    filled: int = 0  # the position that its context reaches
+    """One request's KV cache."""
+
+    state_slot: int
+    context_end: int = 0  # the position up to which its keys and values come from the target's hidden states
 
 
-class LearnedDrafter:
+class LearnedDrafter(ABC):
+    """Keeps each request's ring up to date with the target's hidden states. A subclass drafts from it.
+
+    `window` is the widest of the network's sliding windows, in tokens. `capture` records CUDA graphs, on a GPU.
+    """
+
+    # The first row of a draft lies this many positions before the end of the sequence.
+    _FIRST_ROW_FROM_END: ClassVar[int]
+
     def __init__(
         self,
-        network: BlockNetwork | ChainNetwork,
-        head: Head,
-        picker: DraftSampler,
+        *,
+        learned: LearnedDrafterSpec,
+        network: DraftNetwork,
+        head: DraftHead,
+        sampler: DraftSampler,
         cache_config: CacheConfig,
         window: int,
         capture: CaptureFunction | None,
     ) -> None:
-        self._network, self._head, self._pick, self._window = network, head, picker, window
-        self._chain, self._device = isinstance(network, ChainNetwork), network.kernels.device
-        self._ring_pages, self._copier = cache_config.ring_pages(window), NgramDrafter()
-        self._rings: dict[str, _Ring] = {}  # least recently used first
-        self._free = list(reversed(range(cache_config.streams)))
+        self.hidden_states = torch.empty(0)  # [the target's KV slots, H], once `attach_hidden_states` has set it
+        self._learned = learned
+        self._head = head
+        self._sampler = sampler
+        self._window = window
+        self._device = network.kernels.device
+        self._ngram = NgramDrafter()
+        self._ring_pages = cache_config.ring_pages(window)
+        self._rings: dict[str, _Ring] = {}  # by request id, least recently used first
+        self._free_state_slots = list(reversed(range(cache_config.streams)))
+
         caches = [
             layer.attention.new_cache(network.kernels, cache_config, self._ring_pages) for layer in network.layers
         ]
-        passes: list[Any] = [partial(network.absorb, caches), partial(network.draft, caches)]
+        self._store_context: Callable[..., Any] = partial(network.store_context, caches)
+        self._forward: Callable[..., Any] = partial(network.forward, caches)
         if network.kernels.name.startswith("gpu"):
-            passes = [GraphRunner(work, self._device, capture, cache_config.streams, 1) for work in passes]
-        self._absorb, self._draft = passes
-        self.states = torch.empty(0)  # the store's rows, once they are attached
+            table_width = 1  # the page tables are placeholders, since only the rings are read
+            streams = cache_config.streams
+            self._store_context = GraphRunner(self._store_context, self._device, capture, streams, table_width)
+            self._forward = GraphRunner(self._forward, self._device, capture, streams, table_width)
 
-    def warm_up(self, width: int, max_length: int, streams: int) -> None:
-        """Compiles, and on a GPU captures each size of pass, since a capture while serving would stall a step."""
-        self.states, on_gpu = torch.zeros(PAGE_SIZE, width, device=self._device), self._device.type == "cuda"
-        sizes = [(1, rows + 1 + self._chain) for rows in (BUCKETS if on_gpu else [1])]
-        for count, length in sizes + [(count, 2) for count in range(2, streams + 1) if on_gpu]:
-            tokens = random.Random(0).choices(range(64), k=min(length, max_length))
-            draft_request = DraftRequest(
-                "", tokens, 1, SamplingParams(seed=0), 0, 1, DraftBudget(), pages=[0] * pages_for(length)
+    def warm_up(self, hidden_size: int, max_length: int, max_requests: int) -> None:
+        """Compiles the kernels. On a GPU it also captures a graph for each batch size, so that no step stalls."""
+        self.hidden_states = torch.zeros(PAGE_SIZE, hidden_size, device=self._device)
+        on_gpu = self._device.type == "cuda"
+        context_sizes = BUCKETS if on_gpu else [1]
+        shapes = [(1, size + self._FIRST_ROW_FROM_END) for size in context_sizes]  # (requests, tokens in each)
+        if on_gpu:
+            shapes += [(num_requests, 2) for num_requests in range(2, max_requests + 1)]
+        for num_requests, length in shapes:
+            template = DraftRequest(
+                request_id="",
+                tokens=random.Random(0).choices(range(_WARM_UP_VOCAB_SIZE), k=min(length, max_length)),
+                prompt_length=1,
+                sampling=SamplingParams(seed=0),
+                choice=0,
+                depth=1,
+                budget=DraftBudget(),
+                pages=[0] * pages_for(length),
             )
-            self.propose([replace(draft_request, request_id=str(index)) for index in range(count)], 0.0)
-            for index in range(count):
-                self.release(str(index))
+            requests = [replace(template, request_id=str(index)) for index in range(num_requests)]
+            self.propose(requests, timeout=0.0)
+            for request in requests:
+                self.release(request.request_id)
 
     @torch.inference_mode()
     def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
-        proposals, drafts, missing, context = [], list[Draft](), [], 0
-        for draft_request in draft_requests:
-            copy = self._copier.copy(draft_request)
-            wanted = copy.matched < LONG_MATCH and len(draft_request.tokens) > 1 and context < _CONTEXT_A_ROUND
-            span = self._missing(draft_request)
+        proposals: list[Proposal] = []
+        drafts: list[PartialDraft] = []
+        missing_context: list[Span] = []
+        num_context_tokens = 0
+        num_prefill_tokens = 0  # context beyond what one step of the target can have added
+        for request in draft_requests:
+            ngram_draft = self._ngram.lookup(request)
+            missing = self._missing_positions(request)
             if (
-                wanted
-                and draft_request.budget
-                and len(span) <= draft_request.budget.max_prefill_tokens * _CONTEXT_A_ROW
+                request.budget
+                and len(request.tokens) > 1
+                and ngram_draft.match_length < LONG_MATCH_TOKENS
+                and num_context_tokens < _MAX_CONTEXT_TOKENS_PER_STEP
+                and len(missing) <= request.budget.max_prefill_tokens * _CONTEXT_TOKENS_PER_ROW
             ):
-                drafts.append(
-                    Draft(
-                        draft_request,
-                        draft_request.budget,
-                        min(draft_request.depth, self._network.learned.most_drafts or draft_request.depth),
-                    )
-                )
-                missing.append(span)
-                context += len(span)
-            elif copy.tokens:
-                proposals.append(propose_copy(draft_request, copy))
+                depth = min(request.depth, self._learned.max_drafts or request.depth)
+                drafts.append(PartialDraft(request, request.budget, depth))
+                missing_context.append((request, missing))
+                num_context_tokens += len(missing)
+                num_prefill_tokens += max(len(missing) - depth - 1, 0)
+            elif ngram_draft.tokens:
+                proposals.append(ngram_proposal(request, ngram_draft))
         if not drafts:
             return DraftResult(proposals)
-        self._fill([draft.draft_request for draft in drafts], missing)
-        passes, rows = self._draft_chains(drafts) if self._chain else self._draft_blocks(drafts)
-        backlog = sum(max(len(span) - draft.depth - 1, 0) for draft, span in zip(drafts, missing, strict=True))
-        proposals += [draft.proposal() for draft in drafts]
-        return DraftResult(proposals, passes, rows + context // _CONTEXT_A_ROW, backlog // _CONTEXT_A_ROW)
+
+        self._assign_rings([draft.request for draft in drafts])
+        self._fill_rings(missing_context)
+        passes, rows = self._draft(drafts)
+        proposals += [draft.to_proposal() for draft in drafts]
+        return DraftResult(
+            proposals,
+            passes=passes,
+            rows=rows + num_context_tokens // _CONTEXT_TOKENS_PER_ROW,
+            prefill_rows=num_prefill_tokens // _CONTEXT_TOKENS_PER_ROW,
+        )
 
     def release(self, request_id: str) -> None:
-        self._copier.release(request_id)
+        self._ngram.release(request_id)
         if ring := self._rings.pop(request_id, None):
-            self._free.append(ring.slot)
+            self._free_state_slots.append(ring.state_slot)
 
-    def _missing(self, draft_request: DraftRequest) -> range:
-        """The positions of context that its first pass sees, and that its ring lacks."""
-        first_row, ring = len(draft_request.tokens) - 1 - self._chain, self._rings.get(draft_request.request_id)
-        return range(max(ring.filled if ring else 0, first_row + 1 - self._window), first_row)
+    @abstractmethod
+    def _draft(self, drafts: list[PartialDraft]) -> tuple[int, int]:
+        """Fills the drafts, whose rings are up to date. Returns the number of passes, and of rows in them."""
 
-    def _batch(self, rows: list[tuple[DraftRequest, int, list[int]]]) -> ForwardBatch:
-        """From each request's first position and tokens."""
-        segments = [
-            Segment(
-                draft_request.request_id,
-                tokens,
-                start,
-                [0],
-                0,
-                StateUpdate(self._rings[draft_request.request_id].slot, 0, 0, False),
-            )
-            for draft_request, start, tokens in rows
-        ]
-        return build_batch(segments, self._ring_pages, False)
+    def _first_row_position(self, request: DraftRequest) -> int:
+        return len(request.tokens) - self._FIRST_ROW_FROM_END
 
-    def _states(self, spans: list[tuple[DraftRequest, range]]) -> Tensor:
-        return read_states(
-            self.states,
-            [slot for draft_request, span in spans for slot in slots_of(draft_request.pages, span)],
-            self._device,
-        )
+    def _missing_positions(self, request: DraftRequest) -> range:
+        """The positions that the draft's first row attends to, and that the request's ring does not hold yet."""
+        first_row = self._first_row_position(request)
+        ring = self._rings.get(request.request_id)
+        context_end = ring.context_end if ring else 0
+        return range(max(context_end, first_row + 1 - self._window), first_row)
 
-    def _fill(self, draft_requests: list[DraftRequest], missing: list[range]) -> None:
-        known = [self._rings.pop(draft_request.request_id, None) for draft_request in draft_requests]
-        for draft_request, ring in zip(draft_requests, known, strict=True):
-            if ring is None:  # preempted requests may hold every slot
-                ring = _Ring(self._free.pop() if self._free else self._rings.pop(next(iter(self._rings))).slot)
-            self._rings[draft_request.request_id], ring.filled = ring, len(draft_request.tokens) - 1
-        pending, most = [pair for pair in zip(draft_requests, missing, strict=True) if pair[1]], BUCKETS[-1]
+    def _assign_rings(self, requests: list[DraftRequest]) -> None:
+        """Gives each request a ring if it has none, and marks the rings as recently used and as up to date."""
+        # All are taken out first, so that none of them is evicted for another request of this step.
+        existing = [self._rings.pop(request.request_id, None) for request in requests]
+        for request, ring in zip(requests, existing, strict=True):
+            ring = ring or _Ring(self._take_state_slot())
+            ring.context_end = len(request.tokens) - 1
+            self._rings[request.request_id] = ring
+
+    def _take_state_slot(self) -> int:
+        if self._free_state_slots:
+            return self._free_state_slots.pop()
+        # Preempted requests keep their rings, and so may hold every state slot.
+        least_recently_used = next(iter(self._rings))
+        return self._rings.pop(least_recently_used).state_slot
+
+    def _fill_rings(self, spans: list[Span]) -> None:
+        """Computes the keys and values of `spans`, in batches no larger than the largest CUDA graph."""
+        pending = [(request, positions) for request, positions in spans if positions]
         while pending:
-            taken, room = [], most
+            chunks: list[Span] = []
+            room = BUCKETS[-1]
             while pending and room:
-                draft_request, span = pending.pop()
-                taken.append((draft_request, span[:room]))
-                pending += [(draft_request, span[room:])] if span[room:] else []
-                room -= len(taken[-1][1])
+                request, positions = pending.pop()
+                if len(positions) > room:
+                    pending.append((request, positions[room:]))
+                    positions = positions[:room]
+                chunks.append((request, positions))
+                room -= len(positions)
+            # A chain network pairs the hidden state at each position with the next token. A block network reads none.
             rows = [
-                (draft_request, span.start, draft_request.tokens[span.start + 1 : span.stop + 1])
-                for draft_request, span in taken
+                (request, positions.start, request.tokens[positions.start + 1 : positions.stop + 1])
+                for request, positions in chunks
             ]
-            self._absorb(self._batch(rows), self._states(taken))
+            self._store_context(self._build_batch(rows), self._read_hidden_states(chunks))
 
-    def _add(self, draft: Draft, pick: SampledDraftToken, from_state: float | None) -> None:
-        if self._head.confidence and from_state is not None and not pick.raced:
-            previous = (draft.tokens or draft.draft_request.tokens)[-1]
-            pick = pick._replace(confidence=self._head.confidence.chance(from_state, previous, pick.confidence))
-        draft.add(pick)
+    def _build_batch(self, rows: list[Rows]) -> ForwardBatch:
+        segments = []
+        for request, start, tokens in rows:
+            state_slot = self._rings[request.request_id].state_slot
+            state = StateUpdate(state_slot, num_committed=0, commit_until=0, fresh=False)
+            segments.append(Segment(request.request_id, tokens, start, pages=[0], num_sampled=0, state=state))
+        recurrent = False
+        return build_batch(segments, self._ring_pages, recurrent)
 
-    def _rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
+    def _read_hidden_states(self, spans: list[Span]) -> Tensor:
+        """Returns the target's stored hidden states at the positions of `spans`, as [total positions, H]."""
+        slots = [slot for request, positions in spans for slot in slots_of(request.pages, positions)]
+        return read_states(self.hidden_states, slots, self._device)
+
+    def _select_rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor.index_select(0, upload(torch.tensor(rows), self._device))
-
-    def _draft_blocks(self, drafts: list[Draft]) -> tuple[int, int]:
-        learned, head, masks = self._network.learned, self._head, [self._network.learned.mask_token]
-        blocks = [
-            (
-                d.draft_request,
-                len(d.draft_request.tokens) - 1,
-                d.draft_request.tokens[-1:] + masks * (learned.block - 1),
-            )
-            for d in drafts
-        ]
-        hidden, _ = self._draft(self._batch(blocks))
-        depth, first = max(draft.depth for draft in drafts), int(not learned.shifted)
-        hidden = self._rows(hidden, [at * learned.block + first + k for at in range(len(drafts)) for k in range(depth)])
-        logits, terms = head.logits(hidden), [None] * len(hidden)
-        if head.confidence:
-            terms = head.kernels.matmul(hidden, head.confidence.state).flatten().tolist()
-        # The tokens between aren't known yet, so a penalty counts masks in their place.
-        picks = [] if head.follows_tokens else self._pick(logits, drafts, [d.draw(masks * (depth - 1)) for d in drafts])
-        for step in range(depth):
-            rows = {at * depth + step: draft for at, draft in enumerate(drafts) if not draft.finished}
-            if not rows:
-                break
-            active = list(rows.values())
-            if head.follows_tokens:
-                previous = upload(
-                    torch.tensor([(d.tokens or d.draft_request.tokens)[-1] for d in active]), self._device
-                )
-                scores = head.after(previous, self._rows(logits, [*rows]), self._rows(hidden, [*rows]))
-                now = self._pick(scores, active, [draft.draw([]) for draft in active])
-            else:
-                now = [picks[row] for row in rows]
-            for (row, draft), pick in zip(rows.items(), now, strict=True):
-                self._add(draft, pick, terms[row])
-        return 1, len(drafts) * learned.block
-
-    def _draft_chains(self, drafts: list[Draft]) -> tuple[int, int]:
-        states = self._states(
-            [(d.draft_request, range(len(d.draft_request.tokens) - 2, len(d.draft_request.tokens) - 1)) for d in drafts]
-        )
-        passes = rows = 0
-        while True:
-            newest = [
-                (d.draft_request, len(d.draft_request.tokens) - 2 + passes, (d.tokens or d.draft_request.tokens)[-1:])
-                for d in drafts
-            ]
-            hidden, states = self._draft(self._batch(newest), states)
-            picks = self._pick(self._head.logits(hidden[: len(drafts)]), drafts, [draft.draw([]) for draft in drafts])
-            for draft, pick in zip(drafts, picks, strict=True):
-                draft.add(pick)
-            passes, rows = passes + 1, rows + len(drafts)
-            going = [at for at, draft in enumerate(drafts) if not draft.finished]
-            if not worth_another_pass(
-                [(drafts[at].survival, len(drafts[at].tokens), drafts[at].budget) for at in going]
-            ):
-                return passes, rows
-            drafts, states = [drafts[at] for at in going], self._rows(states, going)

@@ -1,25 +1,27 @@
-"""Several named drafters behind one interface."""
+"""Serves several named drafters (`--drafters`) through one `Drafter` interface."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from raydec.core.speculation.proposal import Drafter, DraftRequest, DraftResult
+from raydec.core.speculation.proposal import Drafter, DraftRequest, DraftResult, Proposal
 
 
 class MultiDrafter:
+    """Passes each draft request to the drafter that it names, and reports each drafter's work separately."""
+
     def __init__(self, drafters: Mapping[str, Drafter]) -> None:
         self.drafters = drafters
 
     def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
-        parts = {
-            name: drafter.propose(own, timeout)
-            for name, drafter in self.drafters.items()
-            if (own := [draft_request for draft_request in draft_requests if draft_request.drafter == name])
-        }
-        return DraftResult(
-            [proposal for part in parts.values() for proposal in part.proposals],
-            by_drafter={name: replace(part, proposals=[]) for name, part in parts.items()},
-        )
+        proposals: list[Proposal] = []
+        by_drafter: dict[str, DraftResult] = {}
+        for name, drafter in self.drafters.items():
+            own_requests = [request for request in draft_requests if request.drafter == name]
+            if own_requests:
+                result = drafter.propose(own_requests, timeout)
+                proposals += result.proposals
+                by_drafter[name] = replace(result, proposals=[])
+        return DraftResult(proposals, by_drafter=by_drafter)
 
     def release(self, request_id: str) -> None:
         for drafter in self.drafters.values():

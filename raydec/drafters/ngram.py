@@ -1,40 +1,44 @@
-"""Drafts by copying from the prompt and the output. It needs no model, and no torch."""
+"""The n-gram (prompt lookup) drafter, which copies from the request's own text. It needs no model and no torch."""
 
 from collections import defaultdict
 
 from raydec.core.speculation.proposal import COPIED, DraftRequest, DraftResult, Proposal
-from raydec.drafters.suffix_index import Copy, SuffixIndex
+from raydec.drafters.suffix_index import NgramDraft, SuffixIndex
+
+# Drafters that have a model try an n-gram lookup first, and skip their forward pass if the match is this long.
+LONG_MATCH_TOKENS = 10
 
 
-def propose_copy(draft_request: DraftRequest, copy: Copy) -> Proposal:
-    from_prompt = copy.source < draft_request.prompt_length
+def ngram_proposal(request: DraftRequest, draft: NgramDraft) -> Proposal:
     return Proposal(
-        draft_request.request_id,
-        len(draft_request.tokens),
-        COPIED,
-        copy.tokens,
-        copy.confidences,
-        from_prompt=from_prompt,
+        request_id=request.request_id,
+        sequence_length=len(request.tokens),
+        source=COPIED,
+        tokens=draft.tokens,
+        confidences=draft.confidences,
+        from_prompt=draft.source_position < request.prompt_length,
     )
 
 
 class NgramDrafter:
-    def __init__(self) -> None:
-        self.indexes: defaultdict[str, SuffixIndex] = defaultdict(SuffixIndex)
+    """Proposes whatever followed the best earlier occurrence of a request's latest tokens."""
 
-    def copy(self, draft_request: DraftRequest) -> Copy:
-        index = self.indexes[draft_request.request_id]
-        index.extend(draft_request.tokens)
-        return index.copy(draft_request.tokens, draft_request.depth)
+    def __init__(self) -> None:
+        self.indexes: defaultdict[str, SuffixIndex] = defaultdict(SuffixIndex)  # by request id
+
+    def lookup(self, request: DraftRequest) -> NgramDraft:
+        """Indexes the request's new tokens, and returns its n-gram draft, which is empty if nothing matches."""
+        index = self.indexes[request.request_id]
+        index.extend(request.tokens)
+        return index.lookup(request.tokens, request.depth)
 
     def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
-        return DraftResult(
-            [
-                propose_copy(draft_request, copy)
-                for draft_request in draft_requests
-                if (copy := self.copy(draft_request)).tokens
-            ]
-        )
+        proposals = []
+        for request in draft_requests:
+            draft = self.lookup(request)
+            if draft.tokens:
+                proposals.append(ngram_proposal(request, draft))
+        return DraftResult(proposals)
 
     def release(self, request_id: str) -> None:
         self.indexes.pop(request_id, None)

@@ -1,84 +1,116 @@
-"""Finds where a sequence's latest tokens occurred before, and what followed them."""
+"""An n-gram index over one sequence, which finds where its latest tokens occurred before and what followed them."""
 
 from typing import NamedTuple
 
-_GRAMS = (4, 2, 1)  # looked up longest first
-_CANDIDATES = 6  # occurrences kept for each: the first, and the latest
-_LONGEST_MATCH = 64
-_PLACE_MATCH = 4  # a match this long is a place worth returning to after an edit
-_LONGEST_EDIT = 10
-_RETURN_CREDIT = 2.0  # what being near that place counts for, in matched tokens
+_NGRAM_SIZES = (4, 2, 1)  # in the order that they are looked up
+_MAX_OCCURRENCES = 6  # positions kept per n-gram: its first occurrence and its latest ones
+_MAX_MATCH_TOKENS = 64  # a match is measured up to this length
+
+# Output that rewrites a text follows it closely, apart from small edits. So the index keeps a cursor in the text
+# being copied, and after a mismatch it favours the positions just past the cursor.
+_MIN_CURSOR_MATCH_TOKENS = 4  # a match of this length sets the cursor
+_MAX_EDIT_TOKENS = 10  # an edit may add or remove this many tokens before the cursor is dropped
+_CURSOR_BONUS_TOKENS = 2.0  # added to the match length of a position near the cursor
+
+# The odds that a match of n tokens continues are taken to be n ** _ODDS_EXPONENT / _ODDS_DIVISOR.
+# They need only be rough, since the gate calibrates confidences against real acceptance.
+_ODDS_EXPONENT = 1.3
+_ODDS_DIVISOR = 4
+_AGREEMENT_WEIGHT = 0.5  # the share of its odds that a lesser match adds when it predicts the same token
 
 
-class Copy(NamedTuple):
+class NgramDraft(NamedTuple):
+    """Draft tokens that were copied from earlier in the sequence."""
+
     tokens: list[int]
-    confidences: list[float]
-    matched: int  # tokens of context that agree with the place copied from
-    source: int  # that place
+    confidences: list[float]  # one per token, given that the tokens before it are accepted
+    match_length: int  # how many of the sequence's latest tokens equal those before `source_position`
+    source_position: int  # where in the sequence the first token was copied from
 
 
-def _strength(matched: float) -> float:
-    """Rough odds that a match goes on. The gate calibrates the result."""
-    return float(matched**1.3 / 4)
+def _continuation_odds(match_length: float) -> float:
+    return float(match_length**_ODDS_EXPONENT / _ODDS_DIVISOR)
+
+
+def _match_length(tokens: list[int], end: int) -> int:
+    """The length of the common suffix of `tokens` and `tokens[:end]`."""
+    limit = min(end, _MAX_MATCH_TOKENS)
+    length = 0
+    while length < limit and tokens[end - 1 - length] == tokens[-1 - length]:
+        length += 1
+    return length
 
 
 class SuffixIndex:
+    """Indexes the n-grams of one growing sequence, and drafts from their earlier occurrences."""
+
     def __init__(self) -> None:
-        self._ends: dict[int, list[int]] = {}  # an n-gram's hash to the positions just after it
-        self._indexed = 0
-        self._place: tuple[int, int] | None = None  # where the last long copy had reached: in its source, and here
+        self._occurrences: dict[int, list[int]] = {}  # an n-gram's hash -> the position after each occurrence
+        self._num_indexed = 0
+        # How far the last long match held: a position in the copied text, and the same position in the copy.
+        self._cursor: tuple[int, int] | None = None
 
     def extend(self, tokens: list[int]) -> None:
-        """Indexes what is new in `tokens`, which only ever grows."""
-        for end in range(max(self._indexed, 1), len(tokens)):
-            for size in _GRAMS:
+        """Indexes the tokens that were appended since the last call. Earlier ones must not have changed."""
+        for end in range(max(self._num_indexed, 1), len(tokens)):
+            for size in _NGRAM_SIZES:
                 if size <= end:
-                    ends = self._ends.setdefault(hash(tuple(tokens[end - size : end])), [])
+                    ends = self._occurrences.setdefault(hash(tuple(tokens[end - size : end])), [])
                     ends.append(end)
-                    if len(ends) > _CANDIDATES:
+                    if len(ends) > _MAX_OCCURRENCES:
                         del ends[1]
-        self._indexed = len(tokens)
-        if self._place:
-            source, here = self._place
-            while here < len(tokens) and tokens[source] == tokens[here]:
-                source, here = source + 1, here + 1
-            self._place = (source, here) if len(tokens) - here <= _LONGEST_EDIT else None
+        self._num_indexed = len(tokens)
+        if self._cursor:
+            source, position = self._cursor
+            while position < len(tokens) and tokens[source] == tokens[position]:
+                source += 1
+                position += 1
+            self._cursor = (source, position) if len(tokens) - position <= _MAX_EDIT_TOKENS else None
 
-    def copy(self, tokens: list[int], depth: int) -> Copy:
-        """Continues `tokens`, which are the indexed ones and perhaps some drafts, from their best match."""
-        matches, length = self._matches(tokens), len(tokens)
+    def lookup(self, tokens: list[int], depth: int) -> NgramDraft:
+        """Drafts `depth` tokens from the best match of the end of `tokens`, or none if nothing matches.
+
+        `tokens` is the indexed sequence, which may be followed by draft tokens. A token's confidence rises with the
+        length of the match and with other matches that agree, and falls with those that disagree.
+        """
+        matches = self._find_matches(tokens)
         if not matches:
-            return Copy([], [], 0, 0)
-        copy = Copy([], [], self._matched(tokens, matches[0][1]), matches[0][1])
-        if copy.matched >= _PLACE_MATCH and length == self._indexed:
-            self._place = copy.source, length
-        for step in range(depth):
-            # A copy that reaches the end goes on into itself, as a repeating pattern does.
-            votes = [tokens[at] if (at := end + step) < length else copy.tokens[at - length] for _, end in matches]
-            strengths = [_strength(score + step) for score, _ in matches]
-            dissent = sum(strength for strength, vote in zip(strengths, votes, strict=True) if vote != votes[0])
-            support = strengths[0] + 0.5 * (sum(strengths[1:]) - dissent)
-            copy.tokens.append(votes[0])
-            copy.confidences.append(support / (support + dissent + 1))
-            matches = [match for match, vote in zip(matches, votes, strict=True) if vote == votes[0]]
-        return copy
+            return NgramDraft([], [], match_length=0, source_position=0)
+        length = len(tokens)
+        source = matches[0][1]
+        match_length = _match_length(tokens, source)
+        if match_length >= _MIN_CURSOR_MATCH_TOKENS and length == self._num_indexed:
+            self._cursor = (source, length)
 
-    def _matches(self, tokens: list[int]) -> list[tuple[float, int]]:
-        """Places to copy from, best first, each with its score in matched tokens."""
-        ends = next((found for size in _GRAMS if (found := self._ends.get(hash(tuple(tokens[-size:]))))), [])
-        scores: dict[int, float] = {end: self._matched(tokens, end) for end in ends}
-        if self._place and self._place[1] < len(tokens):
-            source, here = self._place
-            for end in range(source + 1, min(source + _LONGEST_EDIT + 1, self._indexed)):
+        drafted: list[int] = []
+        confidences: list[float] = []
+        for offset in range(depth):
+            # A copy that runs off the end of the sequence continues into the draft, as a repeating pattern does.
+            votes = [
+                tokens[end + offset] if end + offset < length else drafted[end + offset - length] for _, end in matches
+            ]
+            token = votes[0]
+            odds = [_continuation_odds(score + offset) for score, _ in matches]
+            odds_against = sum(each for each, vote in zip(odds, votes, strict=True) if vote != token)
+            odds_for = odds[0] + _AGREEMENT_WEIGHT * (sum(odds[1:]) - odds_against)
+            drafted.append(token)
+            confidences.append(odds_for / (odds_for + odds_against + 1))
+            matches = [match for match, vote in zip(matches, votes, strict=True) if vote == token]
+        return NgramDraft(drafted, confidences, match_length, source)
+
+    def _find_matches(self, tokens: list[int]) -> list[tuple[float, int]]:
+        """Returns (score, position to copy from) pairs, best first. A score is a match length, plus any bonus."""
+        scores: dict[int, float] = {}
+        for size in _NGRAM_SIZES:
+            if ends := self._occurrences.get(hash(tuple(tokens[-size:]))):
+                scores = {end: _match_length(tokens, end) for end in ends}
+                break
+        if self._cursor and self._cursor[1] < len(tokens):  # the sequence has departed from the text it was copying
+            source, position = self._cursor
+            for end in range(source + 1, min(source + _MAX_EDIT_TOKENS + 1, self._num_indexed)):
                 if tokens[end - 1] == tokens[-1]:
-                    scores[end] = self._matched(tokens, end) + _RETURN_CREDIT
-            if len(tokens) == here + 1:  # one token may have replaced another
-                scores.setdefault(source + 1, _RETURN_CREDIT / 2)
-        return sorted(((score, end) for end, score in scores.items() if score), reverse=True)  # hashes can collide
-
-    @staticmethod
-    def _matched(tokens: list[int], end: int) -> int:
-        count, most = 0, min(end, _LONGEST_MATCH)
-        while count < most and tokens[end - 1 - count] == tokens[-1 - count]:
-            count += 1
-        return count
+                    scores[end] = _match_length(tokens, end) + _CURSOR_BONUS_TOKENS
+            if len(tokens) == position + 1:  # the edit may be one token in place of another
+                scores.setdefault(source + 1, _CURSOR_BONUS_TOKENS / 2)
+        # A score of 0 is a hash collision.
+        return sorted(((score, end) for end, score in scores.items() if score), reverse=True)

@@ -1,4 +1,4 @@
-"""Reads a subject from config files, with the readers that serve. No weights or tokenizer are opened."""
+"""Reads a `PlannedModel` from config files, with the same readers that serving uses. It opens no weights."""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,56 +8,61 @@ from pathlib import Path
 
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
+from raydec.engine.startup.drafter_kinds import find_model_kind, has_model, is_built_in
 from raydec.models.config import read_spec
-from raydec.models.learned.config import read_learned, read_mtp, within
+from raydec.models.learned.config import with_sliding_window
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.source import Source, locate
 from raydec.planner.planned_model import ASSUMED_DRAFTER, DrafterShape, PlannedModel, assumed_drafter
 from raydec.text.files import read_text
 
-_QUANT_CONFIG = "hf_quant_config.json"
+_QUANT_CONFIG_FILE = "hf_quant_config.json"  # ModelOpt describes its quantisation beside config.json
 
 
 @contextmanager
-def _located(name: str, revision: str | None = None) -> Iterator[Source]:
-    """A hub id or a folder, or a copy of config.json under any name."""
+def _locate_config(name: str, revision: str | None = None) -> Iterator[Source]:
+    """Like `locate`, which takes a hub id or a folder, but also takes a config.json file under any file name."""
     path = Path(name).expanduser()
     if not path.is_file():
         yield locate(name, revision)
         return
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(read_text(path), "utf-8")
-        if path.name == "config.json" and path.with_name(_QUANT_CONFIG).exists():
-            Path(folder, _QUANT_CONFIG).symlink_to(path.with_name(_QUANT_CONFIG).absolute())
+        copy = Path(folder, "config.json")
+        copy.write_text(read_text(path), "utf-8")
+        quant_config = path.with_name(_QUANT_CONFIG_FILE)
+        if path.name == "config.json" and quant_config.exists():
+            Path(folder, _QUANT_CONFIG_FILE).symlink_to(quant_config.absolute())
         try:
             yield replace(locate(folder), name=name)
-        except SetupError as error:
-            raise SetupError(str(error).replace(str(Path(folder, "config.json")), name)) from error
+        except SetupError as error:  # the message should name the user's file, and not the copy
+            raise SetupError(str(error).replace(str(copy), name)) from error
 
 
-def _read_drafter(settings: EngineSettings, target: ModelSpec) -> DrafterShape:
-    mtp = settings.drafter == "mtp"
-    with _located(settings.model, settings.revision) if mtp else _located(settings.drafter) as source:
-        if (described := (read_mtp if mtp else read_learned)(source, target)) is None:
-            return DrafterShape(read_spec(source))
-    spec, learned = described
-    return DrafterShape.of(within(spec, settings.draft_context), learned)
+def _read_drafter(settings: EngineSettings, target: ModelSpec, assumed_layers: int) -> DrafterShape | None:
+    drafter = settings.drafter
+    if drafter == ASSUMED_DRAFTER:
+        return assumed_drafter(target, assumed_layers, settings.draft_context)
+    if drafter == "none" or not has_model(drafter):
+        return None
+    location = _locate_config(settings.model, settings.revision) if is_built_in(drafter) else _locate_config(drafter)
+    with location as source:
+        _, kind = find_model_kind(drafter, source)
+        spec, learned = kind.read_config(source, target)
+    if learned:
+        spec = with_sliding_window(spec, settings.draft_context)
+    return DrafterShape.of(spec, learned)
 
 
-def read_subject(settings: EngineSettings, draft_layers: int) -> PlannedModel:
+def read_subject(settings: EngineSettings, assumed_drafter_layers: int) -> PlannedModel:
+    """Describes the model and the drafter that `settings` name, or raises `SetupError` as serving would."""
     if settings.drafters:
         raise SetupError("a plan is for one drafter: leave drafters out, and name each in turn with --drafter")
-    with _located(settings.model, settings.revision) as source:
+    with _locate_config(settings.model, settings.revision) as source:
         spec = read_spec(source)
     spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
-    if (settings.max_model_len or 0) > spec.max_positions:
-        raise SetupError(f"max_model_len {settings.max_model_len} is past the model's {spec.max_positions}")
-    if (settings.max_model_len or 0) > (settings.kv_cache_tokens or spec.max_positions):
-        raise SetupError(
-            f"max_model_len {settings.max_model_len} doesn't fit kv_cache_tokens {settings.kv_cache_tokens}"
-        )
-    if settings.drafter in ("ngram", "none"):
-        return PlannedModel(settings, spec, None)
-    if settings.drafter == ASSUMED_DRAFTER:
-        return PlannedModel(settings, spec, assumed_drafter(spec, draft_layers, settings.draft_context))
-    return PlannedModel(settings, spec, _read_drafter(settings, spec))
+    if max_model_len := settings.max_model_len:
+        if max_model_len > spec.max_positions:
+            raise SetupError(f"max_model_len {max_model_len} is past the model's {spec.max_positions}")
+        if settings.kv_cache_tokens and max_model_len > settings.kv_cache_tokens:
+            raise SetupError(f"max_model_len {max_model_len} doesn't fit kv_cache_tokens {settings.kv_cache_tokens}")
+    return PlannedModel(settings, spec, _read_drafter(settings, spec, assumed_drafter_layers))

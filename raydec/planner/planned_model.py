@@ -1,4 +1,4 @@
-"""What is planned for: a model and its drafter, as shapes alone."""
+"""The target and the drafter that a plan or a simulation is for, described by their shapes alone."""
 
 from dataclasses import dataclass, replace
 
@@ -6,67 +6,80 @@ from raydec.core.settings import EngineSettings
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 
+# A value of `--drafter` that only the planner takes. It stands for a block drafter that has yet to be trained.
 ASSUMED_DRAFTER = "block"
-_BLOCK, _HEAD_DIM, _KV_HEADS = 16, 128, 8  # as in the published DFlash drafters
+# Its sizes follow the published DFlash drafters.
+_ASSUMED_BLOCK_SIZE = 16
+_ASSUMED_HEAD_DIM = 128
+_ASSUMED_KV_HEADS = 8
+_ASSUMED_MLP_RATIO = 3  # the MLP's width over the hidden size
 
 
 @dataclass(frozen=True)
 class DrafterShape:
-    spec: ModelSpec
-    block: int = 1  # rows that a pass has for each stream; with 1, each draft takes a pass
-    most_drafts: int | None = None
-    learned: bool = False  # it reads the target's hidden states, which are kept beside the pages
+    """What the planner needs to know about a drafter that has a model."""
+
+    spec: ModelSpec  # with the vocabulary size of the drafter's own LM head
+    block: int = 1  # rows per request in one pass; with 1, each draft token takes a pass
+    most_drafts: int | None = None  # the deepest draft that it can make, if it has a limit
+    learned: bool = False  # whether it reads the target's hidden states, which take memory beside the KV pages
 
     @classmethod
     def of(cls, spec: ModelSpec, learned: LearnedDrafterSpec | None) -> "DrafterShape":
         if learned is None:
             return cls(spec)
-        return cls(replace(spec, vocab_size=learned.vocabulary), learned.block, learned.most_drafts, learned=True)
+        spec = replace(spec, vocab_size=learned.draft_vocab_size)
+        return cls(spec, learned.block_size, learned.max_drafts, learned=True)
 
 
 @dataclass(frozen=True)
 class PlannedModel:
+    """A target model with its settings and its drafter."""
+
     settings: EngineSettings
     spec: ModelSpec
-    drafter: DrafterShape | None  # None for copies, which need no model
+    drafter: DrafterShape | None  # None if there is no drafter, or it has no model
 
     @property
     def longest(self) -> int:
-        """The context that the settings and the model allow."""
+        """The longest context, in tokens, that the settings and the model allow."""
         return self.settings.max_model_len or self.spec.max_positions
 
     @property
     def stored(self) -> ModelSpec:
-        """As its checkpoint is, before any quantising on loading."""
+        """The model as its checkpoint stores it, before any quantisation at load time."""
         return replace(self.spec, quantization=replace(self.spec.quantization, on_load=False))
 
     def laid_out(self, tp: int, pp: int) -> "PlannedModel":
+        """The same model with other tensor-parallel and pipeline-parallel sizes."""
         return replace(self, settings=replace(self.settings, tp=tp, pp=pp))
 
 
 def describe_drafter(name: str) -> str:
+    """Words a value of `--drafter` for use in a sentence."""
     return {ASSUMED_DRAFTER: "an assumed block drafter", "none": "no drafter"}.get(name, f"drafter {name}")
 
 
-def assumed_drafter(target: ModelSpec, layers: int, context: int) -> DrafterShape:
-    """A block drafter that is yet to be trained: dense layers as wide as the target's."""
-    heads = max(target.hidden_size // _HEAD_DIM, 1)
+def assumed_drafter(target: ModelSpec, num_layers: int, window: int) -> DrafterShape:
+    """The shape of a typical block drafter for `target`: dense layers of the same hidden size."""
+    heads = max(target.hidden_size // _ASSUMED_HEAD_DIM, 1)
     attention = AttentionSpec(
         heads=heads,
-        kv_heads=min(heads, _KV_HEADS),
-        head_dim=_HEAD_DIM,
+        kv_heads=min(heads, _ASSUMED_KV_HEADS),
+        head_dim=_ASSUMED_HEAD_DIM,
         rope=RopeSpec((), 1.0),
         scale=1.0,
-        window=context,
+        window=window,
     )
+    layer = LayerSpec(attention, MlpSpec(_ASSUMED_MLP_RATIO * target.hidden_size))
     spec = ModelSpec(
         family="drafter",
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
-        layers=(LayerSpec(attention, MlpSpec(3 * target.hidden_size)),) * layers,
+        layers=(layer,) * num_layers,
         max_positions=target.max_positions,
         norm_eps=target.norm_eps,
         tied_head=target.tied_head,
         float_bytes=2,
     )
-    return DrafterShape(spec, _BLOCK, _BLOCK - 1, learned=True)
+    return DrafterShape(spec, block=_ASSUMED_BLOCK_SIZE, most_drafts=_ASSUMED_BLOCK_SIZE - 1, learned=True)

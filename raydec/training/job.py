@@ -1,4 +1,4 @@
-"""What a training run is asked to do, and the time that it has."""
+"""The options of a training job, and how its time is divided among its phases."""
 
 import time
 from dataclasses import dataclass, field
@@ -7,17 +7,23 @@ from pathlib import Path
 from raydec.core.settings import EngineSettings
 from raydec.training.prompts import Prompt
 
-_GENERATING = 0.42  # of the time before the close
-_CLOSING, _LEAST_CLOSING, _MOST_CLOSING = 0.08, 15.0, 180.0  # for evaluating and timing: a share, and seconds
+# The end of a job is kept for evaluating and timing the drafter: a share of the whole, within these bounds.
+_EVALUATION_SHARE = 0.08
+_MIN_EVALUATION_SECONDS = 15.0
+_MAX_EVALUATION_SECONDS = 180.0
+_MAX_EVALUATION_PART = 3  # even in the shortest job, it takes at most one part in this many
+_GENERATION_SHARE = 0.42  # of the time left before evaluation, for answering prompts; training gets the rest
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
+    """The options of `raydec train-drafter`, whose help describes them."""
+
     engine: EngineSettings
     prompts: list[Prompt] = field(repr=False)
     out: Path
     minutes: float
-    began: float  # by time.time()
+    began: float  # when this attempt at the job started, by time.time()
     init: str | None = None
     layers: int | None = None
     block_size: int | None = None
@@ -26,20 +32,24 @@ class TrainingJob:
 
     @property
     def work(self) -> Path:
-        """Holds what a killed run resumes from."""
+        """The working folder, from which an interrupted job resumes."""
         return self.out.with_name(f"{self.out.name}.work")
 
 
 class TimeBudget:
-    """Counts seconds over all tries at a job."""
+    """A job's clock and deadlines, in seconds of running time. Earlier attempts at the job count towards them."""
 
-    def __init__(self, job: TrainingJob, spent_before: float) -> None:
-        self._zero, self.end = job.began - spent_before, 60 * job.minutes
-        self.training_end = self.end - min(max(_CLOSING * self.end, _LEAST_CLOSING), _MOST_CLOSING, self.end / 3)
+    def __init__(self, job: TrainingJob, seconds_spent_before: float) -> None:
+        self._origin = job.began - seconds_spent_before
+        self.deadline = 60 * job.minutes
+        evaluation_seconds = max(_EVALUATION_SHARE * self.deadline, _MIN_EVALUATION_SECONDS)
+        evaluation_seconds = min(evaluation_seconds, _MAX_EVALUATION_SECONDS, self.deadline / _MAX_EVALUATION_PART)
+        self.training_deadline = self.deadline - evaluation_seconds
 
     @property
     def now(self) -> float:
-        return time.time() - self._zero
+        return time.time() - self._origin
 
-    def generating_end(self) -> float:
-        return self.now + _GENERATING * (self.training_end - self.now)
+    def generation_deadline(self) -> float:
+        """When to stop answering prompts, if answering starts at this moment."""
+        return self.now + _GENERATION_SHARE * (self.training_deadline - self.now)

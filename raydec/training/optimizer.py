@@ -1,6 +1,6 @@
-"""Adam in the eigenbasis of each matrix's gradients, on the side of its inputs: one-sided SOAP (Vyas et al., 2024).
+"""One-sided SOAP (Vyas et al., 2024): Adam in the eigenbasis of each matrix's gradients, on the side of its inputs.
 
-A target's states lie mostly along a few directions, where plain Adam spends nearly all of a short run.
+A target's hidden states vary mostly along a few directions, and plain Adam spends nearly all of a short run on those.
 """
 
 from collections.abc import Iterable
@@ -9,41 +9,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BETAS, _EPS, _DECAY = (0.9, 0.97), 1e-10, 0.1
-_STEPS_A_BASIS = 32
-_WIDEST = 4096  # inputs; a wider matrix's basis would take too long to find
+_BETA1 = 0.9
+_BETA2 = 0.97
+_EPS = 1e-10
+_WEIGHT_DECAY = 0.1  # on matrices only
+_MAX_ROTATED_INPUTS = 4096  # a wider matrix gets plain Adam, since its eigenbasis would take too long to find
+
+# The gradients' covariance is updated at every step at first, and then at intervals.
+_COVARIANCE_WARM_UP_STEPS = 8
+_COVARIANCE_EVERY_STEPS = 4
+_COVARIANCE_DECAY = 0.9
+# The eigenbasis is recomputed at these early steps, and then at intervals.
+_EARLY_BASIS_STEPS = (1, 4, 16)
+_BASIS_EVERY_STEPS = 32
 
 
-class RotatedAdam(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], rate: float) -> None:
-        super().__init__(parameters, {"lr": rate})
+class OneSidedSoap(torch.optim.Optimizer):
+    """The optimizer. The keys of its state are stored in training checkpoints, so they must not change.
 
-    @staticmethod
-    def _turn(state: dict[str, Any], gradient: Tensor) -> Tensor:
-        """Keeps the basis up to date, and returns the gradient in it."""
-        step = state["steps"]
-        if step < 8 or step % 4 == 0:
-            state["covariance"] = state.get("covariance", 0.0) * 0.9 + gradient.T @ gradient
-        if step in (1, 4, 16) or step % _STEPS_A_BASIS == 0:
-            basis = torch.linalg.eigh(state["covariance"]).eigenvectors
-            if "basis" in state:
-                change = state["basis"].T @ basis
-                state["mean"], state["square"] = state["mean"] @ change, state["square"] @ change.square()
-            state["basis"] = basis
-        return gradient @ state["basis"]
+    "mean" and "square" are Adam's first and second moments, expressed in the eigenvectors that "basis" holds.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float) -> None:
+        super().__init__(parameters, {"lr": learning_rate})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for parameter in group["params"]:
-                if not (state := self.state[parameter]):
-                    state.update(steps=0, mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter))
-                step = state["steps"] = state["steps"] + 1
-                turned = parameter.dim() == 2 and parameter.shape[1] <= _WIDEST
-                gradient = self._turn(state, parameter.grad) if turned else parameter.grad
-                state["mean"].lerp_(gradient, 1 - _BETAS[0])
-                state["square"].lerp_(gradient.square(), 1 - _BETAS[1])
-                update = state["mean"] / state["square"].sqrt().add_(_EPS)
-                size = group["lr"] * (1 - _BETAS[1] ** step) ** 0.5 / (1 - _BETAS[0] ** step)
-                parameter.mul_(1 - group["lr"] * _DECAY * (parameter.dim() == 2))
-                parameter.sub_(update @ state["basis"].T if turned else update, alpha=size)
+                self._update(parameter, group["lr"])
+
+    def _update(self, parameter: Tensor, learning_rate: float) -> None:
+        state = self.state[parameter]
+        if not state:
+            state.update(steps=0, mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter))
+        state["steps"] += 1
+        is_matrix = parameter.dim() == 2
+        is_rotated = is_matrix and parameter.shape[1] <= _MAX_ROTATED_INPUTS
+
+        gradient = parameter.grad
+        assert gradient is not None
+        if is_rotated:
+            _update_basis(state, gradient)
+            gradient = gradient @ state["basis"]
+        state["mean"].lerp_(gradient, 1 - _BETA1)
+        state["square"].lerp_(gradient.square(), 1 - _BETA2)
+        update = state["mean"] / state["square"].sqrt().add_(_EPS)
+        if is_rotated:
+            update = update @ state["basis"].T
+
+        if is_matrix:
+            parameter.mul_(1 - learning_rate * _WEIGHT_DECAY)
+        step = state["steps"]
+        bias_corrected_rate = learning_rate * (1 - _BETA2**step) ** 0.5 / (1 - _BETA1**step)
+        parameter.sub_(update, alpha=bias_corrected_rate)
+
+
+def _update_basis(state: dict[str, Any], gradient: Tensor) -> None:
+    """Updates the covariance and the eigenbasis when they are due, and carries the moments over to a new basis."""
+    step = state["steps"]
+    if step < _COVARIANCE_WARM_UP_STEPS or step % _COVARIANCE_EVERY_STEPS == 0:
+        state["covariance"] = state.get("covariance", 0.0) * _COVARIANCE_DECAY + gradient.T @ gradient
+    if step in _EARLY_BASIS_STEPS or step % _BASIS_EVERY_STEPS == 0:
+        basis = torch.linalg.eigh(state["covariance"]).eigenvectors
+        if "basis" in state:
+            old_to_new = state["basis"].T @ basis
+            state["mean"] = state["mean"] @ old_to_new
+            state["square"] = state["square"] @ old_to_new.square()
+        state["basis"] = basis

@@ -1,4 +1,4 @@
-"""Reads the prompts to train on, as conversations that want an answer."""
+"""Reads the prompts to train on, from any of the common data set formats, as conversations that await an answer."""
 
 import json
 from pathlib import Path
@@ -7,48 +7,71 @@ from typing import Any, NamedTuple
 from raydec.core.errors import SetupError
 from raydec.text.prompt_files import FIELDS, by_name, read_rows
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "developer": "system"}
-_FAULTS_SHOWN = 5
+_ROLES = ("system", "user", "assistant", "tool")
+_ROLE_ALIASES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "developer": "system",
+}
+_MAX_ERRORS_SHOWN = 5
 
 
 class Prompt(NamedTuple):
+    """One conversation, with messages in OpenAI's form, and the line of the file on which it starts."""
+
     line: int
     messages: list[dict[str, Any]]
 
 
-def _message(turn: Any) -> dict[str, Any]:
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _read_message(turn: Any) -> dict[str, Any]:
+    """Takes OpenAI's keys, `role` and `content`, or ShareGPT's, `from` and `value`."""
     if not isinstance(turn, dict):
         raise ValueError("a message is not an object")
     turn = by_name(turn)
-    role, content = str(turn.get("role", turn.get("from"))).strip().lower(), turn.get("content", turn.get("value"))
-    if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant", "tool"):
+    role = str(turn.get("role", turn.get("from"))).strip().lower()
+    role = _ROLE_ALIASES.get(role, role)
+    if role not in _ROLES:
         raise ValueError(f"a message's role is {role!r:.40}")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+    content = turn.get("content", turn.get("value"))
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
-    calls = {key: turn[key] for key in ("tool_calls", "tool_call_id") if turn.get(key)}
-    if not isinstance(content, str) and not (content is None and calls):
+    tool_fields = {key: turn[key] for key in ("tool_calls", "tool_call_id") if turn.get(key)}
+    may_be_empty = content is None and tool_fields
+    if not isinstance(content, str) and not may_be_empty:
         raise ValueError("a message's content is not text")
-    return {"role": role, "content": content or ""} | calls
+    return {"role": role, "content": content or ""} | tool_fields
 
 
-def _messages(value: Any) -> list[dict[str, Any]]:
-    """Up to the last turn that wants an answer, since the target writes its own."""
-    if isinstance(value, Exception):
-        raise value
-    if isinstance(value, dict):
-        row = by_name(value)
-        if (name := next((name for name in FIELDS if row.get(name) not in (None, "", [])), None)) is None:
-            raise ValueError(f"it has none of these fields, or an empty one: {', '.join(FIELDS)}")
-        value = row[name]
-        if name == "instruction" and isinstance(value, str) and row.get("input"):
-            value = f"{value}\n\n{row['input']}"
-    if isinstance(value, list) and value and isinstance(value[0], str):
-        value = value[0]  # later turns follow answers that we don't have
-    if isinstance(value, str):
-        value = [{"role": "user", "content": value.strip()}]
-    if not isinstance(value, list):
+def _prompt_field(row: dict[Any, Any]) -> Any:
+    """The value of the first of `FIELDS` that the row has. An Alpaca `instruction` is joined to its `input`."""
+    row = by_name(row)
+    for name in FIELDS:
+        value = row.get(name)
+        if name == "instruction" and isinstance(value, str) and value and row.get("input"):
+            return f"{value}\n\n{row['input']}"
+        if value not in (None, "", []):
+            return value
+    raise ValueError(f"it has none of these fields, or an empty one: {', '.join(FIELDS)}")
+
+
+def _read_conversation(row: Any) -> list[dict[str, Any]]:
+    """Returns the row's messages up to the last one from a user or a tool, since the target writes its own answer."""
+    if isinstance(row, Exception):  # the row could not be parsed
+        raise row
+    prompt = _prompt_field(row) if isinstance(row, dict) else row
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str):
+        prompt = prompt[0]  # a list of user turns, of which the later ones follow answers that the file lacks
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt.strip()}]
+    if not isinstance(prompt, list):
         raise ValueError("its prompt is neither text nor a list of messages")
-    messages = list(map(_message, value))
+    messages = [_read_message(turn) for turn in prompt]
     while messages and messages[-1]["role"] not in ("user", "tool"):
         messages.pop()
     if not messages or not messages[-1]["content"].strip():
@@ -57,16 +80,21 @@ def _messages(value: Any) -> list[dict[str, Any]]:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """Without repeats, which would leak into the held-out ones."""
-    prompts, faults = dict[str, Prompt](), []
-    for line, value in read_rows(path):
+    """Reads a file's prompts, or raises `SetupError` listing its first bad rows.
+
+    Duplicates are dropped, since one copy might be trained on and another held out.
+    """
+    prompts: dict[str, Prompt] = {}
+    errors: list[str] = []
+    for line, row in read_rows(path):
         try:
-            messages = _messages(value)
+            messages = _read_conversation(row)
             prompts.setdefault(json.dumps(messages), Prompt(line, messages))
         except ValueError as error:
-            faults.append(f"{path}, line {line}: {error}")
-        if len(faults) > _FAULTS_SHOWN:
-            raise SetupError("\n".join([*faults[:-1], "and more"]))
-    if faults:
-        raise SetupError("\n".join(faults))
+            if len(errors) == _MAX_ERRORS_SHOWN:
+                errors.append("and more")
+                break
+            errors.append(f"{path}, line {line}: {error}")
+    if errors:
+        raise SetupError("\n".join(errors))
     return list(prompts.values())

@@ -1,4 +1,4 @@
-"""All that is checked and settled before a run loads its target."""
+"""Checks a training job, tokenises its prompts and claims its working folder, all before the target is loaded."""
 
 import fcntl
 import hashlib
@@ -13,79 +13,106 @@ from raydec.core.errors import RequestError, SetupError
 from raydec.engine.startup.checkpoints import open_checkpoint
 from raydec.engine.startup.resolve import resolve_config
 from raydec.engine.startup.resolved_config import ResolvedConfig
-from raydec.models.learned.config import read_learned
+from raydec.models.learned.dflash import DFlashSpec
 from raydec.models.learned.loader import LearnedCheckpoint
 from raydec.models.weights.source import locate
 from raydec.text.tokenizer import Tokenizer
-from raydec.training.design import starting_config
+from raydec.training.drafter_config import starting_config
 from raydec.training.job import TrainingJob
 from raydec.training.prompts import Prompt
-from raydec.training.workspace import Workspace, write_whole
+from raydec.training.workspace import Workspace, write_atomically
 
-_LEAST_PROMPTS, _VERSION = 8, 1
-LONGEST_EXAMPLE = 4096  # tokens
+_MIN_PROMPTS = 8
+_MAX_PROMPT_TOKENS = 4096
+_MIN_ANSWER_TOKENS = 2  # an anchor, and a token to predict
+_WORKSPACE_VERSION = 1  # part of a job's digest
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What every worker needs to know about a job that has passed its checks."""
+
     resolved: ResolvedConfig
-    prompts: list[list[int]]  # shuffled
-    too_long: int
-    fingerprint: str
+    prompts: list[list[int]]  # tokenised and shuffled; an example is numbered by its prompt's index here
+    too_long: int  # how many prompts were left out for their length
+    target_fingerprint: str
 
 
-def _encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+@contextmanager
+def set_up(job: TrainingJob) -> Iterator[Setup]:
+    """Checks the job, and locks its working folder for the length of the `with` block.
+
+    The folder is then deleted, unless it has examples that a later attempt could resume from.
+    """
+    workspace = Workspace(job.work)
+    with ExitStack() as stack:
+        _lock_working_folder(job, stack)
+        try:
+            yield _prepare(job, workspace)
+        finally:
+            is_finished = not workspace.drafter_folder.exists()  # it has been moved to `--out`
+            if is_finished or not workspace.example_indices():
+                shutil.rmtree(job.work)
+
+
+def _lock_working_folder(job: TrainingJob, stack: ExitStack) -> None:
+    """Creates the folder, and locks it until `stack` closes. A folder of other files is never taken over."""
+    lock_path = job.work / "lock"
+    try:
+        if job.out.exists() and any(job.out.iterdir()):
+            raise SetupError(f"{job.out} is not empty; name a new folder for --out")
+        if job.work.exists() and any(job.work.iterdir()) and not lock_path.exists():
+            raise SetupError(f"{job.work} is in the way: training needs that name for its working folder")
+        job.work.mkdir(parents=True, exist_ok=True)
+        lock_file = stack.enter_context(lock_path.open("w"))
+        fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise SetupError(f"another run is training into {job.out}") from error
+    except OSError as error:
+        raise SetupError(f"can't write to {job.out}: {error.strerror}") from error
+
+
+def _prepare(job: TrainingJob, workspace: Workspace) -> Setup:
+    resolved, tokenizer = resolve_config(job.engine)
+    target = open_checkpoint(resolved.target)
+    config = starting_config(job, resolved.target)
+    if job.init:
+        source = locate(job.init)
+        spec, learned = DFlashSpec.read(source, target.spec)
+        LearnedCheckpoint(source, spec, learned, target)  # opening it checks its tensors
+    prompts = _tokenize_prompts(job.prompts, tokenizer, min(resolved.limits.max_model_len, _MAX_PROMPT_TOKENS))
+    fingerprint = target.fingerprint()
+
+    # An attempt resumes only if all that shaped the stored examples and checkpoint is unchanged.
+    identity = [_WORKSPACE_VERSION, fingerprint, prompts, config, job.init, job.max_tokens]
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    if workspace.read_progress().get("digest", digest) != digest:
+        raise SetupError(
+            f"{job.work} holds a run with another target, prompts or options; repeat that one, or delete the folder"
+        )
+    workspace.create()
+    config_text = json.dumps(config, indent=1)
+    write_atomically(workspace.drafter_folder / "config.json", lambda path: path.write_text(config_text))
+    workspace.update_progress(digest=digest)
+    return Setup(resolved, prompts, too_long=len(job.prompts) - len(prompts), target_fingerprint=fingerprint)
+
+
+def _tokenize_prompts(prompts: list[Prompt], tokenizer: Tokenizer, max_length: int) -> list[list[int]]:
+    """Leaves out prompts with no room for an answer, and shuffles the rest in an order that every attempt repeats."""
+    tokenized = (_tokenize(prompt, tokenizer) for prompt in prompts)
+    usable = [tokens for tokens in tokenized if len(tokens) < max_length - _MIN_ANSWER_TOKENS]
+    if len(usable) < _MIN_PROMPTS:
+        raise SetupError(
+            f"training needs {_MIN_PROMPTS} different prompts of under {max_length} tokens, and there are {len(usable)}"
+        )
+    random.Random(0).shuffle(usable)
+    return usable
+
+
+def _tokenize(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
     try:
         if tokenizer.has_chat_template:
             return tokenizer.encode_chat(prompt.messages)
         return tokenizer.encode("\n\n".join(message["content"] for message in prompt.messages))
     except RequestError as error:
         raise SetupError(f"the prompt on line {prompt.line}: {error}") from error
-
-
-def _set_up(job: TrainingJob, workspace: Workspace) -> Setup:
-    resolved, tokenizer = resolve_config(job.engine)
-    target, config = open_checkpoint(resolved.target), starting_config(job, resolved.target)
-    if job.init and (described := read_learned(source := locate(job.init), target.spec)):
-        LearnedCheckpoint(source, *described, target)
-    longest = min(resolved.limits.max_model_len, LONGEST_EXAMPLE)
-    prompts = [tokens for prompt in job.prompts if len(tokens := _encode(tokenizer, prompt)) < longest - 2]
-    if len(prompts) < _LEAST_PROMPTS:
-        raise SetupError(
-            f"training needs {_LEAST_PROMPTS} different prompts of under {longest} tokens, not {len(prompts)}"
-        )
-    random.Random(0).shuffle(prompts)
-    setup = Setup(resolved, prompts, len(job.prompts) - len(prompts), target.fingerprint())
-    identity = [_VERSION, setup.fingerprint, prompts, config, job.init, job.max_tokens]
-    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-    if workspace.notes().get("digest", digest) != digest:
-        raise SetupError(
-            f"{job.work} holds a run with another target, prompts or options; repeat that one, or delete it"
-        )
-    workspace.create()
-    write_whole(workspace.drafter / "config.json", lambda path: path.write_text(json.dumps(config, indent=1)))
-    workspace.note(digest=digest)
-    return setup
-
-
-@contextmanager
-def set_up(job: TrainingJob) -> Iterator[Setup]:
-    """Holds the job's folder for the length of the block. Once the drafter is in place, the folder goes."""
-    workspace = Workspace(job.work)
-    with ExitStack() as stack:
-        try:
-            if job.out.exists() and any(job.out.iterdir()):
-                raise SetupError(f"{job.out} is not empty; name a new folder for --out")
-            if job.work.exists() and any(job.work.iterdir()) and not (job.work / "lock").exists():
-                raise SetupError(f"{job.work} is in the way: training keeps its files there")
-            job.work.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((job.work / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise SetupError(f"another run is training into {job.out}") from error
-        except OSError as error:
-            raise SetupError(f"can't write to {job.out}: {error.strerror}") from error
-        try:
-            yield _set_up(job, workspace)
-        finally:
-            if not workspace.indices() or not workspace.drafter.exists():
-                shutil.rmtree(job.work)

@@ -1,4 +1,4 @@
-"""Times the finished drafter against no speculation, in the engine that serves."""
+"""Measures the finished drafter's speed-up over no speculation, in the engine that serves."""
 
 import time
 from dataclasses import asdict, replace
@@ -10,35 +10,54 @@ from raydec.core.sampling import SamplingParams
 from raydec.engine.llm import LLM
 from raydec.training.job import TimeBudget, TrainingJob
 
-_MOST_TOKENS, _SPARE_SECONDS = 128, 3.0
+_MAX_ANSWER_TOKENS = 128
+_FIRST_ANSWER_TOKENS = 16  # the first answer is short, since nothing is known yet about how long one takes
+# Another prompt is started only if there is time for the slowest so far, times this factor, plus these seconds.
+_SAFETY_FACTOR = 1.5
+_SPARE_SECONDS = 3.0
 
 
 def measure_speed(
     job: TrainingJob, drafter: Path, prompts: list[list[int]], clock: TimeBudget
 ) -> dict[str, Any] | None:
-    """One greedy stream, each prompt both ways in turn, for as long as there is time."""
+    """Answers each prompt greedily and alone, with and without speculation, for as long as there is time.
+
+    Returns the report's `speed` field, or None if there was no time for any prompt.
+    """
     llm = LLM(**asdict(replace(job.engine, drafter=str(drafter), max_running=1)))
-    seconds, tokens, counts, longest, done = {0: 0.0, None: 0.0}, 0, Speculation(), 0.0, 0
+    full_length = min(job.max_tokens, _MAX_ANSWER_TOKENS)
+    seconds_with = 0.0
+    seconds_without = 0.0
+    speculation = Speculation()
+    num_prompts = 0
+    num_tokens = 0
+    max_prompt_seconds = 0.0  # the most that one prompt has taken, scaled to an answer of full length
     for prompt in prompts:
-        if clock.now + 1.5 * longest + _SPARE_SECONDS > clock.end:
+        if clock.now + _SAFETY_FACTOR * max_prompt_seconds + _SPARE_SECONDS > clock.deadline:
             break
-        began = clock.now
-        llm.generate(prompt, SamplingParams(max_tokens=1))  # so that both find it in the cache
-        most = _MOST_TOKENS if longest else 16  # the first shows how long an answer takes
-        sampling = SamplingParams(max_tokens=min(job.max_tokens, most), temperature=0)
-        for depth in (0, None) if done % 2 else (None, 0):
+        prompt_start = clock.now
+        llm.generate(prompt, SamplingParams(max_tokens=1))  # so that both runs find the prompt in the prefix cache
+        max_tokens = full_length if max_prompt_seconds else min(job.max_tokens, _FIRST_ANSWER_TOKENS)
+        sampling = SamplingParams(max_tokens=max_tokens, temperature=0)
+        order = (False, True) if num_prompts % 2 else (True, False)  # neither always goes first
+        for speculate in order:
             start = time.perf_counter()
-            answer = llm.generate(prompt, sampling, max_depth=depth)
-            seconds[depth] += time.perf_counter() - start
-            counts += answer.speculation if depth is None else Speculation()
-        tokens, done = tokens + len(answer.tokens), done + 1
-        longest = max(longest, (clock.now - began) * min(job.max_tokens, _MOST_TOKENS) / (sampling.max_tokens or 1))
-    if not done:
+            answer = llm.generate(prompt, sampling, max_depth=None if speculate else 0)
+            seconds = time.perf_counter() - start
+            if speculate:
+                seconds_with += seconds
+                speculation += answer.speculation
+            else:
+                seconds_without += seconds
+        num_prompts += 1
+        num_tokens += len(answer.tokens)
+        max_prompt_seconds = max(max_prompt_seconds, (clock.now - prompt_start) * full_length / max_tokens)
+    if not num_prompts:
         return None
     return {
-        "prompts": done,
-        "tokens_a_second": tokens / seconds[None],
-        "tokens_a_second_without": tokens / seconds[0],
-        "speed_up": seconds[0] / seconds[None],
-        "tokens_a_step": counts.acceptance_length,
+        "prompts": num_prompts,
+        "tokens_a_second": num_tokens / seconds_with,
+        "tokens_a_second_without": num_tokens / seconds_without,
+        "speed_up": seconds_without / seconds_with,
+        "tokens_a_step": speculation.acceptance_length,
     }

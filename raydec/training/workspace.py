@@ -1,4 +1,10 @@
-"""The folder that a run keeps its examples and its progress in. Every file appears whole or not at all."""
+"""A training job's working folder, from which an interrupted job resumes. Every file is written atomically.
+
+run.json                progress: the job's digest, the seconds spent, and whether and when answering ended
+examples/N.safetensors  the `Example` for prompt N
+checkpoint.pt           the student, the optimizer and the learning curve
+drafter/                the drafter's folder, which is moved to `--out` once it is complete
+"""
 
 import json
 from collections.abc import Callable
@@ -11,58 +17,94 @@ from torch import Tensor
 
 from raydec.models.weights.source import read_json
 
-_HELD_OUT_EVERY, _HELD_OUT_UNTIL = 24, 1440
+# Of every so many prompts, the first two are held out, until there are enough.
+_HOLD_OUT_EVERY = 24
+_HOLD_OUT_BEFORE_INDEX = 1440
 
 
 class Example(NamedTuple):
-    tokens: Tensor  # [L] a prompt and its answer
-    states: Tensor  # [L - 1, taps, H] the drafter's taps, then the final state
-    anchors: Tensor  # the positions that a model would draft from when serving
+    """A prompt with the target's answer and hidden states. The field names are the tensor names in its file."""
+
+    tokens: Tensor  # [L] the prompt, then the answer
+    states: Tensor  # [L - 1, taps + 1, H] the drafter's taps, then the final hidden state
+    anchors: Tensor  # the positions from which a server would run the drafter
+
+    @property
+    def tap_states(self) -> Tensor:
+        """[L - 1, taps, H], the drafter's input."""
+        return self.states[:, :-1]
+
+    @property
+    def final_states(self) -> Tensor:
+        """[L - 1, H], from which the target's LM head gives its distribution over each next token."""
+        return self.states[:, -1]
 
 
-def is_held_out(index: int) -> bool:
-    """They come in pairs: one to fit the confidence head, and one to judge by."""
-    return index % _HELD_OUT_EVERY < 2 and index < _HELD_OUT_UNTIL
+class DataSplit(NamedTuple):
+    """The indices of the examples for each purpose."""
+
+    training: list[int]
+    calibration: list[int]  # held out, for fitting the confidence head
+    test: list[int]  # held out, for the figures in the report
 
 
-def write_whole(path: Path, write: Callable[[Path], Any]) -> None:
-    write(partial := path.with_suffix(".partial"))
-    partial.replace(path)
+def _is_held_out(index: int) -> bool:
+    return index % _HOLD_OUT_EVERY < 2 and index < _HOLD_OUT_BEFORE_INDEX
+
+
+def split_examples(indices: list[int]) -> DataSplit:
+    training = [index for index in indices if not _is_held_out(index)]
+    held_out = [index for index in indices if _is_held_out(index)]
+    return DataSplit(training, calibration=held_out[::2], test=held_out[1::2])
+
+
+def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
+    """Has `write` fill a temporary file, and renames it to `path`, so that a kill never leaves part of a file."""
+    temporary = path.with_suffix(".partial")
+    write(temporary)
+    temporary.replace(path)
 
 
 class Workspace:
+    """Reads and writes the files in one working folder."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self._examples = folder, folder / "examples"
-        self.drafter, self._checkpoint = folder / "drafter", folder / "checkpoint.pt"
+        self.drafter_folder = folder / "drafter"
+        self._examples_folder = folder / "examples"
+        self._progress_path = folder / "run.json"
+        self._checkpoint_path = folder / "checkpoint.pt"
 
     def create(self) -> None:
-        for folder in (self._examples, self.drafter):
+        for folder in (self._examples_folder, self.drafter_folder):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def notes(self) -> dict[str, Any]:
-        return read_json(path) if (path := self.folder / "run.json").exists() else {}
+    def read_progress(self) -> dict[str, Any]:
+        return read_json(self._progress_path) if self._progress_path.exists() else {}
 
-    def note(self, **values: Any) -> None:
-        text = json.dumps(self.notes() | values)
-        write_whole(self.folder / "run.json", lambda path: path.write_text(text))
+    def update_progress(self, **values: Any) -> None:
+        text = json.dumps(self.read_progress() | values)
+        write_atomically(self._progress_path, lambda path: path.write_text(text))
 
-    def indices(self) -> list[int]:
-        return sorted(int(path.stem) for path in self._examples.glob("*.safetensors"))
+    def example_indices(self) -> list[int]:
+        return sorted(int(path.stem) for path in self._examples_folder.glob("*.safetensors"))
 
-    def bytes_of(self, index: int) -> int:
-        return self._path(index).stat().st_size
+    def example_bytes(self, index: int) -> int:
+        return self._example_path(index).stat().st_size
 
-    def _path(self, index: int) -> Path:
-        return self._examples / f"{index}.safetensors"
+    def save_example(self, index: int, example: Example) -> None:
+        write_atomically(self._example_path(index), lambda path: save_file(example._asdict(), path))
 
-    def save(self, index: int, example: Example) -> None:
-        write_whole(self._path(index), lambda path: save_file(example._asdict(), path))
+    def load_example(self, index: int, device: torch.device) -> Example:
+        return Example(**load_file(self._example_path(index), str(device)))
 
-    def load(self, index: int, device: torch.device) -> Example:
-        return Example(**load_file(self._path(index), str(device)))
+    def _example_path(self, index: int) -> Path:
+        return self._examples_folder / f"{index}.safetensors"
 
-    def save_checkpoint(self, state: dict[str, Any]) -> None:
-        write_whole(self._checkpoint, lambda path: torch.save(state, path))
+    def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        write_atomically(self._checkpoint_path, lambda path: torch.save(checkpoint, path))
 
     def load_checkpoint(self, device: torch.device) -> dict[str, Any]:
-        return torch.load(self._checkpoint, device, weights_only=True) if self._checkpoint.exists() else {}
+        """Returns an empty dict if no checkpoint has been saved."""
+        if not self._checkpoint_path.exists():
+            return {}
+        return torch.load(self._checkpoint_path, device, weights_only=True)

@@ -1,209 +1,285 @@
-"""Random drafters, saved in their published layouts, each with what its makers' code makes of a sequence.
+"""Saves random drafters in each published checkpoint format, with the upstream code for that format as the oracle.
 
-A maker takes a folder and the target's. It returns a function from the target's hidden states, the tokens and our
-drafts to the logits of each draft, over the target's vocabulary.
+Each `make_*` function saves a drafter into a folder, and returns its reference: a function of the target's hidden
+states, the tokens so far and our draft tokens. It gives upstream's logits for each draft position, over the target's
+vocabulary. The upstream packages are slow to import, so each is imported when it is first used.
 """
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
-import dflash.model
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.modeling_layers import MtpLayer
+from torch.nn.functional import pad, softplus
 
 from tests.checkpoints import VOCAB, edit_config, oracle, save_model
 
-sys.modules.setdefault("speculators.train.data", MagicMock())  # its loader of data sets needs many more packages
-import speculators  # noqa: E402
-
-TARGET = {"family": "qwen3", "num_hidden_layers": 6, "hidden_size": 64}
-LAYER = {
+HIDDEN_SIZE = 64
+HEAD_DIM = 12
+MASK_TOKEN = 7
+TARGET = {"family": "qwen3", "num_hidden_layers": 6, "hidden_size": HIDDEN_SIZE}  # arguments of the `tiny` fixture
+LAYER_CONFIG = {
     "vocab_size": VOCAB,
-    "hidden_size": 64,
+    "hidden_size": HIDDEN_SIZE,
     "intermediate_size": 44,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 12,
+    "head_dim": HEAD_DIM,
     "num_hidden_layers": 2,
 }
-SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 19, "use_sliding_window": True}
-KEPT = torch.arange(2, VOCAB, 3)  # a reduced vocabulary
+SLIDING_WINDOW = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 19,
+    "use_sliding_window": True,
+}
+REDUCED_VOCABULARY = torch.arange(2, VOCAB, 3)
 
 
-def randomized(model):
+def _randomize(model):
+    """Randomises the norms too: left at 1, they would hide a loader that ignored them."""
     torch.manual_seed(1)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(*((1, 0.3) if "norm" in name else (0, 1.5 / parameter.shape[-1] ** 0.5)))
+        if "norm" in name:
+            parameter.data.normal_(1, 0.3)
+        else:
+            parameter.data.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
     return model.eval()
+
+
+def _save_tensors(folder, tensors):
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, Path(folder, "model.safetensors"))
 
 
 def _save(folder, config, tensors):
     Path(folder, "config.json").write_text(json.dumps(config))
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, Path(folder, "model.safetensors"))
+    _save_tensors(folder, tensors)
 
 
-def _widened(logits):
+def _to_target_vocab(logits):
     if logits.shape[1] == VOCAB:
         return logits
-    return torch.full((len(logits), VOCAB), -torch.inf).index_copy(1, KEPT, logits)
+    return torch.full((len(logits), VOCAB), -torch.inf).index_copy(1, REDUCED_VOCABULARY, logits)
 
 
 def dflash_reference(model, target):
-    def logits(states, tokens, drafts):
+    """The reference for a model of the `dflash` package. `target` is the transformers model that it drafts for."""
+    import dflash.model
+
+    def reference(hidden_states, tokens, draft_tokens):
         block = torch.tensor([[tokens[-1]] + [model.mask_token_id] * (model.block_size - 1)])
+        embedding_scale = model.config.dflash_config.get("input_embedding_scale", 1)
         hidden = model(
             position_ids=torch.arange(len(tokens) - 1 + model.block_size)[None],
-            noise_embedding=target.get_input_embeddings()(block)
-            * model.config.dflash_config.get("input_embedding_scale", 1),
-            target_hidden=dflash.model.extract_context_feature(states, model.target_layer_ids),
+            noise_embedding=target.get_input_embeddings()(block) * embedding_scale,
+            target_hidden=dflash.model.extract_context_feature(hidden_states, model.target_layer_ids),
         )[:, 1:]
         if not isinstance(model, dflash.model.DFlash2DraftModel):
             return model.compute_logits(hidden, target.lm_head)[0]
         with patch.object(dflash.model, "_sample_probs", lambda probabilities: probabilities.argmax(-1)):
-            _, candidates, chances = model.propose(hidden, block[:, 0], target.lm_head, 1.0)
-        return torch.zeros(hidden.shape[1], VOCAB).scatter(1, candidates[0], chances[0]).log()
+            _, candidates, probabilities = model.propose(hidden, block[:, 0], target.lm_head, 1.0)
+        return torch.zeros(hidden.shape[1], VOCAB).scatter(1, candidates[0], probabilities[0]).log()
 
-    return logits
+    return reference
 
 
-def _dflash(kind="DFlashDraftModel", layer=None, **own):
+def _dflash_model(architecture="DFlashDraftModel", layer_config=None, **dflash_config):
+    import dflash.model
+
     config = transformers.Qwen3Config(
-        **LAYER | (layer or {}), num_target_layers=6, block_size=5, dflash_config={"mask_token_id": 7} | own
+        **LAYER_CONFIG | (layer_config or {}),
+        num_target_layers=TARGET["num_hidden_layers"],
+        block_size=5,
+        dflash_config={"mask_token_id": MASK_TOKEN} | dflash_config,
     )
-    config.architectures = [kind]
-    return randomized(getattr(dflash.model, kind)(config))
+    config.architectures = [architecture]
+    return _randomize(getattr(dflash.model, architecture)(config))
 
 
 def make_dflash(folder, target, **options):
-    (model := _dflash(**options)).save_pretrained(folder)
+    model = _dflash_model(**options)
+    model.save_pretrained(folder)
     tensors = load_file(Path(folder, "model.safetensors"))
-    _save(folder, model.config.to_dict(), {k.replace("codebook.weight", "codebook"): v for k, v in tensors.items()})
+    as_published = {name.replace("codebook.weight", "codebook"): tensor for name, tensor in tensors.items()}
+    _save(folder, model.config.to_dict(), as_published)
     return dflash_reference(model, oracle(target))
+
+
+def _add_laguna_attention(layer):
+    """Hooks in a per-head softplus gate on the attention's output, and the input norm on its context."""
+    attention = layer.self_attn
+    attention.g_proj = torch.nn.Linear(HIDDEN_SIZE, LAYER_CONFIG["num_attention_heads"], bias=False)
+    gates = []
+
+    def before_attention(module, args, kwargs):
+        gates.append(softplus(module.g_proj(kwargs["hidden_states"])))
+        return (), kwargs | {"target_hidden": layer.input_layernorm(kwargs["target_hidden"])}
+
+    def before_output_projection(module, args):
+        return args[0] * gates.pop().repeat_interleave(HEAD_DIM, -1)
+
+    attention.register_forward_pre_hook(before_attention, with_kwargs=True)
+    attention.o_proj.register_forward_pre_hook(before_output_projection)
 
 
 def make_laguna(folder, target):
-    """No code for it can be installed, so this adds what its description says to DFlash's."""
-    model = _dflash(layer=SLIDING | {"layer_types": ["sliding_attention"] * 2}, target_layer_ids=[0, 3])
-    model.aux_hidden_norms = torch.nn.ModuleList(torch.nn.RMSNorm(64, 1e-6) for _ in range(2))
-    model.fc.register_forward_pre_hook(
-        lambda _, x: torch.cat(
-            [norm(tap) for norm, tap in zip(model.aux_hidden_norms, x[0].chunk(2, -1), strict=True)], -1
-        )
-    )
+    """Laguna's drafter has no code that can be installed, so this adds what its description says to DFlash's."""
+    layer_config = SLIDING_WINDOW | {"layer_types": ["sliding_attention"] * 2}
+    model = _dflash_model(layer_config=layer_config, target_layer_ids=[0, 3])
+    model.aux_hidden_norms = torch.nn.ModuleList(torch.nn.RMSNorm(HIDDEN_SIZE, 1e-6) for _ in range(2))
+
+    def norm_each_tap(module, args):
+        taps = args[0].chunk(2, -1)
+        return torch.cat([norm(tap) for norm, tap in zip(model.aux_hidden_norms, taps, strict=True)], -1)
+
+    model.fc.register_forward_pre_hook(norm_each_tap)
     for layer in model.layers:
-        layer.self_attn.g_proj, gates = torch.nn.Linear(64, 4, False), []
+        _add_laguna_attention(layer)
 
-        def before(attention, _, given, layer=layer, gates=gates):
-            gates.append(torch.nn.functional.softplus(attention.g_proj(given["hidden_states"])))
-            return (), given | {"target_hidden": layer.input_layernorm(given["target_hidden"])}
-
-        layer.self_attn.register_forward_pre_hook(before, with_kwargs=True)
-        layer.self_attn.o_proj.register_forward_pre_hook(lambda _, x, g=gates: x[0] * g.pop().repeat_interleave(12, -1))
-    tensors = randomized(model).state_dict()
+    tensors = _randomize(model).state_dict()
     for prefix in ("layers.0.self_attn.", "layers.1.self_attn."):
         tensors[f"{prefix}qkv_proj.weight"] = torch.cat([tensors.pop(f"{prefix}{x}_proj.weight") for x in "qkv"])
-    _save(
-        folder, model.config.to_dict() | {"architectures": ["DFlashLagunaForCausalLM"], "model_type": "laguna"}, tensors
-    )
+    config = model.config.to_dict() | {"architectures": ["DFlashLagunaForCausalLM"], "model_type": "laguna"}
+    _save(folder, config, tensors)
     return dflash_reference(model, oracle(target))
 
 
-def _speculator(kind, target, layer, **options):
-    layer._attn_implementation = "eager"
-    config = getattr(speculators, f"{kind}SpeculatorConfig")(transformer_layer_config=layer, **options)
-    model = randomized(getattr(speculators, f"{kind}DraftModel")(config))
-    model.embed_tokens.weight.data = target.get_input_embeddings().weight.data
+def _speculators_model(architecture, target, layer_config, **options):
+    """Returns a model of the `speculators` package, its config.json, and the tensors of its checkpoint."""
+    sys.modules.setdefault("speculators.train.data", MagicMock())  # its data loader needs many more packages
+    import speculators
+
+    layer_config._attn_implementation = "eager"
+    config = getattr(speculators, f"{architecture}SpeculatorConfig")(transformer_layer_config=layer_config, **options)
+    model = _randomize(getattr(speculators, f"{architecture}DraftModel")(config))
+    model.embed_tokens.weight.data = oracle(target).get_input_embeddings().weight.data
     tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("embed_tokens")}
     if options["draft_vocab_size"] < VOCAB:
-        tensors["d2t"] = KEPT - torch.arange(len(KEPT))
+        tensors["d2t"] = REDUCED_VOCABULARY - torch.arange(len(REDUCED_VOCABULARY))
     return model, json.loads(config.to_json_string()), tensors
 
 
-def make_dspark(folder, target, deepspec=False):
-    reduced, taps = VOCAB if deepspec else len(KEPT), [1, 6, 3]
-    options = {"draft_vocab_size": reduced, "block_size": 4, "mask_token_id": 7, "markov_rank": 6}
-    model, config, tensors = _speculator(
-        "DSpark", oracle(target), transformers.Qwen3Config(**LAYER), aux_hidden_state_layer_ids=taps, **options
+def make_dspark(folder, target, deepspec_format=False):
+    """After each call, the reference's attribute `confidences` has the output of upstream's confidence head."""
+    taps = [1, 6, 3]
+    block_size = 4
+    options = {
+        "draft_vocab_size": VOCAB if deepspec_format else len(REDUCED_VOCABULARY),
+        "block_size": block_size,
+        "mask_token_id": MASK_TOKEN,
+        "markov_rank": 6,
+    }
+    layer_config = transformers.Qwen3Config(**LAYER_CONFIG)
+    model, config, tensors = _speculators_model(
+        "DSpark", target, layer_config, aux_hidden_state_layer_ids=taps, **options
     )
-    if deepspec:
+    if deepspec_format:
         config = config["transformer_layer_config"] | options | {"target_layer_ids": [tap - 1 for tap in taps]}
         config |= {"architectures": ["Qwen3DSparkModel"], "enable_confidence_head": True}
     _save(folder, config, tensors)
 
-    def logits(states, tokens, drafts):
-        ids, anchor = torch.tensor([tokens + [0] * 5]), len(tokens) - 1
-        joined = torch.nn.functional.pad(torch.cat([states[tap] for tap in taps], -1), (0, 0, 0, 6))
-        only = (torch.arange(ids.shape[1]) == anchor)[None]
-        hidden, scores, *_ = model._backbone_forward(joined, ids, only, joined[..., :64], ids * 0, max_anchors=1)
-        previous = torch.tensor([([tokens[-1], *drafts] + [0] * 4)[:4]])
+    def reference(hidden_states, tokens, draft_tokens):
+        # Upstream has only a training pass, so the sequence is padded and its last token made the only anchor.
+        input_ids = torch.tensor([tokens + [0] * (block_size + 1)])
+        tap_states = pad(torch.cat([hidden_states[tap] for tap in taps], -1), (0, 0, 0, block_size + 2))
+        is_anchor = (torch.arange(input_ids.shape[1]) == len(tokens) - 1)[None]
+        hidden, logits, *_ = model._backbone_forward(
+            tap_states, input_ids, is_anchor, tap_states[..., :HIDDEN_SIZE], input_ids * 0, max_anchors=1
+        )
+        previous = torch.tensor([([tokens[-1], *draft_tokens] + [0] * block_size)[:block_size]])
         features = torch.cat([hidden, model.markov_head.prev_embeddings(previous)], -1)
-        logits.confidences = model.confidence_head(features).sigmoid()[0]
-        return _widened((scores + model.markov_head.block_bias(prev_token_ids=previous, hidden_states=hidden))[0])
+        reference.confidences = model.confidence_head(features).sigmoid()[0]
+        logits = logits + model.markov_head.block_bias(prev_token_ids=previous, hidden_states=hidden)
+        return _to_target_vocab(logits[0])
 
-    return logits
+    return reference
 
 
-def make_eagle(folder, target, specforge=False, taps=None, qwen=False, **flags):
-    layer = (transformers.Qwen3Config if qwen else transformers.LlamaConfig)(**LAYER | {"num_hidden_layers": 1})
-    model, config, tensors = _speculator(
-        "Eagle3", oracle(target), layer, draft_vocab_size=len(KEPT), eagle_aux_hidden_state_layer_ids=taps, **flags
-    )
-    if specforge:
+def make_eagle(folder, target, specforge_format=False, taps=None, qwen=False, **options):
+    config_class = transformers.Qwen3Config if qwen else transformers.LlamaConfig
+    layer_config = config_class(**LAYER_CONFIG | {"num_hidden_layers": 1})
+    options |= {"draft_vocab_size": len(REDUCED_VOCABULARY), "eagle_aux_hidden_state_layer_ids": taps}
+    model, config, tensors = _speculators_model("Eagle3", target, layer_config, **options)
+    if specforge_format:
         tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
         config = config["transformer_layer_config"] | {"architectures": ["LlamaForCausalLMEagle3"]}
-        config["draft_vocab_size"] = len(KEPT)
-        config |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]}} if taps else {}
+        config["draft_vocab_size"] = len(REDUCED_VOCABULARY)
+        if taps:
+            config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]}
     _save(folder, config, tensors)
-    heard = []
-    model.lm_head.register_forward_hook(lambda _, __, out: heard.append(out[0]))
 
-    def logits(states, tokens, drafts):
-        ids = torch.tensor([tokens[1:] + drafts])
-        joined = torch.cat([states[tap] for tap in taps or (2, 3, 3)], -1)
-        heard.clear()
-        model(torch.nn.functional.pad(joined, (0, 0, 0, len(drafts))), ids, ids * 0, ttt_steps=len(drafts))
-        return _widened(torch.stack([step[len(tokens) - 2] for step in heard]))
+    logits_by_pass = []
+    model.lm_head.register_forward_hook(lambda module, args, output: logits_by_pass.append(output[0]))
+    default_taps = (2, 3, 3)  # for a target of 6 layers
 
-    return logits
+    def reference(hidden_states, tokens, draft_tokens):
+        input_ids = torch.tensor([tokens[1:] + draft_tokens])
+        tap_states = torch.cat([hidden_states[tap] for tap in taps or default_taps], -1)
+        logits_by_pass.clear()
+        model(pad(tap_states, (0, 0, 0, len(draft_tokens))), input_ids, input_ids * 0, ttt_steps=len(draft_tokens))
+        return _to_target_vocab(torch.stack([logits[len(tokens) - 2] for logits in logits_by_pass]))
+
+    return reference
 
 
 def make_mtp(folder, family):
-    """A target with an MTP layer: a model of one more layer, whose last is renamed. transformers has the reference."""
-    qwen = family != "deepseek_v3"
-    types = {"layer_types": ["linear_attention", "full_attention", "full_attention"]} if qwen else {}
-    longer = oracle(save_model(folder, family, dtype=torch.float32, **types)).model
-    layer = randomized(MtpLayer(longer.config, type(longer.layers[2]), type(longer.norm), 2))
-    layer.mtp_block = longer.layers[2]
-    names = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "post_norm": "shared_head.norm"}
-    tensors, prefix = load_file(Path(folder, "model.safetensors")), "mtp." if qwen else "model.layers.2."
-    if qwen:
-        names = dict(zip(names, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"), strict=True))
-        tensors = {
-            ("mtp.layers.0." + k.split("layers.2.")[1] if "layers.2." in k else k): v for k, v in tensors.items()
-        }
-    tensors |= {f"{prefix}{name}.weight": getattr(layer, own).weight.data for own, name in names.items()}
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, Path(folder, "model.safetensors"))
-    counts = (
-        {"mtp_num_hidden_layers": 1, "layer_types": types["layer_types"][:2]}
-        if qwen
-        else {"num_nextn_predict_layers": 1}
-    )
-    edit_config(folder, num_hidden_layers=2, **counts)
+    """Saves a two-layer target that includes an MTP layer. The reference is transformers' `MtpLayer`.
+
+    It is made from a three-layer model, whose last layer is renamed to become the MTP layer.
+    """
+    from transformers.modeling_layers import MtpLayer
+
+    is_qwen = family != "deepseek_v3"
+    layer_types = ["linear_attention", "full_attention", "full_attention"]
+    changes = {"layer_types": layer_types} if is_qwen else {}
+    three_layers = oracle(save_model(folder, family, dtype=torch.float32, **changes)).model
+    last_layer = three_layers.layers[2]
+    mtp = _randomize(MtpLayer(three_layers.config, type(last_layer), type(three_layers.norm), 2))
+    mtp.mtp_block = last_layer
+
+    tensors = load_file(Path(folder, "model.safetensors"))
+    if is_qwen:
+        for name in [name for name in tensors if "layers.2." in name]:
+            tensors["mtp.layers.0." + name.split("layers.2.")[1]] = tensors.pop(name)
+        names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"]
+        edit_config(folder, num_hidden_layers=2, mtp_num_hidden_layers=1, layer_types=layer_types[:2])
+    else:
+        names = [f"model.layers.2.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+        edit_config(folder, num_hidden_layers=2, num_nextn_predict_layers=1)
+    for name, module in zip(names, (mtp.enorm, mtp.hnorm, mtp.eh_proj, mtp.post_norm), strict=True):
+        tensors[f"{name}.weight"] = module.weight.data
+    _save_tensors(folder, tensors)
     target = oracle(folder)
 
-    def logits(states, tokens, drafts):
-        known = states[-1]
-        for count in range(len(drafts)):
-            embedded, positions = (
-                longer.embed_tokens(torch.tensor([tokens[1:] + drafts[:count]])),
-                torch.arange(known.shape[1])[None],
-            )
-            rotations = longer.rotary_emb(embedded, positions.expand(3, 1, -1) if qwen else positions)
-            known = torch.cat([known, layer(embedded, known, rotations, None, positions, None)[:, -1:]], dim=1)
-        return target.lm_head(known[0, -len(drafts) :])
+    def reference(hidden_states, tokens, draft_tokens):
+        states = hidden_states[-1]
+        for num_drafts in range(len(draft_tokens)):
+            embedded = three_layers.embed_tokens(torch.tensor([tokens[1:] + draft_tokens[:num_drafts]]))
+            positions = torch.arange(states.shape[1])[None]
+            rope = three_layers.rotary_emb(embedded, positions.expand(3, 1, -1) if is_qwen else positions)
+            output = mtp(embedded, states, rope, None, positions, None)
+            states = torch.cat([states, output[:, -1:]], dim=1)
+        return target.lm_head(states[0, -len(draft_tokens) :])
 
-    return logits
+    return reference
+
+
+_DFLASH2_SIZES = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 6, "selector_top_k": 5}
+_SCALES = {"input_embedding_scale": 3.0, "output_multiplier": 0.7, "final_logit_softcapping": 2.0}
+# Each takes a folder to save into and the folder of a `TARGET`, and returns the reference.
+MAKERS = {
+    "dflash": partial(make_dflash, target_layer_ids=[4, 0, 5]),
+    "dflash, with default taps and a window": partial(make_dflash, layer_config=SLIDING_WINDOW, **_SCALES),
+    "dflash, causal and with biases": partial(make_dflash, layer_config={"is_causal": True, "attention_bias": True}),
+    "dflash2": partial(make_dflash, architecture="DFlash2DraftModel", **_DFLASH2_SIZES),
+    "laguna": make_laguna,
+    "dspark": make_dspark,
+    "dspark, from DeepSpec": partial(make_dspark, deepspec_format=True),
+    "eagle": partial(make_eagle, taps=[1, 2, 5], fc_norm=True, norm_before_residual=True, qwen=True),
+    "eagle, with more norms": partial(make_eagle, taps=[0, 4], norm_before_fc=True, norm_output=True),
+    "eagle, from SpecForge": partial(make_eagle, specforge_format=True, taps=[1, 2, 5]),
+    "eagle, with default taps": partial(make_eagle, specforge_format=True),
+}

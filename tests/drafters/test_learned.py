@@ -1,6 +1,8 @@
-"""A learned drafter drafts the same whatever else happens, and one that doesn't suit its target is refused."""
+"""A learned drafter's drafts depend only on the request, and one that doesn't suit its target is refused."""
 
 import json
+import shutil
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,158 +14,208 @@ from safetensors.torch import load_file, save_file
 from raydec import LLM, SamplingParams
 from raydec.core.errors import RequestError, SetupError
 from raydec.drafters.learned import LearnedDrafter
-from raydec.engine.startup.build import build_inline_drafter
+from raydec.engine.startup.drafters import build_inline_drafter
 from tests.checkpoints import edit_config
 from tests.drafters import makers
-from tests.drafters.test_against_makers import MAKERS, compare
+from tests.drafters.logit_comparison import compare
+from tests.drafters.makers import MAKERS
 from tests.engine.test_same_tokens import JOBS, essence, together
 from tests.models.passes import TOKENS, our_pass
 
-KINDS = ["dflash", "dflash2", "dspark", "eagle", "mtp"]
-SETTINGS = {"depth": 3, "draft_context": 32}  # so that the rings go round
+slow = pytest.mark.slow
+SMALL_RINGS = {"depth": 3, "draft_context": 32}  # a short context, so that the drafter's ring buffers wrap around
 
 
 @pytest.fixture(scope="module")
-def pair(tiny, tmp_path_factory):
+def target_and_drafter(tiny, tmp_path_factory):
+    """Gives the `model` and `drafter` settings for a named drafter format. Each is saved only once."""
+
     @cache
-    def make(kind):
+    def make(name):
         folder = tmp_path_factory.mktemp("drafter")
-        if kind == "mtp":
+        if name == "mtp":
             makers.make_mtp(folder, "deepseek_v3")
             return str(folder), "mtp"
-        MAKERS[kind](folder, tiny(**makers.TARGET))
-        return tiny(**makers.TARGET), str(folder)
+        target = tiny(**makers.TARGET)
+        MAKERS[name](folder, target)
+        return target, str(folder)
 
     return make
 
 
 @pytest.fixture
-def drafts(monkeypatch):
-    """Every draft that is made, by all that it may depend on."""
-    made, propose = {}, LearnedDrafter.propose
+def proposals_by_input(monkeypatch):
+    """Collects every proposal, grouped by everything that a draft is allowed to depend on."""
+    groups = defaultdict(list)
+    propose = LearnedDrafter.propose
 
-    def listen(self, draft_requests, timeout):
-        drafted, by_id = propose(self, draft_requests, timeout), {ask.request_id: ask for ask in draft_requests}
-        for proposal in drafted.proposals:
-            ask = by_id[proposal.request_id]
-            key = repr(ask.sampling), ask.prompt_length, ask.depth, *ask.tokens
-            made.setdefault(key, []).append((proposal.tokens, pytest.approx(proposal.confidences, abs=1e-4)))
-        return drafted
+    def propose_and_record(self, draft_requests, timeout):
+        result = propose(self, draft_requests, timeout)
+        requests = {request.request_id: request for request in draft_requests}
+        for proposal in result.proposals:
+            request = requests[proposal.request_id]
+            groups[repr(request.sampling), request.prompt_length, request.depth, *request.tokens].append(proposal)
+        return result
 
-    monkeypatch.setattr(LearnedDrafter, "propose", listen)
-    return made
+    monkeypatch.setattr(LearnedDrafter, "propose", propose_and_record)
+    return groups
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_drafts_are_the_same_alone_in_a_crowd_from_the_cache_and_after_a_restart(pair, drafts, kind):
-    (target, drafter), jobs = pair(kind), [(prompt, replace(options, max_tokens=24)) for prompt, options in JOBS]
-    plain = together(LLM(target, drafter="none"), jobs)
-    llm = LLM(target, drafter=drafter, prefix_cache=False, **SETTINGS)
-    alone = [llm.generate(*job) for job in jobs]
-    assert [*map(essence, alone)] == [*map(essence, plain)]
-    assert sum(done.speculation.accepted for done in alone) > 0
+def outputs(answers):
+    return [essence(answer) for answer in answers]
 
-    llm = LLM(target, drafter=drafter, max_batch_tokens=200, **SETTINGS)
-    for _ in range(2):
-        crowd = together(llm, jobs)
-        assert [done.speculation for done in crowd] == [done.speculation for done in alone]
-    assert any(done.cached_tokens for done in crowd)
 
-    llm = LLM(target, drafter=drafter, kv_cache_tokens=176, max_batch_tokens=23, max_running=5, **SETTINGS)
-    engine, step = llm._engine, llm._engine.step
+def restart_drafter_mid_run(llm, num_waiting):
+    """Replaces the drafter the first time that `num_waiting` requests wait. Returns a list that records it."""
+    engine = llm._engine
+    step = engine.step
+    restarts = []
 
-    def restart_once():
-        if len(engine.scheduler.waiting) == 6 == restart_once.left:
-            engine.drafter, restart_once.left = build_inline_drafter(llm._resolved, engine.executor.runner), 0
+    def restart_and_step():
+        if not restarts and len(engine.scheduler.waiting) == num_waiting:
+            engine.drafter = build_inline_drafter(llm._resolved, engine.executor.runner)
+            restarts.append(engine.drafter)
         return step()
 
-    restart_once.left, engine.step = 6, restart_once
-    assert [*map(essence, together(llm, jobs))] == [*map(essence, plain)]
-    assert engine.scheduler.preemptions and not restart_once.left
-    assert sum(len(made) > 3 for made in drafts.values()) > 100
-    assert all(again[0] == made[0][0] and again[1].expected == made[0][1] for made in drafts.values() for again in made)
+    engine.step = restart_and_step
+    return restarts
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 2, "pp": 3}, {"resident_tokens": 256}], ids=str)
-def test_any_layout_stores_the_same_states(pair, layout):
-    def stored(**layout):
-        _, runner = our_pass(target, chunk=40, drafter=drafter, threads=1, **layout)
+@pytest.mark.parametrize(
+    "name", ["dflash", *(pytest.param(name, marks=slow) for name in ("dflash2", "dspark", "eagle", "mtp"))]
+)
+def test_drafts_are_the_same_alone_batched_after_a_prefix_hit_and_after_a_restart(
+    target_and_drafter, proposals_by_input, name
+):
+    target, drafter = target_and_drafter(name)
+    jobs = [(prompt, replace(sampling, max_tokens=24)) for prompt, sampling in JOBS]
+    expected = outputs(together(LLM(target, drafter="none"), jobs))
+
+    llm = LLM(target, drafter=drafter, prefix_cache=False, **SMALL_RINGS)
+    alone = [llm.generate(*job) for job in jobs]
+    assert outputs(alone) == expected
+    assert sum(answer.speculation.accepted for answer in alone) > 0
+
+    llm = LLM(target, drafter=drafter, max_batch_tokens=200, **SMALL_RINGS)
+    for _ in range(2):  # the second time, the prompts are in the prefix cache
+        batched = together(llm, jobs)
+        assert [answer.speculation for answer in batched] == [answer.speculation for answer in alone]
+    assert any(answer.cached_tokens for answer in batched)
+
+    llm = LLM(target, drafter=drafter, kv_cache_tokens=176, max_batch_tokens=23, max_running=5, **SMALL_RINGS)
+    restarts = restart_drafter_mid_run(llm, num_waiting=6)
+    assert outputs(together(llm, jobs)) == expected
+    assert restarts
+    assert llm._engine.scheduler.preemptions
+
+    assert sum(len(proposals) > 3 for proposals in proposals_by_input.values()) > 100
+    for first, *repeats in proposals_by_input.values():
+        for repeat in repeats:
+            assert repeat.tokens == first.tokens
+            assert repeat.confidences == pytest.approx(first.confidences, abs=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("settings", [{"tp": 2}, {"tp": 2, "pp": 3}, {"resident_tokens": 256}], ids=str)
+def test_the_stored_hidden_states_are_the_same_with_sharding_or_offloading(target_and_drafter, settings):
+    # With pp=3, this drafter taps the first stage, the second stage and the final hidden state.
+    target, drafter = target_and_drafter("dspark")
+
+    def stored_states(**settings):
+        _, runner = our_pass(target, chunk=40, drafter=drafter, threads=1, **settings)
         runner.hidden_states.publish()
         return runner.hidden_states.readers["default"].table.rows
 
-    target, drafter = pair("dspark")  # which taps the first stage, the second and the final state
-    expected = stored()
+    expected = stored_states()
     assert expected.any(1).sum() == len(TOKENS)
-    torch.testing.assert_close(stored(**layout), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(stored_states(**settings), expected, rtol=1e-3, atol=1e-3)
 
 
-def test_on_the_gpu_kernels(tiny, tmp_path, monkeypatch):
+@slow
+def test_logits_match_upstream_on_the_gpu_kernels(tiny, tmp_path, monkeypatch):
     pytest.importorskip("triton")
     target = tiny(**makers.TARGET | {"num_attention_heads": 2})
-    reference, tolerance = MAKERS["dflash"](tmp_path, target), 0.3 if torch.cuda.is_available() else 2e-3
-    settings = {"kernels": "gpu", "max_running": 1, "kv_cache_tokens": 32, "tolerance": tolerance}
-    compare(monkeypatch, target, tmp_path, reference, 1, TOKENS[:3], **settings)
+    reference = MAKERS["dflash"](tmp_path, target)
+    tolerance = 0.3 if torch.cuda.is_available() else 2e-3  # a GPU computes in bf16, and the interpreter in float32
+    settings = {"kernels": "gpu", "max_running": 1, "kv_cache_tokens": 32}
+    compare(monkeypatch, target, tmp_path, reference, num_drafts=1, prompt=TOKENS[:3], tolerance=tolerance, **settings)
 
 
-@pytest.mark.parametrize("kind", ["dflash2", "eagle"])
-def test_under_the_rejection_rule(pair, kind):
-    target, drafter = pair(kind)
-    done = LLM(target, drafter=drafter, verifier="rejection", depth=3).generate(
-        TOKENS[:9], SamplingParams(max_tokens=200, temperature=2, seed=0, ignore_eos=True)
-    )
-    assert 0 < done.speculation.accepted < done.speculation.drafted
+@pytest.mark.parametrize("name", [pytest.param("dflash2", marks=slow), "eagle"])
+def test_the_rejection_verifier_accepts_some_drafts_and_rejects_others(target_and_drafter, name):
+    target, drafter = target_and_drafter(name)
+    llm = LLM(target, drafter=drafter, verifier="rejection", depth=3)
+    answer = llm.generate(TOKENS[:9], SamplingParams(max_tokens=200, temperature=2, seed=0, ignore_eos=True))
+    assert 0 < answer.speculation.accepted < answer.speculation.drafted
 
 
-def test_a_request_names_its_drafter_or_gets_the_one_that_gains_most(pair):
-    (target, block), (_, chain), options = pair("dflash"), pair("eagle"), JOBS[0][1]
-    llm = LLM(target, drafter=block, drafters=f"chain={chain}, copies=NGRAM", depth=3)
-    for name, drafter in (("default", block), ("chain", chain), ("copies", "ngram")):
-        alone = LLM(target, drafter=drafter, depth=3).generate(TOKENS[:20], options)
-        assert llm.generate(TOKENS[:20], options, drafter=name).speculation == alone.speculation
+def test_a_request_can_name_its_drafter_and_otherwise_each_is_tried(target_and_drafter):
+    target, dflash = target_and_drafter("dflash")
+    _, eagle = target_and_drafter("eagle")
+    prompt = TOKENS[:20]
+    _, sampling = JOBS[0]
+
+    llm = LLM(target, drafter=dflash, drafters=f"chain={eagle}, copies=NGRAM", depth=3)
+    for name, drafter in (("default", dflash), ("chain", eagle), ("copies", "ngram")):
+        alone = LLM(target, drafter=drafter, depth=3).generate(prompt, sampling)
+        assert llm.generate(prompt, sampling, drafter=name).speculation == alone.speculation
     with pytest.raises(RequestError, match="'chian' is not a drafter here; these are: default, chain, copies"):
         llm.generate("a", drafter="chian")
-    llm = LLM(target, drafter=block, drafters=f"chain={chain}")
+
+    llm = LLM(target, drafter=dflash, drafters=f"chain={eagle}")
     for _ in range(2):
-        llm.generate(TOKENS[:20], options)
+        llm.generate(prompt, sampling)
     assert llm._engine.gate.speedups.read().keys() == {"default", "chain"}
 
 
-def _without(folder, name):
-    tensors = load_file(path := Path(folder, "model.safetensors"))
-    save_file({key: value.clone() for key, value in tensors.items() if key != name}, path)
+def without_tensor(name):
+    def damage(folder):
+        path = Path(folder, "model.safetensors")
+        save_file({key: tensor.clone() for key, tensor in load_file(path).items() if key != name}, path)
+
+    return damage
 
 
-def _with_own(folder, **changes):
-    edit_config(folder, dflash_config=json.loads(Path(folder, "config.json").read_text())["dflash_config"] | changes)
+def with_config(**changes):
+    return lambda folder: edit_config(folder, **changes)
+
+
+def with_dflash_config(**changes):
+    def damage(folder):
+        config = json.loads(Path(folder, "config.json").read_text())
+        edit_config(folder, dflash_config=config["dflash_config"] | changes)
+
+    return damage
 
 
 @pytest.mark.parametrize(
-    ("kind", "spoil", "words"),
+    ("name", "damage", "message"),
     [
-        ("dflash", lambda f: edit_config(f, vocab_size=400), "vocabulary size is 400, and this one's is 323"),
-        ("dflash", lambda f: edit_config(f, hidden_size=32), "hidden size is 32, and this one's is 64"),
-        ("dflash", lambda f: edit_config(f, num_target_layers=36), "layer count is 36"),
-        ("dflash", lambda f: _with_own(f, target_layer_ids=[1, 6]), r"reads layers \[1, 6\], and the target has 6"),
-        ("dflash", lambda f: _with_own(f, target_layer_ids=[1, 2]), r"fc.weight has shape \[64, 192\]"),
-        ("dflash", lambda f: _with_own(f, mask_token_id=None), "mask_token_id must be an integer"),
-        ("dflash", lambda f: edit_config(f, dflash_config=[1]), "a value of the wrong kind"),
-        ("dflash", lambda f: edit_config(f, raydec={"version": 2}), "format version 2"),
-        ("dflash", lambda f: _without(f, "hidden_norm.weight"), "hidden_norm.weight is missing"),
-        ("dflash2", lambda f: edit_config(f, architectures=["DFlashDraftModel"]), "is not part of the drafter"),
-        ("dspark", lambda f: edit_config(f, markov_head_type="rnn"), "'rnn' is not supported"),
-        ("eagle", lambda f: _without(f, "d2t"), "needs a tensor d2t"),
-        ("eagle", lambda f: edit_config(f, speculators_model_type="peagle"), "is of the kind peagle"),
+        ("dflash", with_config(vocab_size=400), "vocabulary size is 400, and this one's is 323"),
+        ("dflash", with_config(hidden_size=32), "hidden size is 32, and this one's is 64"),
+        ("dflash", with_config(num_target_layers=36), "layer count is 36"),
+        ("dflash", with_dflash_config(target_layer_ids=[1, 6]), r"reads layers \[1, 6\], and the target has 6"),
+        ("dflash", with_dflash_config(target_layer_ids=[1, 2]), r"fc.weight has shape \[64, 192\]"),
+        ("dflash", with_dflash_config(mask_token_id=None), "mask_token_id must be an integer"),
+        ("dflash", with_config(dflash_config=[1]), "a value of the wrong kind"),
+        ("dflash", with_config(raydec={"version": 2}), "format version 2"),
+        ("dflash", without_tensor("hidden_norm.weight"), "hidden_norm.weight is missing"),
+        ("dflash2", with_config(architectures=["DFlashDraftModel"]), "is not part of the drafter"),
+        ("dspark", with_config(markov_head_type="rnn"), "'rnn' is not supported"),
+        ("eagle", without_tensor("d2t"), "needs a tensor d2t"),
+        ("eagle", with_config(speculators_model_type="peagle"), "is of the kind peagle"),
     ],
 )
-def test_a_mismatch_is_refused(tiny, tmp_path, kind, spoil, words):
-    MAKERS[kind](tmp_path, tiny(**makers.TARGET))
-    spoil(tmp_path)
-    with pytest.raises(SetupError, match=words):
-        LLM(tiny(**makers.TARGET), drafter=str(tmp_path))
+def test_a_mismatched_checkpoint_is_refused(target_and_drafter, tmp_path, name, damage, message):
+    target, drafter = target_and_drafter(name)
+    copy = shutil.copytree(drafter, tmp_path / "drafter")
+    damage(copy)
+    with pytest.raises(SetupError, match=message):
+        LLM(target, drafter=str(copy))
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "message"),
     [
         ({"drafter": "mtp"}, "has no MTP layer"),
         ({"drafters": "ngram"}, "takes NAME=DRAFTER"),
@@ -171,6 +223,6 @@ def test_a_mismatch_is_refused(tiny, tmp_path, kind, spoil, words):
         ({"drafters": "a=ngram", "drafter": "none"}, "can't be used with a drafter of none"),
     ],
 )
-def test_bad_settings(tiny, settings, words):
-    with pytest.raises(SetupError, match=words):
+def test_bad_drafter_settings_are_refused(tiny, settings, message):
+    with pytest.raises(SetupError, match=message):
         LLM(tiny(), **settings)

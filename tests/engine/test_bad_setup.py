@@ -1,4 +1,4 @@
-"""What can be known before loading gets one clear message."""
+"""Every mistake that can be found before the weights are loaded is reported in a one-line `SetupError`."""
 
 import shutil
 
@@ -9,31 +9,33 @@ from safetensors.torch import load_file, save_file
 from raydec import LLM, SamplingParams, SetupError
 from raydec.core.settings import EngineSettings
 from raydec.engine.startup import memory_budget
-from raydec.engine.startup import resolve as preparing
+from raydec.engine.startup.resolve import resolve_config
 from tests.checkpoints import edit_config, save_tokenizer
 
-NORM = "model.layers.1.input_layernorm.weight"
+NORM_WEIGHT = "model.layers.1.input_layernorm.weight"
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
+    """A copy of a small model, which a test may damage."""
     return shutil.copytree(tiny("llama"), tmp_path / "my model")
 
 
-def refusal(model, **settings):
+def setup_error(model, **settings):
+    """Returns the message with which resolving these settings fails."""
     with pytest.raises(SetupError) as caught:
-        preparing.resolve_config(EngineSettings.from_mapping({"model": str(model), **settings}))
+        resolve_config(EngineSettings.from_mapping({"model": str(model), **settings}))
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
 
-def test_a_missing_folder_and_a_file(folder):
-    assert "there is no folder" in refusal(folder / "nothing")
-    assert "give the folder" in refusal(folder / "config.json")
+def test_a_model_path_that_is_missing_or_is_a_file(folder):
+    assert "there is no folder" in setup_error(folder / "nothing")
+    assert "give the folder" in setup_error(folder / "config.json")
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported; these are: deepseek_v3, gpt_oss"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -44,38 +46,41 @@ def test_a_missing_folder_and_a_file(folder):
         ({"num_hidden_layers": 1}, "is not part of the llama model"),
     ],
 )
-def test_a_config_that_cannot_be_served(folder, changes, words):
+def test_a_config_that_cannot_be_served(folder, changes, message):
     edit_config(folder, **changes)
-    assert words in refusal(folder)
+    assert message in setup_error(folder)
 
 
 @pytest.mark.parametrize(
-    ("tensor", "words"),
+    ("tensor", "message"),
     [
-        (None, f"{NORM} is missing"),
-        (torch.ones(71), f"{NORM} has shape [71]; the config implies [72]"),
-        (torch.ones(72, dtype=torch.int8), f"{NORM} is I8"),
+        (None, f"{NORM_WEIGHT} is missing"),
+        (torch.ones(71), f"{NORM_WEIGHT} has shape [71]; the config implies [72]"),
+        (torch.ones(72, dtype=torch.int8), f"{NORM_WEIGHT} is I8"),
     ],
 )
-def test_a_bad_tensor(folder, tensor, words):
-    tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items() if name != NORM}
-    save_file(tensors | ({} if tensor is None else {NORM: tensor}), folder / "model.safetensors")
-    assert words in refusal(folder)
+def test_a_tensor_that_is_missing_or_has_the_wrong_shape_or_type(folder, tensor, message):
+    path = folder / "model.safetensors"
+    tensors = {name: value.clone() for name, value in load_file(path).items() if name != NORM_WEIGHT}
+    if tensor is not None:
+        tensors[NORM_WEIGHT] = tensor
+    save_file(tensors, path)
+    assert message in setup_error(folder)
 
 
 @pytest.mark.parametrize(
-    ("name", "cut", "absent"),
+    ("name", "when_truncated", "when_missing"),
     [
         ("model.safetensors", "is cut off", "has no model.safetensors"),
         ("config.json", "is not valid JSON", "config.json: No such file"),
         ("tokenizer.json", "can't be read", "has no tokenizer"),
     ],
 )
-def test_a_file_that_is_cut_off_or_absent(folder, name, cut, absent):
+def test_a_file_that_is_truncated_or_missing(folder, name, when_truncated, when_missing):
     (folder / name).write_bytes((folder / name).read_bytes()[:-40])
-    assert cut in refusal(folder)
+    assert when_truncated in setup_error(folder)
     (folder / name).unlink()
-    assert absent in refusal(folder)
+    assert when_missing in setup_error(folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -84,17 +89,19 @@ def test_a_file_that_is_cut_off_or_absent(folder, name, cut, absent):
 )
 def test_a_file_saved_on_windows_reads_the_same(tiny, folder, name, encoding):
     (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
-    chat, greedy = [{"role": "user", "content": "hello"}], SamplingParams(temperature=0, max_tokens=5)
+    chat = [{"role": "user", "content": "hello"}]
+    greedy = SamplingParams(temperature=0, max_tokens=5)
     assert LLM(folder).generate(chat, greedy) == LLM(tiny("llama")).generate(chat, greedy)
 
 
-def compressed(layout="pack-quantized", **weights):
+def int4_config(**weights):
+    """A compressed-tensors config for packed int4, with `weights` overriding parts of its scheme."""
     group = {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "group_size": 8} | weights}
-    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"all": group}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"all": group}}
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "words"),
+    ("family", "changes", "message"),
     [
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax' is not supported"),
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method 'greedy'"),
@@ -108,45 +115,45 @@ def compressed(layout="pack-quantized", **weights):
         ("llama", {"sliding_window": 64}, "sliding_window 64"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0"),
         ("kimi_k25", {"text_config": {"model_type": "llama"}}, "'llama' inside kimi_k25"),
-        ("llama", {"quantization_config": compressed(num_bits=8)}, "int8 weights"),
-        ("llama", {"quantization_config": compressed(actorder="group")}, "actorder"),
-        ("llama", {"quantization_config": compressed() | {"transform_config": {"a": 1}}}, "transform_config"),
-        ("llama", {"quantization_config": compressed() | {"ignore": ["re:("]}}, "malformed"),
-        ("llama", {"quantization_config": compressed()}, "slices of 52 inputs"),
+        ("llama", {"quantization_config": int4_config(num_bits=8)}, "int8 weights"),
+        ("llama", {"quantization_config": int4_config(actorder="group")}, "actorder"),
+        ("llama", {"quantization_config": int4_config() | {"transform_config": {"a": 1}}}, "transform_config"),
+        ("llama", {"quantization_config": int4_config() | {"ignore": ["re:("]}}, "malformed"),
+        ("llama", {"quantization_config": int4_config()}, "slices of 52 inputs"),
         ("llama", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "e5m2"),
         ("llama", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
     ],
 )
-def test_maths_that_is_not_ours_is_refused_from_the_config_alone(tiny, tmp_path, family, changes, words):
+def test_an_unsupported_model_option_is_refused_from_the_config_alone(tiny, tmp_path, family, changes, message):
     shutil.copy(f"{tiny(family)}/config.json", tmp_path)
     edit_config(tmp_path, **changes)
-    assert words in refusal(tmp_path)
+    assert message in setup_error(tmp_path)
 
 
-def test_layouts_that_cannot_work(tiny):
-    assert "more than this model's 3 layers" in refusal(tiny(), pp=4)
-    assert "has none" in refusal(tiny("llama"), expert_parallel=True)
-    assert refusal(tiny(), tp=8, expert_parallel=True).endswith("sizes that do: 1, 2, 4")
+def test_a_parallel_layout_that_does_not_suit_the_model(tiny):
+    assert "more than this model's 3 layers" in setup_error(tiny(), pp=4)
+    assert "has none" in setup_error(tiny("llama"), expert_parallel=True)
+    assert setup_error(tiny(), tp=8, expert_parallel=True).endswith("sizes that do: 1, 2, 4")
 
 
-def test_a_tp_size_that_does_not_divide(tiny):
-    assert refusal(tiny(), tp=3).endswith("sizes that do: 1, 2, 4, 8")
+def test_a_tp_size_that_does_not_divide_the_model(tiny):
+    assert setup_error(tiny(), tp=3).endswith("sizes that do: 1, 2, 4, 8")
 
 
 def test_a_drafter_with_another_vocabulary(tiny, folder):
     save_tokenizer(folder, ("<|end|>", "<|start|>", "<|other|>"))
-    assert "another vocabulary" in refusal(tiny(), drafter=str(folder))
-    assert "300 tokens against 323" in refusal(tiny(), drafter=tiny("llama", vocab_size=300))
+    assert "another vocabulary" in setup_error(tiny(), drafter=str(folder))
+    assert "300 tokens against 323" in setup_error(tiny(), drafter=tiny("llama", vocab_size=300))
 
 
 def test_too_little_memory(tiny, monkeypatch):
-    assert "lower max_model_len or kv_cache_tokens" in refusal(tiny(), kv_cache_tokens=2**31 - 1)
+    assert "lower max_model_len or kv_cache_tokens" in setup_error(tiny(), kv_cache_tokens=2**31 - 1)
     monkeypatch.setattr(memory_budget, "available_memory", lambda: 10**8)
-    assert "too little memory" in refusal(tiny())
+    assert "too little memory" in setup_error(tiny())
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "message"),
     [
         ({"dept": 3}, "did you mean depth?"),
         ({"depth": "deep"}, "depth must be auto or an integer from 0 to 64, not 'deep'"),
@@ -157,5 +164,5 @@ def test_too_little_memory(tiny, monkeypatch):
         ({"revision": "main"}, "is a folder"),
     ],
 )
-def test_a_bad_setting(tiny, settings, words):
-    assert words in refusal(tiny(), **settings)
+def test_a_bad_setting(tiny, settings, message):
+    assert message in setup_error(tiny(), **settings)

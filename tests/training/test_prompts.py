@@ -1,3 +1,5 @@
+"""Prompts read the same from every supported file format, and a bad row is reported with its line number."""
+
 import json
 
 import pytest
@@ -9,16 +11,16 @@ TEXTS = ['Café, "au lait"?', "two; more\u2028words"]
 CHATS = [[{"role": "user", "content": text}] for text in TEXTS]
 
 
-def lines(rows):
+def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 FILES = {
-    "prompt.jsonl": lines({"id": 1, "Prompt": text} for text in TEXTS),
-    "question.txt": "\n" + lines({"question": text, "answer": "no"} for text in TEXTS * 2) + "\n\n",
-    "turns.jsonl": lines({"turns": [text, "and then?"]} for text in TEXTS),
-    "openai.jsonl": lines({"messages": [*chat, {"role": "assistant", "content": "no"}]} for chat in CHATS),
-    "parts.jsonl": lines([{"role": "user", "content": [{"type": "text", "text": text}]}] for text in TEXTS),
+    "prompt.jsonl": jsonl({"id": 1, "Prompt": text} for text in TEXTS),
+    "question.txt": "\n" + jsonl({"question": text, "answer": "no"} for text in TEXTS * 2) + "\n\n",
+    "turns.jsonl": jsonl({"turns": [text, "and then?"]} for text in TEXTS),
+    "openai.jsonl": jsonl({"messages": [*chat, {"role": "assistant", "content": "no"}]} for chat in CHATS),
+    "parts.jsonl": jsonl([{"role": "user", "content": [{"type": "text", "text": text}]}] for text in TEXTS),
     "sharegpt.json": json.dumps(
         [{"conversations": [{"from": "human", "value": t}, {"from": "gpt", "value": "no"}]} for t in TEXTS], indent=2
     ),
@@ -34,21 +36,22 @@ FILES = {
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 @pytest.mark.parametrize("name", FILES)
-def test_every_form_reads_alike(tmp_path, name, encoding, newline):
-    (path := tmp_path / name).write_text(FILES[name], encoding, newline=newline)
+def test_every_format_and_encoding_gives_the_same_prompts(tmp_path, name, encoding, newline):
+    path = tmp_path / name
+    path.write_text(FILES[name], encoding, newline=newline)
     assert [prompt.messages for prompt in read_prompts(path)] == CHATS
 
 
-def test_a_conversation_is_kept_up_to_its_last_question(tmp_path):
+def test_a_conversation_is_kept_up_to_its_last_user_message(tmp_path):
     turns = [("system", "Be brief."), ("human", "a"), ("gpt", "b"), ("human", "c"), ("gpt", "d")]
-    (path := tmp_path / "a.jsonl").write_text(lines([{"conversations": [{"from": r, "value": v} for r, v in turns]}]))
-    assert [(m["role"], m["content"]) for m in read_prompts(path)[0].messages] == [
-        ("system", "Be brief."), ("user", "a"), ("assistant", "b"), ("user", "c"),
-    ]  # fmt: skip
+    path = tmp_path / "a.jsonl"
+    path.write_text(jsonl([{"conversations": [{"from": role, "value": text} for role, text in turns]}]))
+    messages = [(message["role"], message["content"]) for message in read_prompts(path)[0].messages]
+    assert messages == [("system", "Be brief."), ("user", "a"), ("assistant", "b"), ("user", "c")]
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "words"),
+    ("name", "text", "message"),
     [
         (
             "a.jsonl",
@@ -67,7 +70,8 @@ def test_a_conversation_is_kept_up_to_its_last_question(tmp_path):
     ],
     ids=range(10),
 )
-def test_a_bad_row_is_named_by_its_line(tmp_path, name, text, words):
-    (path := tmp_path / name).write_text(text)
-    with pytest.raises(SetupError, match=words):
+def test_a_bad_row_is_reported_with_its_line_number(tmp_path, name, text, message):
+    path = tmp_path / name
+    path.write_text(text)
+    with pytest.raises(SetupError, match=message):
         read_prompts(path)

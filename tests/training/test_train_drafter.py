@@ -1,5 +1,10 @@
-"""`raydec train-drafter`, as a user runs it, for a small random target. Time here bounds runs, and is never judged."""
+"""Trains drafters for a small random target.
 
+The everyday tests train in this process, on a simulated clock. The slow ones run `raydec train-drafter` as a user
+does. There the real clock limits how long a run takes, but no test asserts on a time.
+"""
+
+import itertools
 import json
 import random
 import re
@@ -7,8 +12,10 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
-import dflash.model
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,153 +24,217 @@ from loadtests.server import wait_for
 from raydec import LLM, SamplingParams
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
-from raydec.drafters import learned
-from raydec.engine.startup.build import build_kernels
+from raydec.drafters.learned import LearnedDrafter
+from raydec.engine.startup.model_runner import build_kernels
 from raydec.engine.startup.resolve import resolve_config
-from raydec.models.learned.config import read_learned
+from raydec.models.learned.dflash import DFlashSpec
 from raydec.models.weights.source import locate
-from raydec.training.capture import Capture
+from raydec.training.capture import ExampleGenerator
 from raydec.training.job import TrainingJob
-from raydec.training.network import Student
 from raydec.training.prompts import read_prompts
+from raydec.training.report import in_words
+from raydec.training.run import TrainingRun
 from raydec.training.setup import set_up
+from raydec.training.student import Student
 from tests.checkpoints import oracle, save_model
+from tests.drafters.logit_comparison import compare
 from tests.drafters.makers import dflash_reference
-from tests.drafters.test_against_makers import compare
 from tests.models.passes import TOKENS
 
-GREEDY = SamplingParams(max_tokens=24, temperature=0)
-UNSEEN = [[{"role": "user", "content": f"unseen {index}"}] for index in range(40)]
+TARGET_SIZES = {"num_hidden_layers": 5, "hidden_size": 64}
+MAX_TOKENS = 24
+GREEDY = SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
+UNSEEN_CHATS = [[{"role": "user", "content": f"unseen {index}"}] for index in range(40)]
+
+
+class FinishedJob(NamedTuple):
+    folder: Path
+    output: str
+    report: dict
 
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    """Its layers are quiet beside its embedding, so that its next token can be learnt in a minute."""
-    folder = save_model(tmp_path_factory.mktemp("target"), "qwen3", num_hidden_layers=5, hidden_size=64)
-    tensors = load_file(folder / "model.safetensors")
-    save_file({k: v * 12 if "embed" in k else v.clone() for k, v in tensors.items()}, folder / "model.safetensors")
+    """Its embedding is scaled up to dominate its layers, which makes its next token quick to learn."""
+    folder = save_model(tmp_path_factory.mktemp("target"), "qwen3", **TARGET_SIZES)
+    path = folder / "model.safetensors"
+    tensors = {name: tensor * 12 if "embed" in name else tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors, path)
     return str(folder)
 
 
 @pytest.fixture(scope="module")
 def prompts(tmp_path_factory):
-    chance, path = random.Random(0), tmp_path_factory.mktemp("prompts") / "prompts.txt"
-    path.write_text("\n".join("".join(chance.choices("abcdefghijklmnop", k=8)) for _ in range(400)))
+    rng = random.Random(0)
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("\n".join("".join(rng.choices("abcdefghijklmnop", k=8)) for _ in range(400)))
     return path
 
 
-def command(target, prompts, out, minutes, *more):
-    flags = ["--prompts", prompts, "--out", out, "--minutes", minutes, "--max-tokens", 24, *more]
+def new_job(target, prompts, out, num_prompts=20, began=None, **options):
+    return TrainingJob(
+        engine=EngineSettings(model=target, drafter="none", kv_cache_tokens=4096),
+        prompts=read_prompts(prompts)[:num_prompts],
+        out=out,
+        minutes=1,
+        began=time.time() if began is None else began,
+        **options,
+    )
+
+
+def working_folder(out):
+    return out.with_name(f"{out.name}.work")
+
+
+def finished_job(out, output):
+    assert not working_folder(out).exists()
+    return FinishedJob(out, output, json.loads((out / "report.json").read_text()))
+
+
+@pytest.fixture(scope="module")
+def briefly_trained(target, prompts, tmp_path_factory):
+    """The job's clock advances only when it is read, so the job takes the same few steps on any machine."""
+    job = new_job(target, prompts, tmp_path_factory.mktemp("brief") / "drafter", 48, began=0, max_tokens=MAX_TOKENS)
+    statuses = []
+    with pytest.MonkeyPatch.context() as patch, set_up(job) as setup:
+        patch.setattr("raydec.training.job.time", SimpleNamespace(time=itertools.count(step=0.15).__next__))
+        TrainingRun(job, setup, lambda share, status: statuses.append(status)).run()
+    return finished_job(job.out, "\n".join(statuses))
+
+
+def train_command(target, prompts, out, minutes, *more_flags):
+    flags = ["--prompts", prompts, "--out", out, "--minutes", minutes, "--max-tokens", MAX_TOKENS, *more_flags]
     return [sys.executable, "-m", "raydec", "train-drafter", target, *map(str, flags)]
 
 
-def finish(words, out):
-    done = subprocess.run(words, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert not out.with_name(f"{out.name}.work").exists()
-    return done.stdout + done.stderr, json.loads((out / "report.json").read_text())
+def run_to_completion(command, out):
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return finished_job(out, process.stdout + process.stderr)
 
 
 @pytest.fixture(scope="module")
 def trained(target, prompts, tmp_path_factory):
-    """Killed once on the way."""
+    """A one-minute job that is killed after its first checkpoint, and then resumed by the same command."""
     out = tmp_path_factory.mktemp("trained") / "drafter"
-    with subprocess.Popen(words := command(target, prompts, out, 1, "--disk-gb", 0.005)) as first:
-        wait_for((out.with_suffix(".work") / "checkpoint.pt").exists, "a checkpoint")
-        first.kill()
+    command = train_command(target, prompts, out, 1, "--disk-gb", 0.005)
+    with subprocess.Popen(command) as first_attempt:
+        wait_for((working_folder(out) / "checkpoint.pt").exists, "a checkpoint")
+        first_attempt.kill()
     assert not out.exists()
-    assert 3e6 < sum(path.stat().st_size for path in out.with_suffix(".work").glob("examples/*")) <= 5e6
-    return out, *finish(words, out)
+    assert 3e6 < sum(path.stat().st_size for path in working_folder(out).glob("examples/*")) <= 5e6
+    return run_to_completion(command, out)
 
 
-def test_acceptance_rises_through_a_kill(trained):
-    out, said, report = trained
-    assert 0 < int(re.search(r"Resuming after step (\d+)", said)[1]) <= report["training_steps"]
-    assert "Answering prompts" not in said and "acceptance by position" in said
-    assert report["tokens_a_step_before"] < 1.05 and report["tokens_a_step"] > 1.25  # even on a busy machine
-    assert (out / "report.png").read_bytes().startswith(b"\x89PNG")
+def test_a_brief_job_raises_acceptance_and_measures_speed(briefly_trained):
+    report = briefly_trained.report
+    assert "Answering prompts: 48 of 48" in briefly_trained.output
+    assert report["tokens_a_step"] > report["tokens_a_step_before"]
+    assert "a speed-up of" in in_words(report)
 
 
-def test_it_serves_as_it_was_judged_and_a_shifted_tap_raises_the_alarm(target, trained, monkeypatch):
-    out, _, report = trained
-    llm = LLM(target, drafter=str(out), depth=3)
-    llm.generate_batch(UNSEEN, GREEDY)
-    assert llm._engine.health.acceptance["default"] == pytest.approx(report["acceptance"][0], abs=0.15)
+@pytest.mark.slow
+def test_a_killed_job_resumes_and_raises_acceptance(trained):
+    report = trained.report
+    resumed_at = int(re.search(r"Resuming after step (\d+)", trained.output)[1])
+    assert 0 < resumed_at <= report["training_steps"]
+    assert "Answering prompts" not in trained.output
+    assert "acceptance by position" in trained.output
+    assert report["tokens_a_step_before"] < 1.05
+    assert report["tokens_a_step"] > 1.25  # even on a busy machine
+    assert (trained.folder / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_serving_gets_the_reported_acceptance_and_warns_if_it_does_not(target, trained, monkeypatch):
+    llm = LLM(target, drafter=str(trained.folder), depth=3)
+    llm.generate_batch(UNSEEN_CHATS, GREEDY)
+    assert llm._engine.health.acceptance["default"] == pytest.approx(trained.report["acceptance"][0], abs=0.15)
     assert not llm._engine.health.is_suspect("default")
-    batch = learned.LearnedDrafter._batch
 
-    def stale(self, rows):
-        return batch(self, [(ask, at, [ask.tokens[-2], *tokens[1:]]) for ask, at, tokens in rows])
+    build_batch = LearnedDrafter._build_batch
 
-    monkeypatch.setattr(learned.LearnedDrafter, "_batch", stale)
+    def with_the_wrong_anchor(self, rows):
+        shifted = [(request, start, [request.tokens[-2], *tokens[1:]]) for request, start, tokens in rows]
+        return build_batch(self, shifted)
+
+    monkeypatch.setattr(LearnedDrafter, "_build_batch", with_the_wrong_anchor)
     with pytest.warns(UserWarning, match="of its first drafts are accepted, against"):
-        LLM(target, drafter=str(out), depth=3).generate_batch(UNSEEN, GREEDY)
+        LLM(target, drafter=str(trained.folder), depth=3).generate_batch(UNSEEN_CHATS, GREEDY)
 
 
-def test_another_target_of_the_same_shape_is_warned_of(tiny, trained):
+def test_serving_warns_of_a_target_with_the_same_shape_and_other_weights(tiny, briefly_trained):
     with pytest.warns(UserWarning, match="trained for other weights"):
-        LLM(tiny("qwen3", num_hidden_layers=5, hidden_size=64, seed=1), drafter=str(trained[0]))
+        LLM(tiny("qwen3", seed=1, **TARGET_SIZES), drafter=str(briefly_trained.folder))
+
+
+@pytest.mark.parametrize("job_fixture", ["briefly_trained", pytest.param("trained", marks=pytest.mark.slow)])
+def test_the_dflash_package_loads_it_and_agrees_with_serving_and_training(
+    target, job_fixture, request, tmp_path, monkeypatch
+):
+    from dflash.model import DFlashDraftModel
+
+    folder = tmp_path / "without extras"
+    shutil.copytree(request.getfixturevalue(job_fixture).folder, folder, ignore=shutil.ignore_patterns("raydec.*"))
+    upstream, loading_problems = DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(loading_problems.values())
+    reference = dflash_reference(upstream, oracle(target))
+    compare(monkeypatch, target, folder, reference)
+    assert_training_matches(reference, target, folder)
 
 
 @torch.no_grad()
-def test_without_its_extras_dflash_loads_it_and_agrees_with_serving_and_training(
-    target, trained, tmp_path, monkeypatch
-):
-    shutil.copytree(trained[0], folder := tmp_path / "bare", ignore=shutil.ignore_patterns("raydec.*"))
-    theirs, loading = dflash.model.DFlashDraftModel.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(loading.values())
-    reference = dflash_reference(theirs, model := oracle(target))
-    compare(monkeypatch, target, folder, reference)
-
+def assert_training_matches(reference, target, drafter_folder):
+    """Checks the captured hidden states against transformers, and the student's logits against the reference."""
     resolved, _ = resolve_config(EngineSettings(model=target, drafter="none"))
-    network, sizes = read_learned(locate(str(folder)), resolved.target.spec)
-    capture = Capture(resolved, build_kernels(resolved), sizes.taps, 6)
-    capture.add(0, TOKENS[:20])
-    ((_, example),) = [done for _ in range(6) if capture.busy for done in capture.step(False)]
-    student = Student(network, sizes, model.get_input_embeddings().weight, model.lm_head.weight)
-    student.start_from(load_file(folder / "model.safetensors"))
-    hidden = student(example.tokens, example.states[:, :-1], example.anchors)
-    for anchor, ours in zip(example.anchors.tolist(), hidden, strict=True):
-        states = model(example.tokens[None, :anchor], output_hidden_states=True).hidden_states
-        rounded = [each.bfloat16().float() for each in states]
-        torch.testing.assert_close(example.states[:anchor, -1].float(), rounded[-1][0], rtol=0.01, atol=0.001)
-        expected = reference(rounded, example.tokens[: anchor + 1].tolist(), [])
-        torch.testing.assert_close(ours @ student.head.T, expected, rtol=0, atol=0.01)
+    spec, learned = DFlashSpec.read(locate(str(drafter_folder)), resolved.target.spec)
+    generator = ExampleGenerator(resolved, build_kernels(resolved), learned.taps, max_tokens=6)
+    generator.add(0, TOKENS[:20])
+    examples = []
+    while generator.busy:
+        examples += generator.step(is_last=False)
+    ((_, example),) = examples
+
+    target_model = oracle(target)
+    student = Student(spec, learned, target_model.get_input_embeddings().weight, target_model.lm_head.weight)
+    student.load_weights(load_file(drafter_folder / "model.safetensors"))
+    hidden_by_anchor = student(example.tokens, example.tap_states, example.anchors)
+    for anchor, hidden in zip(example.anchors.tolist(), hidden_by_anchor, strict=True):
+        target_states = target_model(example.tokens[None, :anchor], output_hidden_states=True).hidden_states
+        as_stored = [states.bfloat16().float() for states in target_states]
+        torch.testing.assert_close(example.final_states[:anchor].float(), as_stored[-1][0], rtol=0.01, atol=0.001)
+        expected = reference(as_stored, example.tokens[: anchor + 1].tolist(), [])
+        torch.testing.assert_close(hidden @ student.lm_head.T, expected, rtol=0, atol=0.01)
 
 
-def test_two_workers_on_ray_train_go_on_from_it(target, prompts, trained, tmp_path):
-    said, report = finish(
-        command(target, prompts, out := tmp_path / "more", 0.6, "--init", trained[0], "--workers", 2), out
-    )
-    assert said.count("Loading the target") == 1
-    assert min(report["tokens_a_step_before"], report["tokens_a_step"]) > 1.15
-    before, after = (load_file(folder / "model.safetensors")["fc.weight"].float() for folder in (trained[0], out))
+@pytest.mark.slow
+def test_two_ray_train_workers_fine_tune_an_existing_drafter(target, prompts, trained, tmp_path):
+    out = tmp_path / "more"
+    tuned = run_to_completion(train_command(target, prompts, out, 0.6, "--init", trained.folder, "--workers", 2), out)
+    assert tuned.output.count("Loading the target") == 1
+    assert tuned.report["tokens_a_step_before"] > 1.15
+    assert tuned.report["tokens_a_step"] > 1.15
+    before = load_file(trained.folder / "model.safetensors")["fc.weight"].float()
+    after = load_file(out / "model.safetensors")["fc.weight"].float()
     assert 0 < (after - before).norm() < before.norm()
 
 
-def test_a_run_never_takes_over_other_files(target, prompts, trained, tmp_path):
-    def begin(out, count=20, **options):
-        engine = EngineSettings(model=target, drafter="none")
-        return set_up(
-            TrainingJob(
-                engine=engine, prompts=read_prompts(prompts)[:count], out=out, minutes=1, began=time.time(), **options
-            )
-        )
-
-    def refused(words, *arguments, **options):
-        with pytest.raises(SetupError, match=words), begin(*arguments, **options):
+def test_a_bad_job_is_refused_and_never_touches_other_files(target, prompts, briefly_trained, tmp_path):
+    def assert_refused(message, out, **options):
+        with pytest.raises(SetupError, match=message), set_up(new_job(target, prompts, out, **options)):
             pass
 
-    refused("is not empty", trained[0])
-    refused("needs 8 different prompts", tmp_path / "a", 7)
-    refused("only a plain, unquantised drafter", tmp_path / "a", init=target)
+    out = tmp_path / "a"
+    assert_refused("is not empty", briefly_trained.folder)
+    assert_refused("needs 8 different prompts", out, num_prompts=7)
+    assert_refused("only a plain, unquantised drafter", out, init=target)
     assert not any(tmp_path.iterdir())
-    with begin(tmp_path / "a"):
-        refused("another run is training", tmp_path / "a")
-        (kept := tmp_path / "a.work/examples/0.safetensors").touch()
-    refused("holds a run with another target, prompts or options", tmp_path / "a", layers=3)
-    (tmp_path / "a.work/lock").unlink()
-    refused("is in the way", tmp_path / "a")
-    assert kept.exists()
+
+    example = working_folder(out) / "examples/0.safetensors"
+    with set_up(new_job(target, prompts, out)):
+        assert_refused("another run is training", out)
+        example.touch()
+    assert_refused("holds a run with another target, prompts or options", out, layers=3)
+    (working_folder(out) / "lock").unlink()
+    assert_refused("is in the way", out)
+    assert example.exists()

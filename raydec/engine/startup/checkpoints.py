@@ -1,4 +1,4 @@
-"""Opens the weights of a blueprint's models, downloading them if need be."""
+"""Opens the weight files of a resolved model, downloading them first if they are not on this machine."""
 
 from raydec.engine.startup.resolved_config import ResolvedModel
 from raydec.models.learned.loader import LearnedCheckpoint
@@ -10,14 +10,15 @@ def open_checkpoint(model: ResolvedModel) -> Checkpoint:
     return Checkpoint(model.source.name, model.spec, TensorFiles(model.source.weight_files()))
 
 
-def open_learned(drafter: ResolvedModel, target: ResolvedModel) -> LearnedCheckpoint:
+def open_learned_checkpoint(drafter: ResolvedModel, target: ResolvedModel) -> LearnedCheckpoint:
+    """A learned drafter may borrow the target's embedding and LM head, so both checkpoints are opened."""
     assert drafter.learned
     return LearnedCheckpoint(drafter.source, drafter.spec, drafter.learned, open_checkpoint(target))
 
 
 def check_weights(model: ResolvedModel, target: ResolvedModel) -> None:
-    """Against its config, from the files' headers alone."""
+    """Raises `SetupError` unless the tensors in a model's files are those that its config implies. It loads none."""
     if model.learned:
-        open_learned(model, target)
+        open_learned_checkpoint(model, target)  # opening it checks it
     else:
         open_checkpoint(model).check()

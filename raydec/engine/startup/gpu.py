@@ -1,4 +1,4 @@
-"""Starts a model on a GPU: checks the kernels that it will use, sizes its cache, and captures its steps."""
+"""The GPU's part of start-up: checks the kernels, sizes the KV cache from free memory, and captures CUDA graphs."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
-from raydec.engine.startup.memory_budget import stored_page_bytes
+from raydec.engine.startup.memory_budget import hidden_state_bytes_per_page
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
 from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.decoder import Decoder
@@ -21,89 +21,123 @@ from raydec.worker.gpu_model_runner import GpuModelRunner
 from raydec_kernels import Kernels
 from raydec_kernels.checks import KernelMismatch, check
 
-_SPARE_BYTES = 2 << 30  # for logits, the allocator's slack and a drafter's CUDA context
+_RESERVED_BYTES = 2 << 30  # GPU memory left free for logits, allocator fragmentation and a drafter's CUDA context
+_BF16_BYTES = 2
+_FP4_CHECK_BY_SCALE_TYPE = {"U8": "mxfp4", "F8_E4M3": "nvfp4"}
 
 
-def wants_gpu(kernels: str, here: bool = True) -> bool:
-    """`auto` can only look at this machine, so a cluster that is joined must say `gpu`."""
+def wants_gpu(kernels: str, runs_here: bool = True) -> bool:
+    """Whether this value of the `kernels` setting means a real GPU, which Triton's interpreter is not.
+
+    "auto" can look only at this machine. So if the replicas run elsewhere, it takes "gpu" to get one.
+    """
     if os.environ.get("TRITON_INTERPRET") == "1":
         return False
-    return kernels == "gpu" or (kernels == "auto" and here and torch.cuda.is_available() and bool(find_spec("triton")))
+    if kernels == "auto":
+        return runs_here and torch.cuda.is_available() and find_spec("triton") is not None
+    return kernels == "gpu"
 
 
 def check_gpu_count(settings: EngineSettings, replicas_here: int) -> None:
-    if (needed := settings.ranks * replicas_here) > (found := torch.cuda.device_count()):
+    needed = settings.ranks * replicas_here
+    found = torch.cuda.device_count()
+    if needed > found:
         raise SetupError(
-            f"each rank needs a GPU of its own: that is {needed}, and torch finds {found}; or use kernels cpu"
+            f"each rank needs a GPU of its own, which makes {needed}, and torch finds {found}; or set kernels to cpu"
         )
 
 
 def cases_for(model: ResolvedModel) -> list[str]:
-    """The checks that cover its operations."""
-    names, over = {"matmul", "norm", "sampling"}, " over fp8" * model.cache_config.fp8
+    """The names of the checks in `raydec_kernels.checks` that cover the kernels that this model uses."""
+    names = {"matmul", "norm", "sampling"}
+    cache_suffix = " over fp8" if model.cache_config.fp8 else ""
     for layer in set(model.spec.layers):
         if isinstance(layer.attention, AttentionSpec):
-            names.add(f"attention{over}")
+            names.add(f"attention{cache_suffix}")
             if layer.attention.window or layer.attention.sinks:
                 names.add("attention in a window, with sinks")
+        elif isinstance(layer.attention, MlaSpec):
+            names.add(f"mla{cache_suffix}")
         else:
-            names.add(f"mla{over}" if isinstance(layer.attention, MlaSpec) else "delta")
+            names.add("delta")
         if isinstance(layer.mlp, MoeSpec):
             names.add("int4 experts, by sigmoid" if layer.mlp.corrections else "experts")
     for scheme in model.spec.quantization.schemes:
-        names.add({"U8": "mxfp4", "F8_E4M3": "nvfp4"}.get(scheme.scale_type or "", scheme.kind))
-        names |= {"int4 with zeros"} if scheme.zeros else {"fp8 by channel"} if not scheme.block[1] else set()
-    return sorted(names | ({"int4"} if model.spec.quantization.on_load else set()))
+        names.add(_FP4_CHECK_BY_SCALE_TYPE.get(scheme.scale_type or "", scheme.kind))
+        if scheme.zeros:
+            names.add("int4 with zeros")
+        elif not scheme.block[1]:  # one scale covers a whole row
+            names.add("fp8 by channel")
+    if model.spec.quantization.on_load:
+        names.add("int4")
+    return sorted(names)
 
 
 def check_kernels(kernels: Kernels, model: ResolvedModel) -> None:
+    """Raises `SetupError` if a kernel that the model uses disagrees with its reference implementation."""
     try:
         for name in cases_for(model):
             check(kernels, name)
     except KernelMismatch as error:
-        raise SetupError(f"{error}; `raydec selftest` says more, and kernels cpu avoids them") from error
+        raise SetupError(f"{error}; run `raydec selftest` for details, or set kernels to cpu") from error
 
 
-def _pages_that_fit(resolved: ResolvedConfig, decoder: Decoder, warm: Callable[[CacheConfig], GpuModelRunner]) -> int:
-    """Measured beside a runner that has everything but its pages, and has run its largest step."""
-    model, shard = resolved.target, decoder.shard
-    drafters = list(resolved.draft_models.values()) if shard.is_last_stage and not shard.tp_rank else []
-    rehearsal = warm(replace(model.cache_config, pages=1))
-    free = torch.cuda.mem_get_info()[0] - _SPARE_BYTES
-    del rehearsal
-    inline = getattr(resolved.settings, "drafter_mode", "inline") == "inline"
+@torch.inference_mode()
+def _build_warm_runner(decoder: Decoder, cache_config: CacheConfig, max_positions: int) -> GpuModelRunner:
+    torch.cuda.empty_cache()
+    runner = GpuModelRunner(decoder, cache_config, max_positions, cuda_graphs())
+    runner.warm_up(cache_config.step_tokens)
+    torch.cuda.synchronize()
+    return runner
+
+
+def _pages_that_fit(resolved: ResolvedConfig, decoder: Decoder) -> int:
+    """How many of the target's KV pages fit on this rank's GPU, up to the number that was resolved.
+
+    Free memory is measured beside a profiling runner, which has only one page and has run the largest step.
+    """
+    target = resolved.target
+    shard = decoder.shard
+    profiling_runner = _build_warm_runner(
+        decoder, replace(target.cache_config, pages=1), resolved.max_positions(target)
+    )
+    free_bytes = torch.cuda.mem_get_info()[0] - _RESERVED_BYTES
+    del profiling_runner
+
+    shares_gpu_with_drafters = shard.is_last_stage and shard.tp_rank == 0
+    drafters = list(resolved.draft_models.values()) if shares_gpu_with_drafters else []
+    drafters_are_inline = getattr(resolved.settings, "drafter_mode", "inline") == "inline"
     for drafter in drafters:
-        spec, cache_config = drafter.spec, drafter.cache_config
-        free -= (
-            2 * len(drafter.learned.taps) * spec.hidden_size * model.spec.hidden_size if drafter.learned else 0
-        )  # its fc
-        if inline:  # it will load here; an actor has done so already
-            free -= weight_bytes(spec, Shard()) + state_bytes(spec, Shard(), cache_config)
-            free -= cache_config.pages * page_bytes(spec, Shard(), cache_config)
-    a_page = page_bytes(model.spec, shard, model.cache_config) + stored_page_bytes(drafters)
-    return min(free // max(a_page, 1), model.cache_config.pages)
+        spec = drafter.spec
+        cache_config = drafter.cache_config
+        if drafter.learned:  # the matrix that projects its taps, which this rank has yet to load
+            free_bytes -= _BF16_BYTES * len(drafter.learned.taps) * spec.hidden_size * target.spec.hidden_size
+        if drafters_are_inline:  # they load after this, whereas a drafter actor has loaded already
+            free_bytes -= weight_bytes(spec, Shard()) + state_bytes(spec, Shard(), cache_config)
+            free_bytes -= cache_config.pages * page_bytes(spec, Shard(), cache_config)
+    bytes_per_page = page_bytes(target.spec, shard, target.cache_config) + hidden_state_bytes_per_page(drafters)
+    return min(free_bytes // max(bytes_per_page, 1), target.cache_config.pages)
 
 
-def start_on_device(
-    resolved: ResolvedConfig, model: ResolvedModel, decoder: Decoder, least: Callable[[int], int]
+def build_gpu_runner(
+    resolved: ResolvedConfig, model: ResolvedModel, decoder: Decoder, min_across_ranks: Callable[[int], int]
 ) -> GpuModelRunner:
-    """`least` is the least of a value over the replica's ranks, and waits for all of them."""
-    length, cache_config = resolved.positions(model), model.cache_config
-    if decoder.kernels.device.type != "cuda":
-        return GpuModelRunner(decoder, cache_config, length, None)
+    """Builds a warmed-up runner. Unless the settings fix its size, the target's KV cache takes the free memory.
 
-    @torch.inference_mode()
-    def warm(cache_config: CacheConfig) -> GpuModelRunner:
-        torch.cuda.empty_cache()
-        runner = GpuModelRunner(decoder, cache_config, length, cuda_graphs())
-        runner.warm_up(cache_config.step_tokens)
-        torch.cuda.synchronize()
-        return runner
+    `min_across_ranks` waits for all of the replica's ranks, and returns the smallest value that they passed.
+    """
+    max_positions = resolved.max_positions(model)
+    cache_config = model.cache_config
+    if decoder.kernels.device.type != "cuda":  # under Triton's interpreter
+        return GpuModelRunner(decoder, cache_config, max_positions, None)
 
-    least(0)  # so that no collective waits for a rank that is still loading
+    min_across_ranks(0)  # a barrier, so that no collective waits for a rank that is still loading
     if model is resolved.target and not resolved.settings.kv_cache_tokens and not cache_config.residency:
-        cache_config = replace(cache_config, pages=least(_pages_that_fit(resolved, decoder, warm)))
-        if cache_config.pages < pages_for(length):
-            room = max(cache_config.pages, 0) * PAGE_SIZE
-            raise SetupError(f"the GPUs have room for {room} tokens of cache, not {length}; lower max_model_len")
-    return warm(cache_config)
+        num_pages = min_across_ranks(_pages_that_fit(resolved, decoder))
+        if num_pages < pages_for(max_positions):
+            raise SetupError(
+                f"the GPUs have room for {max(num_pages, 0) * PAGE_SIZE} tokens of KV cache, "
+                f"and one request may need {max_positions}; lower max_model_len"
+            )
+        cache_config = replace(cache_config, pages=num_pages)
+    return _build_warm_runner(decoder, cache_config, max_positions)

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, inside a container too."""
+"""The cores and the memory that this process may use, allowing for a container's cgroup limits."""
 
 import math
 import os
@@ -7,32 +7,38 @@ from pathlib import Path
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def _words(path: Path) -> list[str]:
+def _read_fields(path: Path) -> list[str]:
+    """Splits a file at whitespace. A file that can't be read, as on another operating system, has no fields."""
     try:
         return path.read_text().split()
     except OSError:
         return []
 
 
-def _after(words: list[str], label: str) -> int | None:
-    return int(words[words.index(label) + 1]) if label in words else None
+def _read_labelled_int(path: Path, label: str) -> int | None:
+    fields = _read_fields(path)
+    return int(fields[fields.index(label) + 1]) if label in fields else None
 
 
 def usable_cores() -> int:
-    """Physical cores: a second thread on one adds no bandwidth and no multipliers."""
+    """Counts physical cores, since a core's second hardware thread adds no memory bandwidth and no vector units."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    siblings = (
-        _words(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or [str(cpu)] for cpu in cpus
-    )
-    cores = len({sibling[0] for sibling in siblings})
-    quota = _words(_CGROUP / "cpu.max")
-    return min(cores, math.ceil(int(quota[0]) / int(quota[1]))) if quota and quota[0].isdigit() else cores
+    cores = set()
+    for cpu in cpus:
+        siblings = _read_fields(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        cores.add(siblings[0] if siblings else str(cpu))
+    limit = _read_fields(_CGROUP / "cpu.max")  # a quota and its period; the quota is "max" if there is none
+    if limit and limit[0].isdigit():
+        return min(len(cores), math.ceil(int(limit[0]) / int(limit[1])))
+    return len(cores)
 
 
 def available_memory() -> int:
-    kilobytes = _after(_words(Path("/proc/meminfo")), "MemAvailable:")
+    """The bytes of memory that can still be allocated. Where that is unknown, it is all physical memory."""
+    kilobytes = _read_labelled_int(Path("/proc/meminfo"), "MemAvailable:")
     available = kilobytes * 1024 if kilobytes else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _words(_CGROUP / "memory.max")
+    limit = _read_fields(_CGROUP / "memory.max")
     if limit and limit[0].isdigit():
-        return min(available, int(limit[0]) - (_after(_words(_CGROUP / "memory.stat"), "anon") or 0))
+        in_use = _read_labelled_int(_CGROUP / "memory.stat", "anon") or 0  # cached files can be reclaimed
+        return min(available, int(limit[0]) - in_use)
     return available

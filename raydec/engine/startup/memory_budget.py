@@ -1,27 +1,68 @@
-"""Sizes a replica's caches from the memory that its weights leave."""
+"""Sizes a replica's KV caches from the memory that its weights leave free.
 
+For a GPU this gives only an upper bound. The ranks then measure how much of it fits, in `gpu.py`.
+"""
+
+import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.engine.startup.machine import available_memory
 from raydec.engine.startup.resolved_config import ResolvedModel
-from raydec.models.capacity import PAGE_SIZE, pages_for
+from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.sharding import Shard, all_shards
 from raydec.models.sizes import page_bytes, state_bytes, weight_bytes
+from raydec.models.spec import ModelSpec
 
-_DEFAULT_CACHE_BYTES = 4e9
-_PROCESS_BYTES = 0.6e9  # a rank's, besides its weights and its cache
-_LEAST_CACHE_TOKENS = 256
+_MAX_DEFAULT_CACHE_BYTES = 4e9  # for a KV cache in host memory, and for a drafter's on a GPU
+_MAX_DEFAULT_CACHE_SHARE = 0.5  # of the host memory that is free for it
+_MIN_DEFAULT_CACHE_TOKENS = 256
+_PROCESS_OVERHEAD_BYTES = 0.6e9  # per rank or drafter, besides its weights and its caches
+_EXTRA_DRAFTER_PAGES = 2  # per request: the first page, which is kept, and one that the window covers only in part
 
 
-def _with_pages(model: ResolvedModel, pages: int) -> ResolvedModel:
-    return replace(model, cache_config=replace(model.cache_config, pages=pages))
+class SizedCaches(NamedTuple):
+    """The models with their numbers of pages set."""
+
+    kv_cache_tokens: int  # the size of the target's cache
+    target: ResolvedModel
+    drafters: dict[str, ResolvedModel]
 
 
-def stored_page_bytes(drafters: Iterable[ResolvedModel]) -> int:
-    """What each of the target's pages brings with it for learned drafters."""
+@dataclass(frozen=True, kw_only=True)
+class _MemoryBudget:
+    """The memory of one replica, in bytes, summed over its ranks and drafters."""
+
+    available: float
+    weights: int
+    overhead: float
+    state: int  # the state slots of sliding and recurrent layers
+    per_token: float  # of KV cache, and of the hidden states stored beside it
+
+    @property
+    def free_for_cache(self) -> float:
+        return self.available - self.weights - self.overhead - self.state
+
+
+def cache_config_without_pages(
+    settings: EngineSettings, spec: ModelSpec, step_tokens: int, *, on_gpu: bool
+) -> CacheConfig:
+    """A cache config for `size_caches` to complete. `step_tokens` is the most that one step writes for a request."""
+    return CacheConfig(
+        pages=0,
+        streams=min(settings.max_running, settings.max_batch_tokens),
+        snapshots=settings.state_snapshots if spec.stateful and settings.prefix_cache else 0,
+        step_tokens=step_tokens,
+        depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
+        on_gpu=on_gpu,
+    )
+
+
+def hidden_state_bytes_per_page(drafters: Iterable[ResolvedModel]) -> int:
+    """The size of the hidden states that are stored for learned drafters beside each of the target's pages."""
     return sum(
         PAGE_SIZE * model.spec.hidden_size * model.cache_config.element_bytes for model in drafters if model.learned
     )
@@ -29,40 +70,85 @@ def stored_page_bytes(drafters: Iterable[ResolvedModel]) -> int:
 
 def size_caches(
     settings: EngineSettings, target: ResolvedModel, drafters: dict[str, ResolvedModel], replicas_here: int
-) -> tuple[int, ResolvedModel, dict[str, ResolvedModel]]:
-    """The target's cache in tokens, and every model with its pages."""
+) -> SizedCaches:
+    """Chooses every model's number of pages, or raises `SetupError` if the replica can't fit in memory.
+
+    `replicas_here` share this machine's memory. With 0 they run elsewhere, and memory is not checked.
+    """
+    budget = _memory_budget(settings, target, drafters, replicas_here)
+    tokens = settings.kv_cache_tokens or _default_cache_tokens(settings, target, budget)
+    target_pages = pages_for(tokens)
+    cache_bytes = tokens * budget.per_token
+    sized_drafters = {}
+    for name, drafter in drafters.items():
+        drafter_pages = _drafter_pages(settings, drafter, target_pages)
+        sized_drafters[name] = _with_pages(drafter, drafter_pages)
+        # The budget counts every drafter's cache as being as long as the target's.
+        cache_bytes -= (target_pages - drafter_pages) * _drafter_page_bytes(drafter)
+    if cache_bytes > budget.free_for_cache:
+        raise _too_little_memory(budget, tokens, cache_bytes)
+    return SizedCaches(tokens, _with_pages(target, target_pages), sized_drafters)
+
+
+def _memory_budget(
+    settings: EngineSettings, target: ResolvedModel, drafters: dict[str, ResolvedModel], replicas_here: int
+) -> _MemoryBudget:
     shards = [(target, shard) for shard in all_shards(settings.tp, settings.pp, settings.expert_parallel)]
     shards += [(drafter, Shard()) for drafter in drafters.values()]
-    weights, running = sum(weight_bytes(model.spec, shard) for model, shard in shards), _PROCESS_BYTES * len(shards)
-    state = sum(state_bytes(model.spec, shard, model.cache_config) for model, shard in shards)
-    paged = sum(page_bytes(model.spec, shard, model.cache_config) for model, shard in shards)
-    per_token = max((paged + stored_page_bytes(drafters.values())) / PAGE_SIZE, 1)
-    on_gpu = target.cache_config.on_gpu  # where this is only a bound, and the ranks measure what fits
-    memory = available_memory() / replicas_here if replicas_here and not on_gpu else float("inf")
-    spare = memory - weights - running - state
-    context = settings.max_model_len or target.spec.max_positions
-    roomy = min(min(_DEFAULT_CACHE_BYTES, spare / 2) / per_token, context * settings.max_running)
-    roomy = context * settings.max_running if on_gpu and not target.cache_config.residency else roomy
-    tokens = settings.kv_cache_tokens or max(int(roomy), settings.max_model_len or min(context, _LEAST_CACHE_TOKENS))
-    cache, drafters = tokens * per_token, dict(drafters)
-    for name, drafter in drafters.items():  # its streams slide, so more pages than this would never be held
-        a_stream = pages_for(settings.draft_context + drafter.cache_config.step_tokens) + 2
-        a_page = max(page_bytes(drafter.spec, Shard(), drafter.cache_config), 1)
-        affordable = max(int(_DEFAULT_CACHE_BYTES / a_page), a_stream) if on_gpu else pages_for(tokens)
-        drafters[name] = _with_pages(
-            drafter, min(pages_for(tokens), a_stream * drafter.cache_config.streams, affordable)
-        )
-        cache -= (pages_for(tokens) - drafters[name].cache_config.pages) * a_page
-    if cache > spare:
+    bytes_per_page = sum(page_bytes(model.spec, shard, model.cache_config) for model, shard in shards)
+    bytes_per_page += hidden_state_bytes_per_page(drafters.values())
+    in_this_hosts_memory = replicas_here and not target.cache_config.on_gpu
+    return _MemoryBudget(
+        available=available_memory() / replicas_here if in_this_hosts_memory else math.inf,
+        weights=sum(weight_bytes(model.spec, shard) for model, shard in shards),
+        overhead=_PROCESS_OVERHEAD_BYTES * len(shards),
+        state=sum(state_bytes(model.spec, shard, model.cache_config) for model, shard in shards),
+        per_token=max(bytes_per_page / PAGE_SIZE, 1),
+    )
+
+
+def _default_cache_tokens(settings: EngineSettings, target: ResolvedModel, budget: _MemoryBudget) -> int:
+    """Enough for every running request at full length, within the default limits on host memory."""
+    max_length = settings.max_model_len or target.spec.max_positions
+    tokens: float = max_length * settings.max_running
+    pages_are_in_host_memory = not target.cache_config.on_gpu or target.cache_config.residency
+    if pages_are_in_host_memory:
+        max_bytes = min(_MAX_DEFAULT_CACHE_BYTES, budget.free_for_cache * _MAX_DEFAULT_CACHE_SHARE)
+        tokens = min(max_bytes / budget.per_token, tokens)
+    min_tokens = settings.max_model_len or min(max_length, _MIN_DEFAULT_CACHE_TOKENS)
+    return max(int(tokens), min_tokens)
+
+
+def _drafter_page_bytes(drafter: ResolvedModel) -> int:
+    return max(page_bytes(drafter.spec, Shard(), drafter.cache_config), 1)
+
+
+def _drafter_pages(settings: EngineSettings, drafter: ResolvedModel, target_pages: int) -> int:
+    """A drafter keeps only each request's latest `draft_context` tokens, so it may need fewer pages than the target."""
+    cache_config = drafter.cache_config
+    pages_per_request = pages_for(settings.draft_context + cache_config.step_tokens) + _EXTRA_DRAFTER_PAGES
+    pages = min(target_pages, pages_per_request * cache_config.streams)
+    if cache_config.on_gpu:
+        affordable_pages = int(_MAX_DEFAULT_CACHE_BYTES / _drafter_page_bytes(drafter))
+        pages = min(pages, max(affordable_pages, pages_per_request))
+    return pages
+
+
+def _with_pages(model: ResolvedModel, pages: int) -> ResolvedModel:
+    return replace(model, cache_config=replace(model.cache_config, pages=pages))
+
+
+def _too_little_memory(budget: _MemoryBudget, cache_tokens: int, cache_bytes: float) -> SetupError:
+    min_cache_bytes = _MIN_DEFAULT_CACHE_TOKENS * budget.per_token
+    if budget.free_for_cache > min_cache_bytes:
+        advice = "lower max_model_len or kv_cache_tokens"
+    elif budget.free_for_cache + budget.state > min_cache_bytes:
+        advice = "lower max_running, state_snapshots or draft_context"
+    else:
         advice = "use a smaller model, or quantize it"
-        if spare > _LEAST_CACHE_TOKENS * per_token:
-            advice = "lower max_model_len or kv_cache_tokens"
-        elif spare + state > _LEAST_CACHE_TOKENS * per_token:
-            advice = "lower max_running, state_snapshots or draft_context"
-        slots = f"{state / 1e9:.1f} GB for its streams' state, " if state else ""
-        raise SetupError(
-            f"too little memory: a replica needs {weights / 1e9:.1f} GB for weights, {slots}{cache / 1e9:.1f} GB "
-            f"for a KV cache of {tokens} tokens and {running / 1e9:.1f} GB to run, "
-            f"and {memory / 1e9:.1f} GB is available to it; {advice}"
-        )
-    return tokens, _with_pages(target, pages_for(tokens)), drafters
+    state = f"{budget.state / 1e9:.1f} GB for sliding-window and recurrent state, " if budget.state else ""
+    return SetupError(
+        f"too little memory: a replica needs {budget.weights / 1e9:.1f} GB for weights, {state}"
+        f"{cache_bytes / 1e9:.1f} GB for a KV cache of {cache_tokens} tokens and {budget.overhead / 1e9:.1f} GB "
+        f"for its processes, and {budget.available / 1e9:.1f} GB is available to it; {advice}"
+    )

@@ -1,4 +1,7 @@
-"""Brings weights into the page cache while the process is busy importing. Loading alone reads a page at a time."""
+"""Prefetches weight files into the operating system's file cache, while the process is still importing modules.
+
+Without this, loading would fault the memory-mapped files in a few kilobytes at a time.
+"""
 
 import os
 import threading
@@ -8,18 +11,21 @@ from pathlib import Path
 from raydec.engine.startup.machine import available_memory
 from raydec.engine.startup.resolved_config import ResolvedModel
 
-_PIECE_BYTES = 128 << 10  # Linux cuts a longer request down to the device's read-ahead
+_CHUNK_BYTES = 128 << 10  # Linux cuts a longer prefetch down to the device's read-ahead size
 
 
-def _advise(files: list[Path]) -> None:
+def _prefetch(files: list[Path]) -> None:
     for path in files:
-        with suppress(OSError), path.open("rb") as file:  # loading will name the fault
-            for offset in range(0, path.stat().st_size, _PIECE_BYTES):
-                os.posix_fadvise(file.fileno(), offset, _PIECE_BYTES, os.POSIX_FADV_WILLNEED)
+        with suppress(OSError), path.open("rb") as file:  # the loader reports a file that can't be read
+            for offset in range(0, path.stat().st_size, _CHUNK_BYTES):
+                os.posix_fadvise(file.fileno(), offset, _CHUNK_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def read_ahead(model: ResolvedModel) -> None:
-    """Only where the files fit in memory beside their packed copy."""
+    """Starts prefetching in the background, if memory holds both the files and the packed weights made from them."""
     files = model.source.weight_files()
-    if hasattr(os, "posix_fadvise") and 2 * sum(path.stat().st_size for path in files) < available_memory():
-        threading.Thread(target=_advise, args=(files,), name="raydec-read-ahead", daemon=True).start()
+    if not hasattr(os, "posix_fadvise"):
+        return
+    file_bytes = sum(path.stat().st_size for path in files)
+    if 2 * file_bytes < available_memory():
+        threading.Thread(target=_prefetch, args=(files,), name="raydec-read-ahead", daemon=True).start()

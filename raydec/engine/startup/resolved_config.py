@@ -1,4 +1,7 @@
-"""A deployment's settings after they have met its model: plain values, from which any process builds its part."""
+"""The settings once they have been resolved against the models and the machine.
+
+These are plain, picklable values. Every process of a deployment gets a copy, and builds its own part from it.
+"""
 
 from dataclasses import dataclass, field
 
@@ -14,21 +17,28 @@ from raydec.models.weights.source import Source
 
 @dataclass(frozen=True)
 class ResolvedModel:
+    """The target, or a drafter's model: where its files are, its shape, its caches, and what a pass of it costs."""
+
     source: Source
     spec: ModelSpec
     cache_config: CacheConfig
     cost: ModelCost
-    learned: LearnedDrafterSpec | None = None  # for a drafter that reads the target's hidden states
+    learned: LearnedDrafterSpec | None = None  # set for a drafter that reads the target's hidden states
+    drafter_kind: str = ""  # a key of `DRAFTER_KINDS`, or empty for the target
 
 
 @dataclass(frozen=True)
 class ResolvedConfig:
+    """Everything needed to build an engine, apart from the weights themselves. `resolve_config` makes one."""
+
     settings: EngineSettings
     target: ResolvedModel
-    draft_models: dict[str, ResolvedModel]  # by the drafter's name
+    draft_models: dict[str, ResolvedModel]  # by drafter name, for the drafters that have a model
     limits: Limits
-    chat_template: str | None = field(default=None, repr=False)  # the operator's own, which other nodes can't read
-    vocabulary: bytes = field(default=b"", repr=False)  # for a server's grammars, so that ranks load no tokenizer
+    # The text of the `chat_template` setting, since other nodes may not have the file that it names.
+    chat_template: str | None = field(default=None, repr=False)
+    # The serialised vocabulary, with which a server's ranks compile grammars without loading a tokenizer.
+    vocabulary: bytes = field(default=b"", repr=False)
 
     @property
     def on_gpu(self) -> bool:
@@ -36,14 +46,17 @@ class ResolvedConfig:
 
     @property
     def taps(self) -> tuple[int, ...]:
-        return tuple(sorted({tap for m in self.draft_models.values() if m.learned for tap in m.learned.taps}))
-
-    def positions(self, model: ResolvedModel) -> int:
-        """That a model's passes can reach. A learned drafter's run past the end of a sequence."""
-        if model.learned:
-            return self.limits.max_model_len + model.cache_config.step_tokens
-        return min(self.limits.max_model_len, model.spec.max_positions)
+        """The target's hidden states that any of its learned drafters reads, in ascending order."""
+        taps = {tap for model in self.draft_models.values() if model.learned for tap in model.learned.taps}
+        return tuple(sorted(taps))
 
     @property
     def shards(self) -> list[Shard]:
+        """The target's shard for each rank of a replica."""
         return all_shards(self.settings.tp, self.settings.pp, self.settings.expert_parallel)
+
+    def max_positions(self, model: ResolvedModel) -> int:
+        """How many positions a model's passes can reach. A learned drafter's rows run past the end of a sequence."""
+        if model.learned:
+            return self.limits.max_model_len + model.cache_config.step_tokens
+        return min(self.limits.max_model_len, model.spec.max_positions)

@@ -1,4 +1,4 @@
-"""Checks a learned drafter's checkpoint, and loads its parts: one for the target's rank, and the rest for itself."""
+"""Checks a learned drafter's checkpoint against its config, and loads it."""
 
 from functools import cached_property
 from pathlib import Path
@@ -9,142 +9,178 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from raydec.core.errors import SetupError
-from raydec.models.learned.head import Confidence, Head, Markov, Selector
-from raydec.models.learned.networks import BlockNetwork, ChainNetwork, Convolution, Projection
-from raydec.models.learned.spec import BLOCK, EXTRAS_FILE, MTP, LearnedDrafterSpec
-from raydec.models.learned.weight_map import IGNORED, layer_weight_maps, outer_weight_map, projection_weight_map
+from raydec.models.learned.head import CandidateSelector, ConfidenceHead, DraftHead, MarkovHead
+from raydec.models.learned.networks import DraftNetwork, NetworkParts, TapProjection
+from raydec.models.learned.spec import EXTRAS_FILE, LearnedDrafterSpec
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
-from raydec.models.weights import weight_map as target_layout
 from raydec.models.weights.checkpoint import Checkpoint
 from raydec.models.weights.loader import load_layer, rotation_tables
 from raydec.models.weights.parameters import Parameters
 from raydec.models.weights.source import Source
 from raydec.models.weights.tensor_files import TensorFiles
-from raydec.models.weights.weight_map import WeightMap
+from raydec.models.weights.weight_map import WeightMap, outer_weight_map
 from raydec_kernels import Kernels, PackedWeight, WeightMatrix
 
 
-def _read_extras(path: Path, hidden: int) -> dict[str, Tensor]:
+def _read_extras(path: Path, hidden_size: int) -> dict[str, Tensor]:
+    """Reads the optional tensors that `raydec train-drafter` adds.
+
+    "vocabulary" has the token ids of a reduced vocabulary. "confidence" is [H + 2]: the confidence head's weights on
+    the hidden state, its weight on the logit of the drafter's probability, and its bias.
+    """
     try:
         extras = load_file(path) if path.exists() else {}
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{path} is cut off or is not a safetensors file; the drafter works without it") from error
-    if "confidence" in extras and extras["confidence"].shape != (hidden + 2,):
+    if "confidence" in extras and extras["confidence"].shape != (hidden_size + 2,):
         raise SetupError(f"{path} belongs to another drafter; this one works without it")
     return extras
 
 
+def _are_token_ids(ids: Tensor, vocab_size: int) -> bool:
+    if ids.dtype != torch.int64 or ids.dim() != 1 or len(ids) == 0:
+        return False
+    return bool(ids.min() >= 0 and ids.max() < vocab_size)
+
+
 class LearnedCheckpoint:
-    def __init__(self, source: Source, network: ModelSpec, learned: LearnedDrafterSpec, target: Checkpoint) -> None:
-        self._name, self._network, self._learned, self._target = source.name, network, learned, target
-        self._own = Checkpoint(source.name, network, TensorFiles(source.weight_files()))
-        self._extras = _read_extras(source.small_files() / EXTRAS_FILE, network.hidden_size) if learned.record else {}
-        sizes = network, learned, target.spec
-        self._projection, self._outer = projection_weight_map(*sizes), outer_weight_map(*sizes, self._own.entries)
-        self._layers = layer_weight_maps(*sizes, self._own.entries)
-        layouts = [self._projection, self._outer, *self._layers]
-        parts = [part for layout in layouts for parts in layout.values() for part in parts]
-        self._own.check(parts, ("",) if learned.kind == MTP else IGNORED)
-        self._tokens = self._read_tokens()
+    """A learned drafter's weights. Opening them raises `SetupError` for a missing, extra or misshapen tensor.
 
-    def _read_tokens(self) -> Tensor | None:
-        """The target's ids of a reduced vocabulary. Checkpoints store each less its own index."""
-        count, vocab, tokens = self._learned.vocabulary, self._target.spec.vocab_size, self._extras.get("vocabulary")
-        if count < vocab:
-            if (entry := self._own.entries.get("d2t")) is None or entry.shape != (count,):
-                raise SetupError(f"{self._name}: a vocabulary of {count} tokens needs a tensor d2t of that size")
-            tokens = self._own.tensors.read("d2t", None, range(count)).flatten().long() + torch.arange(count)
-        if tokens is not None and not (
-            tokens.dtype == torch.int64
-            and tokens.dim() == 1
-            and len(tokens)
-            and 0 <= tokens.min() <= tokens.max() < vocab
-        ):
+    The target's rank calls `load_projection`, and the drafter's process calls `load`.
+    """
+
+    def __init__(self, source: Source, spec: ModelSpec, learned: LearnedDrafterSpec, target: Checkpoint) -> None:
+        self._name = source.name
+        self._spec = spec
+        self._learned = learned
+        self._target = target
+        self._checkpoint = Checkpoint(source.name, spec, TensorFiles(source.weight_files()))
+        self._extras: dict[str, Tensor] = {}
+        if learned.training_record:
+            self._extras = _read_extras(source.small_files() / EXTRAS_FILE, spec.hidden_size)
+        self._weight_maps = learned.weight_maps(spec, target.spec, self._checkpoint.entries)
+        self._checkpoint.check(self._weight_maps.all_slices(), self._weight_maps.ignored_prefixes)
+        self._target_ids = self._read_target_ids()
+
+    def _read_target_ids(self) -> Tensor | None:
+        """The target's id for each token of a reduced vocabulary, or None if the drafter covers all of it."""
+        size = self._learned.draft_vocab_size
+        vocab_size = self._target.spec.vocab_size
+        target_ids = self._extras.get("vocabulary")
+        if size < vocab_size:
+            entry = self._checkpoint.entries.get("d2t")
+            if entry is None or entry.shape != (size,):
+                raise SetupError(f"{self._name}: a vocabulary of {size} tokens needs a tensor d2t of that size")
+            offsets = self._checkpoint.tensors.read("d2t", None, range(size))  # each target id minus its draft id
+            target_ids = offsets.flatten().long() + torch.arange(size)
+        if target_ids is not None and not _are_token_ids(target_ids, vocab_size):
             raise SetupError(f"{self._name}: its reduced vocabulary names tokens that the target lacks")
-        return tokens
+        return target_ids
 
-    def projection(self, kernels: Kernels, all_taps: tuple[int, ...]) -> Projection:
-        found, picks = Parameters(self._own, self._projection, kernels), [*map(all_taps.index, self._learned.taps)]
-        gains = found.optional("tap_gains"), found.optional("joint_gain")
-        return Projection(
-            kernels, self._network.norm_eps, picks, *gains, found.linear("fc"), found.optional("context_gain")
+    def load_projection(self, kernels: Kernels, all_taps: tuple[int, ...]) -> TapProjection:
+        """`all_taps` are the taps that the target outputs, for all of its drafters together."""
+        parameters = Parameters(self._checkpoint, self._weight_maps.projection, kernels)
+        return TapProjection(
+            kernels=kernels,
+            eps=self._spec.norm_eps,
+            tap_indices=[all_taps.index(tap) for tap in self._learned.taps],
+            tap_norms=parameters.optional("tap_norms"),
+            concat_norm=parameters.optional("concat_norm"),
+            fc=parameters.linear("fc"),
+            output_norm=parameters.optional("output_norm"),
         )
+
+    def load(self, kernels: Kernels, max_positions: int) -> tuple[DraftNetwork, DraftHead]:
+        """Loads the drafter itself, with RoPE tables for `max_positions`."""
+        outer = Parameters(self._checkpoint, self._weight_maps.outer, kernels)
+        embedding_owner = outer if "embedding" in outer else self._target_parameters(kernels)
+        embedding = embedding_owner.table("embedding")
+        head = self._load_head(kernels, outer, embedding)
+        return self._load_network(kernels, outer, embedding, max_positions), head
 
     @cached_property
-    def _borrowed(self) -> WeightMap:
-        layout = target_layout.outer_weight_map(self._target.spec, Shard(), self._target.entries)
-        return {"head": layout["embedding"]} | layout
+    def _target_weight_map(self) -> WeightMap:
+        """Where the target's embedding and LM head are, for a drafter that borrows them."""
+        weight_map = outer_weight_map(self._target.spec, Shard(), self._target.entries)
+        return {"head": weight_map["embedding"]} | weight_map  # a tied head has no entry of its own
 
-    def _head(self, kernels: Kernels, found: Parameters, embedding: PackedWeight) -> PackedWeight:
-        borrowed = Parameters(self._target, self._borrowed, kernels)
-        if "head" in found:
-            return found.weight("head")
-        if self._tokens is not None:
-            return kernels.pack([WeightMatrix(borrowed.floats("head")[self._tokens])])
-        tied = self._borrowed["head"] == self._borrowed["embedding"] and "embedding" not in found
-        return embedding if tied else borrowed.weight("head")
+    def _target_parameters(self, kernels: Kernels) -> Parameters:
+        return Parameters(self._target, self._target_weight_map, kernels)
 
-    def _confidence(self, kernels: Kernels, found: Parameters) -> Confidence | None:
-        hidden = self._network.hidden_size
-        if (ours := self._extras.get("confidence")) is not None:  # the state's weights, the probability's, a bias
-            ours = ours.float()
-            return Confidence(kernels.pack([WeightMatrix(ours[None, :hidden], None, ours[-1:])]), None, float(ours[-2]))
-        if "confidence" not in found:
-            return None
-        weights, bias = found.floats("confidence").float(), found.floats("confidence_bias").flatten().float()
-        by_previous = (
-            (found.floats("markov_in").float() @ weights[0, hidden:]).tolist() if weights.shape[1] > hidden else None
-        )
-        return Confidence(kernels.pack([WeightMatrix(weights[:, :hidden].contiguous(), None, bias)]), by_previous, 0.0)
-
-    def load(self, kernels: Kernels, positions: int) -> tuple[BlockNetwork | ChainNetwork, Head]:
-        learned, found = self._learned, Parameters(self._own, self._outer, kernels)
-        owner = found if "embedding" in found else Parameters(self._target, self._borrowed, kernels)
-        embedding = owner.table("embedding")
+    def _load_head(self, kernels: Kernels, outer: Parameters, embedding: PackedWeight) -> DraftHead:
+        head_spec = self._learned.head
+        markov = None
+        if head_spec.markov_rank:
+            markov = MarkovHead(outer.table("markov_in"), outer.linear("markov_out"))
         selector = None
-        if learned.selector:
-            tables = found.table("predecessor"), found.table("successor")
-            selector = Selector(learned.selector[1], *tables, found.linear("selector"))
-        head = Head(
+        if head_spec.selector_rank:
+            selector = CandidateSelector(
+                top_k=head_spec.selector_top_k,
+                predecessor_codebook=outer.table("predecessor"),
+                successor_codebook=outer.table("successor"),
+                hidden_projection=outer.linear("selector"),
+            )
+        return DraftHead(
             kernels=kernels,
-            weight=self._head(kernels, found, embedding),
-            tokens=None if self._tokens is None else self._tokens.to(kernels.device),
-            softcap=learned.softcap,
-            scale=learned.logit_scale,
-            markov=Markov(found.table("markov_in"), found.linear("markov_out")) if learned.markov_rank else None,
+            lm_head=self._load_lm_head(kernels, outer, embedding),
+            target_ids=None if self._target_ids is None else self._target_ids.to(kernels.device),
+            logit_scale=head_spec.logit_scale,
+            softcap=head_spec.softcap,
+            markov=markov,
             selector=selector,
-            confidence=self._confidence(kernels, found),
+            confidence=self._load_confidence_head(kernels, outer),
         )
-        return self._load_network(kernels, found, embedding, positions), head
+
+    def _load_lm_head(self, kernels: Kernels, outer: Parameters, embedding: PackedWeight) -> PackedWeight:
+        """The drafter's own LM head if it has one, or else the target's, cut to any reduced vocabulary."""
+        if "head" in outer:
+            return outer.weight("head")
+        target = self._target_parameters(kernels)
+        if self._target_ids is not None:
+            return kernels.pack([WeightMatrix(target.floats("head")[self._target_ids])])
+        target_is_tied = self._target_weight_map["head"] == self._target_weight_map["embedding"]
+        if target_is_tied and "embedding" not in outer:
+            return embedding  # the same matrix, already packed
+        return target.weight("head")
+
+    def _load_confidence_head(self, kernels: Kernels, outer: Parameters) -> ConfidenceHead | None:
+        """The head that `raydec train-drafter` fitted, or else DSpark's, or else None."""
+        hidden_size = self._spec.hidden_size
+        if "confidence" in self._extras:
+            fitted = self._extras["confidence"].float()
+            hidden_weight = kernels.pack([WeightMatrix(fitted[None, :hidden_size], None, fitted[-1:])])
+            return ConfidenceHead(hidden_weight=hidden_weight, probability_weight=float(fitted[-2]))
+        if "confidence" not in outer:
+            return None
+        weight = outer.floats("confidence").float()
+        bias = outer.floats("confidence_bias").flatten().float()
+        previous_token_terms = None
+        if weight.shape[1] > hidden_size:  # the other inputs are the previous token's Markov embedding
+            previous_token_terms = (outer.floats("markov_in").float() @ weight[0, hidden_size:]).tolist()
+        hidden_weight = kernels.pack([WeightMatrix(weight[:, :hidden_size].contiguous(), None, bias)])
+        return ConfidenceHead(hidden_weight=hidden_weight, previous_token_terms=previous_token_terms)
 
     def _load_network(
-        self, kernels: Kernels, outer: Parameters, embedding: PackedWeight, positions: int
-    ) -> BlockNetwork | ChainNetwork:
-        network, learned, rotations = self._network, self._learned, rotation_tables(positions, kernels)
-        each = [Parameters(self._own, layout, kernels, network.quantization.on_load) for layout in self._layers]
-        layers = [
-            load_layer(network, sizes, found, kernels, Shard(), rotations)
-            for sizes, found in zip(network.layers, each, strict=True)
+        self, kernels: Kernels, outer: Parameters, embedding: PackedWeight, max_positions: int
+    ) -> DraftNetwork:
+        spec = self._spec
+        rope_tables = rotation_tables(max_positions, kernels)
+        layer_parameters = [
+            Parameters(self._checkpoint, weight_map, kernels, spec.quantization.on_load)
+            for weight_map in self._weight_maps.layers
         ]
-        eps, final_norm = network.norm_eps, outer.norm_weight("final_gain")
-        if learned.kind == BLOCK:
-            return BlockNetwork(
-                kernels=kernels, learned=learned, eps=eps, embedding=embedding, layers=layers, final_norm=final_norm,
-                convolutions=[self._convolutions(found) for found in each],
-            )  # fmt: skip
-        return ChainNetwork(
-            kernels=kernels, learned=learned, eps=eps, embedding=embedding, layers=layers, final_norm=final_norm,
-            embedding_gain=outer.norm_weight("embedding_gain") if learned.kind == MTP else layers[0].input_norm,
-            state_gain=(outer if learned.kind == MTP else each[0]).norm_weight("state_gain"), join=outer.linear("join"),
-        )  # fmt: skip
-
-    def _convolutions(self, found: Parameters) -> tuple[Convolution, Convolution] | tuple[None, None]:
-        if self._learned.convolution is None:
-            return None, None
-        taps, group = self._learned.convolution
-        first, second = (
-            Convolution(found.vector(f"{name}_base").view(2, taps, -1, group), found.linear(name))
-            for name in ("attention_conv", "mlp_conv")
+        layers = [
+            load_layer(spec, layer_spec, parameters, kernels, Shard(), rope_tables)
+            for layer_spec, parameters in zip(spec.layers, layer_parameters, strict=True)
+        ]
+        parts = NetworkParts(
+            kernels=kernels,
+            eps=spec.norm_eps,
+            embedding=embedding,
+            layers=layers,
+            final_norm=outer.norm_weight("final_gain"),
+            outer_parameters=outer,
+            layer_parameters=layer_parameters,
         )
-        return first, second
+        return self._learned.build_network(parts)

@@ -1,9 +1,10 @@
-"""The passes of a learned drafter. Each keeps its keys and values in rings.
+"""The forward passes of learned drafters.
 
-A key depends only on the target's state at its own position, and on one token. So context needs no attention or MLP,
-and a ring can be filled from any point on.
+The keys and values at a context position depend only on the target's hidden state there, and on at most one token. So
+storing context runs no attention and no MLP, and a KV cache can be filled from any position on.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,134 +14,191 @@ from torch import Tensor
 from raydec.models.batch import ForwardBatch
 from raydec.models.decoder import DecoderLayer
 from raydec.models.layers.attention import DeltaNet, Linear, project
-from raydec.models.learned.spec import LearnedDrafterSpec
+from raydec.models.weights.parameters import Parameters
 from raydec_kernels import Kernels, PackedWeight
 
+_BEFORE_SUBLAYER = 0
+_AFTER_SUBLAYER = 1
 
-def _normed(kernels: Kernels, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return kernels.add_rms_norm(x, None, 0.0, gain, eps)
+
+def _rms_norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return kernels.add_rms_norm(x, None, 0.0, weight, eps)
 
 
-def _store(kernels: Kernels, layer: DecoderLayer, x: Tensor, batch: ForwardBatch, cache: Any) -> None:
+def _store_kv(kernels: Kernels, layer: DecoderLayer, x: Tensor, batch: ForwardBatch, cache: Any) -> None:
     assert not isinstance(layer.attention, DeltaNet)
     layer.attention.store(kernels, x, batch, cache)
 
 
-@dataclass(frozen=True)
-class Projection:
-    """From the target's taps [T, all taps, H] to the row that is stored for one drafter."""
+@dataclass(frozen=True, kw_only=True)
+class TapProjection:
+    """Reduces the target's taps [T, taps of all drafters, H] to the rows [T, H] that are stored for one drafter."""
 
     kernels: Kernels
     eps: float
-    picks: list[int]  # its own taps, among those of all drafters
-    tap_gains: Tensor | None
-    joint_gain: Tensor | None
-    fc: Linear
-    context_gain: Tensor | None
+    tap_indices: list[int]  # where this drafter's taps are in the input
+    tap_norms: Tensor | None  # [taps * H], a norm weight for each tap
+    concat_norm: Tensor | None  # [taps * H], one norm weight for the concatenated taps
+    fc: Linear  # empty for MTP
+    output_norm: Tensor | None
 
-    def __call__(self, tapped: Tensor) -> Tensor:
-        kernels, taps = self.kernels, [tapped[:, pick] for pick in self.picks]
-        if self.tap_gains is not None:
-            gains = self.tap_gains.view(len(taps), -1)
-            taps = [_normed(kernels, tap, gain, self.eps) for tap, gain in zip(taps, gains, strict=True)]
+    def __call__(self, all_taps: Tensor) -> Tensor:
+        kernels = self.kernels
+        taps = [all_taps[:, index] for index in self.tap_indices]
+        if self.tap_norms is not None:
+            weights = self.tap_norms.view(len(taps), -1)
+            taps = [_rms_norm(kernels, tap, weight, self.eps) for tap, weight in zip(taps, weights, strict=True)]
         x = torch.cat(taps, dim=1)
-        x = x if self.joint_gain is None else _normed(kernels, x, self.joint_gain, self.eps)
-        x = project(kernels, x, self.fc) if self.fc else x
-        return x if self.context_gain is None else _normed(kernels, x, self.context_gain, self.eps)
+        if self.concat_norm is not None:
+            x = _rms_norm(kernels, x, self.concat_norm, self.eps)
+        if self.fc:
+            x = project(kernels, x, self.fc)
+        if self.output_norm is not None:
+            x = _rms_norm(kernels, x, self.output_norm, self.eps)
+        return x
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkParts:
+    """What the loader hands to `LearnedDrafterSpec.build_network`."""
+
+    kernels: Kernels
+    eps: float
+    embedding: PackedWeight
+    layers: list[DecoderLayer]
+    final_norm: Tensor
+    # These read any further parameters that the architecture's weight maps name.
+    outer_parameters: Parameters
+    layer_parameters: list[Parameters]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftNetwork(ABC):
+    """A learned drafter without its heads. Its methods take `caches`, the KV cache of each layer."""
+
+    kernels: Kernels
+    eps: float
+    embedding: PackedWeight
+    layers: list[DecoderLayer]
+    final_norm: Tensor
+
+    @abstractmethod
+    def store_context(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> None:
+        """Writes the keys and values of context positions, given the target's stored hidden `states` [T, H]."""
+
+    @abstractmethod
+    def forward(self, caches: list[Any], batch: ForwardBatch, *args: Any, **kwargs: Any) -> Any:
+        """Runs a drafting pass. Its further inputs and its result depend on the kind of network."""
 
 
 @dataclass(frozen=True)
-class Convolution:
-    """DFlash2's filter along a block, before a sublayer and after it. Part of its weights depends on the input."""
+class BlockConvolution:
+    """DFlash2's pair of causal convolutions along a block: one before a sublayer, and one after it.
 
-    base: Tensor  # [2, taps, groups, channels a group]
-    dynamic: Linear
+    Their weights are a fixed base, plus a term that depends on the sublayer's input.
+    """
 
-    def filters(self, kernels: Kernels, x: Tensor, offsets: Tensor) -> Tensor:
-        """[T, 2, taps, H], and zero where a tap would reach before the block."""
+    base: Tensor  # [2, kernel size, groups, channels per group]
+    dynamic: Linear  # from H to [2, kernel size, groups]
+
+    def weights(self, kernels: Kernels, x: Tensor, block_offsets: Tensor) -> Tensor:
+        """Returns [T, 2, kernel size, H], with zeros where the kernel would reach back out of a row's block."""
         weights = self.base + project(kernels, x, self.dynamic).view(len(x), *self.base.shape[:3], 1)
-        inside = offsets[:, None] >= torch.arange(self.base.shape[1], device=x.device)
-        return weights.flatten(3) * inside[:, None, :, None]
+        in_block = block_offsets[:, None] >= torch.arange(self.base.shape[1], device=x.device)
+        return weights.flatten(3) * in_block[:, None, :, None]
 
 
-def _filtered(x: Tensor, filters: Tensor | None, side: int) -> Tensor:
-    if filters is None:
+def _convolve(x: Tensor, weights: Tensor | None, side: int) -> Tensor:
+    """Applies one of the two convolutions in `weights` to x [T, H]. Without weights, it returns x."""
+    if weights is None:
         return x
-    total = x * filters[:, side, 0]
-    for tap in range(1, filters.shape[2]):
-        total[tap:] += x[:-tap] * filters[tap:, side, tap]
+    total = x * weights[:, side, 0]
+    for lag in range(1, weights.shape[2]):
+        total[lag:] += x[:-lag] * weights[lag:, side, lag]
     return total
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockNetwork:
-    """Drafts a whole block in one pass, from the newest token and masks."""
+class BlockNetwork(DraftNetwork):
+    """The DFlash family's network. Every layer takes its context's keys and values from the target's hidden states."""
 
-    kernels: Kernels
-    learned: LearnedDrafterSpec
-    eps: float
-    embedding: PackedWeight
-    layers: list[DecoderLayer]
-    convolutions: list[tuple[Convolution, Convolution] | tuple[None, None]]
-    final_norm: Tensor
+    block_size: int
+    embedding_scale: float
+    bidirectional: tuple[bool, ...]  # per layer
+    norm_context: bool  # whether the context passes through each layer's input norm
+    attention_convs: list[BlockConvolution | None]  # per layer
+    mlp_convs: list[BlockConvolution | None]
 
-    def absorb(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> None:
+    def store_context(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> None:
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = _normed(self.kernels, states, layer.input_norm, self.eps) if self.learned.laguna else states
-            _store(self.kernels, layer, x, batch, cache)
+            x = _rms_norm(self.kernels, states, layer.input_norm, self.eps) if self.norm_context else states
+            _store_kv(self.kernels, layer, x, batch, cache)
 
-    def draft(self, caches: list[Any], batch: ForwardBatch) -> tuple[Tensor, None]:
-        """What the head reads, for every row."""
-        kernels, ring, block = self.kernels, batch.ring, self.learned.block
-        assert ring
-        offsets = torch.arange(len(batch.tokens), device=kernels.device) % block
-        from_the_end = batch._replace(ring=replace(ring, cache_positions=ring.positions - offsets + (block - 1)))
-        residual, delta = kernels.embed(batch.tokens, self.embedding, self.learned.embedding_scale), None
-        for layer, cache, two_way, (first, second) in zip(
-            self.layers, caches, self.learned.two_way, self.convolutions, strict=True
+    def forward(self, caches: list[Any], batch: ForwardBatch) -> Tensor:
+        """Runs a batch of whole blocks, and returns the final hidden states [T, H]."""
+        kernels = self.kernels
+        assert batch.ring
+        block_offsets = torch.arange(len(batch.tokens), device=kernels.device) % self.block_size
+        # The attention kernel is causal. A row sees its whole block if it attends from the block's last position.
+        block_ends = batch.ring.positions - block_offsets + (self.block_size - 1)
+        bidirectional_batch = batch._replace(ring=replace(batch.ring, cache_positions=block_ends))
+
+        residual = kernels.embed(batch.tokens, self.embedding, self.embedding_scale)
+        output = None  # of the last sublayer, which the next norm adds to the residual stream
+        for layer, cache, bidirectional, attention_conv, mlp_conv in zip(
+            self.layers, caches, self.bidirectional, self.attention_convs, self.mlp_convs, strict=True
         ):
-            x = kernels.add_rms_norm(residual, delta, 1.0, layer.input_norm, self.eps)
-            filters = first.filters(kernels, x, offsets) if first else None
-            delta = layer.attention(kernels, _filtered(x, filters, 0), from_the_end if two_way else batch, cache)
-            x = kernels.add_rms_norm(residual, _filtered(delta, filters, 1), 1.0, layer.post_attention_norm, self.eps)
-            filters = second.filters(kernels, x, offsets) if second else None
-            delta = _filtered(layer.mlp(kernels, _filtered(x, filters, 0), batch, offsets), filters, 1)
-        return kernels.add_rms_norm(residual, delta, 1.0, self.final_norm, self.eps), None
+            x = kernels.add_rms_norm(residual, output, 1.0, layer.input_norm, self.eps)
+            conv_weights = attention_conv.weights(kernels, x, block_offsets) if attention_conv else None
+            x = _convolve(x, conv_weights, _BEFORE_SUBLAYER)
+            output = layer.attention(kernels, x, bidirectional_batch if bidirectional else batch, cache)
+            output = _convolve(output, conv_weights, _AFTER_SUBLAYER)
+
+            x = kernels.add_rms_norm(residual, output, 1.0, layer.post_attention_norm, self.eps)
+            conv_weights = mlp_conv.weights(kernels, x, block_offsets) if mlp_conv else None
+            x = _convolve(x, conv_weights, _BEFORE_SUBLAYER)
+            # The last argument counts active experts. A dense MLP leaves it alone, so any tensor will do.
+            output = layer.mlp(kernels, x, batch, block_offsets)
+            output = _convolve(output, conv_weights, _AFTER_SUBLAYER)
+        return kernels.add_rms_norm(residual, output, 1.0, self.final_norm, self.eps)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChainNetwork:
-    """Drafts a token a pass. Row t joins the state at t to token t + 1, and predicts token t + 2."""
+class ChainNetwork(DraftNetwork):
+    """EAGLE-3's and MTP's one-layer network. Row t reads the hidden state at t and token t + 1, and predicts t + 2."""
 
-    kernels: Kernels
-    learned: LearnedDrafterSpec
-    eps: float
-    embedding: PackedWeight
-    embedding_gain: Tensor
-    state_gain: Tensor
-    join: Linear  # MTP's. EAGLE-3's attention reads both halves itself.
-    layers: list[DecoderLayer]
-    final_norm: Tensor
+    embedding_norm: Tensor
+    hidden_norm: Tensor
+    # MTP projects the concatenated embedding and hidden state from 2H to H. EAGLE-3's attention reads all 2H.
+    input_projection: Linear | None = None
+    norm_before_residual: bool = False  # EAGLE-3's residual stream starts from the normed hidden state
+    norm_output: bool = False  # the next pass is given the output of the final norm, and not the residual stream
 
-    def _inputs(self, batch: ForwardBatch, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual stream, and what the attention reads."""
-        kernels, normed = self.kernels, _normed(self.kernels, states, self.state_gain, self.eps)
-        embedded = _normed(kernels, kernels.embed(batch.tokens, self.embedding, 1.0), self.embedding_gain, self.eps)
-        both = torch.cat([embedded, normed], dim=1)
-        if not self.join:
-            return normed if self.learned.normed_residual else states.clone(), both
-        residual = project(kernels, both, self.join)
-        return residual, _normed(kernels, residual, self.layers[0].input_norm, self.eps)
+    def _layer_inputs(self, batch: ForwardBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the start of the residual stream, and the input of the attention."""
+        kernels = self.kernels
+        normed_states = _rms_norm(kernels, states, self.hidden_norm, self.eps)
+        embedded = _rms_norm(kernels, kernels.embed(batch.tokens, self.embedding, 1.0), self.embedding_norm, self.eps)
+        concatenated = torch.cat([embedded, normed_states], dim=1)
+        if self.input_projection:
+            residual = project(kernels, concatenated, self.input_projection)
+            return residual, _rms_norm(kernels, residual, self.layers[0].input_norm, self.eps)
+        residual = normed_states if self.norm_before_residual else states.clone()  # it is updated in place
+        return residual, concatenated
 
-    def absorb(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> None:
-        _store(self.kernels, self.layers[0], self._inputs(batch, states)[1], batch, caches[0])
+    def store_context(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> None:
+        _, x = self._layer_inputs(batch, states)
+        _store_kv(self.kernels, self.layers[0], x, batch, caches[0])
 
-    def draft(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> tuple[Tensor, Tensor]:
-        """What the head reads, and the next pass's states."""
-        kernels, layer, (residual, x) = self.kernels, self.layers[0], self._inputs(batch, states)
-        x = kernels.add_rms_norm(
-            residual, layer.attention(kernels, x, batch, caches[0]), 1.0, layer.post_attention_norm, self.eps
-        )
-        delta = layer.mlp(kernels, x, batch, batch.tokens.new_zeros(1))
-        hidden = kernels.add_rms_norm(residual, delta, 1.0, self.final_norm, self.eps)
-        return hidden, hidden if self.learned.normed_output else residual
+    def forward(self, caches: list[Any], batch: ForwardBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs one row per request. Returns the final hidden states [T, H], and the `states` for the next pass."""
+        kernels = self.kernels
+        layer = self.layers[0]
+        residual, x = self._layer_inputs(batch, states)
+        output = layer.attention(kernels, x, batch, caches[0])
+        x = kernels.add_rms_norm(residual, output, 1.0, layer.post_attention_norm, self.eps)
+        active_experts = batch.tokens.new_zeros(1)  # an MoE layer adds its count here; nothing reads it
+        output = layer.mlp(kernels, x, batch, active_experts)
+        hidden = kernels.add_rms_norm(residual, output, 1.0, self.final_norm, self.eps)
+        next_states = hidden if self.norm_output else residual
+        return hidden, next_states

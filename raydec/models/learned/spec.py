@@ -1,47 +1,79 @@
-"""What a learned drafter has besides its layers, as plain values."""
+"""`LearnedDrafterSpec`, which each architecture of learned drafter subclasses, and the plain values that it holds."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
 
-BLOCK, EAGLE, MTP = "block", "eagle", "mtp"
-RECORD_VERSION = 1
-EXTRAS_FILE = "raydec.safetensors"  # a trained drafter's confidence head and reduced vocabulary
+from raydec.models.learned.weight_map import DrafterWeightMaps
+from raydec.models.spec import ModelSpec
+from raydec.models.weights.source import Source
+
+if TYPE_CHECKING:
+    from raydec.models.learned.networks import DraftNetwork, NetworkParts
+
+# A drafter from `raydec train-drafter` is a DFlash checkpoint with two additions, which other engines ignore.
+TRAINING_RECORD_KEY = "raydec"  # in config.json
+TRAINING_RECORD_VERSION = 1
+EXTRAS_FILE = "raydec.safetensors"  # holds the confidence head and the reduced vocabulary
 
 
 @dataclass(frozen=True)
 class TrainingRecord:
-    """What `train-drafter` notes in the config."""
+    """What `raydec train-drafter` writes into config.json, so that a server can tell when the drafter is misused."""
 
-    fingerprint: str  # of the target
-    acceptance: float  # of a first greedy draft, on held-out prompts
+    target_fingerprint: str  # of the weights that it was trained for
+    acceptance: float  # the rate for the first token of a greedy draft, on held-out prompts
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnedDrafterSpec:
-    kind: str
-    taps: tuple[int, ...]  # as `Decoder` numbers them, in the order that they are joined
-    vocabulary: int  # tokens that its head covers
-    tap_norms: str | None = None  # with {} for the tap, the name of a norm on each
-    joint_norm: bool = False  # one over all taps
-    record: TrainingRecord | None = None
+class DraftHeadSpec:
+    """The optional parts of a drafter's LM head. A size of 0 means that the part is absent."""
 
-    # A block
-    block: int = 1  # rows in a pass
-    mask_token: int = 0
-    shifted: bool = False  # row k predicts the token after its own position, so the anchor's row drafts too
-    two_way: tuple[bool, ...] = ()  # for each layer, whether a row sees the later rows of its block
-    laguna: bool = False  # Q, K and V are one tensor, and the context passes each layer's input norm
-    embedding_scale: float = 1.0
     logit_scale: float = 1.0
     softcap: float = 0.0
-    convolution: tuple[int, int] | None = None  # DFlash2's taps, and the channels that share a dynamic weight
-    selector: tuple[int, int] | None = None  # DFlash2's rank and candidates
-    markov_rank: int = 0
-    confidence_inputs: int = 0  # of DSpark's head
+    markov_rank: int = 0  # of DSpark's low-rank Markov head
+    confidence_inputs: int = 0  # the input width of DSpark's confidence head
+    selector_rank: int = 0  # of DFlash2's candidate selector
+    selector_top_k: int = 0  # candidates that the selector chooses among
 
-    # A chain
-    normed_residual: bool = False
-    normed_output: bool = False  # what the next pass is given
+
+@dataclass(frozen=True, kw_only=True)
+class LearnedDrafterSpec(ABC):
+    """Describes a learned drafter apart from its decoder layers, which an ordinary `ModelSpec` describes.
+
+    A tap is a hidden state of the target that the drafter reads. Tap i is the residual stream as it enters layer i,
+    and the tap numbered one past the last layer is the output of the final norm.
+    """
+
+    taps: tuple[int, ...]  # in the order that they are concatenated
+    draft_vocab_size: int  # columns of its LM head, which may cover only part of the target's vocabulary
+    block_size: int = 1  # rows per request in one forward pass
+    head: DraftHeadSpec = field(default_factory=DraftHeadSpec)
+    training_record: TrainingRecord | None = None
 
     @property
-    def most_drafts(self) -> int | None:
-        return self.block - (not self.shifted) if self.kind == BLOCK else None
+    def max_drafts(self) -> int | None:
+        """The deepest draft that it can make, or None if there is no limit."""
+        return None
+
+    @classmethod
+    def matches(cls, config: dict[str, Any]) -> bool:
+        """Whether a checkpoint with this config.json has this architecture."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def read(cls, source: Source, target: ModelSpec) -> tuple[ModelSpec, Self]:
+        """Reads the config at `source`, and raises `SetupError` unless it suits the target.
+
+        The `ModelSpec` has the drafter's layers, and the target's vocabulary size.
+        """
+
+    @abstractmethod
+    def weight_maps(self, spec: ModelSpec, target: ModelSpec, present: Container[str]) -> DrafterWeightMaps:
+        """Says where its parameters are in a checkpoint that has the tensor names `present`."""
+
+    @abstractmethod
+    def build_network(self, parts: "NetworkParts") -> "DraftNetwork":
+        """Puts the network together from its loaded layers and parameters."""

@@ -1,0 +1,97 @@
+"""Loads the kernels and one shard of a model, and builds the model runner and the page pool for it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from raydec.core.errors import SetupError
+from raydec.core.scheduling.page_pool import PagePool
+from raydec.core.scheduling.state_slots import StateSlotPool
+from raydec.engine.startup.machine import usable_cores
+from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
+from raydec.models.capacity import PAGE_SIZE
+from raydec.models.sharding import Shard
+
+if TYPE_CHECKING:
+    from raydec.models.decoder import ProcessGroup
+    from raydec.models.weights.loader import Progress
+    from raydec.worker.hidden_states import HiddenStateStore
+    from raydec.worker.model_runner import ModelRunner
+    from raydec_kernels import Kernels
+
+
+def build_kernels(resolved: ResolvedConfig, processes_per_host: int = 1) -> "Kernels":
+    """Loads the kernel backend. Unless `threads` is set, the host's cores are divided among its processes."""
+    from raydec_kernels import load_kernels
+
+    backend = "gpu" if resolved.on_gpu else resolved.settings.kernels
+    try:
+        threads = resolved.settings.threads or max(usable_cores() // processes_per_host, 1)
+        return load_kernels(backend, threads)
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+
+
+def build_runner(
+    resolved: ResolvedConfig,
+    model: ResolvedModel,
+    kernels: "Kernels",
+    shard: Shard | None = None,
+    group: "ProcessGroup | None" = None,
+    progress: "Progress | None" = None,
+    min_across_ranks: Callable[[int], int] = int,
+    taps: tuple[int, ...] = (),
+) -> "ModelRunner":
+    """Loads one shard of `model`, which is the target or a draft model, and allocates its caches.
+
+    `min_across_ranks` returns the smallest of the values that the replica's ranks pass to it. The target outputs the
+    hidden states that its drafters read, and stores them. A caller that gives its own `taps` attaches its own store.
+    """
+    from raydec.engine.startup.checkpoints import open_checkpoint
+    from raydec.engine.startup.gpu import build_gpu_runner, check_kernels
+    from raydec.models.weights.loader import load_decoder
+    from raydec.worker.model_runner import ModelRunner
+
+    shard = shard or Shard()
+    if resolved.on_gpu:
+        check_kernels(kernels, model)
+    decoder = load_decoder(open_checkpoint(model), kernels, resolved.max_positions(model), shard, group, progress)
+    if model is resolved.target and shard.tp_rank == 0:  # the other ranks of a stage have the same hidden states
+        decoder = replace(decoder, taps=taps or resolved.taps)
+
+    runner: ModelRunner
+    if kernels.name.startswith("gpu"):
+        runner = build_gpu_runner(resolved, model, decoder, min_across_ranks)
+    else:
+        runner = ModelRunner(decoder, model.cache_config)
+    if decoder.taps and shard.is_last_stage and not taps:
+        runner.hidden_states = _build_hidden_state_store(resolved, kernels, runner.cache_config.pages)
+    return runner
+
+
+def _build_hidden_state_store(resolved: ResolvedConfig, kernels: "Kernels", num_pages: int) -> "HiddenStateStore":
+    """Allocates a table for each learned drafter, with a row for every slot of the target's KV cache."""
+    import torch
+
+    from raydec.engine.startup.checkpoints import open_learned_checkpoint
+    from raydec.worker.hidden_states import HiddenStateStore, ProjectedStates
+    from raydec.worker.shared_table import SharedTable
+
+    # The tables go where the pages are, which is host memory if only some tokens are resident on the device.
+    device = torch.device("cpu") if resolved.target.cache_config.residency else kernels.device
+    readers = {}
+    for name, model in resolved.draft_models.items():
+        if model.learned:
+            projection = open_learned_checkpoint(model, resolved.target).load_projection(kernels, resolved.taps)
+            table = SharedTable(num_pages * PAGE_SIZE, model.spec.hidden_size, kernels.dtype, device)
+            readers[name] = ProjectedStates(projection, table)
+    return HiddenStateStore(readers, kernels.device)
+
+
+def build_page_pool(resolved: ResolvedConfig, model: ResolvedModel, num_pages: int | None = None) -> PagePool:
+    """Builds the allocator for a model's caches. `num_pages` overrides the number in its cache config."""
+    cache_config = model.cache_config
+    state_slots = None
+    if model.spec.stateful or cache_config.residency:
+        state_slots = StateSlotPool(cache_config.streams, cache_config.snapshots, model.spec.stateful)
+    return PagePool(num_pages or cache_config.pages, PAGE_SIZE, resolved.settings.prefix_cache, state_slots)
