@@ -26,7 +26,7 @@ def build_drafter(resolved: ResolvedConfig, kernels: "Kernels | None" = None) ->
     """Returns one `Drafter` that serves all the named drafters, or None if speculation is off.
 
     Without `kernels`, they are loaded only if some drafter has a model. A learned drafter can't propose until
-    `attach_states` has been called.
+    `attach_hidden_states` has been called.
     """
     drafters: dict[str, Drafter] = {}
     for name, drafter in resolved.settings.named_drafters.items():
