@@ -1,4 +1,8 @@
-"""Turns a plan's segments into the index tensors of one flat batch."""
+"""Builds the input tensors of one forward pass from the segments that the scheduler chose.
+
+A batch is flat: the tokens of all segments are concatenated without padding, and each token is one row.
+Shapes: T rows, S segments, R rows that need logits.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -12,22 +16,27 @@ from raydec_kernels import PAGE_SIZE, AttentionMetadata
 
 
 class ForwardBatch(NamedTuple):
+    """The inputs of one forward pass, which all layers share."""
+
     segments: list[Segment]
-    tokens: Tensor  # [T]
+    tokens: Tensor  # [T] token ids
     sampled: Tensor  # [R] the rows that need logits
-    paged: AttentionMetadata
-    ring: AttentionMetadata | None  # for sliding layers
-    spans: Tensor | None  # [S, 3] for recurrent layers
-    padding_rows: Tensor | None = None  # [T] the row whose experts each row takes, so that padding wakes no others
+    paged: AttentionMetadata  # for full-attention layers
+    ring: AttentionMetadata | None  # for sliding-window layers
+    # [S, 3] for recurrent layers: each segment's state slot, and the tokens committed to it before and after the pass.
+    spans: Tensor | None
+    # [T] in a batch padded for a CUDA graph: the row whose routing each row uses. A padding row points at a real row,
+    # so that it activates no further experts.
+    padding_rows: Tensor | None = None
 
 
-def state_of(segment: Segment) -> StateUpdate:
-    """A segment from outside a scheduler uses the first slot, and takes back none of its tokens."""
+def state_update_of(segment: Segment) -> StateUpdate:
+    """The segment's state update. One built without a scheduler has none: it uses state slot 0 and commits in full."""
     return segment.state or StateUpdate(0, segment.start, segment.start + len(segment.tokens), not segment.start)
 
 
-def _tensors(*lists: list[int], device: torch.device | None = None) -> tuple[Tensor, ...]:
-    """Views of one buffer, since making a tensor costs more than filling one."""
+def _to_tensors(*lists: list[int], device: torch.device | None = None) -> tuple[Tensor, ...]:
+    """Converts lists to int64 tensors. They share one buffer, since creating a tensor costs more than filling it."""
     values = array("q")
     for each in lists:
         values.fromlist(each)
@@ -35,45 +44,69 @@ def _tensors(*lists: list[int], device: torch.device | None = None) -> tuple[Ten
 
 
 def build_attention_metadata(
-    segments: list[Segment], tables: Sequence[Sequence[int]], skipped: Sequence[int], device: torch.device | None = None
+    segments: list[Segment],
+    page_tables: Sequence[Sequence[int]],
+    num_evicted: Sequence[int],
+    device: torch.device | None = None,
 ) -> AttentionMetadata:
-    """Each segment's table leaves out `skipped` tokens, and is a ring if it is too short."""
+    """Maps each row to its position and its KV cache slot, given each segment's page table.
+
+    `num_evicted[i]` is the number of earlier tokens whose pages `page_tables[i]` leaves out. A cache position past the
+    end of a table wraps around to its start, which makes a short table a ring.
+
+    For example, with the pages [7, 2] and 32 tokens evicted, the token at position 50 has the cache position 18. That
+    is offset 2 in the table's second page, so its slot is 2 * PAGE_SIZE + 2.
+    """
     positions: list[int] = []
-    places: list[int] = []
-    slots: list[int] = []
-    table: list[int] = []
-    starts, width = [0], max(map(len, tables))
-    for segment, pages, missing in zip(segments, tables, skipped, strict=True):
-        span, count = range(segment.start - missing, segment.start - missing + len(segment.tokens)), len(pages)
-        positions += range(segment.start, span.stop + missing)
-        places += span
-        slots += [pages[place // PAGE_SIZE % count] * PAGE_SIZE + place % PAGE_SIZE for place in span]
-        starts.append(len(places))
-        table += pages
-        table += [0] * (width - count)
-    *vectors, pages_by_sequence = _tensors(positions, places, slots, starts, table, device=device)
-    return AttentionMetadata(vectors[0], vectors[1], vectors[2], vectors[3], pages_by_sequence.view(-1, width))
+    cache_positions: list[int] = []
+    slot_mapping: list[int] = []
+    query_start_loc = [0]
+    flat_table: list[int] = []
+    table_width = max(map(len, page_tables))
+    for segment, pages, evicted in zip(segments, page_tables, num_evicted, strict=True):
+        end = segment.start + len(segment.tokens)
+        num_pages = len(pages)
+        in_cache = range(segment.start - evicted, end - evicted)
+        positions += range(segment.start, end)
+        cache_positions += in_cache
+        slot_mapping += [pages[at // PAGE_SIZE % num_pages] * PAGE_SIZE + at % PAGE_SIZE for at in in_cache]
+        query_start_loc.append(len(positions))
+        flat_table += pages
+        flat_table += [0] * (table_width - num_pages)
+    tensors = _to_tensors(positions, cache_positions, slot_mapping, query_start_loc, flat_table, device=device)
+    return AttentionMetadata(
+        positions=tensors[0],
+        cache_positions=tensors[1],
+        slot_mapping=tensors[2],
+        query_start_loc=tensors[3],
+        page_table=tensors[4].view(-1, table_width),
+    )
 
 
 def build_batch(segments: list[Segment], ring_pages: int, recurrent: bool) -> ForwardBatch:
+    """Builds a batch on the CPU.
+
+    `ring_pages` is the size of one state slot's ring, or 0 if the model has no sliding-window layers. `recurrent` says
+    whether it has Gated DeltaNet layers.
+    """
     tokens: list[int] = []
-    sampled: list[int] = []
+    logits_indices: list[int] = []
     for segment in segments:
         tokens += segment.tokens
-        sampled += range(len(tokens) - segment.num_sampled - segment.num_prompt_logprobs, len(tokens))
-    paged, ring, spans = (
-        build_attention_metadata(segments, [s.pages for s in segments], [s.num_evicted for s in segments]),
-        None,
-        None,
-    )
+        logits_indices += range(len(tokens) - segment.num_sampled - segment.num_prompt_logprobs, len(tokens))
+    page_tables = [segment.pages for segment in segments]
+    paged = build_attention_metadata(segments, page_tables, [segment.num_evicted for segment in segments])
+
+    ring = None
     if ring_pages:
-        firsts = [state_of(segment).state_slot * ring_pages for segment in segments]
-        ring = build_attention_metadata(
-            segments, [range(first, first + ring_pages) for first in firsts], [0] * len(segments)
-        )
+        first_pages = [state_update_of(segment).state_slot * ring_pages for segment in segments]
+        ring_tables = [range(first, first + ring_pages) for first in first_pages]
+        ring = build_attention_metadata(segments, ring_tables, [0] * len(segments))
+
+    state_spans = None
     if recurrent:
-        spans = torch.tensor(
-            [(state.state_slot, state.num_committed, state.commit_until) for state in map(state_of, segments)]
-        )
-    ids, rows = _tensors(tokens, sampled)
-    return ForwardBatch(segments, ids, rows, paged, ring, spans)
+        updates = map(state_update_of, segments)
+        state_spans = torch.tensor([(each.state_slot, each.num_committed, each.commit_until) for each in updates])
+
+    token_tensor, logits_tensor = _to_tensors(tokens, logits_indices)
+    return ForwardBatch(segments, token_tensor, logits_tensor, paged, ring, state_spans)

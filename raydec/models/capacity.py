@@ -1,53 +1,79 @@
-"""How much a rank's caches hold."""
+"""The sizes of one rank's caches: KV pages, state slots and resident pages."""
 
 from dataclasses import dataclass
 
-PAGE_SIZE = 16  # the kernels' own, which can't be imported without torch
+# Tokens per page. It repeats `raydec_kernels.PAGE_SIZE`, which can't be imported without torch. A test compares them.
+PAGE_SIZE = 16
+# One in this many of a sequence's resident pages is kept for its most recent tokens.
+_RESIDENT_PAGES_PER_RECENT_PAGE = 4
 
 
 def pages_for(tokens: int) -> int:
+    """The number of pages that hold this many tokens."""
     return -(-tokens // PAGE_SIZE)
 
 
 @dataclass(frozen=True)
 class Residency:
-    """The pages that a full-attention layer keeps on the device for each sequence, besides one step's."""
+    """Under `resident_tokens`, the pages that a full-attention layer keeps on the device for each sequence.
 
-    recent: int
-    chosen: int  # the first, and the best-scoring
+    The pages that the current step writes come on top of these. See `layers/resident_cache.py`.
+    """
+
+    recent: int  # the latest pages
+    chosen: int  # the sequence's first page, and the older pages that score best
 
     @classmethod
     def of(cls, tokens: int) -> "Residency":
-        pages = pages_for(tokens)
-        return cls(pages // 4, pages - pages // 4)
+        """Splits a budget of tokens per sequence into recent and selected pages."""
+        num_pages = pages_for(tokens)
+        num_recent = num_pages // _RESIDENT_PAGES_PER_RECENT_PAGE
+        return cls(recent=num_recent, chosen=num_pages - num_recent)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheConfig:
-    pages: int
-    streams: int = 1  # slots for the rings and the recurrent state of running sequences
-    snapshots: int = 0  # further slots, for the prefix cache
-    step_tokens: int = 512  # the most that one step writes for a sequence
-    depth: int = 16  # the deepest draft
-    fp8: bool = False
+    """What each layer allocates its cache from.
+
+    A state slot holds what a sequence keeps outside its pages: a ring of keys and values in each sliding-window layer,
+    and the recurrent state of each Gated DeltaNet layer.
+    """
+
+    pages: int  # in each full-attention layer
+    streams: int = 1  # sequences that may run at once, each with a state slot
+    snapshots: int = 0  # further state slots, which hold snapshots for the prefix cache
+    step_tokens: int = 512  # the most tokens that one step writes for one sequence
+    depth: int = 16  # the most draft tokens that one step verifies for one sequence
+    fp8: bool = False  # keys and values are stored as FP8
     on_gpu: bool = False
-    residency: Residency | None = None
+    residency: Residency | None = None  # None keeps all pages on the device, which is exact attention
 
     @property
     def element_bytes(self) -> int:
-        return 1 if self.fp8 else 2 if self.on_gpu else 4
+        """The size of one cached value: FP8 if asked for, or else 16 bits on a GPU and float32 on a CPU."""
+        if self.fp8:
+            return 1
+        return 2 if self.on_gpu else 4
 
     @property
     def slots(self) -> int:
         return self.streams + self.snapshots
 
     def ring_pages(self, window: int) -> int:
+        """The pages in a sliding-window ring: enough for one step's tokens and the window before the first of them."""
         return pages_for(window - 1 + self.step_tokens)
 
-    def log_rows(self, taps: int) -> int:
-        """A snapshot holds the state back by up to a page, drafts come after, and the convolution looks before."""
-        return PAGE_SIZE + self.depth + taps
+    def log_rows(self, conv_kernel_size: int) -> int:
+        """The input rows that a Gated DeltaNet layer keeps in each state slot's log.
+
+        The recurrent state may wait up to a page behind the sequence, at a snapshot boundary. The draft tokens come
+        after the sequence's end, and the convolution reads the rows before the first uncommitted one.
+        """
+        return PAGE_SIZE + self.depth + conv_kernel_size
 
     @property
     def resident_pages(self) -> int:
-        return self.residency.chosen + self.residency.recent + pages_for(self.step_tokens) if self.residency else 0
+        """The device pages of one sequence in one full-attention layer, or 0 without a resident budget."""
+        if self.residency is None:
+            return 0
+        return self.residency.chosen + self.residency.recent + pages_for(self.step_tokens)

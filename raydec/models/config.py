@@ -1,4 +1,4 @@
-"""Reads a model's config files."""
+"""Reads a model's config files into transformers' config, a `ModelSpec` and the EOS tokens."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,61 +10,81 @@ from raydec.models.spec import ModelSpec
 from raydec.models.weights.quantization_config import read_quantization
 from raydec.models.weights.source import Source, read_json
 
-_TEXT_MODELS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
-_ALIASES = {"kimi_k2": "deepseek_v3"}
+# The `model_type` of the language model inside each multimodal model.
+_TEXT_MODEL_TYPES = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+# Model types that are read with another type's config class.
+_MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
+# In a multimodal model's config.json, the top-level keys that override those of `text_config`.
+_TOP_LEVEL_KEYS = ("tie_word_embeddings", "quantization_config")
 
 
 def text_values(values: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper's language model, with the keys that the wrapper decides."""
-    inner = values.get("text_config")
-    if not isinstance(inner, dict):
+    """The language model's part of config.json: a multimodal model's `text_config`, or else `values` itself."""
+    text_config = values.get("text_config")
+    if not isinstance(text_config, dict):
         return values
-    own = {key: values[key] for key in ("tie_word_embeddings", "quantization_config") if values.get(key) is not None}
-    return {"dtype": values.get("dtype") or values.get("torch_dtype")} | inner | own
+    defaults = {"dtype": values.get("dtype") or values.get("torch_dtype")}
+    overrides = {key: values[key] for key in _TOP_LEVEL_KEYS if values.get(key) is not None}
+    return defaults | text_config | overrides
 
 
-def _parse(values: dict[str, Any]) -> Any:
+def _parse_config(values: dict[str, Any]) -> Any:
     family = values.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise SetupError(f"model_type {family!r} is not supported; these are: {', '.join(FAMILIES)}")
-    kind, text = _TEXT_MODELS.get(family) or _ALIASES.get(family, family), text_values(values)
-    if text is not values and _ALIASES.get(inner := str(text.get("model_type", kind)), inner) != kind:
-        raise SetupError(f"a text_config of model_type {inner!r} inside {family} is not supported")
+    text_type = _TEXT_MODEL_TYPES.get(family) or _MODEL_TYPE_ALIASES.get(family, family)
+    text_config = text_values(values)
+    if text_config is not values:
+        stated_type = str(text_config.get("model_type", text_type))
+        if _MODEL_TYPE_ALIASES.get(stated_type, stated_type) != text_type:
+            raise SetupError(f"a text_config of model_type {stated_type!r} inside {family} is not supported")
     from transformers import CONFIG_MAPPING
 
     try:
-        return CONFIG_MAPPING[kind].from_dict(text | {"model_type": kind})
-    except Exception as error:  # its validators raise many kinds
+        return CONFIG_MAPPING[text_type].from_dict(text_config | {"model_type": text_type})
+    except Exception as error:  # transformers' validators raise many exception types
         raise SetupError(f"config.json is invalid: {' '.join(str(error).split())}") from error
 
 
 def read_config(source: Source) -> Any:
-    """transformers' config of the language model, which fills in defaults and old spellings."""
+    """Returns transformers' config of the language model, which fills in defaults and converts old key names."""
     values = read_json(source.small_files() / "config.json")
     try:
-        return _parse(values)
+        return _parse_config(values)
     except SetupError as error:
         raise SetupError(f"{source.name}: {error}") from error
 
 
+def _quantization_values(folder: Path, values: dict[str, Any]) -> Any:
+    """The `quantization_config` of config.json, or else what older ModelOpt exports keep in a file of their own."""
+    quantization = text_values(values).get("quantization_config")
+    modelopt_file = folder / "hf_quant_config.json"
+    if quantization or not modelopt_file.exists():
+        return quantization
+    quantization = read_json(modelopt_file).get("quantization")
+    return quantization | {"quant_method": "modelopt"} if isinstance(quantization, dict) else quantization
+
+
 def read_spec(source: Source) -> ModelSpec:
-    folder, config = source.small_files(), read_config(source)
+    """Reads a model's architecture and quantisation, without its weights. Raises SetupError for what we can't run."""
+    folder = source.small_files()
+    config = read_config(source)
     values = read_json(folder / "config.json")
-    scheme = text_values(values).get("quantization_config")
-    if not scheme and (folder / "hf_quant_config.json").exists():  # older ModelOpt exports have only this
-        scheme = read_json(folder / "hf_quant_config.json").get("quantization")
-        scheme = scheme | {"quant_method": "modelopt"} if isinstance(scheme, dict) else scheme
+    quantization = _quantization_values(folder, values)
+    family = values["model_type"]
     try:
-        spec = FAMILIES[values["model_type"]](config)
-        return replace(spec, family=values["model_type"], quantization=read_quantization(scheme))
+        spec = FAMILIES[family](config)
+        return replace(spec, family=family, quantization=read_quantization(quantization))
     except SetupError as error:
         raise SetupError(f"{source.name}: {error}") from error
 
 
 def read_eos_tokens(folder: Path) -> set[int]:
+    """All the token ids that config.json and generation_config.json give as `eos_token_id`."""
     tokens: set[int] = set()
     for name in ("config.json", "generation_config.json"):
-        whole = read_json(folder / name) if (folder / name).exists() else {}
-        for named in (whole.get("eos_token_id"), text_values(whole).get("eos_token_id")):
-            tokens.update(token for token in (named if isinstance(named, list) else [named]) if isinstance(token, int))
+        values = read_json(folder / name) if (folder / name).exists() else {}
+        for eos in (values.get("eos_token_id"), text_values(values).get("eos_token_id")):
+            candidates = eos if isinstance(eos, list) else [eos]
+            tokens.update(token for token in candidates if isinstance(token, int))
     return tokens

@@ -1,4 +1,4 @@
-"""The forward pass of one rank, over a flat batch."""
+"""One rank's forward pass over a flat batch. Shapes: T rows (tokens), H hidden size, V vocabulary size."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -8,135 +8,134 @@ import torch
 from torch import Tensor
 
 from raydec.models.batch import ForwardBatch
-from raydec.models.layers.attention import Attention, DeltaNet, MlaAttention
+from raydec.models.layers.attention import Attention
+from raydec.models.layers.gated_delta_net import GatedDeltaNet
+from raydec.models.layers.mla import MlaAttention
+from raydec.models.layers.mlp import Mlp
+from raydec.models.layers.moe import Moe
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
-from raydec_kernels import ExpertRouter, Kernels, PackedWeight
+from raydec_kernels import Kernels, PackedWeight
 
 
 class ProcessGroup(Protocol):
-    """The other ranks of a replica."""
+    """The communication that the forward pass needs with the replica's other ranks."""
 
     def sum(self, partial: Tensor) -> Tensor:
-        """Over this stage, added in rank order, so that a row's bits don't depend on its batch."""
+        """All-reduces over this stage's TP ranks. It adds in rank order, which keeps the result batch-invariant."""
 
     def gather(self, columns: Tensor, width: int) -> Tensor:
-        """Gives the stage's rank 0 every rank's share of `width` columns, side by side. The others keep their own."""
+        """Gathers the TP ranks' columns into [rows, width] on TP rank 0. The other ranks get their own columns back."""
 
     def receive(self, rows: int, width: int) -> Tensor:
-        """From the stage before."""
+        """Receives a tensor [rows, width] from the previous pipeline stage."""
 
     def send(self, residual: Tensor) -> None:
-        """To the next stage, without waiting for it."""
-
-
-@dataclass(frozen=True)
-class Mlp:
-    gate_up: PackedWeight
-    down: PackedWeight
-
-    def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, touched: Tensor) -> Tensor:
-        return kernels.matmul(kernels.matmul(x, self.gate_up), self.down)
-
-
-@dataclass(frozen=True)
-class Moe:
-    router: ExpertRouter
-    gate_up: PackedWeight
-    down: PackedWeight
-    local_experts: range
-    shared: Mlp | None
-    shared_gate: PackedWeight | None
-
-    def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, touched: Tensor) -> Tensor:
-        chosen, shares = kernels.route(x, self.router)
-        if batch.padding_rows is not None:
-            chosen = chosen.index_select(0, batch.padding_rows)
-        shared = self.shared(kernels, x, batch, touched) if self.shared else None
-        if shared is not None and self.shared_gate:
-            shared = kernels.gate(shared, kernels.matmul(x, self.shared_gate), "sigmoid")
-        return kernels.experts(x, chosen, shares, self.gate_up, self.down, self.local_experts, touched, shared)
+        """Sends a tensor to the next pipeline stage, without waiting for that stage to receive it."""
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    input_norm: Tensor
-    attention: Attention | MlaAttention | DeltaNet
-    post_attention_norm: Tensor
+    """One layer's parts. Under TP, `attention` and `mlp` return partial sums, which the caller all-reduces."""
+
+    input_norm: Tensor  # [H] RMS norm weight
+    attention: Attention | MlaAttention | GatedDeltaNet
+    post_attention_norm: Tensor  # [H] RMS norm weight
     mlp: Mlp | Moe
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A stage's layers. The first stage has the embedding, and the last has the head.
+    """One rank's shard of a model. The first pipeline stage has the embedding; the last has the final norm and LM head.
 
-    Tap i is the residual stream as it enters layer i, and the tap past the last layer is the final hidden state.
-    That is transformers' `hidden_states[i]`. Every drafter's numbering is converted to this when its config is read.
+    A tap is a hidden state that is kept for a learned drafter (vLLM's auxiliary hidden states). Tap i is the residual
+    stream as it enters layer i, and the tap after the last layer is the final normed state: the numbering of
+    transformers' `hidden_states`. Each drafter's own numbering is converted to this one when its config is read.
     """
 
     spec: ModelSpec
     kernels: Kernels
     shard: Shard
-    group: ProcessGroup | None
+    group: ProcessGroup | None  # None when this rank runs alone
     embedding: PackedWeight | None
     layers: list[DecoderLayer]
-    final_norm: Tensor | None  # with the logit scale folded in
+    final_norm: Tensor | None  # [H] RMS norm weight, multiplied by the model's logit scale
     head: PackedWeight | None
-    taps: tuple[int, ...] = ()  # in order
+    taps: tuple[int, ...] = ()  # ascending
 
-    def _input(self, tokens: Tensor, tapped: list[Tensor]) -> Tensor:
-        if self.embedding is None:
-            assert self.group
-            parts = 1 + sum(tap < self.shard.layers(self.spec).start for tap in self.taps)
-            residual, *earlier = self.group.receive(parts * len(tokens), self.spec.hidden_size).chunk(parts)
-            tapped += earlier
-            return residual
+    def _embed(self, tokens: Tensor, embedding: PackedWeight) -> Tensor:
+        """Looks up the tokens [T, H]. Under TP each rank has part of the vocabulary, and gives zeros for the rest."""
+        scale = self.spec.embedding_scale
         if self.group is None:
-            return self.kernels.embed(tokens, self.embedding, self.spec.embedding_scale)
-        rows = tokens - self.shard.part(self.spec.vocab_size).start
-        held = (rows >= 0) & (rows < self.embedding.outputs)
-        return self.group.sum(
-            self.kernels.embed(rows * held, self.embedding, self.spec.embedding_scale) * held[:, None]
-        )
+            return self.kernels.embed(tokens, embedding, scale)
+        local_ids = tokens - self.shard.part(self.spec.vocab_size).start
+        is_local = (local_ids >= 0) & (local_ids < embedding.outputs)
+        return self.group.sum(self.kernels.embed(local_ids * is_local, embedding, scale) * is_local[:, None])
 
-    def forward(self, batch: ForwardBatch, caches: list[Any], touched: Tensor, tapped: list[Tensor]) -> Tensor | None:
-        """The last stage returns the final hidden states [T, H].
+    def _receive_residual(self, num_tokens: int, first_layer: int, tapped_states: list[Tensor]) -> Tensor:
+        """Returns the previous stage's residual stream [T, H], and appends the earlier stages' taps."""
+        assert self.group
+        num_tensors = 1 + sum(tap < first_layer for tap in self.taps)
+        received = self.group.receive(num_tensors * num_tokens, self.spec.hidden_size)
+        residual, *earlier_taps = received.chunk(num_tensors)
+        tapped_states += earlier_taps
+        return residual
 
-        Adds each layer's distinct experts to `touched`, and the taps up to this stage's to `tapped`.
+    def forward(
+        self, batch: ForwardBatch, caches: list[Any], active_experts: Tensor, tapped_states: list[Tensor]
+    ) -> Tensor | None:
+        """Runs this stage's layers. The last stage returns the final hidden states [T, H]; the others return None.
+
+        `caches` has one entry per layer, from that layer's `attention.new_cache`. The other two arguments are outputs:
+        each MoE layer adds its number of active experts to the counter `active_experts`, and the taps of this stage
+        and all earlier ones are appended to `tapped_states`, each [T, H].
         """
-        kernels, group, scale, eps = self.kernels, self.group, self.spec.residual_scale, self.spec.norm_eps
-        residual, delta = self._input(batch.tokens, tapped), None
-        for index, (layer, cache) in enumerate(
-            zip(self.layers, caches, strict=True), self.shard.layers(self.spec).start
-        ):
-            x = kernels.add_rms_norm(residual, delta, scale, layer.input_norm, eps)
+        kernels = self.kernels
+        group = self.group
+        scale = self.spec.residual_scale
+        eps = self.spec.norm_eps
+        first_layer = self.shard.layers(self.spec).start
+        if self.embedding is None:
+            residual = self._receive_residual(len(batch.tokens), first_layer, tapped_states)
+        else:
+            residual = self._embed(batch.tokens, self.embedding)
+
+        output = None  # of the latest attention or MLP; the next norm adds it to `residual` in place
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), first_layer):
+            x = kernels.add_rms_norm(residual, output, scale, layer.input_norm, eps)
             if index in self.taps:
-                tapped.append(residual.clone())
-            delta = layer.attention(kernels, x, batch, cache)
-            x = kernels.add_rms_norm(
-                residual, group.sum(delta) if group else delta, scale, layer.post_attention_norm, eps
-            )
-            delta = layer.mlp(kernels, x, batch, touched)
-            delta = group.sum(delta) if group else delta
-        if self.final_norm is not None:
-            hidden = kernels.add_rms_norm(residual, delta, scale, self.final_norm, eps)
-            if len(self.spec.layers) in self.taps:
-                tapped.append(hidden / self.spec.logit_scale)
-            return hidden
-        assert group and delta is not None
-        group.send(torch.cat([residual + delta * scale, *tapped]))
-        return None
+                tapped_states.append(residual.clone())
+            output = layer.attention(kernels, x, batch, cache)
+            if group:
+                output = group.sum(output)
+            x = kernels.add_rms_norm(residual, output, scale, layer.post_attention_norm, eps)
+            output = layer.mlp(kernels, x, batch, active_experts)
+            if group:
+                output = group.sum(output)
+
+        if self.final_norm is None:
+            assert group and output is not None
+            group.send(torch.cat([residual + output * scale, *tapped_states]))
+            return None
+        hidden = kernels.add_rms_norm(residual, output, scale, self.final_norm, eps)
+        if len(self.spec.layers) in self.taps:
+            tapped_states.append(hidden / self.spec.logit_scale)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Applies the LM head to [rows, H]. TP rank 0 gets [rows, V], and the other ranks only their own columns."""
         assert self.head
         logits = self.kernels.matmul(hidden, self.head)
         return self.group.gather(logits, self.spec.vocab_size) if self.group else logits
 
 
-def weights_of(part: Any) -> Iterator[PackedWeight]:
-    """Every packed weight in a decoder, or in a part of one."""
-    if isinstance(part, PackedWeight):
-        yield part
-    elif isinstance(part, list) or is_dataclass(part):
-        for each in part if isinstance(part, list) else (getattr(part, field.name) for field in fields(part)):
-            yield from weights_of(each)
+def weights_of(module: Any) -> Iterator[PackedWeight]:
+    """Yields every packed weight in a decoder, a layer or a list of them. A tied weight is yielded twice."""
+    if isinstance(module, PackedWeight):
+        yield module
+    elif isinstance(module, list):
+        for item in module:
+            yield from weights_of(item)
+    elif is_dataclass(module):
+        for field in fields(module):
+            yield from weights_of(getattr(module, field.name))

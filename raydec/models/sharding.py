@@ -1,22 +1,34 @@
-"""Which layers, heads, columns and experts a rank holds."""
+"""Which layers, heads, MLP columns and experts each rank holds, under tensor (TP) and pipeline (PP) parallelism."""
 
 from dataclasses import dataclass
 
 from raydec.core.errors import SetupError
 from raydec.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, MoeSpec
 
+# An MLP is split at a multiple of the first of these column counts that fits. They are the usual sizes of a
+# quantisation group, and the least that a 4-bit matrix can be cut at.
+_MLP_SPLIT_ALIGNMENTS = (32, 16, 8)
 
-def _share(count: int, index: int, among: int) -> range:
-    return range(count * index // among, count * (index + 1) // among)
+
+def _even_split(count: int, index: int, num_parts: int) -> range:
+    """Part `index` of range(count). The parts' lengths differ by at most one."""
+    return range(count * index // num_parts, count * (index + 1) // num_parts)
+
+
+def element_range(units: range, unit_size: int, offset: int = 0) -> range:
+    """Converts a range of equal units, such as heads, to their elements: heads 2 and 3 of size 64 are 128 to 255."""
+    return range(offset + units.start * unit_size, offset + units.stop * unit_size)
 
 
 @dataclass(frozen=True)
 class Shard:
-    tp_rank: int = 0  # among the tensor-parallel ranks of its stage
+    """One rank's place in the TP/PP layout. The default is the whole model on a single rank."""
+
+    tp_rank: int = 0  # within its pipeline stage
     tp_size: int = 1
-    pp_rank: int = 0
+    pp_rank: int = 0  # its pipeline stage
     pp_size: int = 1
-    expert_parallel: bool = False  # expert parallelism, instead of a slice of each
+    expert_parallel: bool = False  # each TP rank holds some experts whole, instead of a slice of every expert
 
     @property
     def is_first_stage(self) -> bool:
@@ -27,55 +39,77 @@ class Shard:
         return self.pp_rank == self.pp_size - 1
 
     def part(self, count: int) -> range:
-        return _share(count, self.tp_rank, self.tp_size)
+        """This rank's share of `count` items, such as heads or vocabulary rows, split evenly over the TP ranks."""
+        return _even_split(count, self.tp_rank, self.tp_size)
 
-    def columns(self, width: int) -> range:
-        """Cut between quantisation groups where there are enough, even if ranks then differ by one."""
-        unit = next(
-            unit for unit in (32, 16, 8, 1) if unit == 1 or (width % unit == 0 and width >= unit * self.tp_size)
-        )
-        return spread(self.part(width // unit), unit)
+    def columns(self, intermediate_size: int) -> range:
+        """This rank's share of an MLP's intermediate size.
+
+        The split falls between quantisation groups if every rank can have one, even if some ranks then get one more.
+        """
+        for alignment in _MLP_SPLIT_ALIGNMENTS:
+            if intermediate_size % alignment == 0 and intermediate_size >= alignment * self.tp_size:
+                return element_range(self.part(intermediate_size // alignment), alignment)
+        return self.part(intermediate_size)
 
     def kv_heads(self, attention: AttentionSpec) -> range:
-        """Those that this rank's query heads use: with 8 and 2 heads on 4 ranks, 0, 0, 1 and 1."""
-        queries, group = self.part(attention.heads), attention.heads // attention.kv_heads
-        return range(queries[0] // group, queries[-1] // group + 1)
+        """The KV heads that this rank's query heads use.
+
+        Where ranks outnumber KV heads, these are replicated: 4 ranks hold the KV heads 0, 0, 1 and 1 of 2.
+        """
+        query_heads = self.part(attention.heads)
+        queries_per_kv_head = attention.heads // attention.kv_heads
+        return range(query_heads[0] // queries_per_kv_head, query_heads[-1] // queries_per_kv_head + 1)
 
     def layers(self, spec: ModelSpec) -> range:
-        return _share(len(spec.layers), self.pp_rank, self.pp_size)
+        """The indices of the layers in this rank's pipeline stage."""
+        return _even_split(len(spec.layers), self.pp_rank, self.pp_size)
 
-    def experts(self, experts: MoeSpec) -> range:
-        return self.part(experts.count) if self.expert_parallel else range(experts.count)
-
-
-def spread(heads: range, size: int, offset: int = 0) -> range:
-    """The values of those heads."""
-    return range(offset + heads.start * size, offset + heads.stop * size)
+    def experts(self, moe: MoeSpec) -> range:
+        """The experts that this rank holds, whole or in part."""
+        return self.part(moe.count) if self.expert_parallel else range(moe.count)
 
 
-def all_shards(tp: int, pp: int, whole_experts: bool) -> list[Shard]:
-    """The last stage comes first, so that rank 0, which runs the engine, has the logits."""
-    return [Shard(rank, tp, stage, pp, whole_experts) for stage in reversed(range(pp)) for rank in range(tp)]
+def all_shards(tp: int, pp: int, expert_parallel: bool) -> list[Shard]:
+    """A replica's shards, in rank order. The last stage comes first, so that the engine on rank 0 has the logits."""
+    return [
+        Shard(tp_rank=tp_rank, tp_size=tp, pp_rank=pp_rank, pp_size=pp, expert_parallel=expert_parallel)
+        for pp_rank in reversed(range(pp))
+        for tp_rank in range(tp)
+    ]
 
 
-def _splits(layer: LayerSpec, tp: int, whole_experts: bool) -> bool:
-    attention, mlp = layer.attention, layer.mlp
-    heads = attention.key_heads if isinstance(attention, DeltaNetSpec) else attention.heads
-    kv_heads = attention.kv_heads if isinstance(attention, AttentionSpec) else 1
-    widths = [mlp.width]
-    if isinstance(mlp, MoeSpec):
-        widths = [mlp.count if whole_experts else mlp.width, mlp.shared_width or tp]
-    return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0) and tp <= min(widths)
+def _can_split_attention(layer: LayerSpec, tp: int) -> bool:
+    attention = layer.attention
+    num_heads = attention.key_heads if isinstance(attention, DeltaNetSpec) else attention.heads
+    num_kv_heads = attention.kv_heads if isinstance(attention, AttentionSpec) else 1
+    return num_heads % tp == 0 and (num_kv_heads % tp == 0 or tp % num_kv_heads == 0)
 
 
-def check_layout(spec: ModelSpec, tp: int, pp: int, whole_experts: bool) -> None:
+def _can_split_mlp(layer: LayerSpec, tp: int, expert_parallel: bool) -> bool:
+    """Whether every rank would get at least one column, or one expert. The split need not be even."""
+    mlp = layer.mlp
+    if not isinstance(mlp, MoeSpec):
+        return tp <= mlp.width
+    if mlp.shared_width and tp > mlp.shared_width:
+        return False
+    return tp <= (mlp.count if expert_parallel else mlp.width)
+
+
+def check_layout(spec: ModelSpec, tp: int, pp: int, expert_parallel: bool) -> None:
+    """Raises SetupError if the model can't be sharded this way. For a bad `tp`, the message lists those that work."""
     layers = set(spec.layers)
-    if whole_experts and not any(isinstance(layer.mlp, MoeSpec) for layer in layers):
+    if expert_parallel and not any(isinstance(layer.mlp, MoeSpec) for layer in layers):
         raise SetupError("expert_parallel needs a model with experts, and this one has none")
     if pp > len(spec.layers):
         raise SetupError(f"pp {pp} is more than this model's {len(spec.layers)} layers")
-    most = max(layer.attention.heads for layer in layers)
-    working = [size for size in range(1, most + 1) if all(_splits(layer, size, whole_experts) for layer in layers)]
-    if tp not in working:
-        parts = "heads and experts" if whole_experts else "heads"
-        raise SetupError(f"tp {tp} doesn't divide this model's {parts}; sizes that do: {', '.join(map(str, working))}")
+    max_heads = max(layer.attention.heads for layer in layers)
+    valid_sizes = [
+        size
+        for size in range(1, max_heads + 1)
+        if all(_can_split_attention(layer, size) and _can_split_mlp(layer, size, expert_parallel) for layer in layers)
+    ]
+    if tp not in valid_sizes:
+        what = "heads and experts" if expert_parallel else "heads"
+        listed = ", ".join(map(str, valid_sizes))
+        raise SetupError(f"tp {tp} doesn't divide this model's {what}; sizes that do: {listed}")

@@ -1,4 +1,7 @@
-"""A model's memory and work, counted from the layout that the loader follows."""
+"""Counts a model's memory, and the bytes and FLOPs of its forward pass, without loading it.
+
+Weights are counted from the same weight maps that the loader follows.
+"""
 
 import math
 from collections import Counter
@@ -10,161 +13,207 @@ from raydec.core.speculation.cost_model import ModelCost
 from raydec.models.capacity import PAGE_SIZE, CacheConfig
 from raydec.models.sharding import Shard
 from raydec.models.spec import AnyAttentionSpec, AttentionSpec, DeltaNetSpec, MlaSpec, ModelSpec, MoeSpec
-from raydec.models.weights.tensor_slice import ON_LOAD_GROUP, TensorSlice
+from raydec.models.weights.tensor_slice import INT4_PER_WORD, ON_LOAD_GROUP_SIZE, TensorSlice
 from raydec.models.weights.weight_map import layer_weight_map, outer_weight_map
 
-_remembered = lru_cache(128)  # a walk of a large model's layout takes 10 ms, and a plan asks again for each device
+_FLOAT32_BYTES = 4
+_BFLOAT16_BYTES = 2
+_FLOPS_PER_WEIGHT = 2  # a multiply and an add, per token
+_FLOPS_PER_HEAD_ELEMENT = 4  # a multiply and an add for the score, and again for the value, per query and key
+_FLOPS_PER_STATE_ELEMENT = 7  # the decay, and three products with the recurrent state, per token
+# Walking a large model's weight maps takes 10 ms, and the planner asks for the same counts once per type of GPU.
+_MAX_CACHED_RESULTS = 128
 
 
-def _bytes(spec: ModelSpec, key: str, part: TensorSlice) -> int:
-    scheme = spec.quantization.scheme_of(part.name_of(0)) if part.linear else None
-    if scheme and key == "expand":  # it is turned on its side, which its scales can't follow
-        return part.elements * 4
+def _loaded_bytes(spec: ModelSpec, key: str, tensor: TensorSlice) -> int:
+    """The memory that a slice takes once it is loaded. `key` is its key in the weight map."""
+    scheme = spec.quantization.scheme_of(tensor.name_of(0)) if tensor.linear else None
+    if scheme and key == "kv_b_proj":  # MLA transposes it, which its scales don't allow, so it is dequantised
+        return tensor.elements * _FLOAT32_BYTES
     if scheme:
-        return part.packed_bytes(scheme, spec.float_bytes)
-    if spec.quantization.on_load and part.linear and key not in ("head", "expand") and len(part.columns) % 8 == 0:
-        group = math.gcd(ON_LOAD_GROUP, len(part.columns))
-        return part.elements // 2 + part.elements // group * 2 + part.copies * len(part.rows) * 4
-    return part.elements * (spec.float_bytes if len(part.shape) == 2 else 4)
+        return tensor.packed_bytes(scheme, spec.float_bytes)
+    is_quantizable = tensor.linear and key not in ("head", "kv_b_proj") and len(tensor.columns) % INT4_PER_WORD == 0
+    if spec.quantization.on_load and is_quantizable:
+        group_size = math.gcd(ON_LOAD_GROUP_SIZE, len(tensor.columns))
+        code_bytes = tensor.elements // 2
+        scale_bytes = tensor.elements // group_size * _BFLOAT16_BYTES
+        row_scale_bytes = tensor.num_matrices * len(tensor.rows) * _FLOAT32_BYTES
+        return code_bytes + scale_bytes + row_scale_bytes
+    is_matrix = len(tensor.shape) == 2
+    return tensor.elements * (spec.float_bytes if is_matrix else _FLOAT32_BYTES)
 
 
-def _parameters(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, TensorSlice]]:
-    for layout in (
-        outer_weight_map(spec, shard),
-        *(layer_weight_map(spec, shard, index) for index in shard.layers(spec)),
-    ):
-        yield from ((key, part) for key, parts in layout.items() for part in parts)
+def _keyed_slices(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, TensorSlice]]:
+    """Yields every slice that the rank loads, with its key in the weight map."""
+    weight_maps = [outer_weight_map(spec, shard)]
+    weight_maps += [layer_weight_map(spec, shard, index) for index in shard.layers(spec)]
+    for weight_map in weight_maps:
+        for key, slices in weight_map.items():
+            for tensor in slices:
+                yield key, tensor
 
 
 def parameter_count(spec: ModelSpec) -> int:
-    return sum(part.elements for _, part in _parameters(spec, Shard()))
+    """The parameters of the whole language model. A tied LM head isn't counted a second time."""
+    return sum(tensor.elements for _, tensor in _keyed_slices(spec, Shard()))
 
 
-@_remembered
+@lru_cache(_MAX_CACHED_RESULTS)
 def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
-    return sum(_bytes(spec, *parameter) for parameter in _parameters(spec, shard))
+    """The memory that one rank's weights take once they are loaded."""
+    return sum(_loaded_bytes(spec, key, tensor) for key, tensor in _keyed_slices(spec, shard))
 
 
-def _mixers(spec: ModelSpec, shard: Shard) -> list[AnyAttentionSpec]:
+def _attention_layers(spec: ModelSpec, shard: Shard) -> list[AnyAttentionSpec]:
     return [spec.layers[index].attention for index in shard.layers(spec)]
 
 
-def _token_elements(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
-    return attention.head_dim * (1 if isinstance(attention, MlaSpec) else 2 * len(shard.kv_heads(attention)))
+def _full_attention_layers(spec: ModelSpec, shard: Shard) -> list[AttentionSpec | MlaSpec]:
+    layers = _attention_layers(spec, shard)
+    return [attention for attention in layers if not isinstance(attention, DeltaNetSpec) and not attention.window]
 
 
-def _paged(spec: ModelSpec, shard: Shard) -> list[AttentionSpec | MlaSpec]:
-    attending = [attention for attention in _mixers(spec, shard) if not isinstance(attention, DeltaNetSpec)]
-    return [attention for attention in attending if not attention.window]
+def _key_elements_per_token(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
+    if isinstance(attention, MlaSpec):  # every rank holds the whole latent
+        return attention.head_dim
+    return len(shard.kv_heads(attention)) * attention.head_dim
 
 
-def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int = 4) -> int:
-    """Of the layers whose cache grows with the context."""
-    return sum(_token_elements(attention, shard) for attention in _paged(spec, shard)) * element_bytes
+def _kv_elements_per_token(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
+    """The values that one layer caches per token. MLA's keys serve as its values too."""
+    key_elements = _key_elements_per_token(attention, shard)
+    return key_elements if isinstance(attention, MlaSpec) else 2 * key_elements
+
+
+def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int = _FLOAT32_BYTES) -> int:
+    """One rank's KV cache per token of context. Only full-attention layers count, since the others' size is fixed."""
+    layers = _full_attention_layers(spec, shard)
+    return sum(_kv_elements_per_token(attention, shard) for attention in layers) * element_bytes
 
 
 def page_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
-    """Under a resident budget a page also has bounds on its keys, to score it by."""
-    bounds = sum(_token_elements(m, shard) * (2 if isinstance(m, MlaSpec) else 1) for m in _paged(spec, shard))
-    bounds *= max(cache_config.element_bytes, 2)
-    return PAGE_SIZE * kv_bytes_per_token(spec, shard, cache_config.element_bytes) + (
-        bounds if cache_config.residency else 0
-    )
+    """One page over all of a rank's layers. Under a resident budget, this includes the bounds on the page's keys."""
+    kv_bytes = PAGE_SIZE * kv_bytes_per_token(spec, shard, cache_config.element_bytes)
+    if cache_config.residency is None:
+        return kv_bytes
+    key_elements = sum(_key_elements_per_token(attention, shard) for attention in _full_attention_layers(spec, shard))
+    bound_elements = 2 * key_elements  # a maximum and a minimum
+    return kv_bytes + bound_elements * max(cache_config.element_bytes, _BFLOAT16_BYTES)
+
+
+def _recurrent_slot_bytes(spec: DeltaNetSpec, shard: Shard, cache_config: CacheConfig) -> int:
+    """One state slot of one Gated DeltaNet layer: the recurrent state and the log of inputs."""
+    state_elements = spec.heads * spec.key_dim * spec.value_dim
+    log_width = 2 * spec.key_heads * spec.key_dim + spec.heads * (spec.value_dim + 2)  # q and k; then v, b and a
+    log_elements = cache_config.log_rows(spec.conv_kernel_size) * log_width
+    return _FLOAT32_BYTES * (state_elements + log_elements) // shard.tp_size
 
 
 def state_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
-    """What all of the slots take, however long the context: rings, recurrent state and resident pages."""
-    slot = 0
-    for attention in _mixers(spec, shard):
+    """One rank's caches that don't grow with the context: all rings, recurrent state and resident pages."""
+    slot_bytes = 0
+    for attention in _attention_layers(spec, shard):
         if isinstance(attention, DeltaNetSpec):
-            row = 2 * attention.key_heads * attention.key_dim + attention.heads * (attention.value_dim + 2)
-            slot += (
-                4
-                * (
-                    attention.heads * attention.key_dim * attention.value_dim
-                    + cache_config.log_rows(attention.conv_kernel_size) * row
-                )
-                // shard.tp_size
-            )
+            slot_bytes += _recurrent_slot_bytes(attention, shard, cache_config)
         elif attention.window:
-            slot += (
-                cache_config.ring_pages(spec.window)
-                * PAGE_SIZE
-                * _token_elements(attention, shard)
-                * cache_config.element_bytes
-            )
-    resident = cache_config.resident_pages * PAGE_SIZE * kv_bytes_per_token(spec, shard, cache_config.element_bytes)
-    return cache_config.slots * slot + cache_config.streams * resident
+            ring_tokens = cache_config.ring_pages(spec.window) * PAGE_SIZE
+            slot_bytes += ring_tokens * _kv_elements_per_token(attention, shard) * cache_config.element_bytes
+    resident_tokens = cache_config.resident_pages * PAGE_SIZE
+    resident_bytes = resident_tokens * kv_bytes_per_token(spec, shard, cache_config.element_bytes)
+    return cache_config.slots * slot_bytes + cache_config.streams * resident_bytes
 
 
 @dataclass(frozen=True)
 class CacheWork:
-    """Of the layers that share a window; 0 is the whole context."""
+    """The attention cost of all the layers that have the same sliding window."""
 
-    window: int
-    bytes: float  # a token of context
-    flops: float  # a (token, token of context) pair
+    window: int  # in tokens; 0 means full attention
+    bytes: float  # read per token of context
+    flops: float  # per pair of a query token and a context token
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankWork:
-    """What one rank reads and computes in a pass, or one rank of each of several stages."""
+    """The bytes that a forward pass reads and the FLOPs that it computes on one rank, summed over pipeline stages.
 
-    dense_bytes: float
-    dense_flops: float  # a token
-    head_bytes: float
-    head_flops: float  # a sampled row
-    experts: int
+    The planner sends this class and `CacheWork` to `raydec/console/roofline.js`, which reads the fields by name.
+    """
+
+    dense_bytes: float  # all weights but the embedding, the LM head and the routed experts
+    dense_flops: float  # per token
+    head_bytes: float  # the LM head
+    head_flops: float  # per sampled row
+    experts: int  # routed experts per MoE layer
     top_k: int
-    expert_bytes: float  # one expert in every layer
-    expert_flops: float  # a token
+    expert_bytes: float  # read if one expert is active in every MoE layer
+    expert_flops: float  # per token
     caches: tuple[CacheWork, ...]
-    recurrent_bytes: float  # a stream's state, read and written
-    recurrent_flops: float  # a token
+    recurrent_bytes: float  # per sequence, whose recurrent state is read and written once
+    recurrent_flops: float  # per token
 
 
-@_remembered
+def _weight_category(spec: ModelSpec, shard: Shard, key: str, tensor: TensorSlice) -> str:
+    """The term of `RankWork` that a slice counts towards. An embedding counts only where it is the LM head too."""
+    if tensor.experts:
+        return "experts"
+    if key == "embedding":
+        return "head" if spec.tied_head and shard.is_last_stage else "embedding"
+    return "head" if key == "head" else "dense"
+
+
+@lru_cache(_MAX_CACHED_RESULTS)
 def rank_work(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) -> RankWork:
-    routed = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, MoeSpec)]
-    count, top_k = (routed[0].count, routed[0].top_k) if routed else (0, 0)
-    sizes, elements, kv, pairs, recurrent = Counter[str](), Counter[str](), Counter[int](), Counter[int](), 0
+    """Counts a pass through `shards`, one from each pipeline stage. `element_bytes` is the KV cache's."""
+    bytes_by_category = Counter[str]()
+    weights_by_category = Counter[str]()
+    kv_bytes_by_window = Counter[int]()
+    pair_flops_by_window = Counter[int]()
+    state_elements = 0
     for shard in shards:
-        for key, part in _parameters(spec, shard):
-            is_head = key == "head" or (key == "embedding" and spec.tied_head and shard.is_last_stage)
-            kind = "experts" if part.experts else "head" if is_head else key if key == "embedding" else "dense"
-            sizes[kind] += _bytes(spec, key, part)
-            elements[kind] += part.elements
-        for attention in _mixers(spec, shard):
-            heads = len(shard.part(attention.heads))
+        for key, tensor in _keyed_slices(spec, shard):
+            category = _weight_category(spec, shard, key, tensor)
+            bytes_by_category[category] += _loaded_bytes(spec, key, tensor)
+            weights_by_category[category] += tensor.elements
+        for attention in _attention_layers(spec, shard):
+            num_local_heads = len(shard.part(attention.heads))
             if isinstance(attention, DeltaNetSpec):
-                recurrent += heads * attention.key_dim * attention.value_dim
+                state_elements += num_local_heads * attention.key_dim * attention.value_dim
             else:
-                kv[attention.window] += _token_elements(attention, shard) * element_bytes
-                pairs[attention.window] += 4 * heads * attention.head_dim
+                window = attention.window
+                kv_bytes_by_window[window] += _kv_elements_per_token(attention, shard) * element_bytes
+                pair_flops_by_window[window] += _FLOPS_PER_HEAD_ELEMENT * num_local_heads * attention.head_dim
+
+    moe = next((layer.mlp for layer in spec.layers if isinstance(layer.mlp, MoeSpec)), None)
+    num_experts = moe.count if moe else 0
+    top_k = moe.top_k if moe else 0
     return RankWork(
-        dense_bytes=sizes["dense"],
-        dense_flops=2 * elements["dense"],
-        head_bytes=sizes["head"],
-        head_flops=2 * elements["head"],
-        experts=count,
+        dense_bytes=bytes_by_category["dense"],
+        dense_flops=_FLOPS_PER_WEIGHT * weights_by_category["dense"],
+        head_bytes=bytes_by_category["head"],
+        head_flops=_FLOPS_PER_WEIGHT * weights_by_category["head"],
+        experts=num_experts,
         top_k=top_k,
-        expert_bytes=sizes["experts"] / max(count, 1),
-        expert_flops=2 * elements["experts"] * top_k / max(count, 1),
-        caches=tuple(CacheWork(window, kv[window], pairs[window]) for window in sorted(kv)),
-        recurrent_bytes=2 * 4 * recurrent,
-        recurrent_flops=7 * recurrent,  # a decay, and three products with it
+        expert_bytes=bytes_by_category["experts"] / max(num_experts, 1),
+        expert_flops=_FLOPS_PER_WEIGHT * weights_by_category["experts"] * top_k / max(num_experts, 1),
+        caches=tuple(
+            CacheWork(window=window, bytes=kv_bytes_by_window[window], flops=pair_flops_by_window[window])
+            for window in sorted(kv_bytes_by_window)
+        ),
+        recurrent_bytes=2 * _FLOAT32_BYTES * state_elements,
+        recurrent_flops=_FLOPS_PER_STATE_ELEMENT * state_elements,
     )
 
 
 def model_cost(spec: ModelSpec, cache_config: CacheConfig | None = None) -> ModelCost:
-    work = rank_work(spec, (Shard(),), cache_config.element_bytes if cache_config else 4)
-    paged = next((cache for cache in work.caches if not cache.window), CacheWork(0, 0, 0))
+    """The unsharded model's bytes and FLOPs, which the step cost model starts from. The default cache is a CPU's."""
+    work = rank_work(spec, (Shard(),), cache_config.element_bytes if cache_config else _FLOAT32_BYTES)
+    full_attention = next((cache for cache in work.caches if not cache.window), CacheWork(window=0, bytes=0, flops=0))
     return ModelCost(
         dense_bytes=float(work.dense_bytes + work.head_bytes),
         token_flops=work.dense_flops + work.expert_flops,
         head_flops=work.head_flops,
-        kv_bytes=paged.bytes,
-        attention_flops=paged.flops,
+        kv_bytes=full_attention.bytes,
+        attention_flops=full_attention.flops,
         expert_bytes=work.expert_bytes,
         experts=work.experts,
         top_k=work.top_k,

@@ -1,4 +1,8 @@
-"""A model's maths and its tensors' names, as plain values: all that a rank needs from its config."""
+"""A model's architecture and the names of its checkpoint's tensors, as frozen plain values.
+
+A family (see `families/`) builds a `ModelSpec` from transformers' config. Sharding, loading, memory accounting and the
+forward pass read only the spec. All sizes here are the whole model's, before sharding.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,91 +11,113 @@ from raydec.models.weights.quantization_config import QuantizationConfig
 
 @dataclass(frozen=True)
 class RopeSpec:
-    frequencies: tuple[float, ...]  # one for each rotated pair; the rest of a head is left alone
-    amplitude: float
+    """Rotary position embedding, with any context scaling (YaRN, Llama 3, linear) already applied."""
+
+    # Radians per position, for each rotated pair. With partial RoPE the pairs cover only the start of a head.
+    frequencies: tuple[float, ...]
+    amplitude: float  # multiplies the cosines and sines
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    """Multi-head or grouped-query attention."""
+
     heads: int
     kv_heads: int
     head_dim: int
     rope: RopeSpec
-    scale: float
-    window: int = 0  # keys that a token sees, if it slides
+    scale: float  # multiplies the scores before the softmax
+    window: int = 0  # keys that a token sees, its own included; 0 means full attention
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: bool = False
-    sinks: bool = False
-    gate: str | None = None  # sigmoid, whose logits follow each head's query in q_proj; or softplus, from g_proj
-    gate_width: int = 1  # its logits a head
+    qk_norm: bool = False  # an RMS norm on each query and key head, before RoPE
+    sinks: bool = False  # a learned logit per head that joins the softmax and has no value
+    # The activation of a gate on the attention output, if there is one. The logits of a "sigmoid" gate follow each
+    # head's query in q_proj. Those of a "softplus" gate come from g_proj.
+    gate: str | None = None
+    gate_width: int = 1  # gate logits per head: 1 or head_dim
 
 
 @dataclass(frozen=True, kw_only=True)
 class MlaSpec:
-    """Multi-head latent attention: every head reads one compressed key, which is also the value."""
+    """Multi-head latent attention (MLA): all heads share one compressed latent per token, as both key and value."""
 
     heads: int
-    q_lora_rank: int | None
-    kv_lora_rank: int
-    qk_nope_head_dim: int  # the part of a query that is not rotated
+    q_lora_rank: int | None  # None if queries are projected straight from the hidden state
+    kv_lora_rank: int  # the size of the latent
+    qk_nope_head_dim: int  # the part of a query or key head that RoPE leaves alone
     qk_rope_head_dim: int
     v_head_dim: int
     rope: RopeSpec
-    scale: float
-    interleaved: bool  # rotated pairs are neighbours
-    bias: bool
-    window: int = 0
+    scale: float  # multiplies the scores before the softmax
+    interleaved: bool  # RoPE pairs neighbouring values, and not the two halves of a head
+    bias: bool  # on kv_a_proj_with_mqa, q_a_proj and o_proj
+    window: int = 0  # keys that a token sees, its own included; 0 means full attention
 
     @property
     def head_dim(self) -> int:
+        """The size of one token's cache entry: the rotated key, then the latent."""
         return self.qk_rope_head_dim + self.kv_lora_rank
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetSpec:
-    key_heads: int
-    heads: int
+    """Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size instead of a KV cache."""
+
+    key_heads: int  # queries have as many
+    heads: int  # value heads, a multiple of the key heads
     key_dim: int
     value_dim: int
-    conv_kernel_size: int
+    conv_kernel_size: int  # of the causal convolution over queries, keys and values, in tokens
 
 
 @dataclass(frozen=True)
 class MlpSpec:
+    """A dense SwiGLU MLP."""
+
     width: int
     bias: bool = False
 
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """One way that checkpoints name an expert layer's tensors. With {} for the expert, each has its own."""
+    """One convention for naming an MoE layer's tensors, relative to the layer's prefix.
+
+    With `gate_up`, one tensor stacks all experts: [experts, 2 * intermediate size, hidden size], gate rows first.
+    With `gate` and `up`, each expert has its own tensors, and `{}` in a name stands for the expert's index.
+    """
 
     router: str
     down: str
-    gate_up: str | None = None  # [E, 2 * width, H], the gate first
+    gate_up: str | None = None
     gate: str | None = None
     up: str | None = None
-    interleaved: bool = False  # gate and up alternate, and unquantised matrices are transposed
+    interleaved: bool = False  # as in gpt-oss: gate and up rows alternate, and unquantised matrices are transposed
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
+    """A mixture of SwiGLU experts with top-k routing, and optionally a shared expert that every token passes through.
+
+    Fields that end in `names` list alternatives. The loader takes the first that the checkpoint has.
+    """
+
     count: int
     top_k: int
-    width: int
+    width: int  # of one routed expert
     names: tuple[ExpertNames, ...]
-    normalize: bool = True  # the chosen experts' shares sum to 1
-    corrections: tuple[str, ...] = ()  # names of the bias on a sigmoid router's choice; a softmax router has none
+    normalize: bool = True  # a token's top-k weights are scaled to sum to 1
+    # A sigmoid router adds this bias to its scores when it selects experts. With no names, routing is by softmax.
+    corrections: tuple[str, ...] = ()
     groups: int = 1
-    top_groups: int = 1
-    scale: float = 1.0
-    softcap: float = 0.0
+    top_groups: int = 1  # a token's experts all come from this many groups
+    scale: float = 1.0  # multiplies the top-k weights
+    softcap: float = 0.0  # the tanh cap on router logits; 0 means none
     bias: bool = False  # on the router and on the experts
-    clamp: tuple[float, float] | None = None  # SwiGLU's alpha and limit
-    shared_width: int = 0  # of an MLP that every token passes through
+    clamp: tuple[float, float] | None = None  # (alpha, limit) of gpt-oss's clamped SwiGLU
+    shared_width: int = 0  # 0 means no shared expert
     shared_names: tuple[str, ...] = ("shared_expert", "shared_experts")
-    shared_gate: bool = False
+    shared_gate: bool = False  # a sigmoid gate scales the shared expert's output
 
 
 AnyAttentionSpec = AttentionSpec | MlaSpec | DeltaNetSpec
@@ -99,38 +125,47 @@ AnyAttentionSpec = AttentionSpec | MlaSpec | DeltaNetSpec
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """One pre-norm decoder layer."""
+
     attention: AnyAttentionSpec
     mlp: MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
 class TensorNames:
-    prefixes: tuple[str, ...] = ("model.",)  # the published one first
-    layers: tuple[str, ...] = ("layers",)
-    heads: tuple[str, ...] = ("lm_head.weight",)
-    skipped: tuple[str, ...] = ()  # prefixes of tensors that text generation doesn't use
+    """The parts of tensor names that differ between families, or between the tools that saved a checkpoint.
+
+    The first three fields list alternatives, starting with the one that the published checkpoints use.
+    """
+
+    prefixes: tuple[str, ...] = ("model.",)  # of the embedding, the layers and the final norm
+    layer_lists: tuple[str, ...] = ("layers",)  # the part between the prefix and a layer's index
+    lm_heads: tuple[str, ...] = ("lm_head.weight",)
+    ignored_prefixes: tuple[str, ...] = ()  # of tensors that the target model doesn't use, such as a vision tower's
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    family: str
+    """Everything that a rank needs from a model's config."""
+
+    family: str  # `model_type` in config.json
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     max_positions: int
     norm_eps: float
     tied_head: bool
-    float_bytes: int  # an unquantised element's, by the config
+    float_bytes: int  # per unquantised weight, going by the config's dtype
     names: TensorNames = field(default_factory=TensorNames)
     quantization: QuantizationConfig = field(default_factory=QuantizationConfig)
-    norm_weight_offset: float = 0.0  # a norm scales by this plus its weight
+    norm_weight_offset: float = 0.0  # an RMS norm multiplies by this offset plus its stored weight
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies each attention and MLP output before it joins the residual stream
     logit_scale: float = 1.0
 
     @property
     def window(self) -> int:
-        """The widest sliding layer's, or 0."""
+        """The largest sliding window of any layer, in tokens, or 0 if no layer has one."""
         return max(
             (layer.attention.window for layer in self.layers if not isinstance(layer.attention, DeltaNetSpec)),
             default=0,
@@ -138,9 +173,10 @@ class ModelSpec:
 
     @property
     def recurrent(self) -> bool:
+        """Whether any layer is a Gated DeltaNet."""
         return any(isinstance(layer.attention, DeltaNetSpec) for layer in self.layers)
 
     @property
     def stateful(self) -> bool:
-        """Whether a sequence keeps more than pages."""
+        """Whether a sequence needs a state slot besides its pages, for sliding-window rings or recurrent state."""
         return self.recurrent or self.window > 0

@@ -1,4 +1,4 @@
-"""Each family turns its transformers config into a ModelSpec."""
+"""The supported model families. Each is a function from transformers' config to a `ModelSpec`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,19 +6,20 @@ from typing import Any
 from raydec.models.families import deepseek, gpt_oss, granitemoe, laguna, llama, qwen, qwen3_5
 from raydec.models.spec import ModelSpec
 
+# By `model_type` in config.json. A multimodal model's function is given the config of its language model.
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
-    "deepseek_v3": deepseek.describe,
-    "gpt_oss": gpt_oss.describe,
-    "granitemoe": granitemoe.describe,
-    "kimi_k2": deepseek.describe,
-    "kimi_k25": deepseek.describe_wrapped,
-    "laguna": laguna.describe,
-    "llama": llama.describe,
-    "qwen2": qwen.describe_qwen2,
-    "qwen3": qwen.describe_qwen3,
-    "qwen3_5": qwen3_5.describe_dense,
-    "qwen3_5_moe": qwen3_5.describe_moe,
-    "qwen3_5_moe_text": qwen3_5.describe_moe,
-    "qwen3_5_text": qwen3_5.describe_dense,
-    "qwen3_moe": qwen.describe_qwen3_moe,
+    "deepseek_v3": deepseek.build_spec,
+    "gpt_oss": gpt_oss.build_spec,
+    "granitemoe": granitemoe.build_spec,
+    "kimi_k2": deepseek.build_spec,
+    "kimi_k25": deepseek.build_kimi_k25_spec,
+    "laguna": laguna.build_spec,
+    "llama": llama.build_spec,
+    "qwen2": qwen.build_qwen2_spec,
+    "qwen3": qwen.build_qwen3_spec,
+    "qwen3_5": qwen3_5.build_dense_spec,
+    "qwen3_5_moe": qwen3_5.build_moe_spec,
+    "qwen3_5_moe_text": qwen3_5.build_moe_spec,
+    "qwen3_5_text": qwen3_5.build_dense_spec,
+    "qwen3_moe": qwen.build_qwen3_moe_spec,
 }

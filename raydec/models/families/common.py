@@ -1,6 +1,7 @@
-"""What the families share: a pre-norm decoder with SwiGLU, and the checks on its config."""
+"""What the families share: reading and checking the config of a pre-norm decoder with RoPE and SwiGLU."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ import torch
 from raydec.core.errors import SetupError
 from raydec.models.spec import AttentionSpec, ExpertNames, LayerSpec, ModelSpec, MoeSpec, RopeSpec
 
-# The other types change their frequencies with the sequence's length, which cached keys can't follow.
-_SCALED_ROPES = ("linear", "llama3", "yarn")
-# Keys that change the maths of other families, and that a converted config may carry over.
-_FOREIGN_KEYS = ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size", "clip_qkv", "alibi")
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+# The values of transformers' `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
+
+# The usual names of an MoE layer's tensors: one tensor per expert as published, or stacked as transformers holds them.
 EXPERT_NAMES = (
     ExpertNames(
         router="mlp.gate.weight",
@@ -23,74 +25,100 @@ EXPERT_NAMES = (
     ExpertNames(router="mlp.gate.weight", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj"),
 )
 
+# transformers' other RoPE types change their frequencies as a sequence grows, which would invalidate the cached keys.
+_SCALED_ROPE_TYPES = ("linear", "llama3", "yarn")
+# Features of other architectures that we don't implement. A converted config may still carry these keys.
+_UNSUPPORTED_KEYS = ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size", "clip_qkv", "alibi")
+
 
 def require(config: Any, **allowed: tuple[Any, ...]) -> None:
-    """Refuses a key that is set to anything else. transformers ignores many that its authors' code obeys."""
+    """Raises SetupError if a config key is set to a value that isn't listed for it. An empty tuple allows no value.
+
+    transformers ignores many keys that a model's own code obeys, so ignoring them too could give wrong output silently.
+    """
     for key, values in allowed.items():
-        if (value := getattr(config, key, None)) is not None and value not in values:
-            raise SetupError(f"{key} {value!r} is not supported" + (f"; only {values[0]!r} is" if values else ""))
+        value = getattr(config, key, None)
+        if value is not None and value not in values:
+            hint = f"; only {values[0]!r} is" if values else ""
+            raise SetupError(f"{key} {value!r} is not supported{hint}")
 
 
 def layer_types(config: Any, *allowed: str) -> list[str]:
+    """Each layer's attention type, which must be among `allowed`. If the config lists none, all have the first."""
     types = getattr(config, "layer_types", None) or [allowed[0]] * config.num_hidden_layers
     if unknown := set(types) - set(allowed):
         raise SetupError(f"layer type {min(unknown)!r} is not supported in {config.model_type}")
     if SLIDING in types and (config.sliding_window or 0) < 1:
-        raise SetupError(f"it has sliding layers, and a sliding_window of {config.sliding_window}")
+        raise SetupError(f"the config has sliding-window layers, but its sliding_window is {config.sliding_window}")
     return list(types)
 
 
 def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None) -> RopeSpec:
+    """Computes the RoPE frequencies as transformers does.
+
+    `partial` allows a `partial_rotary_factor` below 1. Give `layer_type` if the config has RoPE parameters for each.
+    """
     parameters = config.rope_parameters.get(layer_type) if layer_type else config.rope_parameters
     if not parameters or "rope_theta" not in parameters:
         raise SetupError(f"rope_parameters has no rope_theta for {layer_type or 'its'} layers")
-    kind, share = parameters.get("rope_type"), parameters.get("partial_rotary_factor", 1.0)
-    size = int(head_dim * share)
-    if (share != 1.0 and not partial) or not 0 < size <= head_dim or size % 2:
-        raise SetupError(f"partial_rotary_factor {share} is not supported in {config.model_type}")
-    if kind == "default":
-        exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-        return RopeSpec(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()), 1.0)
-    if kind not in _SCALED_ROPES:
-        raise SetupError(f"RoPE type {kind!r} is not supported; these are: default, {', '.join(_SCALED_ROPES)}")
+    rotary_factor = parameters.get("partial_rotary_factor", 1.0)
+    rotary_dim = int(head_dim * rotary_factor)
+    if (rotary_factor != 1.0 and not partial) or not 0 < rotary_dim <= head_dim or rotary_dim % 2:
+        raise SetupError(f"partial_rotary_factor {rotary_factor} is not supported in {config.model_type}")
+    rope_type = parameters.get("rope_type")
+    if rope_type == "default":
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+        inv_freq = 1.0 / parameters["rope_theta"] ** exponents
+        return RopeSpec(frequencies=tuple(inv_freq.tolist()), amplitude=1.0)
+    if rope_type not in _SCALED_ROPE_TYPES:
+        supported = ", ".join(("default", *_SCALED_ROPE_TYPES))
+        raise SetupError(f"RoPE type {rope_type!r} is not supported; these are: {supported}")
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    return RopeSpec(tuple(frequencies.tolist()), float(amplitude))
+    inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
+    return RopeSpec(frequencies=tuple(inv_freq.tolist()), amplitude=float(attention_factor))
 
 
-def attention(config: Any, layer_type: str = FULL, **differences: Any) -> AttentionSpec:
+def attention(
+    config: Any, layer_type: str = FULL, *, num_heads: int | None = None, rope: RopeSpec | None = None, **overrides: Any
+) -> AttentionSpec:
+    """Reads a layer's attention from Llama's config keys. The keyword arguments replace fields of the result."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    usual = {
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
-        "head_dim": head_dim,
-        "rope": differences.get("rope") or read_rope(config, head_dim),
-        "scale": head_dim**-0.5,
-        "window": config.sliding_window if layer_type == SLIDING else 0,
-        "qkv_bias": getattr(config, "attention_bias", False),
-        "output_bias": getattr(config, "attention_bias", False),
-    }
-    spec = AttentionSpec(**usual | differences)
+    has_bias = getattr(config, "attention_bias", False)
+    spec = AttentionSpec(
+        heads=config.num_attention_heads if num_heads is None else num_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        rope=rope or read_rope(config, head_dim),
+        scale=head_dim**-0.5,
+        window=config.sliding_window if layer_type == SLIDING else 0,
+        qkv_bias=has_bias,
+        output_bias=has_bias,
+    )
+    spec = replace(spec, **overrides)
     if spec.kv_heads < 1 or spec.heads % spec.kv_heads:
         raise SetupError(f"its {spec.heads} attention heads don't divide among {spec.kv_heads} key-value heads")
     return spec
 
 
-def _check_experts(spec: MoeSpec) -> None:
-    grouped = spec.groups >= spec.top_groups >= 1 and spec.count % spec.groups == 0
-    if not grouped or (spec.top_groups < spec.groups and spec.count < 2 * spec.groups):
+def _check_routing(moe: MoeSpec) -> None:
+    num_experts = moe.count
+    num_groups = moe.groups
+    has_equal_groups = num_groups >= moe.top_groups >= 1 and num_experts % num_groups == 0
+    # Where only some groups are selected, a group's score is the sum of its two best experts' scores.
+    has_too_small_groups = moe.top_groups < num_groups and num_experts < 2 * num_groups
+    if not has_equal_groups or has_too_small_groups:
         raise SetupError(
-            f"its {spec.count} experts can't form {spec.groups} groups, of which {spec.top_groups} are chosen"
+            f"its {num_experts} experts can't form {num_groups} groups, of which {moe.top_groups} are chosen"
         )
-    if not 1 <= spec.top_k <= spec.count // spec.groups * spec.top_groups:
-        raise SetupError(
-            f"num_experts_per_tok is {spec.top_k}, of {spec.count // spec.groups * spec.top_groups} experts"
-        )
+    num_eligible = num_experts // num_groups * moe.top_groups
+    if not 1 <= moe.top_k <= num_eligible:
+        raise SetupError(f"num_experts_per_tok is {moe.top_k}, but a token chooses among {num_eligible} experts")
 
 
-def decoder_spec(config: Any, layers: Iterable[LayerSpec], **differences: Any) -> ModelSpec:
-    require(config, hidden_act=("silu", "swish"), is_causal=(True,), **dict.fromkeys(_FOREIGN_KEYS, (0,)))
+def decoder_spec(config: Any, layers: Iterable[LayerSpec], **overrides: Any) -> ModelSpec:
+    """Builds and checks a model's spec from its layers and the usual config keys. `overrides` sets further fields."""
+    require(config, hidden_act=("silu", "swish"), is_causal=(True,), **dict.fromkeys(_UNSUPPORTED_KEYS, (0,)))
     spec = ModelSpec(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -100,13 +128,13 @@ def decoder_spec(config: Any, layers: Iterable[LayerSpec], **differences: Any) -
         norm_eps=float(config.rms_norm_eps),
         tied_head=config.tie_word_embeddings,
         float_bytes=4 if config.dtype == torch.float32 else 2,
-        **differences,
+        **overrides,
     )
     if not spec.layers:
-        raise SetupError("it has no layers")
+        raise SetupError("the config has no layers")
     if not spec.window and getattr(config, "layer_types", None) is None:
-        require(config, sliding_window=())
+        require(config, sliding_window=())  # the config may ask for a window that this family never reads
     for layer in spec.layers:
         if isinstance(layer.mlp, MoeSpec):
-            _check_experts(layer.mlp)
+            _check_routing(layer.mlp)
     return spec

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, and Kimi K2 with it: latent attention, and sigmoid routing within groups, beside a shared expert."""
+"""DeepSeek-V3 and Kimi K2: MLA, and MoE layers with grouped sigmoid routing and a shared expert."""
 
 import math
 from dataclasses import replace
@@ -7,28 +7,29 @@ from typing import Any
 from raydec.models.families.common import EXPERT_NAMES, FULL, decoder_spec, layer_types, read_rope, require
 from raydec.models.spec import LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 
-_WRAPPED = TensorNames(
+_KIMI_K25_NAMES = TensorNames(
     prefixes=("language_model.model.", "model.language_model."),
-    layers=("layers", "blocks"),  # transformers saves the second
-    heads=("language_model.lm_head.weight", "lm_head.weight"),
-    skipped=("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."),
+    layer_lists=("layers", "blocks"),  # transformers saves the layers as "blocks"
+    lm_heads=("language_model.lm_head.weight", "lm_head.weight"),
+    ignored_prefixes=("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."),
 )
 
 
 def _softmax_scale(config: Any) -> float:
-    """YaRN's correction goes on the whole head here, not only on its rotated part."""
-    rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    """With `mscale_all_dim`, YaRN's magnitude correction applies to the whole head, so it joins the softmax scale."""
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
         return float(scale)
-    return float(scale * (1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2)
+    mscale = 1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])  # YaRN's formula
+    return float(scale * mscale**2)
 
 
-def describe(config: Any) -> ModelSpec:
-    heads = config.num_attention_heads
+def build_spec(config: Any) -> ModelSpec:
     require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,), index_topk=())
-    require(config, num_key_value_heads=(heads,))
-    latent = MlaSpec(
-        heads=heads,
+    require(config, num_key_value_heads=(config.num_attention_heads,))
+    mla = MlaSpec(
+        heads=config.num_attention_heads,
         q_lora_rank=config.q_lora_rank,
         kv_lora_rank=config.kv_lora_rank,
         qk_nope_head_dim=config.qk_nope_head_dim,
@@ -39,7 +40,7 @@ def describe(config: Any) -> ModelSpec:
         interleaved=bool(config.rope_interleave),
         bias=config.attention_bias,
     )
-    experts = MoeSpec(
+    moe = MoeSpec(
         count=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
@@ -52,13 +53,15 @@ def describe(config: Any) -> ModelSpec:
         shared_width=config.moe_intermediate_size * config.n_shared_experts,
         shared_names=("shared_experts",),
     )
-    count, dense = len(layer_types(config, FULL)), config.first_k_dense_replace or 0
-    layers = (
-        LayerSpec(latent, MlpSpec(config.intermediate_size) if index < dense else experts) for index in range(count)
-    )
-    predictors = tuple(f"model.layers.{count + index}." for index in range(config.num_mtp_layers))
-    return decoder_spec(config, layers, names=TensorNames(skipped=predictors))
+    dense = MlpSpec(config.intermediate_size)
+    num_layers = len(layer_types(config, FULL))
+    num_dense_layers = config.first_k_dense_replace or 0
+    layers = (LayerSpec(mla, dense if index < num_dense_layers else moe) for index in range(num_layers))
+    # The checkpoint numbers its multi-token prediction (MTP) layers after the model's own. Only a drafter loads them.
+    mtp_prefixes = tuple(f"model.layers.{num_layers + index}." for index in range(config.num_mtp_layers))
+    return decoder_spec(config, layers, names=TensorNames(ignored_prefixes=mtp_prefixes))
 
 
-def describe_wrapped(config: Any) -> ModelSpec:
-    return replace(describe(config), names=_WRAPPED)
+def build_kimi_k25_spec(config: Any) -> ModelSpec:
+    """Kimi K2.5 and K2.6 hold the same language model inside a multimodal one, so only the tensor names differ."""
+    return replace(build_spec(config), names=_KIMI_K25_NAMES)

@@ -1,4 +1,4 @@
-"""gpt-oss: sinks in every softmax, sliding layers between full ones, a clamped SwiGLU, and biases throughout."""
+"""gpt-oss: attention sinks, alternating sliding-window and full layers, and experts with biases and clamped SwiGLU."""
 
 from typing import Any
 
@@ -8,17 +8,19 @@ from raydec.models.spec import ExpertNames, LayerSpec, ModelSpec, MoeSpec
 EXPERT_NAMES = ExpertNames(
     router="mlp.router.weight", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj", interleaved=True
 )
+_DEFAULT_SWIGLU_ALPHA = 1.702  # in x * sigmoid(alpha * x); the published configs leave it out
 
 
-def describe(config: Any) -> ModelSpec:
+def build_spec(config: Any) -> ModelSpec:
     require(config, experts_per_token=(config.num_experts_per_tok,))
-    experts = MoeSpec(
+    swiglu_alpha = float(getattr(config, "swiglu_alpha", _DEFAULT_SWIGLU_ALPHA))
+    moe = MoeSpec(
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         width=config.intermediate_size,
         names=(EXPERT_NAMES,),
         bias=True,
-        clamp=(float(getattr(config, "swiglu_alpha", 1.702)), float(config.swiglu_limit)),
+        clamp=(swiglu_alpha, float(config.swiglu_limit)),
     )
     types = layer_types(config, FULL, SLIDING)
-    return decoder_spec(config, (LayerSpec(attention(config, kind, sinks=True), experts) for kind in types))
+    return decoder_spec(config, (LayerSpec(attention(config, layer_type, sinks=True), moe) for layer_type in types))

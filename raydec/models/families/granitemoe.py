@@ -1,10 +1,11 @@
-"""Granite MoE: experts in every layer, and fixed multipliers on the embedding, residuals, scores and logits."""
+"""Granite MoE: experts in every layer, and fixed multipliers on embeddings, residuals, attention scores and logits."""
 
 from typing import Any
 
 from raydec.models.families.common import FULL, attention, decoder_spec, layer_types
 from raydec.models.spec import ExpertNames, LayerSpec, ModelSpec, MoeSpec
 
+# As published, and as transformers holds them.
 _EXPERT_NAMES = (
     ExpertNames(
         router="block_sparse_moe.router.layer.weight",
@@ -19,14 +20,14 @@ _EXPERT_NAMES = (
 )
 
 
-def describe(config: Any) -> ModelSpec:
-    experts = MoeSpec(
+def build_spec(config: Any) -> ModelSpec:
+    moe = MoeSpec(
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         width=config.intermediate_size,
         names=_EXPERT_NAMES,
     )
-    layer = LayerSpec(attention(config, scale=float(config.attention_multiplier)), experts)
+    layer = LayerSpec(attention(config, scale=float(config.attention_multiplier)), moe)
     return decoder_spec(
         config,
         (layer for _ in layer_types(config, FULL)),

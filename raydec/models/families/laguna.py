@@ -1,4 +1,4 @@
-"""Laguna: full and sliding layers with head counts and RoPE of their own, softplus gates, and sigmoid routing."""
+"""Laguna: full and sliding-window layers with their own head counts and RoPE, gated attention, and sigmoid routing."""
 
 from typing import Any
 
@@ -16,11 +16,11 @@ from raydec.models.families.common import (
 from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
 
-def describe(config: Any) -> ModelSpec:
+def build_spec(config: Any) -> ModelSpec:
     require(
         config, gating=(True, "per-head", "per-element"), norm_topk_prob=(True,), swa_attention_sink_enabled=(False,)
     )
-    experts = MoeSpec(
+    moe = MoeSpec(
         count=config.num_experts,
         top_k=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
@@ -30,15 +30,17 @@ def describe(config: Any) -> ModelSpec:
         softcap=max(float(config.moe_router_logit_softcapping), 0.0),
         shared_width=config.shared_expert_intermediate_size,
     )
-    mlps: dict[str, MlpSpec | MoeSpec] = {"sparse": experts, "dense": MlpSpec(config.intermediate_size)}
+    mlps: dict[str, MlpSpec | MoeSpec] = {"sparse": moe, "dense": MlpSpec(config.intermediate_size)}
     if unknown := set(config.mlp_layer_types) - set(mlps):
         raise SetupError(f"MLP type {min(unknown)!r} is not supported")
     gate_width = config.head_dim if config.gating == "per-element" else 1
 
-    def layer(kind: str, heads: int, mlp: str) -> LayerSpec:
-        rope = read_rope(config, config.head_dim, partial=True, layer_type=kind)
-        gated = attention(config, kind, heads=heads, rope=rope, qk_norm=True, gate="softplus", gate_width=gate_width)
-        return LayerSpec(gated, mlps[mlp])
+    def layer(layer_type: str, num_heads: int, mlp_type: str) -> LayerSpec:
+        rope = read_rope(config, config.head_dim, partial=True, layer_type=layer_type)
+        gated_attention = attention(
+            config, layer_type, num_heads=num_heads, rope=rope, qk_norm=True, gate="softplus", gate_width=gate_width
+        )
+        return LayerSpec(gated_attention, mlps[mlp_type])
 
     types = layer_types(config, FULL, SLIDING)
     return decoder_spec(config, map(layer, types, config.num_attention_heads_per_layer, config.mlp_layer_types))

@@ -1,4 +1,4 @@
-"""Llama, and SmolLM2 with it."""
+"""Llama, and models with its architecture such as SmolLM2: grouped-query attention and a dense MLP in every layer."""
 
 from typing import Any
 
@@ -6,6 +6,6 @@ from raydec.models.families.common import FULL, attention, decoder_spec, layer_t
 from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec
 
 
-def describe(config: Any) -> ModelSpec:
+def build_spec(config: Any) -> ModelSpec:
     layer = LayerSpec(attention(config), MlpSpec(config.intermediate_size, config.mlp_bias))
     return decoder_spec(config, (layer for _ in layer_types(config, FULL)))

@@ -1,4 +1,4 @@
-"""Qwen2 has biases on Q, K and V. Qwen3 norms each query and key head, and has a form with experts."""
+"""Qwen2, which has biases on Q, K and V; Qwen3, which norms each query and key head instead; and Qwen3 MoE."""
 
 from typing import Any
 
@@ -6,21 +6,23 @@ from raydec.models.families.common import EXPERT_NAMES, FULL, SLIDING, attention
 from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
 
-def _describe_dense(config: Any, **differences: Any) -> ModelSpec:
-    mlp, types = MlpSpec(config.intermediate_size), layer_types(config, FULL, SLIDING)
-    return decoder_spec(config, (LayerSpec(attention(config, kind, **differences), mlp) for kind in types))
+def _build_dense_spec(config: Any, **attention_overrides: Any) -> ModelSpec:
+    mlp = MlpSpec(config.intermediate_size)
+    types = layer_types(config, FULL, SLIDING)
+    layers = (LayerSpec(attention(config, layer_type, **attention_overrides), mlp) for layer_type in types)
+    return decoder_spec(config, layers)
 
 
-def describe_qwen2(config: Any) -> ModelSpec:
-    return _describe_dense(config, qkv_bias=True, output_bias=False)
+def build_qwen2_spec(config: Any) -> ModelSpec:
+    return _build_dense_spec(config, qkv_bias=True, output_bias=False)
 
 
-def describe_qwen3(config: Any) -> ModelSpec:
-    return _describe_dense(config, qk_norm=True)
+def build_qwen3_spec(config: Any) -> ModelSpec:
+    return _build_dense_spec(config, qk_norm=True)
 
 
-def describe_qwen3_moe(config: Any) -> ModelSpec:
-    experts = MoeSpec(
+def build_qwen3_moe_spec(config: Any) -> ModelSpec:
+    moe = MoeSpec(
         count=config.num_experts,
         top_k=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
@@ -28,11 +30,10 @@ def describe_qwen3_moe(config: Any) -> ModelSpec:
         names=EXPERT_NAMES,
     )
 
-    def layer(index: int, kind: str) -> LayerSpec:
-        sparse = experts.count and index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
-        return LayerSpec(
-            attention(config, kind, qk_norm=True), experts if sparse else MlpSpec(config.intermediate_size)
-        )
+    def layer(index: int, layer_type: str) -> LayerSpec:
+        is_moe = moe.count and index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+        mlp = moe if is_moe else MlpSpec(config.intermediate_size)
+        return LayerSpec(attention(config, layer_type, qk_norm=True), mlp)
 
     types = layer_types(config, SLIDING if config.sliding_window else FULL)
-    return decoder_spec(config, (layer(*each) for each in enumerate(types)))
+    return decoder_spec(config, (layer(index, layer_type) for index, layer_type in enumerate(types)))

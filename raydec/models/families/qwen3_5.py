@@ -15,33 +15,35 @@ from raydec.models.families.common import (
 )
 from raydec.models.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 
-_NAMES = TensorNames(prefixes=("model.language_model.", "model."), skipped=("model.visual.", "mtp."))
+_NAMES = TensorNames(prefixes=("model.language_model.", "model."), ignored_prefixes=("model.visual.", "mtp."))
 
 
-def _describe(config: Any, mlp: MlpSpec | MoeSpec) -> ModelSpec:
+def _build_spec(config: Any, mlp: MlpSpec | MoeSpec) -> ModelSpec:
     require(config, attn_output_gate=(True,), output_gate_type=("silu", "swish"))
-    rope = read_rope(config, config.head_dim, partial=True)  # for text, mRoPE's three positions are one
+    # The config asks for multimodal RoPE. A text token's three positions are equal, which makes that ordinary RoPE.
+    rope = read_rope(config, config.head_dim, partial=True)
     full = attention(config, rope=rope, qk_norm=True, gate="sigmoid", gate_width=config.head_dim)
-    recurrent = DeltaNetSpec(
+    delta_net = DeltaNetSpec(
         key_heads=config.linear_num_key_heads,
         heads=config.linear_num_value_heads,
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
         conv_kernel_size=config.linear_conv_kernel_dim,
     )
-    if recurrent.key_heads < 1 or recurrent.heads % recurrent.key_heads:
-        raise SetupError(f"its {recurrent.heads} linear value heads don't divide among {recurrent.key_heads} key heads")
-    layers = (LayerSpec(full if kind == FULL else recurrent, mlp) for kind in layer_types(config, FULL, LINEAR))
-    return decoder_spec(config, layers, names=_NAMES, gain_offset=1.0)
+    if delta_net.key_heads < 1 or delta_net.heads % delta_net.key_heads:
+        raise SetupError(f"its {delta_net.heads} linear value heads don't divide among {delta_net.key_heads} key heads")
+    types = layer_types(config, FULL, LINEAR)
+    layers = (LayerSpec(full if layer_type == FULL else delta_net, mlp) for layer_type in types)
+    return decoder_spec(config, layers, names=_NAMES, norm_weight_offset=1.0)
 
 
-def describe_dense(config: Any) -> ModelSpec:
-    return _describe(config, MlpSpec(config.intermediate_size))
+def build_dense_spec(config: Any) -> ModelSpec:
+    return _build_spec(config, MlpSpec(config.intermediate_size))
 
 
-def describe_moe(config: Any) -> ModelSpec:
+def build_moe_spec(config: Any) -> ModelSpec:
     require(config, mlp_only_layers=([],), decoder_sparse_step=(1,), norm_topk_prob=(True,))
-    experts = MoeSpec(
+    moe = MoeSpec(
         count=config.num_experts,
         top_k=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
@@ -49,4 +51,4 @@ def describe_moe(config: Any) -> ModelSpec:
         shared_width=config.shared_expert_intermediate_size,
         shared_gate=True,
     )
-    return _describe(config, experts)
+    return _build_spec(config, moe)

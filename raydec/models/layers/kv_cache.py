@@ -1,4 +1,4 @@
-"""What an attention layer keeps. A rejected draft is undone by writing over it."""
+"""The KV caches of attention layers. A rejected draft needs no clean-up: the next token overwrites its slot."""
 
 from torch import Tensor
 
@@ -7,35 +7,41 @@ from raydec_kernels import AttentionMetadata, KVCache
 
 
 class PagedCache:
-    """Every token's key and value, in the pages that the scheduler hands out."""
+    """A full-attention layer's cache: every token's key and value, in the pages that the scheduler allocates."""
 
     def __init__(self, pages: KVCache) -> None:
         self.pages = pages
 
     def attention_metadata(self, batch: ForwardBatch) -> AttentionMetadata:
-        """Where in `pages` the batch's rows go."""
+        """The metadata that maps the batch's rows to slots in `self.pages`."""
         return batch.paged
 
     def visible(self, batch: ForwardBatch, queries: Tensor, scale: float) -> tuple[AttentionMetadata, KVCache]:
-        """What the queries attend to, once their own keys are in `pages`."""
+        """Returns the metadata and the pages for the attention kernel. Call it after the batch's keys are stored.
+
+        Only `ResidentCache` uses the queries and the softmax scale, to select the pages that it keeps on the device.
+        """
         return self.attention_metadata(batch), self.pages
 
-    def copy_slot(self, source: int, target: int) -> None:
-        """Takes or restores a snapshot of what a sequence keeps outside the scheduler's pages."""
+    def copy_slot(self, source: int, destination: int) -> None:
+        """Copies one state slot to another, to take or restore a snapshot. A paged cache keeps nothing in them."""
 
 
 class RingCache(PagedCache):
-    """For each slot, a window and one step's tokens. So a step never overwrites what its own rows see."""
+    """A sliding-window layer's cache: one ring of pages per state slot, whose size doesn't depend on the context.
 
-    def __init__(self, pages: KVCache, slots: int) -> None:
+    A ring holds a window plus one step's tokens, so a step never overwrites a key that one of its own rows attends to.
+    """
+
+    def __init__(self, pages: KVCache, num_state_slots: int) -> None:
         super().__init__(pages)
-        self._slots = slots
+        self._num_state_slots = num_state_slots
 
     def attention_metadata(self, batch: ForwardBatch) -> AttentionMetadata:
         assert batch.ring
         return batch.ring
 
-    def copy_slot(self, source: int, target: int) -> None:
+    def copy_slot(self, source: int, destination: int) -> None:
         for tensor in (self.pages.keys, self.pages.values):
-            rings = tensor.view(self._slots, -1)
-            rings[target] = rings[source]
+            rings = tensor.view(self._num_state_slots, -1)
+            rings[destination] = rings[source]

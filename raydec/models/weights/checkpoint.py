@@ -1,4 +1,4 @@
-"""Checks a checkpoint against its config, and reads a rank's parts of it in the form that kernels pack."""
+"""Checks a checkpoint against its config, and reads slices of its matrices in the form that the kernels pack."""
 
 import hashlib
 from typing import Protocol
@@ -11,24 +11,30 @@ from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.quantization_config import QuantScheme
 from raydec.models.weights.tensor_files import DTYPES, Entry
-from raydec.models.weights.tensor_slice import Stored, TensorSlice, stored_as
+from raydec.models.weights.tensor_slice import INT4_PER_WORD, WEIGHTS_PER_ELEMENT, StoredTensor, TensorSlice, stored_as
 from raydec.models.weights.weight_map import all_slices
 from raydec_kernels.quantized import Matrix, Quantized
 
-# A buffer that old files saved, a packed matrix's shape, and scales for rounding activations, which stay float32.
-_UNUSED = (
-    "rotary_emb.inv_freq",
-    "_shape",
+# The endings of tensor names that a checkpoint may have and that we never read.
+_IGNORED_SUFFIXES = (
+    "rotary_emb.inv_freq",  # a buffer that old versions of transformers saved
+    "_shape",  # a packed matrix's shape, which the config implies
+    # Scales for quantised activations and KV caches. Our activations stay float32, and our FP8 cache is unscaled.
     "input_scale",
     "input_global_scale",
     "activation_scale",
     "k_scale",
     "v_scale",
 )
+# Trained drafters store their target's fingerprint, so changing either of these would make them stop matching it.
+_FINGERPRINT_MAX_TENSORS = 64
+_FINGERPRINT_HEX_DIGITS = 32
 
 
-class Tensors(Protocol):
-    entries: dict[str, Entry]
+class TensorReader(Protocol):
+    """Where a checkpoint's tensors come from: `TensorFiles`, or the self-test's generated weights."""
+
+    entries: dict[str, Entry]  # by tensor name
 
     def read(self, name: str, index: int | None, rows: range, columns: range | None = None) -> Tensor: ...
 
@@ -38,82 +44,116 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 class Checkpoint:
-    def __init__(self, name: str, spec: ModelSpec, tensors: Tensors) -> None:
-        self._name, self.spec, self.tensors, self.entries = name, spec, tensors, tensors.entries
+    """A model's tensors together with its spec. `name` is the model's, for error messages."""
 
-    def _fault(self, name: str, stored: Stored) -> str | None:
-        name += stored.suffix
-        if (entry := self.entries.get(name)) is None:
+    def __init__(self, name: str, spec: ModelSpec, tensors: TensorReader) -> None:
+        self._name = name
+        self.spec = spec
+        self.tensors = tensors
+        self.entries = tensors.entries
+
+    def _mismatch(self, parameter_name: str, expected: StoredTensor) -> str | None:
+        """Says how the checkpoint's tensor differs from the expected one, or returns None if it doesn't."""
+        name = parameter_name + expected.suffix
+        entry = self.entries.get(name)
+        if entry is None:
             return f"tensor {name} is missing"
-        if entry.type not in stored.types:
-            return f"tensor {name} is {entry.type}; the config implies {' or '.join(stored.types)}"
-        scalar = not _squeezed(stored.shape[-2:])  # libraries save one as [], [1] or [1, 1]
-        if entry.shape != stored.shape and not (scalar and _squeezed(entry.shape) == _squeezed(stored.shape)):
-            return f"tensor {name} has shape {list(entry.shape)}; the config implies {list(stored.shape)}"
+        if entry.type not in expected.types:
+            return f"tensor {name} is {entry.type}; the config implies {' or '.join(expected.types)}"
+        is_scalar = not _squeezed(expected.shape[-2:])  # libraries save a scalar with the shape [], [1] or [1, 1]
+        if entry.shape != expected.shape and not (is_scalar and _squeezed(entry.shape) == _squeezed(expected.shape)):
+            return f"tensor {name} has shape {list(entry.shape)}; the config implies {list(expected.shape)}"
         return None
 
-    def _scheme(self, part: TensorSlice) -> QuantScheme | None:
-        """The config's choice if the tensors bear it out. Exclusion lists leave out what their tools never touch."""
-        name, quantization = part.name_of(part.experts[0] if part.experts else None), self.spec.quantization
-        expected = quantization.scheme_of(name) if part.linear else None
-        for scheme in [expected, None, *(quantization.schemes if len(part.shape) == 2 else ())]:
-            if not any(self._fault(name, stored) for stored in stored_as(part, scheme)):
-                return scheme
-        return expected
+    def _stored_scheme(self, tensor: TensorSlice) -> QuantScheme | None:
+        """The scheme that a parameter is really stored in, or None if it is unquantised.
 
-    def check(self, parts: list[TensorSlice] | None = None, ignored: tuple[str, ...] = ()) -> None:
-        """From the headers alone: a missing, misshapen or extra tensor is an error. By default, of the whole model."""
-        wanted, skipped = set(), self.spec.names.skipped + ignored
-        for part in parts or all_slices(self.spec, Shard(), self.entries):
-            forms = stored_as(part, self._scheme(part))
-            for name in dict.fromkeys(map(part.name_of, part.experts or [0])):
-                for stored in forms:
-                    if fault := self._fault(name, stored):
-                        raise SetupError(f"{self._name}: {fault}")
-                    wanted.add(name + stored.suffix)
+        The config alone can't tell, since a quantisation tool doesn't list as excluded the modules that it never
+        quantises. So this tries the config's scheme, then none, then the config's other schemes. If the tensors match
+        none of them, it returns the config's, against which `check` reports the mismatch.
+        """
+        name = tensor.name_of(tensor.experts[0] if tensor.experts else None)
+        quantization = self.spec.quantization
+        configured = quantization.scheme_of(name) if tensor.linear else None
+        others = quantization.schemes if len(tensor.shape) == 2 else []
+        for scheme in [configured, None, *others]:
+            if not any(self._mismatch(name, expected) for expected in stored_as(tensor, scheme)):
+                return scheme
+        return configured
+
+    def check(self, slices: list[TensorSlice] | None = None, ignored: tuple[str, ...] = ()) -> None:
+        """Raises SetupError if a tensor is missing, has the wrong shape or type, or is unexpected. Reads only headers.
+
+        `slices` are the expected parameters, by default the whole model's. A tensor whose name starts with a prefix in
+        `ignored` is never unexpected.
+        """
+        expected_names = set()
+        for tensor in slices or all_slices(self.spec, Shard(), self.entries):
+            stored_tensors = stored_as(tensor, self._stored_scheme(tensor))
+            for name in dict.fromkeys(map(tensor.name_of, tensor.experts or [0])):
+                for expected in stored_tensors:
+                    if mismatch := self._mismatch(name, expected):
+                        raise SetupError(f"{self._name}: {mismatch}")
+                    expected_names.add(name + expected.suffix)
+        ignored_prefixes = self.spec.names.ignored_prefixes + ignored
         for name in self.entries:
-            if name not in wanted and not name.endswith(_UNUSED) and not name.startswith(skipped):
+            is_ignored = name.endswith(_IGNORED_SUFFIXES) or name.startswith(ignored_prefixes)
+            if name not in expected_names and not is_ignored:
                 raise SetupError(
                     f"{self._name}: tensor {name} is not part of the {self.spec.family} model in its config"
                 )
 
     def fingerprint(self) -> str:
-        """Of the first row of up to 64 tensors, which tells a fine-tune or a quantised copy from its base."""
+        """Hashes the first row of a sample of the matrices, which tells a fine-tune or quantised copy from its base."""
         names = sorted(name for name, entry in self.entries.items() if len(entry.shape) == 2 and entry.type in DTYPES)
-        rows = (self.tensors.read(name, None, range(1)) for name in names[:: -(-len(names) // 64)])
-        return hashlib.sha256(b"".join(row.view(torch.uint8).numpy().tobytes() for row in rows)).hexdigest()[:32]
+        stride = -(-len(names) // _FINGERPRINT_MAX_TENSORS)
+        first_rows = (self.tensors.read(name, None, range(1)) for name in names[::stride])
+        content = b"".join(row.view(torch.uint8).numpy().tobytes() for row in first_rows)
+        return hashlib.sha256(content).hexdigest()[:_FINGERPRINT_HEX_DIGITS]
 
-    def read(self, part: TensorSlice, expert: int | None = None) -> Matrix:
-        name, index, scheme = part.name_of(expert), expert if part.stacked else None, self._scheme(part)
+    def read(self, tensor: TensorSlice, expert: int | None = None) -> Matrix:
+        """Reads a slice as [rows, columns], in the checkpoint's own precision. Routed experts are read one by one."""
+        name = tensor.name_of(expert)
+        index = expert if tensor.num_stacked else None
+        scheme = self._stored_scheme(tensor)
         if scheme is not None:
-            return self._read_quantized(part, scheme, name, index)
-        if part.transposed:
-            return self.tensors.read(name, index, part.columns, part.rows).T
-        return self.tensors.read(name, index, part.rows, part.columns)
+            return self._read_quantized(tensor, scheme, name, index)
+        if tensor.transposed:
+            return self.tensors.read(name, index, tensor.columns, tensor.rows).T
+        return self.tensors.read(name, index, tensor.rows, tensor.columns)
 
-    def _read_quantized(self, part: TensorSlice, scheme: QuantScheme, name: str, index: int | None) -> Quantized:
-        read, rows, columns, group = self.tensors.read, part.rows, part.columns, part.group(scheme)
-        packed = {"int4": 8, "fp4": 2, "fp8": 1}[scheme.kind]
-        codes = read(name + scheme.codes, index, rows, range(columns.start // packed, columns.stop // packed))
-        height, width = (block or size for block, size in zip(scheme.block, part.shape, strict=True))
+    def _read_quantized(self, tensor: TensorSlice, scheme: QuantScheme, name: str, index: int | None) -> Quantized:
+        """Reads the slice's codes, and converts its scales and zero points to one per row and group of inputs."""
+        read = self.tensors.read
+        rows = tensor.rows
+        columns = tensor.columns
+        group_size = tensor.group_size(scheme)
+        per_element = WEIGHTS_PER_ELEMENT[scheme.kind]
+        code_columns = range(columns.start // per_element, columns.stop // per_element)
+        codes = read(name + scheme.codes_suffix, index, rows, code_columns)
+        block_rows = scheme.block[0] or tensor.shape[0]
+        block_columns = scheme.block[1] or tensor.shape[1]
 
-        def by_group(suffix: str, height: int) -> Tensor:
-            """[rows, groups], from a grid whose cells cover `height` rows."""
-            if height == 1 and width == group:
-                return read(name + suffix, index, rows, range(columns.start // group, columns.stop // group))
-            grid = read(name + suffix, index, range(rows[0] // height, rows[-1] // height + 1))
-            down = torch.arange(rows.start, rows.stop, rows.step) // height - rows[0] // height
-            return grid[down[:, None], torch.arange(columns.start, columns.stop, group) // width]
+        def read_per_group(suffix: str, rows_per_cell: int) -> Tensor:
+            """Expands a grid, each of whose cells covers `rows_per_cell` by `block_columns`, to [rows, groups]."""
+            if rows_per_cell == 1 and block_columns == group_size:
+                return read(name + suffix, index, rows, range(columns.start // group_size, columns.stop // group_size))
+            first_grid_row = rows[0] // rows_per_cell
+            grid = read(name + suffix, index, range(first_grid_row, rows[-1] // rows_per_cell + 1))
+            grid_rows = torch.arange(rows.start, rows.stop, rows.step) // rows_per_cell - first_grid_row
+            grid_columns = torch.arange(columns.start, columns.stop, group_size) // block_columns
+            return grid[grid_rows[:, None], grid_columns]
 
-        scales = by_group(scheme.scales, height)
+        scales = read_per_group(scheme.scales_suffix, block_rows)
         if scales.dtype == torch.float16 or scheme.kind == "fp8":
             scales = scales.float()
-        factors = torch.ones(len(rows), device=codes.device)
-        if scheme.factor:
-            factor = read(name + scheme.factor, index, range(1)).float()[0]
-            factors = factors / factor if scheme.divides else factors * factor
-        zeros = None
-        if scheme.zeros:  # eight rows to a word
-            shifts = torch.arange(rows.start, rows.stop, rows.step) % 8 * 4
-            zeros = (by_group(scheme.zeros, 8) >> shifts[:, None] & 15).to(torch.uint8)
-        return Quantized(scheme.kind, codes.view(torch.uint8), scales, factors, zeros)
+        row_scales = torch.ones(len(rows), device=codes.device)
+        if scheme.global_scale_suffix:
+            global_scale = read(name + scheme.global_scale_suffix, index, range(1)).float()[0]
+            row_scales = row_scales / global_scale if scheme.divides_by_global_scale else row_scales * global_scale
+        zero_points = None
+        if scheme.zeros:  # each int32 packs the 4-bit zero points of eight consecutive rows
+            words = read_per_group(scheme.zeros, INT4_PER_WORD)
+            shifts = torch.arange(rows.start, rows.stop, rows.step) % INT4_PER_WORD * 4
+            zero_points = ((words >> shifts[:, None]) & 0xF).to(torch.uint8)
+        return Quantized(scheme.kind, codes.view(torch.uint8), scales, row_scales, zero_points)

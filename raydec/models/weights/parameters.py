@@ -1,4 +1,4 @@
-"""Reads the parameters that a layout names, and packs them for the kernels. Experts pass through one at a time."""
+"""Reads the parameters that a weight map names, and packs them for the kernels."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raydec.core.errors import SetupError
-from raydec.models.layers.attention import Linear
+from raydec.models.layers.linear import Linear
 from raydec.models.weights.checkpoint import Checkpoint
 from raydec.models.weights.int4 import quantize
 from raydec.models.weights.tensor_slice import TensorSlice
@@ -17,52 +17,76 @@ from raydec_kernels.quantized import Matrix, dequantize, form_of, join
 
 
 class Parameters:
-    def __init__(self, checkpoint: Checkpoint, layout: WeightMap, kernels: Kernels, to_int4: bool = False) -> None:
-        self._checkpoint, self._layout, self._kernels, self._to_int4 = checkpoint, layout, kernels, to_int4
+    """Loads a checkpoint's parameters by their keys in one weight map. Nothing is cached: each call reads the files.
+
+    With `to_int4`, the projections that the checkpoint stores as floats are quantised before they are packed.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, weight_map: WeightMap, kernels: Kernels, to_int4: bool = False) -> None:
+        self._checkpoint = checkpoint
+        self._weight_map = weight_map
+        self._kernels = kernels
+        self._to_int4 = to_int4
 
     def __contains__(self, key: str) -> bool:
-        return key in self._layout
+        return key in self._weight_map
 
-    def _matrix(self, part: TensorSlice, expert: int | None = None) -> Matrix:
-        matrix = self._checkpoint.read(part, expert)
-        return quantize(matrix) if self._to_int4 and part.linear and isinstance(matrix, Tensor) else matrix
+    def _read_matrix(self, tensor: TensorSlice, expert: int | None = None) -> Matrix:
+        matrix = self._checkpoint.read(tensor, expert)
+        if self._to_int4 and tensor.linear and isinstance(matrix, Tensor):
+            return quantize(matrix)
+        return matrix
 
     def floats(self, key: str, expert: int | None = None) -> Tensor:
-        """[rows, columns], in the checkpoint's precision unless that is quantised."""
-        matrices = [self._checkpoint.read(part, expert) for part in self._layout[key]]
+        """Reads a parameter as [rows, columns], in the checkpoint's float type. A quantised one is dequantised."""
+        matrices = [self._checkpoint.read(tensor, expert) for tensor in self._weight_map[key]]
         floats = [matrix if isinstance(matrix, Tensor) else dequantize(matrix) for matrix in matrices]
         return floats[0] if len(floats) == 1 else torch.cat(floats)
 
     def vector(self, key: str, expert: int | None = None) -> Tensor:
+        """Reads a parameter as a flat float32 tensor on the kernels' device."""
         return self.floats(key, expert).to(self._kernels.device, torch.float32).flatten()
 
     def optional(self, key: str, expert: int | None = None) -> Tensor | None:
+        """Reads a vector, or returns None if the weight map doesn't have the key."""
         return self.vector(key, expert) if key in self else None
 
     def norm_weight(self, key: str) -> Tensor:
+        """Reads an RMS norm's weight, and adds the family's `norm_weight_offset`."""
         return self.vector(key) + self._checkpoint.spec.norm_weight_offset
 
     def table(self, key: str) -> PackedWeight:
-        """For `embed`."""
+        """Packs an embedding table for `Kernels.embed`, which needs it unquantised."""
         return self._kernels.pack([WeightMatrix(self.floats(key))])
 
     def linear(self, key: str) -> Linear:
-        """Neighbouring parts of one form become one weight."""
-        runs = [join(list(run)) for _, run in itertools.groupby(map(self._matrix, self._layout.get(key, [])), form_of)]
-        bias = self.optional(f"{key}_bias")
-        biases = [None] * len(runs) if bias is None else bias.split([run.shape[0] for run in runs])
-        return [self._kernels.pack([WeightMatrix(run, None, bias)]) for run, bias in zip(runs, biases, strict=True)]
+        """Packs a projection with its bias, if it has one. The result is empty if the weight map doesn't have the key.
+
+        Consecutive slices in the same format are fused into one weight.
+        """
+        matrices = map(self._read_matrix, self._weight_map.get(key, []))
+        fused = [join(list(same_format)) for _, same_format in itertools.groupby(matrices, form_of)]
+        whole_bias = self.optional(f"{key}_bias")
+        biases = [None] * len(fused) if whole_bias is None else whole_bias.split([each.shape[0] for each in fused])
+        return [self._kernels.pack([WeightMatrix(each, None, bias)]) for each, bias in zip(fused, biases, strict=True)]
 
     def weight(self, key: str, up: str | None = None, clamp: Clamp | None = None) -> PackedWeight:
-        """Of one part, or a gate and an up part, for each expert if they have any."""
-        (first,), second = self._layout[key], self._layout[up][0] if up else None
-        pieces = (
-            WeightMatrix(
-                self._matrix(first, e), self._matrix(second, e) if second else None, self.optional(f"{key}_bias", e)
+        """Packs a parameter that has a single slice, with its bias. Routed experts are read and packed one at a time.
+
+        If `up` names an up projection, `key` is its gate projection, and the two are packed as a SwiGLU pair.
+        """
+        (tensor,) = self._weight_map[key]
+        up_tensor = self._weight_map[up][0] if up else None
+
+        def read(expert: int | None) -> WeightMatrix:
+            return WeightMatrix(
+                matrix=self._read_matrix(tensor, expert),
+                up=self._read_matrix(up_tensor, expert) if up_tensor else None,
+                bias=self.optional(f"{key}_bias", expert),
             )
-            for e in first.experts or [None]
-        )
+
+        matrices = (read(expert) for expert in tensor.experts or [None])
         try:
-            return self._kernels.pack(pieces, first.copies, clamp)
+            return self._kernels.pack(matrices, tensor.num_matrices, clamp)
         except ValueError as error:
-            raise SetupError(f"{first.name_of(0)}: {error}") from error
+            raise SetupError(f"{tensor.name_of(0)}: {error}") from error

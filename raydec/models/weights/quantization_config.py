@@ -1,9 +1,13 @@
-"""Reads which matrices a checkpoint quantises, and how, from its config. Whatever isn't understood is refused."""
+"""Reads from a checkpoint's `quantization_config` which of its matrices are quantised, and in what format.
 
+Each supported `quant_method` is translated into one form, an ordered list of rules. A format that we don't implement
+raises SetupError.
+"""
+
+import fnmatch
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from fnmatch import translate
 from functools import cache
 from typing import Any
 
@@ -12,140 +16,193 @@ from raydec.core.errors import SetupError
 
 @dataclass(frozen=True)
 class QuantScheme:
-    """A matrix's tensors are its name plus each of these suffixes."""
+    """How a quantised matrix is stored. Each of its tensors is named by the matrix's name plus one of the suffixes."""
 
-    kind: str  # int4, fp4 or fp8
-    codes: str
-    scales: str
-    block: tuple[int, int]  # the outputs and inputs that share a scale; 0 stands for all
-    scale_type: str | None = None  # in safetensors' words; None is any float
-    factor: str | None = None  # one more scale, for the whole matrix
-    divides: bool = False  # the factor does
-    zeros: str | None = None
+    kind: str  # "int4", "fp4" or "fp8"
+    codes_suffix: str  # of the quantised weights themselves
+    scales_suffix: str
+    block: tuple[int, int]  # the numbers of outputs and of inputs that share a scale; 0 stands for all of them
+    scale_type: str | None = None  # the scales' safetensors type; None allows any ordinary float type
+    global_scale_suffix: str | None = None  # of a second scale, which applies to the whole matrix
+    divides_by_global_scale: bool = False  # instead of multiplying by it
+    zeros: str | None = None  # of the zero points, for asymmetric INT4
 
 
-_MXFP4 = QuantScheme("fp4", "_blocks", "_scales", (1, 32), "U8")
-_TENSOR_FP8 = QuantScheme("fp8", "", "_scale", (0, 0))
-_MODELOPT_NVFP4 = QuantScheme("fp4", "", "_scale", (1, 16), "F8_E4M3", "_scale_2")
-_MODELOPT = {"NVFP4": _MODELOPT_NVFP4, "W4A16_NVFP4": _MODELOPT_NVFP4, "FP8": _TENSOR_FP8}
-_EVERYTHING = ".*"
+# A regular expression for module names, and the scheme of those that match. None leaves them unquantised.
+QuantRule = tuple[str, QuantScheme | None]
+
+_PER_TENSOR = (0, 0)
+_PER_CHANNEL = (1, 0)
+_NVFP4_GROUP_SIZE = 16
+_MXFP4 = QuantScheme("fp4", "_blocks", "_scales", block=(1, 32), scale_type="U8")
+_PER_TENSOR_FP8 = QuantScheme("fp8", "", "_scale", block=_PER_TENSOR)
+_MODELOPT_NVFP4 = QuantScheme(
+    "fp4", "", "_scale", block=(1, _NVFP4_GROUP_SIZE), scale_type="F8_E4M3", global_scale_suffix="_scale_2"
+)
+_MODELOPT_SCHEMES = {"NVFP4": _MODELOPT_NVFP4, "W4A16_NVFP4": _MODELOPT_NVFP4, "FP8": _PER_TENSOR_FP8}
+# The keys under which different tools list the modules that they left unquantised.
+_EXCLUSION_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+_MATCH_ALL = ".*"
+_MATCH_NONE = "(?!)"
 
 
 @cache
-def _compiled(pattern: str) -> re.Pattern[str]:
+def _compile(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern)
 
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    rules: tuple[tuple[str, QuantScheme | None], ...] = ()  # the first pattern that matches a module decides
-    on_load: bool = False  # layers that the checkpoint holds as floats become INT4
+    """Which of a model's matrices are quantised, and how. By default, none is."""
 
-    def scheme_of(self, tensor: str) -> QuantScheme | None:
-        module = tensor.removesuffix(".weight")
-        return next((scheme for pattern, scheme in self.rules if _compiled(pattern).match(module)), None)
+    rules: tuple[QuantRule, ...] = ()  # the first that matches a module applies
+    on_load: bool = False  # the layers' matrices that the checkpoint stores as floats are quantised to INT4 at load
+
+    def scheme_of(self, tensor_name: str) -> QuantScheme | None:
+        """The scheme that the config gives for a matrix, or None if it is unquantised."""
+        module = tensor_name.removesuffix(".weight")
+        return next((scheme for pattern, scheme in self.rules if _compile(pattern).match(module)), None)
 
     @property
     def schemes(self) -> list[QuantScheme]:
+        """The distinct schemes of all rules, in order."""
         return list(dict.fromkeys(scheme for _, scheme in self.rules if scheme))
 
 
-def _pattern(names: Any) -> str:
-    """A name covers the modules inside it, and may leave out a wrapper's prefix."""
+def _module_pattern(name: str) -> str:
+    """Converts one entry of a list of modules: "re:" and a regular expression, the class name "Linear", or a glob.
+
+    A glob also covers the modules inside the one that it names, and may leave out leading parts of the name, such as
+    a multimodal model's "language_model.".
+    """
+    if name.startswith("re:"):
+        return name.removeprefix("re:")
+    if name == "Linear":
+        return _MATCH_ALL
+    unanchored = fnmatch.translate(name).removesuffix("\\Z").removesuffix("\\z")
+    return rf"(?:.*\.)?{unanchored}(?:\.|$)"
+
+
+def _modules_pattern(names: Any) -> str:
+    """A regular expression that matches any module in a config's list."""
     if not isinstance(names, list | None):
         raise SetupError(f"quantization_config has {names!r} where a list of modules belongs")
-
-    def one(name: str) -> str:
-        if name.startswith("re:"):
-            return name.removeprefix("re:")
-        glob = translate(name).removesuffix("\\Z").removesuffix("\\z")
-        return _EVERYTHING if name == "Linear" else rf"(?:.*\.)?{glob}(?:\.|$)"
-
-    pattern = "|".join(f"(?:{one(name)})" for name in names or ()) or "(?!)"
-    _compiled(pattern)
+    pattern = "|".join(f"(?:{_module_pattern(name)})" for name in names or ()) or _MATCH_NONE
+    _compile(pattern)  # so that a malformed expression is reported while the config is read
     return pattern
 
 
-def _block(sizes: Any) -> tuple[int, int]:
+def _read_block(sizes: Any) -> tuple[int, int]:
     if not isinstance(sizes, list) or len(sizes) != 2 or not all(isinstance(n, int) and n > 0 for n in sizes):
         raise SetupError(f"a quantisation block must be two positive integers, not {sizes!r}")
     return sizes[0], sizes[1]
 
 
-def _compressed_scheme(group: Mapping[str, Any], layout: str) -> QuantScheme | None:
-    if (weights := group.get("weights")) is None:
+def _compressed_tensors_block(weights: Mapping[str, Any], strategy: str) -> tuple[int, int]:
+    fixed_block = {"tensor": _PER_TENSOR, "channel": _PER_CHANNEL}.get(strategy)
+    if fixed_block:
+        return fixed_block
+    if strategy == "block":
+        return _read_block(weights.get("block_structure"))
+    return _read_block([1, weights.get("group_size")])
+
+
+def _compressed_tensors_scheme(group: Mapping[str, Any], default_format: str) -> QuantScheme | None:
+    """The scheme of one of `config_groups`, or None if that group quantises only activations."""
+    weights = group.get("weights")
+    if weights is None:
         return None
-    layout, strategy = group.get("format") or layout, weights.get("strategy") or "group"
-    number, symmetric = f"{weights.get('type', 'int')}{weights.get('num_bits')}", weights.get("symmetric", True)
+    storage_format = group.get("format") or default_format
+    strategy = weights.get("strategy") or "group"
+    number_type = f"{weights.get('type', 'int')}{weights.get('num_bits')}"
+    symmetric = weights.get("symmetric", True)
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise SetupError("compressed-tensors weights in activation order (actorder) are not supported")
-    block = {"tensor": (0, 0), "channel": (1, 0)}.get(strategy) or _block(
-        weights.get("block_structure") if strategy == "block" else [1, weights.get("group_size")]
-    )
-    if (layout, number) == ("pack-quantized", "int4") and block[0] == 1:
+    block = _compressed_tensors_block(weights, strategy)
+    if storage_format == "pack-quantized" and number_type == "int4" and block[0] == 1:
         return QuantScheme("int4", "_packed", "_scale", block, zeros=None if symmetric else "_zero_point")
-    if layout in ("float-quantized", "naive-quantized") and number == "float8" and symmetric:
+    if storage_format in ("float-quantized", "naive-quantized") and number_type == "float8" and symmetric:
         return QuantScheme("fp8", "", "_scale", block)
-    if (layout, number) == ("nvfp4-pack-quantized", "float4"):
-        return QuantScheme("fp4", "_packed", "_scale", block, "F8_E4M3", "_global_scale", divides=True)
-    if (layout, number) == ("mxfp4-pack-quantized", "float4"):
-        return QuantScheme("fp4", "_packed", "_scale", block, "U8")
-    raise SetupError(f"compressed-tensors {number} weights ({layout}, by {strategy}) are not supported")
+    if storage_format == "nvfp4-pack-quantized" and number_type == "float4":
+        return QuantScheme(
+            kind="fp4",
+            codes_suffix="_packed",
+            scales_suffix="_scale",
+            block=block,
+            scale_type="F8_E4M3",
+            global_scale_suffix="_global_scale",
+            divides_by_global_scale=True,
+        )
+    if storage_format == "mxfp4-pack-quantized" and number_type == "float4":
+        return QuantScheme("fp4", "_packed", "_scale", block, scale_type="U8")
+    raise SetupError(f"compressed-tensors {number_type} weights ({storage_format}, by {strategy}) are not supported")
 
 
-def _compressed(config: Mapping[str, Any]) -> list[tuple[str, QuantScheme | None]]:
+def _compressed_tensors_rules(config: Mapping[str, Any]) -> list[QuantRule]:
     for key in ("sparsity_config", "transform_config"):
         if config.get(key) and config[key].get("format") != "dense":
             raise SetupError(f"compressed-tensors' {key} is not supported")
+    # A group that targets every Linear goes last, so that groups which name their modules take precedence.
     groups = sorted(config["config_groups"].values(), key=lambda group: "Linear" in group["targets"])
-    return [(_pattern(group["targets"]), _compressed_scheme(group, config["format"])) for group in groups]
+    return [
+        (_modules_pattern(group["targets"]), _compressed_tensors_scheme(group, config["format"])) for group in groups
+    ]
 
 
 def _modelopt_scheme(entry: Mapping[str, Any]) -> QuantScheme:
     algorithm = entry.get("quant_algo")
-    if algorithm not in _MODELOPT:
-        raise SetupError(f"ModelOpt's {algorithm} is not supported; these are: {', '.join(_MODELOPT)}")
-    if _MODELOPT[algorithm].kind == "fp4" and entry.get("group_size", 16) != 16:
-        raise SetupError(f"NVFP4 has groups of 16, not {entry['group_size']!r}")
-    return _MODELOPT[algorithm]
+    if algorithm not in _MODELOPT_SCHEMES:
+        raise SetupError(f"ModelOpt's {algorithm} is not supported; these are: {', '.join(_MODELOPT_SCHEMES)}")
+    scheme = _MODELOPT_SCHEMES[algorithm]
+    if scheme.kind == "fp4" and entry.get("group_size", _NVFP4_GROUP_SIZE) != _NVFP4_GROUP_SIZE:
+        raise SetupError(f"NVFP4 has groups of {_NVFP4_GROUP_SIZE}, not {entry['group_size']!r}")
+    return scheme
 
 
-def _modelopt(config: Mapping[str, Any]) -> list[tuple[str, QuantScheme | None]]:
+def _modelopt_rules(config: Mapping[str, Any]) -> list[QuantRule]:
     if config.get("quant_algo") != "MIXED_PRECISION":
-        return [(_EVERYTHING, _modelopt_scheme(config))]
-    modules: dict[QuantScheme, list[str]] = {}
+        return [(_MATCH_ALL, _modelopt_scheme(config))]
+    modules_by_scheme: dict[QuantScheme, list[str]] = {}
     for name, entry in config["quantized_layers"].items():
-        modules.setdefault(_modelopt_scheme(entry), []).append(name)
-    return [(_pattern(names), scheme) for scheme, names in modules.items()]
+        modules_by_scheme.setdefault(_modelopt_scheme(entry), []).append(name)
+    return [(_modules_pattern(names), scheme) for scheme, names in modules_by_scheme.items()]
 
 
-def _fp8(config: Mapping[str, Any]) -> list[tuple[str, QuantScheme | None]]:
+def _fp8_rules(config: Mapping[str, Any]) -> list[QuantRule]:
     if config.get("fmt", "e4m3") != "e4m3":
         raise SetupError(f"FP8 in {config['fmt']} is not supported; only e4m3 is")
-    sizes = config.get("weight_block_size")
-    inverse = QuantScheme(
-        "fp8", "", "_scale_inv", _block(sizes) if sizes else (0, 0)
-    )  # it multiplies, despite the name
-    spellings = [inverse] if sizes else [_TENSOR_FP8, inverse]
-    return [(_pattern(["lm_head", "in_proj_[ab]"]), None), *((_EVERYTHING, scheme) for scheme in spellings)]
+    block_size = config.get("weight_block_size")
+    # Despite its name, `weight_scale_inv` multiplies the weights.
+    with_scale_inv = QuantScheme("fp8", "", "_scale_inv", _read_block(block_size) if block_size else _PER_TENSOR)
+    # A per-tensor scale has either name. The second rule never applies first, but `Checkpoint` tries its scheme too.
+    schemes = [with_scale_inv] if block_size else [_PER_TENSOR_FP8, with_scale_inv]
+    never_quantized = _modules_pattern(["lm_head", "in_proj_[ab]"])
+    return [(never_quantized, None), *((_MATCH_ALL, scheme) for scheme in schemes)]
 
 
-_METHODS: dict[str, Callable[[Mapping[str, Any]], list[tuple[str, QuantScheme | None]]]] = {
-    "compressed-tensors": _compressed,
-    "fp8": _fp8,
-    "modelopt": _modelopt,
-    "mxfp4": lambda _: [(r".*\.experts\.", _MXFP4)],
+def _mxfp4_rules(config: Mapping[str, Any]) -> list[QuantRule]:
+    """gpt-oss's format, in which only the routed experts are quantised."""
+    return [(r".*\.experts\.", _MXFP4)]
+
+
+_RULES_BY_METHOD: dict[str, Callable[[Mapping[str, Any]], list[QuantRule]]] = {
+    "compressed-tensors": _compressed_tensors_rules,
+    "fp8": _fp8_rules,
+    "modelopt": _modelopt_rules,
+    "mxfp4": _mxfp4_rules,
 }
 
 
 def read_quantization(config: Any) -> QuantizationConfig:
+    """Parses the value of `quantization_config`, which is None for an unquantised checkpoint."""
     if not config:
         return QuantizationConfig()
     method = config.get("quant_method") if isinstance(config, dict) else config
-    if not isinstance(config, dict) or not isinstance(method, str) or method not in _METHODS:
-        raise SetupError(f"weights quantised with {method!r} are not supported; these are: {', '.join(_METHODS)}")
+    if not isinstance(config, dict) or not isinstance(method, str) or method not in _RULES_BY_METHOD:
+        supported = ", ".join(_RULES_BY_METHOD)
+        raise SetupError(f"weights quantised with {method!r} are not supported; these are: {supported}")
     try:
-        lists = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
-        return QuantizationConfig((*((_pattern(config.get(key)), None) for key in lists), *_METHODS[method](config)))
+        exclusions = [(_modules_pattern(config.get(key)), None) for key in _EXCLUSION_KEYS]
+        return QuantizationConfig(rules=(*exclusions, *_RULES_BY_METHOD[method](config)))
     except (KeyError, TypeError, AttributeError, re.error) as error:
         raise SetupError(f"its quantization_config is malformed: {error!r}") from error

@@ -1,4 +1,7 @@
-"""Reads slices of tensors from safetensors files, and nothing else of them: no file is mapped."""
+"""Reads slices of tensors from safetensors files.
+
+It uses plain reads and no memory mapping, so a rank's memory holds only the slices that it asks for.
+"""
 
 import json
 import math
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from raydec.core.errors import SetupError
 
+# The safetensors types that we read.
 DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -20,53 +24,65 @@ DTYPES = {
     "I32": torch.int32,
     "U8": torch.uint8,
 }
-_BUFFER_BYTES = 8 << 20
+_HEADER_LENGTH_BYTES = 8  # a file starts with the length of its JSON header, and the tensors' data follow that header
+_BUFFER_BYTES = 8 << 20  # a slice that isn't contiguous in its file is read through a buffer of about this size
 
 
 class Entry(NamedTuple):
+    """Where a tensor is, as its file's header gives it."""
+
     path: Path
-    offset: int
+    offset: int  # in bytes, from the start of the file
     shape: tuple[int, ...]
-    type: str
+    type: str  # safetensors' name for it, such as "BF16"
 
 
-def _entries(path: Path) -> dict[str, Entry]:
+def _read_header(path: Path) -> dict[str, Entry]:
     try:
-        with safe_open(path, "np"), path.open("rb") as file:  # the library checks the header against the file
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
+        with safe_open(path, "np"), path.open("rb") as file:  # safe_open validates the header against the file's size
+            header_bytes = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
+            header = json.loads(file.read(header_bytes))
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{path} is cut off or is not a safetensors file: {error}") from error
     header.pop("__metadata__", None)
+    data_start = _HEADER_LENGTH_BYTES + header_bytes
     return {
-        name: Entry(path, 8 + size + e["data_offsets"][0], tuple(e["shape"]), e["dtype"]) for name, e in header.items()
+        name: Entry(path, offset=data_start + info["data_offsets"][0], shape=tuple(info["shape"]), type=info["dtype"])
+        for name, info in header.items()
     }
 
 
-def _slice(span: range) -> slice:
-    return slice(span.start, span.stop, span.step)
-
-
 class TensorFiles:
+    """The tensors in all of a checkpoint's files. Creating it reads only the headers."""
+
     def __init__(self, files: list[Path]) -> None:
-        self.entries = {name: entry for path in files for name, entry in _entries(path).items()}
+        self.entries = {name: entry for path in files for name, entry in _read_header(path).items()}
 
     def read(self, name: str, index: int | None, rows: range, columns: range | None = None) -> Tensor:
-        """[rows, columns] of a tensor, or of its `index`th. Axes after the rows count as one."""
-        path, offset, shape, kind = self.entries[name]
-        height, *rest = (shape if index is None else shape[1:]) or (1,)
-        dtype, width = DTYPES[kind], math.prod(rest)
-        columns, row_bytes = columns or range(width), width * dtype.itemsize
-        out = torch.empty(len(rows), len(columns), dtype=dtype)
-        whole_rows = rows.step == 1 and len(columns) == width
-        at_once = len(rows) if whole_rows else max(_BUFFER_BYTES // (row_bytes * rows.step), 1)
-        with path.open("rb") as file:
-            for first in range(0, len(rows), at_once):
-                some = rows[first : first + at_once]
-                buffer = out if whole_rows else torch.empty(some[-1] + 1 - some[0], width, dtype=dtype)
-                file.seek(offset + ((index or 0) * height + some[0]) * row_bytes)
+        """Reads `tensor[rows, columns]`, or `tensor[index, rows, columns]` from a stack, as a 2-D tensor on the CPU.
+
+        All axes after the rows count as one, so a vector is a single column. By default all columns are read.
+        """
+        entry = self.entries[name]
+        shape = entry.shape if index is None else entry.shape[1:]
+        num_rows = shape[0] if shape else 1
+        num_columns = math.prod(shape[1:])
+        columns = columns or range(num_columns)
+        dtype = DTYPES[entry.type]
+        row_bytes = num_columns * dtype.itemsize
+        matrix_start = entry.offset + (index or 0) * num_rows * row_bytes
+
+        result = torch.empty(len(rows), len(columns), dtype=dtype)
+        is_contiguous = rows.step == 1 and len(columns) == num_columns
+        rows_per_read = len(rows) if is_contiguous else max(_BUFFER_BYTES // (row_bytes * rows.step), 1)
+        with entry.path.open("rb") as file:
+            for first in range(0, len(rows), rows_per_read):
+                chunk = rows[first : first + rows_per_read]
+                buffer = result if is_contiguous else torch.empty(chunk[-1] + 1 - chunk[0], num_columns, dtype=dtype)
+                file.seek(matrix_start + chunk[0] * row_bytes)
                 if file.readinto(buffer.flatten().view(torch.uint8).numpy().data) != buffer.nbytes:
-                    raise SetupError(f"{path} was cut off while it was being read")
-                if not whole_rows:
-                    out[first : first + at_once] = buffer[:: rows.step, _slice(columns)]
-        return out
+                    raise SetupError(f"{entry.path} was cut off while it was being read")
+                if not is_contiguous:
+                    wanted = buffer[:: rows.step, columns.start : columns.stop : columns.step]
+                    result[first : first + rows_per_read] = wanted
+        return result

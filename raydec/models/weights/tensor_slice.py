@@ -1,4 +1,4 @@
-"""A slice of a parameter, and the tensors that a checkpoint stores it as."""
+"""The slice of a parameter that one rank loads, and the tensors that a checkpoint stores that parameter as."""
 
 import math
 from dataclasses import dataclass
@@ -7,81 +7,113 @@ from typing import NamedTuple
 from raydec.core.errors import SetupError
 from raydec.models.weights.quantization_config import QuantScheme
 
-FLOATS = ("BF16", "F16", "F32")
-ON_LOAD_GROUP = 32
+ON_LOAD_GROUP_SIZE = 32  # inputs that share a scale in a matrix that is quantised while it loads
+INT4_PER_WORD = 8  # 4-bit values in an int32, and so the multiple at which a 4-bit matrix can be cut
+# By `QuantScheme.kind`: the quantised weights in one stored element, and that element's safetensors type.
+WEIGHTS_PER_ELEMENT = {"int4": INT4_PER_WORD, "fp4": 2, "fp8": 1}
+_CODE_TYPES = {"int4": "I32", "fp4": "U8", "fp8": "F8_E4M3"}
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+_MXFP4_BLOCK_SIZE = 32  # weights
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """What a rank reads of a matrix [outputs, inputs], or of a vector. For experts, `shape` is one expert's."""
+    """The rows and columns that a rank reads of a matrix [outputs, inputs], or the rows of a vector.
 
-    name: str
-    shape: tuple[int, ...]
+    For routed experts it describes the same slice of each expert in `experts`, and `shape` is one expert's.
+    """
+
+    name: str  # in the checkpoint; `{}` stands for the index where each expert has its own tensor
+    shape: tuple[int, ...]  # of the whole parameter, unquantised
     rows: range
-    columns: range
-    linear: bool = False  # a projection, which may be quantised
-    experts: range | None = None
-    stacked: int = 0  # experts in the one tensor; with 0, {} in the name stands for each
-    transposed: bool = False  # while it is unquantised
+    columns: range  # all axes after the first count as one
+    linear: bool = False  # it is a projection's matrix, so it may be quantised
+    experts: range | None = None  # the local experts
+    num_stacked: int = 0  # the size of the leading axis, if the checkpoint stacks all experts in one tensor
+    transposed: bool = False  # the checkpoint stores it as [inputs, outputs], unless it is quantised
 
     @property
-    def copies(self) -> int:
+    def num_matrices(self) -> int:
         return 1 if self.experts is None else len(self.experts)
 
     @property
     def elements(self) -> int:
-        return self.copies * len(self.rows) * len(self.columns)
+        return self.num_matrices * len(self.rows) * len(self.columns)
 
     def name_of(self, expert: int | None) -> str:
+        """The name of the tensor that holds this expert. A parameter with a single tensor ignores the argument."""
         return self.name.format(expert)
 
-    def group(self, scheme: QuantScheme) -> int:
-        """The inputs that share a scale in this slice, which may cut the checkpoint's groups."""
-        if not scheme.block[1]:
-            group = len(self.columns)
+    def group_size(self, scheme: QuantScheme) -> int:
+        """The inputs that share a scale in this slice: fewer than in the checkpoint if the slice cuts its groups."""
+        stored_group_size = scheme.block[1]
+        if stored_group_size:
+            group_size = math.gcd(stored_group_size, self.columns.start, len(self.columns))
         else:
-            group = math.gcd(scheme.block[1], self.columns.start, len(self.columns))
-        if scheme.kind != "fp8" and (group % 8 or self.columns.start % 8):
+            group_size = len(self.columns)
+        if scheme.kind != "fp8" and (group_size % INT4_PER_WORD or self.columns.start % INT4_PER_WORD):
             raise SetupError(
                 f"the 4-bit tensor {self.name_of(0)} can't be cut into slices of {len(self.columns)} inputs, "
-                "only into multiples of 8; use another tp, or expert_parallel"
+                f"only into multiples of {INT4_PER_WORD}; use another tp, or expert_parallel"
             )
-        return group
+        return group_size
 
     def packed_bytes(self, scheme: QuantScheme, float_bytes: int) -> int:
-        scale_bytes = 1 if scheme.scale_type else 4 if scheme.kind == "fp8" else float_bytes
-        codes, groups = len(self.columns) // (1 if scheme.kind == "fp8" else 2), len(self.columns) // self.group(scheme)
-        return self.copies * len(self.rows) * (codes + groups * (scale_bytes + bool(scheme.zeros)) + 4)
+        """The memory that the quantised slice takes once loaded: codes, scales, zero points and a float32 per row."""
+        is_fp8 = scheme.kind == "fp8"
+        if scheme.scale_type:
+            bytes_per_group = 1
+        elif is_fp8:
+            bytes_per_group = 4
+        else:
+            bytes_per_group = float_bytes
+        if scheme.zeros:
+            bytes_per_group += 1
+        code_bytes = len(self.columns) if is_fp8 else len(self.columns) // 2
+        num_groups = len(self.columns) // self.group_size(scheme)
+        row_bytes = code_bytes + num_groups * bytes_per_group + 4
+        return self.num_matrices * len(self.rows) * row_bytes
 
 
 def part(
     name: str, *shape: int, rows: range | None = None, columns: range | None = None, linear: bool = False
 ) -> TensorSlice:
-    return TensorSlice(name, shape, rows or range(shape[0]), columns or range(math.prod(shape[1:])), linear)
+    """A slice of the named tensor, which by default has all of its rows and columns."""
+    return TensorSlice(
+        name=name,
+        shape=shape,
+        rows=rows or range(shape[0]),
+        columns=columns or range(math.prod(shape[1:])),
+        linear=linear,
+    )
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
+    """A tensor that a checkpoint must have, under its parameter's name plus `suffix`."""
+
     suffix: str
     shape: tuple[int, ...]
-    types: tuple[str, ...]
+    types: tuple[str, ...]  # the safetensors types that it may have
 
 
-def stored_as(part: TensorSlice, scheme: QuantScheme | None) -> list[Stored]:
-    stack = (part.stacked,) if part.stacked else ()
+def stored_as(tensor: TensorSlice, scheme: QuantScheme | None) -> list[StoredTensor]:
+    """The tensors that store the slice's whole parameter: one if it is unquantised, or else its codes and scales."""
+    stack = (tensor.num_stacked,) if tensor.num_stacked else ()
     if scheme is None:
-        return [Stored("", (*stack, *(reversed(part.shape) if part.transposed else part.shape)), FLOATS)]
-    outputs, inputs = part.shape
-    grid = [-(-size // block) if block else 1 for size, block in zip(part.shape, scheme.block, strict=True)]
-    width, code_type = {"int4": (inputs // 8, "I32"), "fp4": (inputs // 2, "U8"), "fp8": (inputs, "F8_E4M3")}[
-        scheme.kind
+        shape = tensor.shape[::-1] if tensor.transposed else tensor.shape
+        return [StoredTensor("", (*stack, *shape), _FLOAT_TYPES)]
+    outputs, inputs = tensor.shape
+    row_shape: tuple[int, ...] = (inputs // WEIGHTS_PER_ELEMENT[scheme.kind],)
+    if scheme.codes_suffix == "_blocks":  # gpt-oss gives each block's bytes an axis of their own
+        row_shape = (inputs // _MXFP4_BLOCK_SIZE, _MXFP4_BLOCK_SIZE // 2)
+    scale_shape = [-(-size // block) if block else 1 for size, block in zip(tensor.shape, scheme.block, strict=True)]
+    scale_types = (scheme.scale_type,) if scheme.scale_type else _FLOAT_TYPES
+    stored = [
+        StoredTensor(scheme.codes_suffix, (*stack, outputs, *row_shape), (_CODE_TYPES[scheme.kind],)),
+        StoredTensor(scheme.scales_suffix, (*stack, *scale_shape), scale_types),
     ]
-    row = (inputs // 32, 16) if scheme.codes == "_blocks" else (width,)
-    tensors = [
-        Stored(scheme.codes, (*stack, outputs, *row), (code_type,)),
-        Stored(scheme.scales, (*stack, *grid), (scheme.scale_type,) if scheme.scale_type else FLOATS),
-    ]
-    if scheme.factor:
-        tensors.append(Stored(scheme.factor, (*stack, 1, 1), FLOATS))
+    if scheme.global_scale_suffix:
+        stored.append(StoredTensor(scheme.global_scale_suffix, (*stack, 1, 1), _FLOAT_TYPES))
     if scheme.zeros:
-        tensors.append(Stored(scheme.zeros, (*stack, -(-outputs // 8), grid[1]), ("I32",)))
-    return tensors
+        stored.append(StoredTensor(scheme.zeros, (*stack, -(-outputs // INT4_PER_WORD), scale_shape[1]), ("I32",)))
+    return stored

@@ -1,30 +1,38 @@
-"""Where each of a rank's parameters lies in a checkpoint. Checking, counting and loading all follow this.
+"""Weight maps: for each parameter of a rank, the slices of checkpoint tensors that it is made of.
 
-`present` is the checkpoint's tensor names, which settle its spellings. Without them, the published ones are taken.
+Checking a checkpoint, counting its memory and loading it all follow these maps. A parameter's bias, if it has one, is
+under its key plus "_bias".
+
+The argument `present` is the set of tensor names in the checkpoint. It decides between a tensor's alternative names.
+Without it, the names of the published checkpoints are used.
 """
 
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from raydec.models.sharding import Shard, spread
-from raydec.models.spec import AttentionSpec, DeltaNetSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec
+from raydec.models.sharding import Shard, element_range
+from raydec.models.spec import AttentionSpec, DeltaNetSpec, ExpertNames, MlaSpec, MlpSpec, ModelSpec, MoeSpec
 from raydec.models.weights.tensor_slice import TensorSlice, part
 
-WeightMap = dict[str, list[TensorSlice]]  # a parameter is its parts, one above another
+# From our key for a parameter to its slices, whose rows are concatenated: "qkv" is made of q_proj, k_proj and v_proj.
+WeightMap = dict[str, list[TensorSlice]]
 
 
 def _is_present(name: str, present: Container[str]) -> bool:
+    """Whether the checkpoint has the parameter, as floats or under a quantised format's suffix."""
     return any(name + suffix in present for suffix in ("", "_packed", "_blocks"))
 
 
-def _spelling(names: Iterable[str], present: Container[str], suffix: str = "") -> str:
-    names = list(names)
+def _first_present(alternatives: Iterable[str], present: Container[str], suffix: str = "") -> str:
+    """The first alternative that names a parameter once `suffix` is added. If none does, the first of all."""
+    names = list(alternatives)
     return next((name for name in names if _is_present(name + suffix, present)), names[0])
 
 
 def linear(
     name: str, outputs: int, inputs: int, rows: range | None = None, columns: range | None = None
 ) -> TensorSlice:
+    """A slice of the weight of the linear module `name`. Give `rows` to split its outputs, `columns` its inputs."""
     return part(f"{name}.weight", outputs, inputs, rows=rows, columns=columns, linear=True)
 
 
@@ -32,175 +40,224 @@ def _biases(matrices: list[TensorSlice]) -> list[TensorSlice]:
     return [part(matrix.name.removesuffix("weight") + "bias", matrix.shape[0], rows=matrix.rows) for matrix in matrices]
 
 
-def _output(matrix: TensorSlice, bias: bool, shard: Shard, key: str = "output") -> WeightMap:
-    """The ranks' outputs are summed, so only one adds the bias."""
-    return {key: [matrix]} | ({f"{key}_bias": _biases([matrix])} if bias and shard.tp_rank == 0 else {})
+def _row_parallel(key: str, matrix: TensorSlice, has_bias: bool, shard: Shard) -> WeightMap:
+    """A projection whose inputs are split over the TP ranks. Their outputs are summed, so only one adds the bias."""
+    weight_map = {key: [matrix]}
+    if has_bias and shard.tp_rank == 0:
+        weight_map[f"{key}_bias"] = _biases([matrix])
+    return weight_map
 
 
-def _attention(spec: AttentionSpec, hidden: int, shard: Shard, prefix: str) -> WeightMap:
-    heads, size, wide = shard.part(spec.heads), spec.head_dim, spec.heads * spec.head_dim
-    queries, layout = [linear(f"{prefix}q_proj", wide, hidden, spread(heads, size))], {}
-    if spec.gate == "sigmoid":
-        halves = [range(half * size, (half + 1) * size) for half in spread(heads, 2)]
-        both = [linear(f"{prefix}q_proj", 2 * wide, hidden, rows) for rows in halves]
-        queries, layout["output_gate"] = both[::2], both[1::2]
-        layout |= {"output_gate_bias": _biases(both[1::2])} if spec.qkv_bias else {}
+def _attention_map(spec: AttentionSpec, hidden_size: int, shard: Shard, prefix: str) -> WeightMap:
+    heads = shard.part(spec.heads)
+    head_dim = spec.head_dim
+    q_size = spec.heads * head_dim
+    q_rows = element_range(heads, head_dim)
+    weight_map: WeightMap = {}
+    queries = [linear(f"{prefix}q_proj", q_size, hidden_size, rows=q_rows)]
+    if spec.gate == "sigmoid":  # q_proj alternates between a head's query and that head's gate logits
+        halves = [range(half * head_dim, (half + 1) * head_dim) for half in element_range(heads, 2)]
+        alternating = [linear(f"{prefix}q_proj", 2 * q_size, hidden_size, rows=rows) for rows in halves]
+        queries = alternating[0::2]
+        weight_map["output_gate"] = alternating[1::2]
+        if spec.qkv_bias:
+            weight_map["output_gate_bias"] = _biases(weight_map["output_gate"])
     elif spec.gate:
-        rows = spread(heads, spec.gate_width)
-        layout["output_gate"] = [linear(f"{prefix}g_proj", spec.heads * spec.gate_width, hidden, rows)]
-    keys = spread(shard.kv_heads(spec), size)
-    layout["qkv"] = [*queries, *(linear(f"{prefix}{x}_proj", spec.kv_heads * size, hidden, keys) for x in "kv")]
+        gate_size = spec.heads * spec.gate_width
+        gate_rows = element_range(heads, spec.gate_width)
+        weight_map["output_gate"] = [linear(f"{prefix}g_proj", gate_size, hidden_size, rows=gate_rows)]
+
+    kv_size = spec.kv_heads * head_dim
+    kv_rows = element_range(shard.kv_heads(spec), head_dim)
+    weight_map["qkv"] = [
+        *queries,
+        linear(f"{prefix}k_proj", kv_size, hidden_size, rows=kv_rows),
+        linear(f"{prefix}v_proj", kv_size, hidden_size, rows=kv_rows),
+    ]
     if spec.qkv_bias:
-        layout["qkv_bias"] = _biases(layout["qkv"])
+        weight_map["qkv_bias"] = _biases(weight_map["qkv"])
     if spec.qk_norm:
-        layout["head_gains"] = [part(f"{prefix}{x}_norm.weight", size) for x in "qk"]
+        weight_map["qk_norm"] = [part(f"{prefix}q_norm.weight", head_dim), part(f"{prefix}k_norm.weight", head_dim)]
     if spec.sinks:
-        layout["sinks"] = [part(f"{prefix}sinks", spec.heads, rows=heads)]
-    return layout | _output(linear(f"{prefix}o_proj", hidden, wide, None, spread(heads, size)), spec.output_bias, shard)
+        weight_map["sinks"] = [part(f"{prefix}sinks", spec.heads, rows=heads)]
+    o_proj = linear(f"{prefix}o_proj", hidden_size, q_size, columns=q_rows)
+    return weight_map | _row_parallel("output", o_proj, spec.output_bias, shard)
 
 
-def _latent(spec: MlaSpec, hidden: int, shard: Shard, prefix: str) -> WeightMap:
-    heads, query, pair = (
-        shard.part(spec.heads),
-        spec.qk_nope_head_dim + spec.qk_rope_head_dim,
-        spec.qk_nope_head_dim + spec.v_head_dim,
-    )
-    source = ("q_b_proj", spec.q_lora_rank) if spec.q_lora_rank else ("q_proj", hidden)
-    layout = {
-        "compress": [linear(f"{prefix}kv_a_proj_with_mqa", spec.head_dim, hidden)],
-        "latent_gain": [part(f"{prefix}kv_a_layernorm.weight", spec.kv_lora_rank)],
-        "queries": [linear(prefix + source[0], spec.heads * query, source[1], spread(heads, query))],
-        "expand": [linear(f"{prefix}kv_b_proj", spec.heads * pair, spec.kv_lora_rank, spread(heads, pair))],
+def _mla_map(spec: MlaSpec, hidden_size: int, shard: Shard, prefix: str) -> WeightMap:
+    """The heads are split over the TP ranks. The projections down to the latent and the compressed query are not."""
+    heads = shard.part(spec.heads)
+    q_head_dim = spec.qk_nope_head_dim + spec.qk_rope_head_dim
+    kv_head_dim = spec.qk_nope_head_dim + spec.v_head_dim
+    q_name = "q_b_proj" if spec.q_lora_rank else "q_proj"
+    q_inputs = spec.q_lora_rank or hidden_size
+    q_proj = linear(prefix + q_name, spec.heads * q_head_dim, q_inputs, rows=element_range(heads, q_head_dim))
+    kv_rows = element_range(heads, kv_head_dim)
+    weight_map = {
+        "qkv_a_proj": [linear(f"{prefix}kv_a_proj_with_mqa", spec.head_dim, hidden_size)],
+        "kv_a_norm": [part(f"{prefix}kv_a_layernorm.weight", spec.kv_lora_rank)],
+        "q_proj": [q_proj],
+        "kv_b_proj": [linear(f"{prefix}kv_b_proj", spec.heads * kv_head_dim, spec.kv_lora_rank, rows=kv_rows)],
     }
     if spec.q_lora_rank:
-        layout["compress"].append(linear(f"{prefix}q_a_proj", spec.q_lora_rank, hidden))
-        layout["query_gain"] = [part(f"{prefix}q_a_layernorm.weight", spec.q_lora_rank)]
+        weight_map["qkv_a_proj"].append(linear(f"{prefix}q_a_proj", spec.q_lora_rank, hidden_size))
+        weight_map["q_a_norm"] = [part(f"{prefix}q_a_layernorm.weight", spec.q_lora_rank)]
     if spec.bias:
-        layout["compress_bias"] = _biases(layout["compress"])
-    output = linear(f"{prefix}o_proj", hidden, spec.heads * spec.v_head_dim, None, spread(heads, spec.v_head_dim))
-    return layout | _output(output, spec.bias, shard)
+        weight_map["qkv_a_proj_bias"] = _biases(weight_map["qkv_a_proj"])
+    value_columns = element_range(heads, spec.v_head_dim)
+    o_proj = linear(f"{prefix}o_proj", hidden_size, spec.heads * spec.v_head_dim, columns=value_columns)
+    return weight_map | _row_parallel("output", o_proj, spec.bias, shard)
 
 
-def _delta_net(spec: DeltaNetSpec, hidden: int, shard: Shard, prefix: str) -> WeightMap:
-    keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
-    key_heads, heads, channels = shard.part(spec.key_heads), shard.part(spec.heads), 2 * keys + values
-    spans = [spread(key_heads, spec.key_dim, at) for at in (0, keys)] + [spread(heads, spec.value_dim, 2 * keys)]
+def _gated_delta_net_map(spec: DeltaNetSpec, hidden_size: int, shard: Shard, prefix: str) -> WeightMap:
+    key_heads = shard.part(spec.key_heads)
+    value_heads = shard.part(spec.heads)
+    key_size = spec.key_heads * spec.key_dim
+    value_size = spec.heads * spec.value_dim
+    value_rows = element_range(value_heads, spec.value_dim)
+    # in_proj_qkv and conv1d have the channels of all queries, then all keys, then all values.
+    num_channels = 2 * key_size + value_size
+    qkv_rows = [
+        element_range(key_heads, spec.key_dim),
+        element_range(key_heads, spec.key_dim, offset=key_size),
+        element_range(value_heads, spec.value_dim, offset=2 * key_size),
+    ]
     return {
-        "inputs": [
-            *(linear(f"{prefix}in_proj_qkv", channels, hidden, rows) for rows in spans),
-            *(linear(f"{prefix}in_proj_{x}", spec.heads, hidden, heads) for x in "ba"),
+        "in_proj": [
+            *(linear(f"{prefix}in_proj_qkv", num_channels, hidden_size, rows=rows) for rows in qkv_rows),
+            linear(f"{prefix}in_proj_b", spec.heads, hidden_size, rows=value_heads),
+            linear(f"{prefix}in_proj_a", spec.heads, hidden_size, rows=value_heads),
         ],
-        "output_gate": [linear(f"{prefix}in_proj_z", values, hidden, spread(heads, spec.value_dim))],
-        "convolution": [
-            part(f"{prefix}conv1d.weight", channels, 1, spec.conv_kernel_size, rows=rows) for rows in spans
+        "output_gate": [linear(f"{prefix}in_proj_z", value_size, hidden_size, rows=value_rows)],
+        "conv1d": [
+            part(f"{prefix}conv1d.weight", num_channels, 1, spec.conv_kernel_size, rows=rows) for rows in qkv_rows
         ],
-        "log_rates": [part(f"{prefix}A_log", spec.heads, rows=heads)],
-        "step_biases": [part(f"{prefix}dt_bias", spec.heads, rows=heads)],
-        "output_gain": [part(f"{prefix}norm.weight", spec.value_dim)],
-        "output": [linear(f"{prefix}out_proj", hidden, values, None, spread(heads, spec.value_dim))],
+        "A_log": [part(f"{prefix}A_log", spec.heads, rows=value_heads)],
+        "dt_bias": [part(f"{prefix}dt_bias", spec.heads, rows=value_heads)],
+        "output_norm": [part(f"{prefix}norm.weight", spec.value_dim)],
+        "output": [linear(f"{prefix}out_proj", hidden_size, value_size, columns=value_rows)],
     }
 
 
-def _mlp(spec: MlpSpec, hidden: int, shard: Shard, prefix: str) -> WeightMap:
-    span = shard.columns(spec.width)
-    layout = {x: [linear(f"{prefix}{x}_proj", spec.width, hidden, span)] for x in ("gate", "up")}
-    if spec.bias:
-        layout["gate_bias"] = _biases(layout["gate"] + layout["up"])
-    return layout | _output(linear(f"{prefix}down_proj", hidden, spec.width, None, span), spec.bias, shard, "down")
+def _mlp_map(spec: MlpSpec, hidden_size: int, shard: Shard, prefix: str) -> WeightMap:
+    local = shard.columns(spec.width)
+    weight_map = {
+        "gate": [linear(f"{prefix}gate_proj", spec.width, hidden_size, rows=local)],
+        "up": [linear(f"{prefix}up_proj", spec.width, hidden_size, rows=local)],
+    }
+    if spec.bias:  # a SwiGLU pair has one bias: the gate's, followed by up's
+        weight_map["gate_bias"] = _biases(weight_map["gate"] + weight_map["up"])
+    down_proj = linear(f"{prefix}down_proj", hidden_size, spec.width, columns=local)
+    return weight_map | _row_parallel("down", down_proj, spec.bias, shard)
 
 
-def _experts(spec: MoeSpec, hidden: int, shard: Shard, prefix: str, present: Container[str]) -> WeightMap:
-    names = next((n for n in spec.names if _is_present(prefix + n.down.format(0), present)), spec.names[0])
-    width, span = spec.width, range(spec.width) if shard.expert_parallel else shard.columns(spec.width)
+def _routed_experts_map(spec: MoeSpec, names: ExpertNames, hidden_size: int, shard: Shard, prefix: str) -> WeightMap:
+    """The router, which every rank holds whole, and this rank's experts or slices of experts."""
 
-    def each(
+    def per_expert(
         name: str | None, *shape: int, rows: range | None = None, columns: range | None = None
-    ) -> list[TensorSlice]:
-        one, stacked = part(f"{prefix}{name}", *shape, rows=rows, columns=columns), spec.count if names.gate_up else 0
-        matrix = len(shape) == 2
-        return [
-            replace(
-                one,
-                linear=matrix,
-                experts=shard.experts(spec),
-                stacked=stacked,
-                transposed=matrix and names.interleaved,
-            )
-        ]
+    ) -> TensorSlice:
+        is_matrix = len(shape) == 2
+        return replace(
+            part(f"{prefix}{name}", *shape, rows=rows, columns=columns, linear=is_matrix),
+            experts=shard.experts(spec),
+            num_stacked=spec.count if names.gate_up else 0,
+            transposed=is_matrix and names.interleaved,
+        )
 
-    gate = up = span
+    local = range(spec.width) if shard.expert_parallel else shard.columns(spec.width)
+    gate_rows = up_rows = local
     if names.interleaved:
-        gate, up = (range(2 * span.start + half, 2 * span.stop, 2) for half in (0, 1))
+        gate_rows = range(2 * local.start, 2 * local.stop, 2)
+        up_rows = range(2 * local.start + 1, 2 * local.stop, 2)
     elif names.gate_up:
-        up = spread(span, 1, width)
-    outputs = 2 * width if names.gate_up else width
-    layout = {
-        "router": [part(prefix + names.router, spec.count, hidden)],
-        "expert_gate": each(names.gate_up or names.gate, outputs, hidden, rows=gate),
-        "expert_up": each(names.gate_up or names.up, outputs, hidden, rows=up),
-        "expert_down": each(names.down, hidden, width, columns=span),
+        up_rows = range(spec.width + local.start, spec.width + local.stop)
+    num_rows = 2 * spec.width if names.gate_up else spec.width
+    weight_map = {
+        "router": [part(prefix + names.router, spec.count, hidden_size)],
+        "expert_gate": [per_expert(names.gate_up or names.gate, num_rows, hidden_size, rows=gate_rows)],
+        "expert_up": [per_expert(names.gate_up or names.up, num_rows, hidden_size, rows=up_rows)],
+        "expert_down": [per_expert(names.down, hidden_size, spec.width, columns=local)],
     }
     if spec.bias:
-        layout["router_bias"] = _biases(layout["router"])
-        layout["expert_gate_bias"] = [
-            p for rows in (gate, up) for p in each(f"{names.gate_up}_bias", outputs, rows=rows)
+        weight_map["router_bias"] = _biases(weight_map["router"])
+        weight_map["expert_gate_bias"] = [
+            per_expert(f"{names.gate_up}_bias", num_rows, rows=gate_rows),
+            per_expert(f"{names.gate_up}_bias", num_rows, rows=up_rows),
         ]
-        layout |= (
-            {"expert_down_bias": each(f"{names.down}_bias", hidden)}
-            if shard.expert_parallel or not shard.tp_rank
-            else {}
-        )
+        if shard.expert_parallel or shard.tp_rank == 0:  # of the ranks that share an expert, only one adds its bias
+            weight_map["expert_down_bias"] = [per_expert(f"{names.down}_bias", hidden_size)]
+    return weight_map
+
+
+def _moe_map(spec: MoeSpec, hidden_size: int, shard: Shard, prefix: str, present: Container[str]) -> WeightMap:
+    matching = (names for names in spec.names if _is_present(prefix + names.down.format(0), present))
+    weight_map = _routed_experts_map(spec, next(matching, spec.names[0]), hidden_size, shard, prefix)
     if spec.corrections:
-        layout["corrections"] = [part(_spelling((prefix + name for name in spec.corrections), present), spec.count)]
-    if spec.shared_width:
-        spellings = (f"{prefix}mlp.{name}." for name in spec.shared_names)
-        layout |= _mlp(MlpSpec(spec.shared_width), hidden, shard, _spelling(spellings, present, "down_proj.weight"))
+        bias_name = _first_present((prefix + name for name in spec.corrections), present)
+        weight_map["correction_bias"] = [part(bias_name, spec.count)]
+    if spec.shared_width:  # the shared expert takes the keys of a dense MLP
+        shared_prefixes = (f"{prefix}mlp.{name}." for name in spec.shared_names)
+        shared_prefix = _first_present(shared_prefixes, present, "down_proj.weight")
+        weight_map |= _mlp_map(MlpSpec(spec.shared_width), hidden_size, shard, shared_prefix)
     if spec.shared_gate:
-        layout["shared_gate"] = [part(f"{prefix}mlp.shared_expert_gate.weight", 1, hidden)]
-    return layout
+        weight_map["shared_expert_gate"] = [part(f"{prefix}mlp.shared_expert_gate.weight", 1, hidden_size)]
+    return weight_map
 
 
-def _prefix(spec: ModelSpec, present: Container[str]) -> str:
-    return _spelling(spec.names.prefixes, present, "embed_tokens.weight")
+def _model_prefix(spec: ModelSpec, present: Container[str]) -> str:
+    return _first_present(spec.names.prefixes, present, "embed_tokens.weight")
 
 
 def layer_weight_map(spec: ModelSpec, shard: Shard, index: int, present: Container[str] = ()) -> WeightMap:
-    spellings = (f"{_prefix(spec, present)}{name}.{index}." for name in spec.names.layers)
-    return weight_map_at(spec, shard, index, _spelling(spellings, present, "input_layernorm.weight"), present)
+    """The weight map of layer `index`, for one rank."""
+    prefixes = (f"{_model_prefix(spec, present)}{name}.{index}." for name in spec.names.layer_lists)
+    return weight_map_at(spec, shard, index, _first_present(prefixes, present, "input_layernorm.weight"), present)
 
 
 def weight_map_at(spec: ModelSpec, shard: Shard, index: int, prefix: str, present: Container[str]) -> WeightMap:
-    hidden, mixer, mlp = spec.hidden_size, spec.layers[index].attention, spec.layers[index].mlp
-    layout = {
-        "mixer_gain": [part(f"{prefix}input_layernorm.weight", hidden)],
-        "mlp_gain": [part(f"{prefix}post_attention_layernorm.weight", hidden)],
+    """The weight map of layer `index`, whose tensor names start with `prefix`. Drafters have prefixes of their own."""
+    hidden_size = spec.hidden_size
+    attention = spec.layers[index].attention
+    mlp = spec.layers[index].mlp
+    weight_map = {
+        "mixer_gain": [part(f"{prefix}input_layernorm.weight", hidden_size)],
+        "mlp_gain": [part(f"{prefix}post_attention_layernorm.weight", hidden_size)],
     }
-    if isinstance(mixer, AttentionSpec):
-        layout |= _attention(mixer, hidden, shard, f"{prefix}self_attn.")
-    elif isinstance(mixer, MlaSpec):
-        layout |= _latent(mixer, hidden, shard, f"{prefix}self_attn.")
+    if isinstance(attention, AttentionSpec):
+        weight_map |= _attention_map(attention, hidden_size, shard, f"{prefix}self_attn.")
+    elif isinstance(attention, MlaSpec):
+        weight_map |= _mla_map(attention, hidden_size, shard, f"{prefix}self_attn.")
     else:
-        layout |= _delta_net(mixer, hidden, shard, f"{prefix}linear_attn.")
+        weight_map |= _gated_delta_net_map(attention, hidden_size, shard, f"{prefix}linear_attn.")
     if isinstance(mlp, MoeSpec):
-        return layout | _experts(mlp, hidden, shard, prefix, present)
-    return layout | _mlp(mlp, hidden, shard, f"{prefix}mlp.")
+        return weight_map | _moe_map(mlp, hidden_size, shard, prefix, present)
+    return weight_map | _mlp_map(mlp, hidden_size, shard, f"{prefix}mlp.")
 
 
 def outer_weight_map(spec: ModelSpec, shard: Shard, present: Container[str] = ()) -> WeightMap:
-    """Each rank has a share of the vocabulary. A tied head is left out where the embedding is at hand."""
-    prefix, head = _prefix(spec, present), _spelling(spec.names.heads, present)
-    table = part(f"{prefix}embed_tokens.weight", spec.vocab_size, spec.hidden_size, rows=shard.part(spec.vocab_size))
-    layout = {"embedding": [table]} if shard.is_first_stage else {}
+    """The parameters outside the layers: the first stage's embedding, and the last stage's final norm and LM head.
+
+    The vocabulary is split over the TP ranks. A tied LM head is left out on a rank that holds the embedding.
+    """
+    prefix = _model_prefix(spec, present)
+    vocab_rows = shard.part(spec.vocab_size)
+    embedding = part(f"{prefix}embed_tokens.weight", spec.vocab_size, spec.hidden_size, rows=vocab_rows)
+    weight_map: WeightMap = {}
+    if shard.is_first_stage:
+        weight_map["embedding"] = [embedding]
     if shard.is_last_stage:
-        layout["final_gain"] = [part(f"{prefix}norm.weight", spec.hidden_size)]
-        if not spec.tied_head or _is_present(head, present):
-            layout["head"] = [replace(table, name=head, linear=True)]
+        weight_map["final_gain"] = [part(f"{prefix}norm.weight", spec.hidden_size)]
+        lm_head_name = _first_present(spec.names.lm_heads, present)
+        if not spec.tied_head or _is_present(lm_head_name, present):
+            weight_map["head"] = [replace(embedding, name=lm_head_name, linear=True)]
         elif not shard.is_first_stage:
-            layout["head"] = [table]
-    return layout
+            weight_map["head"] = [embedding]
+    return weight_map
 
 
 def all_slices(spec: ModelSpec, shard: Shard, present: Container[str] = ()) -> list[TensorSlice]:
-    layouts = [outer_weight_map(spec, shard, present)]
-    layouts += [layer_weight_map(spec, shard, index, present) for index in shard.layers(spec)]
-    return [part for layout in layouts for parts in layout.values() for part in parts]
+    """Every slice that one rank loads."""
+    weight_maps = [outer_weight_map(spec, shard, present)]
+    weight_maps += [layer_weight_map(spec, shard, index, present) for index in shard.layers(spec)]
+    return [tensor for weight_map in weight_maps for slices in weight_map.values() for tensor in slices]
