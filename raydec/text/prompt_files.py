@@ -1,4 +1,7 @@
-"""Splits a file of prompts into rows, whether it is JSONL, JSON, CSV or plain lines."""
+"""Splits a file of prompts into rows, whether it is JSONL, JSON, CSV or plain lines.
+
+A row that can't be parsed is yielded as a ValueError instead of being raised, so that a caller can report several.
+"""
 
 import csv
 import io
@@ -10,77 +13,118 @@ from typing import Any
 
 from raydec.text.files import MAX_FILE_BYTES, read_text
 
+# The names under which common datasets keep a prompt: as text, or (all of `FIELDS`) as text or a list of messages.
 TEXT_FIELDS = ("prompt", "question", "turns", "instruction", "text")
 FIELDS = ("messages", "conversations", "conversation", *TEXT_FIELDS)
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a mark inside
-Row = tuple[int, Any]  # a line number, and a value or the ValueError in reading it
+
+Row = tuple[int, Any]  # the line that the row starts on, counted from 1, and its value or a ValueError
+
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # concatenated files may have byte-order marks between their values
+_MESSAGE_LIST_START = re.compile(r'\[\s*\{\s*"(role|from|content)"')
+_MESSAGE_LIST_LOOKAHEAD_CHARS = 200  # how far past a "[" to look for the key of a chat message
+_CSV_PREAMBLE = re.compile(r"(\s*\n)?(sep=.\n)?(\s*\n)?")  # blank lines, and Excel's line that names the delimiter
+_CSV_DELIMITERS = ",;\t|"
 
 
 def by_name(row: dict[Any, Any]) -> dict[str, Any]:
+    """The row with its keys stripped and in lower case."""
     return {str(key).strip().lower(): value for key, value in row.items()}
 
 
+def _wrapped_rows(value: Any) -> list[Any] | None:
+    """The list in an object such as {"data": [...]}, which has exactly one list and no prompt field of its own."""
+    if not isinstance(value, dict) or by_name(value).keys() & set(FIELDS):
+        return None
+    lists = [each for each in value.values() if isinstance(each, list)]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _starts_message_list(text: str, position: int) -> bool:
+    return bool(_MESSAGE_LIST_START.match(text, position, position + _MESSAGE_LIST_LOOKAHEAD_CHARS))
+
+
 def _json_rows(text: str) -> Iterator[Row]:
-    """Values one after another, on one line each or on several. A lone array holds rows, unless it is a chat."""
-    decoder, at, line, counted, in_array = json.JSONDecoder(), 0, 1, 0, False
-    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        if text[at] == "," or (in_array and text[at] == "]"):
-            at, in_array = at + 1, in_array and text[at] == ","
-        elif text[at] == "[" and not in_array and not re.match(r'\[\s*\{\s*"(role|from|content)"', text[at : at + 200]):
-            at, in_array = at + 1, True
+    """Yields consecutive JSON values, each of which may span lines.
+
+    A top-level array is a list of rows, unless it is a list of chat messages, which is one row. An object that ends
+    the file may wrap the list of rows. After invalid JSON, parsing resumes on the next line, unless it was in an array.
+    """
+    decoder = json.JSONDecoder()
+    position = 0
+    line = 1
+    lines_counted_to = 0
+    in_array = False
+    while next_character := _NOT_SPACE.search(text, position):
+        position = next_character.start()
+        line += text.count("\n", lines_counted_to, position)
+        lines_counted_to = position
+        if text[position] == ",":
+            position += 1
+        elif text[position] == "]" and in_array:
+            in_array = False
+            position += 1
+        elif text[position] == "[" and not in_array and not _starts_message_list(text, position):
+            in_array = True
+            position += 1
         else:
             try:
-                value, at = decoder.raw_decode(text, at)
+                value, position = decoder.raw_decode(text, position)
             except (ValueError, RecursionError) as error:
                 yield line, ValueError(f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
-                if in_array:
+                line_end = text.find("\n", position)
+                if in_array or line_end < 0:
                     return
-                at = text.find("\n", at) + 1 or len(text)
+                position = line_end + 1
                 continue
-            lists = [v for v in value.values() if isinstance(v, list)] if isinstance(value, dict) else []
-            wrapper = len(lists) == 1 and not in_array and not by_name(value).keys() & {*FIELDS}  # {"data": [...]}
-            yield from ((line, row) for row in (lists[0] if wrapper and not text[at:].strip() else [value]))
+            rows = None if in_array else _wrapped_rows(value)
+            if rows is None or text[position:].strip():
+                rows = [value]
+            for row in rows:
+                yield line, row
     if in_array:
         yield line, ValueError("the file ends inside an array")
 
 
 def _csv_rows(text: str) -> Iterator[Row]:
-    skipped = len(re.match(r"(\s*\n)?(sep=.\n)?(\s*\n)?", text)[0])  # type: ignore[index]
-    body, first = text[skipped:], 1 + text.count("\n", 0, skipped)
+    """Yields each non-empty record as a dict. The delimiter is the first that reveals a prompt column in the header."""
+    preamble = _CSV_PREAMBLE.match(text)
+    assert preamble  # all of its parts are optional
+    body = text[preamble.end() :]
+    header_line = 1 + preamble[0].count("\n")
     csv.field_size_limit(MAX_FILE_BYTES)
-    for delimiter in ",;\t|":
+    for delimiter in _CSV_DELIMITERS:
         reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             header = [name.strip().lower() for name in next(reader, [])]
         except csv.Error:
             continue
-        if {*header} & {*TEXT_FIELDS}:
+        if set(header) & set(TEXT_FIELDS):
             break
     else:
-        yield first, ValueError(f"its first row must name a column: {', '.join(TEXT_FIELDS)}")
+        yield header_line, ValueError(f"its first row must name a column: {', '.join(TEXT_FIELDS)}")
         return
     while True:
-        line = first + reader.line_num
+        line = header_line + reader.line_num
         try:
-            cells = next(reader)
+            cells = [cell.strip() for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:
             yield line, ValueError(f"its quotes don't match ({error})")
             continue
-        if any(map(str.strip, cells[len(header) :])):
-            yield (
-                line,
-                ValueError(f"it has {len(cells)} cells under {len(header)} headings; quote text with a {delimiter}"),
-            )
-        elif any(map(str.strip, cells)):
-            yield line, dict(zip(header, map(str.strip, cells), strict=False))
+        if any(cells[len(header) :]):
+            problem = f"it has {len(cells)} cells under {len(header)} headings; quote text with a {delimiter}"
+            yield line, ValueError(problem)
+        elif any(cells):
+            yield line, dict(zip(header, cells, strict=False))
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    text, suffix = read_text(path), path.suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"', text):
+    """Yields a file's rows. JSON is recognised by suffix or content, and CSV by suffix. Else each line is a row."""
+    text = read_text(path)
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         return _json_rows(text)
     if suffix in (".csv", ".tsv"):
         return _csv_rows(text)
