@@ -1,4 +1,4 @@
-"""Small random models, saved by transformers as real ones are."""
+"""Builds a small model of each family with random weights, and has transformers save it like a real checkpoint."""
 
 import copy
 import json
@@ -10,12 +10,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-VOCAB, EOS = 323, 0
+VOCAB = 323  # the tokenizer below: 3 special tokens, 256 bytes and 64 merges
+EOS = 0
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>{{ speaker or 'assistant' }}\n{% endif %}"
 )
-_SHARED = {
+# Most sizes are not multiples of a kernel's tile, so that the tests reach the code for partial tiles.
+_COMMON_CONFIG = {
     "vocab_size": VOCAB,
     "hidden_size": 72,
     "intermediate_size": 52,
@@ -28,7 +30,7 @@ _SHARED = {
     "pad_token_id": None,
 }
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
-_HYBRID = {
+_QWEN3_5 = {
     "head_dim": 24,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -43,7 +45,8 @@ _HYBRID = {
         "mrope_interleaved": True,
     },
 }
-_VISION = {"hidden_size": 16, "intermediate_size": 16}
+_VISION_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+# For each `model_type`, the config keys that it adds to the common ones or changes.
 FAMILIES = {
     "llama": {"head_dim": 12, "attention_bias": True, "mlp_bias": True},
     "qwen2": {"hidden_size": 80, "tie_word_embeddings": True},
@@ -105,25 +108,30 @@ FAMILIES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 1.0},
         },
     },
-    "qwen3_5_text": _HYBRID | {"tie_word_embeddings": True},
-    "qwen3_5_moe_text": _HYBRID
+    "qwen3_5_text": _QWEN3_5 | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": _QWEN3_5
     | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 28},
 }
+# The architectures of the largest models that we serve: between them, they have every kind of layer and cache.
 FRONTIER = ["deepseek_v3", "gpt_oss", "laguna", "qwen3_5_moe_text"]
+# Each multimodal model type, and the family of the language model inside it.
 WRAPPERS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 
 
 def save_tokenizer(folder, controls=("<|end|>", "<|start|>", "<|tool|>")):
-    """Bytes, and 64 pairs of letters, so that a token may hold two characters or part of one."""
+    """Saves a byte-level BPE tokenizer with 64 merges of letters, so a token may hold two characters or part of one.
+
+    `controls` are its special tokens, of which the first is the EOS token.
+    """
     merges = [(a, b) for a in string.ascii_lowercase[:8] for b in string.ascii_lowercase[:8]]
     pieces = [*controls, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in merges)]
     backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(list(controls))
     named = dict.fromkeys(("eos_token", "unk_token", "pad_token"), controls[0])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **named).save_pretrained(
-        folder
-    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **named)
+    tokenizer.save_pretrained(folder)
 
 
 def _model_class(family):
@@ -131,12 +139,43 @@ def _model_class(family):
 
 
 def oracle(folder, family=None):
+    """Loads transformers' own model in float32, to compare ours with. Only a multimodal one needs `family`."""
     return _model_class(family).from_pretrained(folder, dtype=torch.float32)
 
 
 def edit_config(folder, **changes):
+    """Sets top-level keys of the folder's config.json."""
     path = Path(folder, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def _build_config(family, changes):
+    text_family = WRAPPERS.get(family, family)
+    values = copy.deepcopy(_COMMON_CONFIG | FAMILIES[text_family] | changes)
+    text_config = transformers.AutoConfig.for_model(text_family, **values)
+    if family not in WRAPPERS:
+        return text_config
+    one_layer = {"num_hidden_layers": 1, "num_attention_heads": 2} if "kimi" in family else {"depth": 1, "num_heads": 2}
+    return transformers.AutoConfig.for_model(
+        family,
+        text_config=text_config,
+        vision_config=_VISION_TOWER | one_layer,
+        tie_word_embeddings=text_config.tie_word_embeddings,
+    )
+
+
+def _randomize(model):
+    """Norm weights and biases are random too. Left at 1 and 0, they would hide a loader that ignored them."""
+    correction_biases = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
+    for name, parameter in [*model.named_parameters(), *correction_biases]:
+        if "norm" in name:
+            parameter.data.normal_(float(parameter.data.mean()), 0.3)  # around 1, or around 0 if the family adds 1
+        elif "A_log" in name:  # a slow decay, so that early tokens still affect the recurrent state
+            parameter.data.normal_(-3, 1)
+        elif parameter.dim() == 1:
+            parameter.data.normal_(0, 0.3)
+        else:
+            parameter.data.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
 
 
 def save_model(
@@ -149,33 +188,19 @@ def save_model(
     published_layers=True,
     **changes,
 ) -> Path:
-    """Norms and biases are random too: left at 1 and 0, they would hide a loader that ignored them."""
-    inner = WRAPPERS.get(family, family)
-    config = transformers.AutoConfig.for_model(inner, **copy.deepcopy(_SHARED | FAMILIES[inner] | changes))
-    if family in WRAPPERS:
-        layers = (
-            {"num_hidden_layers": 1, "num_attention_heads": 2} if "kimi" in family else {"depth": 1, "num_heads": 2}
-        )
-        config = transformers.AutoConfig.for_model(
-            family, text_config=config, vision_config=_VISION | layers, tie_word_embeddings=config.tie_word_embeddings
-        )
-    model = _model_class(family).from_config(config)
+    """Saves a model and the tokenizer in `folder`. `changes` are further keys of the language model's config.
+
+    With `original_names`, tensors have the names of the family's published checkpoints, and otherwise those that
+    transformers uses internally. `published_layers` renames Kimi K2.5's "blocks", as transformers saves them, to the
+    published "layers".
+    """
+    model = _model_class(family).from_config(_build_config(family, changes))
     torch.manual_seed(seed)
-    corrections = [(name, buffer) for name, buffer in model.named_buffers() if "correction" in name]
-    for name, parameter in [*model.named_parameters(), *corrections]:
-        if "norm" in name:
-            parameter.data.normal_(float(parameter.data.mean()), 0.3)  # about 1, or 0 where a family adds 1
-        elif "A_log" in name:  # slow decay, so that the state remembers
-            parameter.data.normal_(-3, 1)
-        elif parameter.dim() == 1:
-            parameter.data.normal_(0, 0.3)
-        else:
-            parameter.data.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
+    _randomize(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_names)
-    if family == "kimi_k25" and published_layers:  # transformers saves them as blocks
+    if family == "kimi_k25" and published_layers:
         path = Path(folder, "model.safetensors")
-        save_file(
-            {name.replace("model.blocks.", "model.layers."): t.clone() for name, t in load_file(path).items()}, path
-        )
+        tensors = load_file(path)
+        save_file({name.replace("model.blocks.", "model.layers."): t.clone() for name, t in tensors.items()}, path)
     save_tokenizer(folder)
     return Path(folder)

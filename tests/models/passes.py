@@ -1,4 +1,4 @@
-"""One forward pass of a folder's model: ours on any layout, and transformers'."""
+"""Runs a prompt through the model in a folder: with our forward pass on any TP/PP layout, and with transformers'."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,34 +11,46 @@ from raydec.engine.startup.resolve import resolve_config
 from raydec.worker.collectives import GlooGroup, join_store, open_store
 from tests.checkpoints import VOCAB, oracle
 
-TOKENS = torch.randint(3, VOCAB, (150,), generator=torch.Generator().manual_seed(0)).tolist()
+TOKENS = torch.randint(3, VOCAB, (150,), generator=torch.Generator().manual_seed(0)).tolist()  # no special tokens
+_LOOPBACK = "127.0.0.1"
 
 
 def our_logits(folder, tokens=TOKENS, chunk=150, **settings):
+    """Our logits [tokens, vocabulary], from a prefill in chunks of `chunk` tokens."""
     return our_pass(folder, tokens, chunk, **settings)[0]
 
 
 def our_pass(folder, tokens=TOKENS, chunk=150, **settings):
-    """Rank 0's logits and runner. The ranks are threads, joined by the real collectives."""
-    chosen = EngineSettings(model=str(folder), kv_cache_tokens=256, max_running=1, state_snapshots=0, **settings)
-    resolved, store = resolve_config(chosen)[0], open_store("127.0.0.1")
+    """Returns rank 0's logits and model runner. Each rank is a thread, and they communicate by the real collectives."""
+    engine_settings = EngineSettings(
+        model=str(folder), kv_cache_tokens=256, max_running=1, state_snapshots=0, **settings
+    )
+    num_ranks = engine_settings.ranks
+    resolved = resolve_config(engine_settings)[0]
+    store = open_store(_LOOPBACK)
 
-    def rank(shard):
-        group = GlooGroup(join_store("127.0.0.1", store.port), shard, "127.0.0.1") if chosen.ranks > 1 else None
-        runner = build_runner(resolved, resolved.target, build_kernels(resolved, chosen.ranks), shard, group)
-        pieces = [(tokens[at : at + chunk], at) for at in range(0, len(tokens), chunk)]
-        pages = list(reversed(range(16)))
-        return [runner.run([Segment("a", *piece, pages, len(piece[0]))])[0] for piece in pieces], runner
+    def run_rank(shard):
+        group = GlooGroup(join_store(_LOOPBACK, store.port), shard, _LOOPBACK) if num_ranks > 1 else None
+        runner = build_runner(resolved, resolved.target, build_kernels(resolved, num_ranks), shard, group)
+        pages = list(reversed(range(16)))  # out of order, so that a kernel must follow the page table
+        logits = []
+        for start in range(0, len(tokens), chunk):
+            chunk_tokens = tokens[start : start + chunk]
+            segment = Segment("a", chunk_tokens, start, pages, num_sampled=len(chunk_tokens))
+            logits.append(runner.run([segment])[0])
+        return logits, runner
 
-    with ThreadPoolExecutor(chosen.ranks) as threads:
-        (logits, runner), *_ = threads.map(rank, resolved.shards)
+    with ThreadPoolExecutor(num_ranks) as threads:
+        results = list(threads.map(run_rank, resolved.shards))
+    logits, runner = results[0]
     return torch.cat(logits), runner
 
 
 @torch.no_grad()
 def their_logits(folder, family=None, tokens=TOKENS):
+    """transformers' logits [tokens, vocabulary]. Only a multimodal model needs `family`."""
     logits = oracle(folder, family)(torch.tensor([tokens])).logits[0]
-    assert logits.std() > 0.5
+    assert logits.std() > 0.5  # logits near zero would match within the tolerance whatever we computed
     return logits
 
 

@@ -1,7 +1,7 @@
 """Quantises a checkpoint with each format's own library.
 
-Each function takes float matrices by name. It returns the tensors to store, the values that its library reads back
-from them, and the `quantization_config`.
+Each public function takes a dict of float matrices by tensor name. It returns the tensors to store, the matrices that
+the library dequantises from them, and the checkpoint's `quantization_config`.
 """
 
 import json
@@ -16,6 +16,7 @@ from torch import nn
 
 
 def _as_modules(matrices):
+    """Builds a tree of nn.Linear modules whose state dict is `matrices`."""
     root = nn.Module()
     for name, matrix in matrices.items():
         *parents, leaf, _ = name.split(".")
@@ -30,28 +31,33 @@ def _as_modules(matrices):
 
 
 def _calibrate(module):
+    """Sets a module's scales and zero points from the minimum and maximum of each block of its weight."""
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    weight, arguments, whole = module.weight.data, module.quantization_scheme.weights, None
+    weight = module.weight.data
+    arguments = module.quantization_scheme.weights
+    global_scale = None
     rows, columns = (*module.weight_scale.shape, 1)[:2]
     blocks = weight.view(rows, len(weight) // rows, columns, -1)
     if hasattr(module, "weight_global_scale"):
-        whole = module.weight_global_scale.data = generate_gparam(weight.min().float(), weight.max().float())
-    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, whole)
+        global_scale = generate_gparam(weight.min().float(), weight.max().float())
+        module.weight_global_scale.data = global_scale
+    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, global_scale)
     module.weight_scale.data = scale.view_as(module.weight_scale).to(module.weight_scale.dtype)
     module.weight_zero_point.data = zero.view_as(module.weight_zero_point)
 
 
 def compressed_tensors(matrices, groups, ignore=()):
-    """`groups` is a list of (targets, the library's preset, changes to its weights' arguments)."""
+    """`groups` is a list of (target modules, the name of a preset, changes to the preset's weight arguments)."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.compressors.nvfp4 import base as nvfp4
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 
     schemes = {}
     for index, (targets, preset, changes) in enumerate(groups):
-        scheme = schemes[f"group_{index}"] = preset_name_to_scheme(preset, targets)
+        scheme = preset_name_to_scheme(preset, targets)
         scheme.weights = scheme.weights.model_copy(update=changes)
+        schemes[f"group_{index}"] = scheme
     model = _as_modules(matrices)
     apply_quantization_config(model, QuantizationConfig(config_groups=schemes, ignore=list(ignore)))
     for module in model.modules():
@@ -64,22 +70,27 @@ def compressed_tensors(matrices, groups, ignore=()):
         Path(folder, "config.json").write_text("{}")
         compressor.update_config(folder)
         config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
-    # Its FP4 reader would round to bf16.
+    # By default the library dequantises FP4 to bf16, which would round the expected values.
     with patch.object(nvfp4, "unpack_fp4_from_uint8", partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)):
         compressor.decompress_model(model)
     return stored, {name: model.state_dict()[name] for name in matrices}, config
 
 
 def modelopt(matrices, algorithm_of):
-    """`algorithm_of` gives NVFP4, FP8 or None for a name."""
+    """`algorithm_of` takes a tensor's name, and returns "NVFP4", "FP8", or None to leave it unquantised."""
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
-    stored, values, layers = dict(matrices), dict(matrices), {}
+    stored = dict(matrices)
+    values = dict(matrices)
+    layers = {}
     for name, matrix in matrices.items():
-        if (algorithm := algorithm_of(name)) == "NVFP4":
-            packed, scale, whole = NVFP4QTensor.quantize(matrix, 16)
-            values[name] = packed.dequantize(torch.float32, scale=scale, double_scale=whole, block_sizes={-1: 16})
-            stored[f"{name}_scale_2"] = whole
+        algorithm = algorithm_of(name)
+        if algorithm == "NVFP4":
+            packed, scale, global_scale = NVFP4QTensor.quantize(matrix, 16)
+            values[name] = packed.dequantize(
+                torch.float32, scale=scale, double_scale=global_scale, block_sizes={-1: 16}
+            )
+            stored[f"{name}_scale_2"] = global_scale
         elif algorithm == "FP8":
             packed, scale = FP8QTensor.quantize(matrix)
             values[name] = packed.dequantize(torch.float32, scale=scale)
@@ -92,7 +103,7 @@ def modelopt(matrices, algorithm_of):
 
 
 def block_fp8(matrices, block):
-    """By transformers, which leaves alone a matrix that the block doesn't divide."""
+    """Uses transformers' quantiser, which skips any matrix whose shape isn't a multiple of the block's."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     settings = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=block, scale_fmt="float"))
@@ -106,12 +117,15 @@ def block_fp8(matrices, block):
 
 
 def mxfp4(stacks):
-    """Random bytes in gpt-oss's layout, read by transformers: its quantiser needs a GPU."""
+    """Stores random bytes in gpt-oss's format, as transformers' quantiser needs a GPU. Its dequantiser doesn't."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    stored, values = {}, {}
-    for name, (experts, inputs, outputs) in ((name, stack.shape) for name, stack in stacks.items()):
-        blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = stored[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+    stored = {}
+    values = {}
+    for name, stack in stacks.items():
+        experts, inputs, outputs = stack.shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         values[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     return stored, values, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}

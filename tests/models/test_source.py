@@ -1,3 +1,5 @@
+"""Finding a model's files on the hub."""
+
 import re
 
 import huggingface_hub
@@ -9,18 +11,22 @@ from raydec.models.weights.source import locate
 
 
 def test_a_replica_with_an_empty_cache_fetches_the_commit_resolved_at_deploy_time(monkeypatch):
-    source, asked = locate(SMALL_MODEL), []
+    source = locate(SMALL_MODEL)
     folder = source.weight_files()[0].parent
     assert re.fullmatch("[0-9a-f]{40}", source.commit)
+    requested_revisions = set()
+
+    def download(repo, revision, **options):
+        requested_revisions.add(revision)
+        return folder
+
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda _, revision, **__: asked.append(revision) or folder
-    )
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     source.weight_files()
-    assert set(asked) == {source.commit}
+    assert requested_revisions == {source.commit}
 
 
-def test_a_model_that_the_hub_does_not_supply(monkeypatch):
+def test_a_failed_download_is_reported_in_one_line(monkeypatch):
     def refuse(*_, **__):
         raise OSError("404 Client Error\nand many lines of advice")
 
