@@ -1,4 +1,8 @@
-"""raydec's kernels: one interface, and a back end for each kind of device."""
+"""raydec's compute kernels: one interface (`Kernels`) with three back ends.
+
+`reference` is plain torch and serves as the specification, `cpu` is vectorised code compiled by numba, and `gpu` is
+Triton. The `gpu` back end has never run on a GPU.
+"""
 
 from importlib.util import find_spec
 
@@ -25,11 +29,14 @@ __all__ = [
     "PackedWeight",
     "WeightMatrix",
     "load_kernels",
-]  # fmt: skip
+]
 
 
 def load_kernels(name: str, threads: int) -> Kernels:
-    """`auto` is `cpu` where numba is installed, and otherwise `reference`."""
+    """Returns the back end called `name`. `auto` means `cpu` if numba is installed, and `reference` if it is not.
+
+    `threads` is the size of the `cpu` back end's thread pool. The other back ends ignore it.
+    """
     if name == "gpu":
         if not find_spec("triton"):
             raise ValueError("the gpu kernels need triton, which is not installed")

@@ -1,8 +1,9 @@
-"""The operations that every back end provides.
+"""The operations that every back end provides, and the types that they take.
 
-Shapes: T tokens, S sequences, R sampled rows, H hidden size, D head size, E experts, V vocabulary.
-Activations are float32 and indices int64. Every operation is batch-invariant: the bits of an output
-row don't depend on which other rows are in the call.
+Letters in shapes: T tokens in the batch, S sequences, R rows to sample, H hidden size, D head size, E experts and
+V vocabulary size. Activations are float32 and indices are int64.
+
+Every operation is batch-invariant: the bits of an output row don't depend on which other rows are in the batch.
 """
 
 from collections.abc import Iterable
@@ -14,15 +15,18 @@ from torch import Tensor
 
 from raydec_kernels.quantized import Matrix
 
-PAGE_SIZE = 16
-GATES = ("sigmoid", "softplus", "silu")
-Clamp = tuple[float, float]  # alpha and limit: (clip(up) + 1) * g * sigmoid(alpha * g), where g = min(gate, limit)
+PAGE_SIZE = 16  # tokens per page of the KV cache (vLLM's block size)
+GATE_FUNCTIONS = ("sigmoid", "softplus", "silu")
+# (alpha, limit) of gpt-oss's clamped SwiGLU, which is
+# (clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g), where g = min(gate, limit).
+Clamp = tuple[float, float]
 
 
 class WeightMatrix(NamedTuple):
-    """One matrix [outputs, inputs] to pack.
+    """One linear layer's weights, [out_features, in_features], before a back end packs them.
 
-    With `up`, `matrix` is the gate of a SwiGLU pair, and `bias` is the gate's followed by up's.
+    If `up` is given, the layer is a fused SwiGLU: `matrix` is the gate projection, `up` is the up projection, and
+    `bias` holds the gate's biases followed by up's.
     """
 
     matrix: Matrix
@@ -32,32 +36,38 @@ class WeightMatrix(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    """`count` pieces, in their back end's own layout."""
+    """One matrix, or a stack of equally shaped ones such as a layer's experts, as `Kernels.pack` returns it."""
 
-    data: Any
-    count: int
-    outputs: int
+    data: Any  # private to the back end that packed it
+    count: int  # matrices in the stack
+    outputs: int  # for a fused SwiGLU, the width after the activation
     inputs: int
     nbytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertRouter:
-    """How rows choose experts. Shares come from a softmax, unless there are `corrections`."""
+    """A mixture-of-experts router: its projection, and the rule that picks each token's top-k experts.
 
-    weight: PackedWeight
+    Scores are the softmax of the logits. With a correction bias they are sigmoids instead, as in DeepSeek-V3.
+    """
+
+    weight: PackedWeight  # [E, H]
     top_k: int
-    normalize: bool  # the chosen experts' shares sum to 1, before `scale`
-    corrections: Tensor | None = None  # [E] added to sigmoid scores, for the choice only
-    groups: int = 1
-    top_groups: int = 1  # experts come from the groups whose two best add up to most
-    scale: float = 1.0
-    softcap: float = 0.0
+    normalize: bool  # whether a token's top-k weights are rescaled to sum to 1, before `scale` is applied
+    corrections: Tensor | None = None  # [E] e_score_correction_bias: affects the selection, not the top-k weights
+    groups: int = 1  # grouped top-k: the experts form this many equal groups
+    top_groups: int = 1  # and only this many groups are eligible, ranked by the sum of their two best scores
+    scale: float = 1.0  # routed_scaling_factor
+    softcap: float = 0.0  # if not 0, the logits become softcap * tanh(logits / softcap)
 
 
 @dataclass(frozen=True, slots=True)
 class KVCache:
-    """One layer's pages, as [pages, heads, ...] and then its back end's own layout. A latent's keys are its values."""
+    """One layer's paged KV cache. Both tensors are [pages, KV heads, ...], and the back end chooses the rest.
+
+    An MLA cache stores one latent vector per token, which serves as both key and value. There, `keys is values`.
+    """
 
     keys: Tensor
     values: Tensor
@@ -67,139 +77,176 @@ class KVCache:
 
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
-    """Where the rows of a flat batch belong.
+    """Says which sequence, position and KV cache slot each token of a flattened batch belongs to.
 
-    A decode at position 40 beside a 3-token prompt has positions [40, 0, 1, 2] and starts [0, 1, 4].
-    The tensors are contiguous. On a GPU the table need not be, and rows and sequences may be padded.
+    For example, a decode at position 40 followed by a 3-token prompt has positions [40, 0, 1, 2] and query_start_loc
+    [0, 1, 4]. If their page tables are [7, 2, 5] and [9], slot_mapping is [5 * 16 + 8, 144, 145, 146].
+
+    All tensors are contiguous. On a GPU the page table may be strided, and tokens and sequences may be padding.
     """
 
-    positions: Tensor  # [T]
-    cache_positions: Tensor  # [T] the position, less the tokens whose pages the table leaves out
-    slot_mapping: Tensor  # [T] page * PAGE_SIZE + offset, where the row's key and value go
-    query_start_loc: Tensor  # [S + 1] each sequence's first row
-    page_table: Tensor  # [S, most pages]; a place past its end wraps around, which makes a ring
+    positions: Tensor  # [T] each token's position in its sequence, for RoPE
+    cache_positions: Tensor  # [T] the position, minus any earlier tokens whose pages are not in the page table
+    slot_mapping: Tensor  # [T] page * PAGE_SIZE + offset: where the token's key and value are stored
+    query_start_loc: Tensor  # [S + 1] the index of each sequence's first token, and then T
+    page_table: Tensor  # [S, max pages]; an index past the end wraps around, which gives sliding windows a ring buffer
 
 
 @dataclass(frozen=True, slots=True)
 class DeltaRule:
-    """A Gated DeltaNet layer's small parameters. Its input rows are queries, keys, values, b and a: C in all."""
+    """A Gated DeltaNet layer's parameters, other than its projections.
+
+    The layer's input has C columns: queries, keys and values, then `b` and `a` with one column per value head.
+    The write strength is beta = sigmoid(b), and the state decays by exp(-exp(A_log) * softplus(a + dt_bias)).
+    """
 
     key_heads: int
-    convolution: Tensor  # [taps, channels of the queries, keys and values]
+    convolution: Tensor  # [conv kernel size, columns of the queries, keys and values] the causal conv1d's weights
     decay_rates: Tensor  # [value heads] exp(A_log)
-    step_biases: Tensor  # [value heads]
+    step_biases: Tensor  # [value heads] dt_bias
 
 
 @dataclass(frozen=True, slots=True)
 class DeltaState:
-    """`matrices` take in only rows that are sure to stay. Later rows wait in `log`, so undoing them is free."""
+    """A Gated DeltaNet layer's state, for every state slot.
 
-    matrices: Tensor  # [slots, value heads, key size, value size]
-    log: Tensor  # [slots, rows, C] the latest input rows, at position % rows
+    A recurrent update can't be undone, so the recurrent state includes only committed tokens: those that can no
+    longer be rejected. The inputs of the latest tokens are kept in the input log, and the next step replays the
+    uncommitted ones that were accepted. Rejecting a draft therefore costs nothing. The log is also the conv1d's state.
+    """
+
+    matrices: Tensor  # [state slots, value heads, key head size, value head size]
+    log: Tensor  # [state slots, log rows, C] a ring buffer: a token's input is in row position % log rows
 
 
 class Kernels(Protocol):
+    """The operations of a model's forward pass and of sampling, as one back end implements them."""
+
     name: str
-    device: torch.device  # of every tensor that it is given, but for pieces and lists of pages
-    dtype: torch.dtype  # of its products' factors, and of its caches
+    device: torch.device  # where tensor arguments must be, except weights to pack and page indices
+    dtype: torch.dtype  # of the matmuls' operands and of the KV cache
 
     def compile(self) -> None:
-        """Compiles the kernels that every model uses, or loads them from the cache. The rest wait for a warm-up."""
+        """Compiles the kernels that every model uses, or loads them from disk. The others compile on first use."""
 
-    def pack(self, pieces: Iterable[WeightMatrix], count: int = 1, clamp: Clamp | None = None) -> PackedWeight:
-        """Lays out `count` pieces of one form, a piece at a time, keeping their precision."""
+    def pack(self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: Clamp | None = None) -> PackedWeight:
+        """Repacks matrices of one shape and format into the order that this back end's matmul reads.
+
+        Quantised matrices stay quantised. `matrices` is consumed one at a time, so a generator saves memory.
+        """
 
     def new_cache(
-        self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False, on_host: bool = False
+        self,
+        num_pages: int,
+        num_kv_heads: int,
+        head_dim: int,
+        fp8: bool = False,
+        latent: bool = False,
+        on_host: bool = False,
     ) -> KVCache:
-        """With `fp8`, elements are rounded to E4M3, and held within its range of 448."""
+        """Allocates one layer's KV cache.
 
-    def copy_pages(self, source: KVCache, target: KVCache, reads: Tensor, writes: Tensor) -> None:
-        """Copies single heads of pages, each named by page * heads + head."""
+        `fp8` stores E4M3, saturating at +-448. `latent` makes an MLA cache. `on_host` keeps it in host memory.
+        """
+
+    def copy_pages(self, src: KVCache, dst: KVCache, src_indices: Tensor, dst_indices: Tensor) -> None:
+        """Copies pages between caches, one KV head at a time. An index is page * num_kv_heads + head."""
 
     def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
-        """[len(pages), heads, PAGE_SIZE, D]."""
+        """Returns the keys stored in `pages`, as float32 [len(pages), KV heads, PAGE_SIZE, D]."""
 
     def embed(self, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
-        """Rows of the unquantised table [V, H], scaled: [T, H]."""
+        """Looks up `tokens` [T] in the unquantised `table` [V, H], and returns the rows times `scale`: [T, H]."""
 
     def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        """[T, inputs] to [T, outputs]. Several pieces have rows of their own, [count, T, ...], with any strides."""
+        """Applies a linear layer, with its bias and any fused SwiGLU: [T, in_features] to [T, out_features].
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
-        """Adds `scale * delta` to `residual` [T, H] in place, and returns its RMS norm."""
+        For a stack of matrices this is a batched matmul: `x` is [num_matrices, T, in_features], with any strides.
+        """
+
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, scale: float, norm_weight: Tensor, eps: float
+    ) -> Tensor:
+        """Adds `scale * delta` to `residual` [T, H] in place, and returns the RMS norm of the sum."""
 
     def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
-        """x [T, N] times one of GATES of `logits` [T, G], each of which covers N / G neighbours."""
+        """Returns `x` [T, N] times `function(logits)` [T, G], where each gate covers N / G adjacent columns.
+
+        `function` is one of GATE_FUNCTIONS.
+        """
 
     def rope_store(
         self,
         qkv: Tensor,
-        batch: AttentionMetadata,
-        rotations: Tensor,
+        metadata: AttentionMetadata,
+        cos_sin_cache: Tensor,
         qk_norm_weights: Tensor | None,
         eps: float,
         cache: KVCache,
     ) -> Tensor:
-        """Rotates queries and keys, caches keys and values, and returns the queries [T, heads * D].
+        """Applies RoPE to queries and keys, writes keys and values to the cache, and returns queries [T, heads * D].
 
-        `qkv` is [T, (heads + 2 * KV heads) * D], without the values for a latent. It may be overwritten.
-        `rotations` is [positions, N]: cosines, then sines, for the first N values of a head.
-        `head_gains` [2, D] asks for an RMS norm of each query and key head first.
+        `qkv` is [T, (heads + 2 * KV heads) * D], or has no values for an MLA cache. It may be overwritten.
+        `cos_sin_cache` is [positions, rotary_dim]: cosines, then sines. The first rotary_dim elements of each head are
+        rotated, in NeoX style. With `qk_norm_weights` [2, D], each query and key head is RMS-normalised first.
         """
 
     def attend(
         self,
         queries: Tensor,
-        batch: AttentionMetadata,
+        metadata: AttentionMetadata,
         cache: KVCache,
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention of each row over its own sequence's pages: [T, heads * D].
+        """Computes causal paged attention of each token over its own sequence, and returns [T, heads * D].
 
-        With a `window`, a row sees that many keys, its own included. `sinks` [heads] are logits that have no value.
+        With a sliding `window`, a token sees that many keys, including its own. `sinks` [heads] are attention sinks:
+        one extra logit per head, which counts in the softmax's denominator but has no value vector.
         """
 
     def gated_delta(
-        self, x: Tensor, batch: AttentionMetadata, spans: Tensor, rule: DeltaRule, state: DeltaState
+        self, x: Tensor, metadata: AttentionMetadata, state_updates: Tensor, rule: DeltaRule, state: DeltaState
     ) -> Tensor:
-        """The convolution and the gated delta rule: [T, C] to [T, value heads * value size].
+        """Applies the causal conv1d and the gated delta rule: [T, C] to [T, value heads * value head size].
 
-        `spans` is [S, 3]: a sequence's slot, the tokens that its matrices have taken in, and the tokens that they
-        are to have taken in afterwards. Those before its first row come from the log.
+        `state_updates` is [S, 3]. For each sequence it gives the state slot, `num_committed` (how many tokens the
+        recurrent state includes) and `commit_until` (how many it must include afterwards). Tokens from `num_committed`
+        up to the sequence's first token in `x` are replayed from the input log.
         """
 
     def route(self, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
-        """Each row's best experts [T, top_k], lowest id first among ties, and their shares."""
+        """Selects each token's experts, and returns topk_ids and topk_weights, both [T, top_k]. Lower ids win ties."""
 
     def experts(
         self,
         x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         gate_up: PackedWeight,
         down: PackedWeight,
-        held: range,
-        touched: Tensor,
-        shared: Tensor | None = None,
+        local_experts: range,
+        num_active_experts: Tensor,
+        shared_output: Tensor | None = None,
     ) -> Tensor:
-        """Sums the outputs [T, H] of the chosen experts among the `held` ones, whose weights are given, and `shared`.
+        """Runs a fused MoE layer, and returns the weighted sum of the experts' outputs plus `shared_output`: [T, H].
 
-        Adds the number of distinct experts chosen, held or not, to `touched`.
+        `gate_up` and `down` hold only `local_experts`, and other experts contribute nothing. The number of distinct
+        experts in `topk_ids`, local or not, is added to the counter `num_active_experts` [1].
         """
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
-        """The distribution to sample from [R, V].
+        """Turns `logits` [R, V] into the distributions to sample from, [R, V].
 
-        `filters` is [R, 4]: temperature, top-k (0 for all), top-p and min-p, applied in that order.
-        Tokens that tie at a cut all stay. Temperature 0 puts all mass on the first largest logit.
+        `filters` is [R, 4]: temperature, top-k (0 for no limit), top-p and min-p, applied in that order. Tokens that
+        tie at a cutoff are all kept. Temperature 0 puts all the probability on the first of the largest logits.
         """
 
-    def sample(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Samples a token [R] from each row of `weights` [R, V], with the noise of its key [R].
+    def sample(self, weights: Tensor, noise_keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Samples one token from each row of `weights` [R, V], which need not be normalised.
 
-        The winner has the largest weight / exponential noise, which is the Gumbel-max rule.
-        Also returns its lead [R]: best / (best + runner-up).
+        This is the Gumbel-max trick: the token with the largest score, weight / exponential noise, wins. A row's noise
+        is a pure function of its entry in `noise_keys` [R]. Returns the tokens [R] and their margins [R]. A margin is
+        best score / (best + second best), so it runs from 0.5 for a tie to 1.
         """

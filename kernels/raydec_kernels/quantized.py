@@ -1,4 +1,4 @@
-"""One form for every quantised matrix, whichever checkpoint format it came from."""
+"""The one in-memory representation of quantised matrices, whichever checkpoint format they came from."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,72 +6,85 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INT4, FP4, FP8 = "int4", "fp4", "fp8"
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+INT4 = "int4"
+FP4 = "fp4"  # E2M1
+FP8 = "fp8"  # E4M3
+FP8_MAX = 448.0  # the largest finite E4M3 value
+_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of codes 0 to 7; codes 8 to 15 are their negatives
+_DEFAULT_ZERO_POINT = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A weight is its code's value, times its group's scale, times its row's factor.
+    """A quantised matrix [out_features, in_features], in which weight = decoded code * group scale * row scale.
 
-    A byte holds two 4-bit codes, the earlier in its low bits, and their groups are multiples of 8.
-    An INT4 code's value is the code less its group's zero. FP4 is E2M1, and FP8 is E4M3.
+    A group is a run of adjacent weights in one row. For 4-bit formats its size is a multiple of 8, and a byte holds
+    two codes, the earlier one in its low bits. An INT4 code decodes to the code minus its group's zero point.
     """
 
-    kind: str
-    codes: Tensor  # uint8 [outputs, inputs or inputs / 2]
-    scales: Tensor  # [outputs, groups] float32, bfloat16, float8_e4m3fn, or uint8 for 2^(byte - 127)
-    factors: Tensor  # float32 [outputs]
-    zeros: Tensor | None = None  # uint8 [outputs, groups]; None means 8
+    kind: str  # INT4, FP4 or FP8
+    codes: Tensor  # uint8 [out_features, in_features], or half as wide for 4 bits
+    scales: Tensor  # [out_features, groups] float32, bfloat16, float8_e4m3fn, or uint8 for E8M0: 2^(byte - 127)
+    factors: Tensor  # float32 [out_features] one more scale per row, which also carries any per-tensor scale
+    zeros: Tensor | None = None  # uint8 [out_features, groups] zero points; None means that all are 8
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.codes.shape[1] * (1 if self.kind == FP8 else 2)
+        codes_per_byte = 1 if self.kind == FP8 else 2
+        return len(self.codes), self.codes.shape[1] * codes_per_byte
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.codes, self.scales, self.factors, self.zeros) if part is not None)
+        tensors = (self.codes, self.scales, self.factors, self.zeros)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 Matrix = Tensor | Quantized
 
 
 def form_of(matrix: Matrix) -> Any:
-    """Equal for matrices that can be joined, or packed as one weight."""
+    """Returns a key that is equal for matrices of the same width and format, which can be concatenated or stacked."""
     if isinstance(matrix, Tensor):
         return matrix.shape[1:]
     return matrix.kind, matrix.shape[1], matrix.scales.shape[1], matrix.scales.dtype, matrix.zeros is None
 
 
 def join(matrices: list[Any]) -> Matrix:
-    """One above another."""
-    first = matrices[0]
+    """Concatenates matrices of one format along their output dimension."""
     if len(matrices) == 1:
-        return first
-    if isinstance(first, Tensor):
+        return matrices[0]
+    if isinstance(matrices[0], Tensor):
         return torch.cat(matrices)
-    codes, scales, factors = (torch.cat([getattr(m, key) for m in matrices]) for key in ("codes", "scales", "factors"))
-    zeros = None if first.zeros is None else torch.cat([matrix.zeros for matrix in matrices])
-    return Quantized(first.kind, codes, scales, factors, zeros)
+    parts: list[Quantized] = matrices
+    zero_points = [part.zeros for part in parts if part.zeros is not None]
+    return Quantized(
+        kind=parts[0].kind,
+        codes=torch.cat([part.codes for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        factors=torch.cat([part.factors for part in parts]),
+        zeros=torch.cat(zero_points) if zero_points else None,
+    )
 
 
-def scales_of(stored: Tensor) -> Tensor:
-    """In float32."""
-    return (stored.int() << 23).view(torch.float32) if stored.dtype == torch.uint8 else stored.float()
+def decode_scales(scales: Tensor) -> Tensor:
+    """Converts group scales from their stored type to float32."""
+    if scales.dtype == torch.uint8:  # E8M0 is exactly a float32's exponent field
+        return (scales.int() << 23).view(torch.float32)
+    return scales.float()
 
 
 def dequantize(matrix: Matrix) -> Tensor:
-    """float32 [outputs, inputs]."""
+    """Returns the matrix as float32 [out_features, in_features]."""
     if isinstance(matrix, Tensor):
         return matrix.float()
-    codes, scales = matrix.codes, matrix.scales
     if matrix.kind == FP8:
-        values = codes.view(torch.float8_e4m3fn).float()
+        values = matrix.codes.view(torch.float8_e4m3fn).float()
     else:
-        values = torch.stack([codes & 15, codes >> 4], dim=-1).float()
+        values = torch.stack([matrix.codes & 15, matrix.codes >> 4], dim=-1).float()
     if matrix.kind == FP4:
-        values = values.new_tensor([*_E2M1, *(-value for value in _E2M1)])[values.long()]
-    values = values.view(*scales.shape, -1)
+        lookup = values.new_tensor([*_E2M1_MAGNITUDES, *(-value for value in _E2M1_MAGNITUDES)])
+        values = lookup[values.long()]
+    values = values.view(*matrix.scales.shape, -1)  # [out_features, groups, group size]
     if matrix.kind == INT4:
-        values = values - (8 if matrix.zeros is None else matrix.zeros[..., None])
-    return (values * scales_of(scales)[..., None]).flatten(1) * matrix.factors[:, None]
+        values = values - (_DEFAULT_ZERO_POINT if matrix.zeros is None else matrix.zeros[..., None])
+    return (values * decode_scales(matrix.scales)[..., None]).flatten(1) * matrix.factors[:, None]

@@ -1,4 +1,7 @@
-"""What ranks exchange: sums in rank order whatever the batch, and all of it inside a CUDA graph."""
+"""Checks the collectives between ranks, both eagerly and, on a GPU, from a CUDA graph.
+
+An all-reduce must add in rank order whatever the batch, since batch invariance depends on it.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,61 +11,81 @@ from torch import Tensor
 
 from raydec.models.decoder import ProcessGroup
 from raydec.models.sharding import Shard, all_shards
-from raydec.selftest.clock import captured, seconds_of
 from raydec.selftest.findings import Check, Figures
+from raydec.selftest.timing import capture_graph, median_seconds
 from raydec.worker.collectives import GlooGroup, join_store
 from raydec.worker.nccl import NcclGroup
 
 HOST = "127.0.0.1"
-_WIDTH = 7168
+_NUM_TOKENS = 8
+_HIDDEN_SIZE = 7168  # Kimi's
 
 
-def _take_device(on_gpu: bool, rank: int, size: int) -> torch.device:
+def _select_device(on_gpu: bool, rank: int, world_size: int) -> torch.device:
     if not on_gpu:
         return torch.device("cpu")
-    if size > torch.cuda.device_count():  # NCCL lets ranks share a GPU only if it takes them for different hosts
+    if world_size > torch.cuda.device_count():  # NCCL lets ranks share a GPU only if they seem to be on different hosts
         os.environ.update(NCCL_HOSTID=f"rank {rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
-    torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
     return device
 
 
-def _expect(what: str, exchange: Callable[[], Tensor], own: Tensor, expected: Tensor) -> None:
-    results = [exchange().clone()]
-    if own.is_cuda:
-        replay = captured(exchange)
-        own.mul_(2)
+def _assert_exact(name: str, collective: Callable[[], Tensor], local_input: Tensor, expected: Tensor) -> None:
+    """Raises unless `collective`, which reads `local_input`, returns exactly `expected`."""
+    results = [collective().clone()]
+    if local_input.is_cuda:
+        replay = capture_graph(collective)
+        local_input.mul_(2)  # shows that the replay reads its input again; doubling and halving are exact
         results.append(replay() / 2)
-        own.div_(2)
+        local_input.div_(2)
     if not all(torch.equal(result, expected) for result in results):
-        raise AssertionError(f"{what} is wrong")
+        raise AssertionError(f"{name} gave the wrong result")
 
 
-def as_rank(on_gpu: bool, rank: int, size: int, port: int) -> Iterator[Check]:
-    device = _take_device(on_gpu, rank, size)
-    first, *others = parts = torch.randn(size, 8, _WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
-    own = parts[rank].clone()
+def collective_checks(on_gpu: bool, rank: int, world_size: int, store_port: int) -> Iterator[Check]:
+    """Yields one rank's check. The other ranks must run theirs at the same time."""
+    device = _select_device(on_gpu, rank, world_size)
+    # Every rank generates all the ranks' inputs, so it can compute the expected results by itself.
+    rng = torch.Generator().manual_seed(0)
+    inputs = list(torch.randn(world_size, _NUM_TOKENS, _HIDDEN_SIZE, generator=rng).to(device))
+    local_input = inputs[rank].clone()
 
-    def join(shard: Shard) -> ProcessGroup:
-        store = torch.distributed.PrefixStore(f"{shard.pp_size} stages", join_store(HOST, port))
+    def join_group(shard: Shard) -> ProcessGroup:
+        store = torch.distributed.PrefixStore(f"{shard.pp_size} stages", join_store(HOST, store_port))
         return NcclGroup(store, shard, device) if on_gpu else GlooGroup(store, shard, HOST)
 
-    tensor_ranks, stage = join(Shard(rank, size)), all_shards(1, size, False)[rank]
-    pipeline = join(stage)
+    # The same processes form one tensor-parallel group, and also a pipeline with one rank per stage.
+    tp_group = join_group(Shard(rank, world_size))
+    stage = all_shards(1, world_size, False)[rank]
+    pp_group = join_group(stage)
 
-    def pass_on() -> Tensor:
-        total = own.clone() if stage.is_first_stage else own + pipeline.receive(*own.shape)
+    def all_reduce() -> Tensor:
+        return tp_group.sum(local_input) * 1  # the product copies the result, within any graph
+
+    def all_reduce_by_row() -> Tensor:
+        return torch.cat([tp_group.sum(row) for row in local_input.split(1)])
+
+    def gather() -> Tensor:
+        return tp_group.gather(local_input, world_size * _HIDDEN_SIZE) * 1
+
+    def add_along_pipeline() -> Tensor:
+        total = local_input.clone() if stage.is_first_stage else local_input + pp_group.receive(*local_input.shape)
         if not stage.is_last_stage:
-            pipeline.send(total)
+            pp_group.send(total)
         return total
 
-    def exchange() -> Figures:
-        total, side_by_side = sum(others, first), own if rank else torch.cat(list(parts), dim=1)
-        _expect("a sum", lambda: tensor_ranks.sum(own) * 1, own, total)
-        _expect("a sum by rows", lambda: torch.cat([tensor_ranks.sum(row) for row in own.split(1)]), own, total)
-        _expect("a gather", lambda: tensor_ranks.gather(own, size * _WIDTH) * 1, own, side_by_side)
-        _expect("what stages pass on", pass_on, own, sum(list(parts[rank:-1].flip(0)), parts[-1]))
-        if size == 1 or (on_gpu and size > torch.cuda.device_count()):
+    def check() -> Figures:
+        total = sum(inputs[1:], inputs[0])
+        gathered = torch.cat(inputs, dim=1) if rank == 0 else local_input  # only rank 0 receives the gather
+        pipeline_total = sum(reversed(inputs[rank:-1]), inputs[-1])  # the first stage has the highest rank
+        _assert_exact("an all-reduce", all_reduce, local_input, total)
+        _assert_exact("an all-reduce of one row at a time", all_reduce_by_row, local_input, total)
+        _assert_exact("a gather", gather, local_input, gathered)
+        _assert_exact("a transfer between pipeline stages", add_along_pipeline, local_input, pipeline_total)
+        if world_size == 1 or (on_gpu and world_size > torch.cuda.device_count()):
             return {"timed": "no, since there is one rank or they share a GPU"}
-        return {"microseconds for 8 tokens": 1e6 * seconds_of(lambda: tensor_ranks.sum(own), device)}
+        seconds = median_seconds(lambda: tp_group.sum(local_input), device)
+        return {f"microseconds for {_NUM_TOKENS} tokens": 1e6 * seconds}
 
-    yield f"collectives: rank {rank} of {size}", exchange
+    yield f"collectives: rank {rank} of {world_size}", check

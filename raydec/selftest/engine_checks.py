@@ -1,9 +1,9 @@
-"""Promise 1, graphs against eager steps, and the time of whole steps, on a slice of a frontier model."""
+"""Checks the engine on one rank's shard of a frontier model: batch invariance, CUDA graphs, and step times."""
 
 import random
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -20,118 +20,175 @@ from raydec.engine.engine import Engine
 from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.decoder import Decoder
 from raydec.models.sharding import Shard
-from raydec.selftest.clock import seconds_of, synchronize
 from raydec.selftest.findings import Check, Figures
 from raydec.selftest.generated import generated_decoder
 from raydec.selftest.kernel_checks import open_kernels
-from raydec.selftest.shapes import SHAPES, TP, at_full_depth, toy
+from raydec.selftest.shapes import SHAPES, TP_SIZE, at_full_depth, at_toy_size
+from raydec.selftest.timing import median_seconds, synchronize
 from raydec.worker.cuda_graphs import cuda_graphs
 from raydec.worker.executor import RankExecutor
 from raydec.worker.gpu_model_runner import GpuModelRunner
 from raydec.worker.model_runner import ModelRunner
 
-_LENGTH = 16384
-_CAPACITY = CacheConfig(pages=pages_for(_LENGTH), streams=4, snapshots=2)
-_MOST_HOST_SHARE = 0.1
+_MAX_MODEL_LEN = 16384
+_CHUNK_TOKENS = 512  # per step of a prefill; also the length of the short context in the timings
+_CPU_PREFILL_TOKENS = 1024  # a GPU's timed prefill is nearly _MAX_MODEL_LEN
+_MAX_HOST_FRACTION = 0.1  # the goal for the part of a GPU step's time that is spent on the host
+_CACHE_CONFIG = CacheConfig(pages=pages_for(_MAX_MODEL_LEN), streams=4, snapshots=2)
 _GREEDY = SamplingParams(temperature=0, seed=0)
 
 
-def _tokens(count: int, seed: int = 0) -> list[int]:
+@dataclass
+class _Generation:
+    """What an engine produced for a set of requests."""
+
+    outputs: dict[str, list[object]] = field(default_factory=dict)  # (token, logprobs) pairs, by request id
+    num_drafted: int = 0
+    num_accepted: int = 0
+
+
+def _random_tokens(count: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(1000), k=count)
 
 
-def _runner(decoder: Decoder, graphs: bool = True) -> ModelRunner:
+def _new_runner(decoder: Decoder, use_graphs: bool = True) -> ModelRunner:
     if not decoder.kernels.name.startswith("gpu"):
-        return ModelRunner(decoder, _CAPACITY)
-    return GpuModelRunner(
-        decoder, _CAPACITY, _LENGTH, cuda_graphs() if graphs and decoder.kernels.device.type == "cuda" else None
-    )
+        return ModelRunner(decoder, _CACHE_CONFIG)
+    capture = cuda_graphs() if use_graphs and decoder.kernels.device.type == "cuda" else None
+    return GpuModelRunner(decoder, _CACHE_CONFIG, _MAX_MODEL_LEN, capture)
 
 
-def _engine(runner: ModelRunner, depth: int, streams: int, chunk: int) -> Engine:
-    slots = StateSlotPool(_CAPACITY.streams, _CAPACITY.snapshots) if runner.model.spec.stateful else None
-    scheduler = Scheduler(PagePool(_CAPACITY.pages, PAGE_SIZE, bool(depth), slots), chunk, streams)
+def _new_engine(runner: ModelRunner, depth: int, max_running: int, max_batch_tokens: int) -> Engine:
+    """Builds an engine with n-gram drafts of a fixed depth. A depth of 0 also turns the prefix cache off."""
+    prefix_caching = depth > 0
+    state_slots = StateSlotPool(_CACHE_CONFIG.streams, _CACHE_CONFIG.snapshots) if runner.model.spec.stateful else None
+    page_pool = PagePool(_CACHE_CONFIG.pages, PAGE_SIZE, prefix_caching, state_slots)
+    scheduler = Scheduler(page_pool, max_batch_tokens, max_running)
     return Engine(scheduler, RankExecutor(runner), FixedGate(depth), NgramDrafter())
 
 
-def _answers(runner: ModelRunner, depth: int, streams: int, chunk: int) -> tuple[dict[str, list[object]], int, int]:
-    """Each request's tokens and logprobs, and the drafts verified and accepted."""
-    engine = _engine(runner, depth, streams, chunk)
-    few = dict.fromkeys(range(3), 12.0)  # so that there is text to copy
-    sampling = SamplingParams(max_tokens=24, seed=1, logprobs=1, logit_bias=few)
+def _generate(runner: ModelRunner, depth: int, max_running: int, max_batch_tokens: int) -> _Generation:
+    """Runs five requests with common prefixes, which alternate between greedy and sampled."""
+    engine = _new_engine(runner, depth, max_running, max_batch_tokens)
+    logit_bias = dict.fromkeys(range(3), 12.0)  # makes the output repetitive, so that n-gram drafts find matches
+    sampling = SamplingParams(max_tokens=24, seed=1, logprobs=1, logit_bias=logit_bias)
     for index, length in enumerate((1, 150, 40, 150, 170)):
-        engine.add(EngineRequest(str(index), _tokens(length), replace(sampling, temperature=index % 2), depth))
-    answers, drafted, accepted = dict[str, list[object]](), 0, 0
+        engine.add(EngineRequest(str(index), _random_tokens(length), replace(sampling, temperature=index % 2), depth))
+    generation = _Generation()
     while engine.busy:
         for update in engine.step():
-            answers.setdefault(update.request_id, []).extend(zip(update.tokens, update.logprobs, strict=True))
-            drafted, accepted = drafted + update.speculation.drafted, accepted + update.speculation.accepted
-    return answers, drafted, accepted
+            output = generation.outputs.setdefault(update.request_id, [])
+            output.extend(zip(update.tokens, update.logprobs, strict=True))
+            generation.num_drafted += update.speculation.drafted
+            generation.num_accepted += update.speculation.accepted
+    return generation
 
 
-def _same_tokens(decoder: Decoder) -> Figures:
-    plain, (speculated, drafted, accepted) = (
-        _answers(_runner(decoder, graphs=False), 0, 1, 512)[0],
-        _answers(_runner(decoder), 5, 4, 37),
-    )
-    if speculated != plain:
-        raise AssertionError("answers changed with speculation, neighbours, chunks, cache hits and graphs")
-    if not 0 < accepted < drafted:
-        raise AssertionError(f"{accepted} of {drafted} drafts were accepted, which shows nothing")
-    return {"drafted": drafted, "accepted": accepted}
+def _check_same_tokens(decoder: Decoder) -> Figures:
+    """Compares running one request at a time with running them all with every optimisation on."""
+    plain = _generate(_new_runner(decoder, use_graphs=False), depth=0, max_running=1, max_batch_tokens=_CHUNK_TOKENS)
+    optimized = _generate(_new_runner(decoder), depth=5, max_running=4, max_batch_tokens=37)
+    if optimized.outputs != plain.outputs:
+        raise AssertionError("outputs changed with speculation, batching, chunked prefill, prefix caching and graphs")
+    if not 0 < optimized.num_accepted < optimized.num_drafted:
+        raise AssertionError(
+            f"{optimized.num_accepted} of {optimized.num_drafted} drafts were accepted, "
+            "but this check needs both accepted and rejected drafts"
+        )
+    return {"drafted": optimized.num_drafted, "accepted": optimized.num_accepted}
 
 
-def _replay(decoder: Decoder) -> Figures:
-    """Both mixes pad to 10 tokens, so the first is captured and the rest replay it."""
-    eager, graphs, done = _runner(decoder, graphs=False), _runner(decoder), 0
-    for count in (10, 9, 10, 9):
-        segments = [Segment("a", _tokens(count, done), done, [0, 1, 2], count)]
-        (ours, _), (theirs, _), done = graphs.run(segments), eager.run(segments), done + count
-        if ours is None or theirs is None or not torch.equal(ours, theirs):
-            raise AssertionError(f"a step of {count} tokens from a graph differs from the eager one")
+def _check_graph_replay(decoder: Decoder) -> Figures:
+    """Compares logits from a CUDA graph with eager ones. Every step here pads to 10 tokens, so they share one graph."""
+    eager_runner = _new_runner(decoder, use_graphs=False)
+    graph_runner = _new_runner(decoder)
+    start = 0
+    for num_tokens in (10, 9, 10, 9):
+        segments = [Segment("a", _random_tokens(num_tokens, start), start, pages=[0, 1, 2], num_sampled=num_tokens)]
+        graph_logits, _ = graph_runner.run(segments)
+        eager_logits, _ = eager_runner.run(segments)
+        if graph_logits is None or eager_logits is None or not torch.equal(graph_logits, eager_logits):
+            raise AssertionError(f"a step of {num_tokens} tokens from a CUDA graph differs from the eager step")
+        start += num_tokens
     return {}
 
 
-def _steps(decoder: Decoder) -> Figures:
-    runner, device, figures = _runner(decoder), decoder.kernels.device, Figures()
-    length, pages = _LENGTH - 512 if device.type == "cuda" else 1024, list(range(_CAPACITY.pages))
-    runner.run([Segment("a", _tokens(512), 0, pages[:32], 1)])  # which compiles
-    synchronize(device)
-    began = time.perf_counter()
-    for start in range(0, length, 512):
-        runner.run([Segment("a", _tokens(512, start), start, pages[: pages_for(start + 512)], 0)])
-    synchronize(device)
-    figures[f"tokens a second in a prefill of {length}"] = length / (time.perf_counter() - began)
-    executor = RankExecutor(runner)
+def _prefill_seconds(runner: ModelRunner, num_tokens: int) -> float:
+    device = runner.model.kernels.device
 
-    def step(plan: StepPlan) -> None:
+    def prefill_chunk(start: int, num_sampled: int) -> None:
+        pages = list(range(pages_for(start + _CHUNK_TOKENS)))
+        runner.run([Segment("a", _random_tokens(_CHUNK_TOKENS, start), start, pages, num_sampled)])
+
+    prefill_chunk(0, num_sampled=1)  # a warm-up, which compiles the kernels
+    synchronize(device)
+    started = time.perf_counter()
+    for start in range(0, num_tokens, _CHUNK_TOKENS):
+        prefill_chunk(start, num_sampled=0)
+    synchronize(device)
+    return time.perf_counter() - started
+
+
+def _verify_seconds(executor: RankExecutor, device: torch.device, num_tokens: int, context_len: int) -> float:
+    """Times a step of one request that runs one new token and `num_tokens - 1` drafts, and samples them all."""
+    tokens = _random_tokens(num_tokens)
+    pages = list(range(pages_for(context_len + num_tokens)))
+    segment = Segment("a", tokens, context_len, pages, num_sampled=num_tokens)
+    sampling_input = SamplingInput(
+        _GREEDY, choice=0, prompt_length=1, position=context_len + 1, history=[], drafts=tokens[1:]
+    )
+    plan = StepPlan([segment], [sampling_input])
+
+    def step() -> None:
         executor.submit(plan)
         executor.collect()
 
-    for count, context in ((1, 512), (4, 512), (8, 512), (8, length - 8)):
-        segment = Segment("a", _tokens(count), context, pages[: pages_for(context + count)], count)
-        plan = StepPlan([segment], [SamplingInput(_GREEDY, 0, 1, context + 1, [], segment.tokens[1:])])
-        figures[f"ms for {count} after {context}"] = 1e3 * seconds_of(partial(step, plan), device, from_graph=False)
-    return figures | (_host_share(runner) if device.type == "cuda" else {}) | {"layers": len(decoder.layers)}
+    return median_seconds(step, device, use_graph=False)
 
 
-def _host_share(runner: ModelRunner) -> Figures:
-    """Passes that nobody waits for take the device's time alone. The rest of a step, sampling too, counts as host."""
-    engine, device = _engine(runner, 0, 1, 512), runner.model.kernels.device
-    engine.add(EngineRequest("a", _tokens(512), replace(_GREEDY, max_tokens=512), 0))
-    whole = seconds_of(engine.step, device, from_graph=False)
-    segments = [Segment("a", [0], 560, list(range(36)), 1)]
-    share = 1 - seconds_of(partial(runner.run, segments), device, from_graph=False) / whole
-    return {"host's share": share, "target met": share < _MOST_HOST_SHARE}
+def _measure_host_fraction(runner: ModelRunner) -> Figures:
+    """Measures how much of a decode step is not the forward pass. Sampling counts as host time.
+
+    Forward passes that are queued without waiting for their results take only the GPU's time.
+    """
+    engine = _new_engine(runner, depth=0, max_running=1, max_batch_tokens=_CHUNK_TOKENS)
+    device = runner.model.kernels.device
+    engine.add(EngineRequest("a", _random_tokens(_CHUNK_TOKENS), replace(_GREEDY, max_tokens=512), 0))
+    step_seconds = median_seconds(engine.step, device, use_graph=False)
+    position = 560  # about the middle of the steps that were just timed
+    segments = [Segment("a", [0], position, pages=list(range(pages_for(position + 1))), num_sampled=1)]
+    forward_seconds = median_seconds(partial(runner.run, segments), device, use_graph=False)
+    host_fraction = 1 - forward_seconds / step_seconds
+    return {"host's share": host_fraction, "target met": host_fraction < _MAX_HOST_FRACTION}
 
 
-def on_a_slice(name: str, shape: str) -> Iterator[Check]:
-    kernels = open_kernels(name)
-    spec = SHAPES[shape] if kernels.device.type == "cuda" else toy(SHAPES[shape])
-    decoder = generated_decoder(spec, kernels, _LENGTH, Shard(0, TP))
-    yield f"same tokens: {shape}", partial(_same_tokens, decoder)
-    if kernels.device.type == "cuda":
-        yield f"graph replay: {shape}", partial(_replay, decoder)
-        yield f"steps: {shape}", partial(_steps, at_full_depth(decoder))
+def _time_steps(decoder: Decoder) -> Figures:
+    """Times a long prefill, and then steps of a few tokens at a short context and at a long one."""
+    runner = _new_runner(decoder)
+    device = decoder.kernels.device
+    on_gpu = device.type == "cuda"
+    prefill_len = _MAX_MODEL_LEN - _CHUNK_TOKENS if on_gpu else _CPU_PREFILL_TOKENS
+    figures: Figures = {
+        f"tokens a second in a prefill of {prefill_len}": prefill_len / _prefill_seconds(runner, prefill_len)
+    }
+    executor = RankExecutor(runner)
+    for num_tokens, context_len in ((1, _CHUNK_TOKENS), (4, _CHUNK_TOKENS), (8, _CHUNK_TOKENS), (8, prefill_len - 8)):
+        seconds = _verify_seconds(executor, device, num_tokens, context_len)
+        figures[f"ms for {num_tokens} after {context_len}"] = 1e3 * seconds
+    if on_gpu:
+        figures |= _measure_host_fraction(runner)
+    return figures | {"layers": len(decoder.layers)}
+
+
+def engine_checks(backend: str, shape: str) -> Iterator[Check]:
+    """Yields the checks of one model shape: at its real sizes on a GPU, and at toy sizes on a CPU."""
+    kernels = open_kernels(backend)
+    on_gpu = kernels.device.type == "cuda"
+    spec = SHAPES[shape] if on_gpu else at_toy_size(SHAPES[shape])
+    decoder = generated_decoder(spec, kernels, _MAX_MODEL_LEN, Shard(0, TP_SIZE))
+    yield f"same tokens: {shape}", partial(_check_same_tokens, decoder)
+    if on_gpu:
+        yield f"graph replay: {shape}", partial(_check_graph_replay, decoder)
+        yield f"steps: {shape}", partial(_time_steps, at_full_depth(decoder))
     else:
-        yield f"steps: {shape}, at toy sizes", partial(_steps, decoder)
+        yield f"steps: {shape}, at toy sizes", partial(_time_steps, decoder)

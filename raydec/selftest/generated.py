@@ -1,4 +1,4 @@
-"""A checkpoint that exists only as its config: random bytes are made as they are read."""
+"""A checkpoint with no files: its weights are random, and are generated as the loader reads them."""
 
 import math
 import zlib
@@ -17,36 +17,48 @@ from raydec.models.weights.tensor_slice import stored_as
 from raydec.models.weights.weight_map import all_slices
 from raydec_kernels import Kernels
 
+# Quantisation scales are constants, sized so that activations stay near 1. These are the ones with 8-bit types.
+_BYTE_SCALES = {"U8": 120, "F8_E4M3": 1.0}  # 120 is 2^-7 in E8M0
+_FP8_WEIGHT_STD = 4
+
 
 class GeneratedTensors:
+    """Stands in for a checkpoint's tensor files. The same read always returns the same values."""
+
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.entries: dict[str, Entry] = {}
-        self.largest_read, self._device, self._spread = 0, device, spec.hidden_size**-0.5
-        for part in all_slices(spec, Shard()):
-            scheme = spec.quantization.scheme_of(part.name_of(0)) if part.linear else None
-            for stored in stored_as(part, scheme):
+        self.largest_read = 0  # in bytes
+        self._device = device
+        self._weight_std = spec.hidden_size**-0.5
+        for tensor_slice in all_slices(spec, Shard()):
+            scheme = spec.quantization.scheme_of(tensor_slice.name_of(0)) if tensor_slice.linear else None
+            for stored in stored_as(tensor_slice, scheme):
                 entry = Entry(Path(), 0, stored.shape, stored.types[0])
-                self.entries |= {part.name_of(expert) + stored.suffix: entry for expert in part.experts or [0]}
+                for expert in tensor_slice.experts or [0]:
+                    self.entries[tensor_slice.name_of(expert) + stored.suffix] = entry
 
     def read(self, name: str, index: int | None, rows: range, columns: range | None = None) -> Tensor:
+        """Returns some rows and columns of the tensor `name` or, if it is a stack, of its matrix `index`."""
         entry = self.entries[name]
-        width = len(columns) if columns else math.prod(entry.shape[1 if index is None else 2 :])
+        row_shape = entry.shape[1:] if index is None else entry.shape[2:]
+        width = len(columns) if columns else math.prod(row_shape)
         tensor = torch.empty(len(rows), width, dtype=DTYPES[entry.type], device=self._device)
         self.largest_read = max(self.largest_read, tensor.nbytes)
         if tensor.is_meta:
             return tensor
-        chance = torch.Generator(self._device).manual_seed(zlib.crc32(f"{name} {index} {rows}".encode()))
-        if "scale" in name:  # sized so that activations stay near 1
-            return tensor.fill_({"U8": 120, "F8_E4M3": 1.0}.get(entry.type, self._spread / 4))
+        rng = torch.Generator(self._device).manual_seed(zlib.crc32(f"{name} {index} {rows}".encode()))
+        if "scale" in name:
+            return tensor.fill_(_BYTE_SCALES.get(entry.type, self._weight_std / 4))
         if entry.type == "F8_E4M3":
-            return tensor.copy_(torch.empty_like(tensor, dtype=torch.float32).normal_(0, 4, generator=chance))
-        if not tensor.is_floating_point():
-            return tensor.view(torch.uint8).random_(generator=chance).view(tensor.dtype)
-        return tensor.normal_(float("norm" in name), self._spread, generator=chance)
+            values = torch.empty_like(tensor, dtype=torch.float32).normal_(0, _FP8_WEIGHT_STD, generator=rng)
+            return tensor.copy_(values)
+        if not tensor.is_floating_point():  # packed quantisation codes
+            return tensor.view(torch.uint8).random_(generator=rng).view(tensor.dtype)
+        mean = 1.0 if "norm" in name else 0.0
+        return tensor.normal_(mean, self._weight_std, generator=rng)
 
 
-def generated_decoder(spec: ModelSpec, kernels: Kernels, positions: int, shard: Shard) -> Decoder:
-    """One rank's slice, on its own: it adds up nobody else's."""
-    return load_decoder(
-        Checkpoint(spec.family, spec, GeneratedTensors(spec, kernels.device)), kernels, positions, shard
-    )
+def generated_decoder(spec: ModelSpec, kernels: Kernels, max_positions: int, shard: Shard) -> Decoder:
+    """Loads one rank's shard with random weights. It has no process group, so it skips the collectives."""
+    checkpoint = Checkpoint(spec.family, spec, GeneratedTensors(spec, kernels.device))
+    return load_decoder(checkpoint, kernels, max_positions, shard)

@@ -1,4 +1,4 @@
-"""Each kernel against its twin, and the weight-bound ones against the device's bandwidth and against torch."""
+"""Checks each kernel against its reference implementation, and times the matmuls against the memory bandwidth."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,56 +6,73 @@ from functools import partial
 import torch
 
 from raydec.engine.startup.machine import usable_cores
-from raydec.selftest.clock import seconds_of
 from raydec.selftest.findings import Check, Figures
+from raydec.selftest.timing import median_seconds
 from raydec_kernels import Kernels, WeightMatrix, load_kernels
-from raydec_kernels.checks import CASES, check, random_matrix
+from raydec_kernels.check_cases import CASES, UNQUANTIZED, random_matrix
+from raydec_kernels.checks import check
 
-_LEAST_SHARE = 0.75  # of a GPU's bandwidth
+_MIN_BANDWIDTH_FRACTION = 0.75  # the goal for a one-row matmul on a GPU
+# The timed tensors are too large for any hardware cache. A stack is (matrices, out_features, in_features).
+_GPU_STACK_SHAPE = (64, 2048, 7168)
+_CPU_STACK_SHAPE = (32, 1024, 4096)
+_GPU_BANDWIDTH_FLOATS = 1 << 30
+_CPU_BANDWIDTH_FLOATS = 1 << 27
 
 
-def open_kernels(name: str) -> Kernels:
-    return load_kernels(name, usable_cores())
+def open_kernels(backend: str) -> Kernels:
+    return load_kernels(backend, usable_cores())
 
 
-def _check(kernels: Kernels, case: str) -> Figures:
+def _describe_device(kernels: Kernels) -> Figures:
+    figures = {"kernels": kernels.name, "torch": str(torch.__version__)}
+    if kernels.device.type == "cuda":
+        figures["gpu"] = torch.cuda.get_device_name()
+    return figures
+
+
+def _check_case(kernels: Kernels, case: str) -> Figures:
     return {"error of the result": check(kernels, case)}
 
 
-def against_twins(name: str, share: int, among: int) -> Iterator[Check]:
-    """One process's share of the cases."""
-    kernels = open_kernels(name)
-    if not share:
-        yield "device", lambda: {"kernels": kernels.name, "torch": str(torch.__version__)} | _gpu(kernels)
-    for case in list(CASES)[share::among]:
-        yield f"kernel: {case}", partial(_check, kernels, case)
+def accuracy_checks(backend: str, process_index: int, num_processes: int) -> Iterator[Check]:
+    """Yields this process's part of the kernel cases. The first process also reports the device."""
+    kernels = open_kernels(backend)
+    if process_index == 0:
+        yield "device", partial(_describe_device, kernels)
+    for case in list(CASES)[process_index::num_processes]:
+        yield f"kernel: {case}", partial(_check_case, kernels, case)
 
 
-def _gpu(kernels: Kernels) -> Figures:
-    return {"gpu": torch.cuda.get_device_name()} if kernels.device.type == "cuda" else {}
-
-
-def _time_matmul(kernels: Kernels, form: str, bandwidth: float) -> Figures:
-    """On a stack that is too large for any cache, with rows of its own for each piece, as experts have."""
-    device, on_gpu = kernels.device, kernels.device.type == "cuda"
-    count, outputs, inputs = (64, 2048, 7168) if on_gpu else (32, 1024, 4096)
-    weight = kernels.pack([WeightMatrix(random_matrix(form, outputs, inputs))] * count, count)
-    floats, figures = torch.zeros(count, inputs, outputs, dtype=torch.bfloat16, device=device), Figures()
-    for rows in (1, 16, 512) if on_gpu else (1, 4):
-        x = torch.randn(count, rows, inputs, device=device)
-        seconds = seconds_of(partial(kernels.matmul, x, weight), device)
-        figures[f"{rows} rows"] = {"ms": 1e3 * seconds, "share of bandwidth": weight.nbytes / seconds / bandwidth}
+def _time_matmul(kernels: Kernels, weight_format: str, bytes_per_second: float) -> Figures:
+    """Times a batched matmul, which reads its weights as a layer of experts does. On a GPU, it times torch's too."""
+    device = kernels.device
+    on_gpu = device.type == "cuda"
+    num_matrices, out_features, in_features = _GPU_STACK_SHAPE if on_gpu else _CPU_STACK_SHAPE
+    matrix = WeightMatrix(random_matrix(weight_format, out_features, in_features))
+    weight = kernels.pack([matrix] * num_matrices, num_matrices)
+    torch_weight = torch.zeros(num_matrices, in_features, out_features, dtype=torch.bfloat16, device=device)
+    figures: Figures = {}
+    for num_rows in (1, 16, 512) if on_gpu else (1, 4):
+        x = torch.randn(num_matrices, num_rows, in_features, device=device)
+        seconds = median_seconds(partial(kernels.matmul, x, weight), device)
+        timing = {"ms": 1e3 * seconds, "share of bandwidth": weight.nbytes / seconds / bytes_per_second}
         if on_gpu:
-            theirs = seconds_of(partial(torch.bmm, x.bfloat16(), floats), device)
-            figures[f"{rows} rows"]["speed to torch in bf16"] = theirs / seconds
-    return figures | ({"target met": figures["1 rows"]["share of bandwidth"] >= _LEAST_SHARE} if on_gpu else {})
+            torch_seconds = median_seconds(partial(torch.bmm, x.bfloat16(), torch_weight), device)
+            timing["speed to torch in bf16"] = torch_seconds / seconds
+        figures[f"{num_rows} rows"] = timing
+    if on_gpu:
+        figures["target met"] = figures["1 rows"]["share of bandwidth"] >= _MIN_BANDWIDTH_FRACTION
+    return figures
 
 
-def against_bandwidth(name: str) -> Iterator[Check]:
-    kernels = open_kernels(name)
-    memory = torch.ones(1 << (30 if kernels.device.type == "cuda" else 27), device=kernels.device)
-    bandwidth = memory.nbytes / seconds_of(memory.sum, kernels.device)
+def bandwidth_checks(backend: str) -> Iterator[Check]:
+    """Measures the device's read bandwidth, and yields a timing of each weight format against it."""
+    kernels = open_kernels(backend)
+    num_floats = _GPU_BANDWIDTH_FLOATS if kernels.device.type == "cuda" else _CPU_BANDWIDTH_FLOATS
+    memory = torch.ones(num_floats, device=kernels.device)
+    bytes_per_second = memory.nbytes / median_seconds(memory.sum, kernels.device)
     del memory
-    yield "read bandwidth", lambda: {"GB a second": bandwidth / 1e9}
-    for form in ("matmul", "fp8", "int4", "nvfp4", "mxfp4"):
-        yield f"speed: {form}", partial(_time_matmul, kernels, form, bandwidth)
+    yield "read bandwidth", lambda: {"GB a second": bytes_per_second / 1e9}
+    for weight_format in (UNQUANTIZED, "fp8", "int4", "nvfp4", "mxfp4"):
+        yield f"speed: {weight_format}", partial(_time_matmul, kernels, weight_format, bytes_per_second)

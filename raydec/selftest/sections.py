@@ -1,4 +1,4 @@
-"""What a self-test runs, in order."""
+"""Decides which checks `raydec selftest` runs, and in what order."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,45 +7,55 @@ from importlib.util import find_spec
 from raydec.core.errors import SetupError
 from raydec.engine.startup.gpu import wants_gpu
 from raydec.engine.startup.machine import usable_cores
-from raydec.selftest import collective_checks, engine_checks, kernel_checks
-from raydec.selftest.findings import Finding, run_together
+from raydec.selftest.collective_checks import HOST, collective_checks
+from raydec.selftest.engine_checks import engine_checks
+from raydec.selftest.findings import Finding, run_in_parallel
+from raydec.selftest.kernel_checks import accuracy_checks, bandwidth_checks
 from raydec.selftest.shapes import SHAPES
 from raydec.worker.collectives import open_store
 
-_USUAL_SHAPES = ["kimi int4", "qwen3.5"]
+_DEFAULT_SHAPES = ["kimi int4", "qwen3.5"]
+_MAX_COMPILE_PROCESSES = 8  # Triton compiles on one core, so checks that compile are divided among processes
 
 
-def _known(shapes: list[str]) -> list[str]:
+def _validate_shapes(shapes: list[str]) -> None:
     if unknown := set(shapes) - set(SHAPES):
-        raise SetupError(f"there is no shape {min(unknown)!r}; these are: {', '.join(SHAPES)}")
-    return shapes
+        raise SetupError(f"there is no shape {min(unknown)!r}; the shapes are: {', '.join(SHAPES)}")
 
 
 def compile_only(architectures: list[int], shapes: list[str]) -> Iterator[Finding]:
+    """Compiles the GPU kernels that these shapes use, for these architectures. An empty list means all of them."""
     if not find_spec("triton"):
         raise SetupError("--compile-only needs triton: install raydec's `gpu` extra")
-    from raydec.selftest.compiling import for_architectures
+    from raydec.selftest.compile_checks import compile_checks
     from raydec_kernels.gpu.tiles import ARCHITECTURES
 
     if unknown := set(architectures) - set(ARCHITECTURES):
-        raise SetupError(f"there is no architecture {min(unknown)}; these are: {', '.join(map(str, ARCHITECTURES))}")
-    among, chosen = min(usable_cores(), 8), (architectures or list(ARCHITECTURES), _known(shapes) or list(SHAPES))
-    return run_together([partial(for_architectures, *chosen, share, among) for share in range(among)])
+        choices = ", ".join(map(str, ARCHITECTURES))
+        raise SetupError(f"there is no architecture {min(unknown)}; the architectures are: {choices}")
+    _validate_shapes(shapes)
+    section = partial(compile_checks, architectures or list(ARCHITECTURES), shapes or list(SHAPES))
+    num_processes = min(usable_cores(), _MAX_COMPILE_PROCESSES)
+    return run_in_parallel([partial(section, index, num_processes) for index in range(num_processes)])
 
 
 def on_this_machine(kernels: str, tp: int, shapes: list[str], tune: bool) -> Iterator[Finding]:
-    on_gpu, shapes = wants_gpu(kernels), _known(shapes) or _USUAL_SHAPES
-    name = "gpu" if on_gpu else kernels
+    """Checks the kernels' results, the collectives between `tp` ranks, the engine, and then the kernels' speed."""
+    on_gpu = wants_gpu(kernels)
+    _validate_shapes(shapes)
+    backend = "gpu" if on_gpu else kernels
     if tune and not on_gpu:
-        raise SetupError("--tune chooses a GPU's tiles, and there is no GPU here")
-    among = min(usable_cores(), 8) if on_gpu else 1  # most of a GPU's checks is compiling, on one core
-    yield from run_together([partial(kernel_checks.against_twins, name, share, among) for share in range(among)])
-    store = open_store(collective_checks.HOST)
-    yield from run_together([partial(collective_checks.as_rank, on_gpu, rank, tp, store.port) for rank in range(tp)])
-    for shape in shapes:
+        raise SetupError("--tune chooses tile sizes for a GPU, and there is no GPU here")
+    num_processes = min(usable_cores(), _MAX_COMPILE_PROCESSES) if on_gpu else 1
+    yield from run_in_parallel(
+        [partial(accuracy_checks, backend, index, num_processes) for index in range(num_processes)]
+    )
+    store = open_store(HOST)
+    yield from run_in_parallel([partial(collective_checks, on_gpu, rank, tp, store.port) for rank in range(tp)])
+    for shape in shapes or _DEFAULT_SHAPES:
         if tune:
-            from raydec.selftest import tuning
+            from raydec.selftest.tuning import tuning_checks
 
-            yield from run_together([partial(tuning.on_a_slice, shape)])
-        yield from run_together([partial(engine_checks.on_a_slice, name, shape)])
-    yield from run_together([partial(kernel_checks.against_bandwidth, name)])
+            yield from run_in_parallel([partial(tuning_checks, shape)])
+        yield from run_in_parallel([partial(engine_checks, backend, shape)])
+    yield from run_in_parallel([partial(bandwidth_checks, backend)])

@@ -1,4 +1,4 @@
-"""Memory for weights and caches."""
+"""An allocator for weights and KV caches."""
 
 import contextlib
 import math
@@ -7,24 +7,27 @@ import mmap
 import torch
 from torch import Tensor
 
-_REGION_BYTES = 256 << 20
+_MIN_REGION_BYTES = 256 << 20  # memory is mapped in regions of at least this size
+_ALIGNMENT_BYTES = 64  # every tensor starts on a cache line
 
 
 class Arena:
-    """Zeroed memory on huge pages, which spare a stream of weights its TLB misses.
+    """Allocates zeroed tensors on huge pages, so that streaming through weights causes few TLB misses.
 
-    Pages take no memory until they are written. A region is freed with its last tensor.
+    The operating system commits memory only when it is first written. A region is freed with its last tensor.
     """
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._free):
-            region = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # a hint that only Linux takes
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > len(self._free):
+            region = mmap.mmap(-1, max(nbytes, _MIN_REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has this hint
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return taken.view(dtype).view(shape)
+        allocation = self._free[:nbytes]
+        padding = -nbytes % _ALIGNMENT_BYTES
+        self._free = self._free[nbytes + padding :]
+        return allocation.view(dtype).view(shape)

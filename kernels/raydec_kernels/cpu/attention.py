@@ -1,191 +1,303 @@
-"""Paged causal attention, in one formulation for prefill, decode and verification.
+"""Paged causal attention, with one algorithm for prefill, decode and the verification of drafts.
 
-A running softmax passes over blocks of keys that start at fixed positions. A key that a row may not
-see gets a weight of exactly 0, so the row's bits don't depend on the rows that share its task.
+As in FlashAttention, an online softmax passes over the keys in blocks. Blocks start at fixed multiples of BLOCK_N, and
+a masked key gets a weight of exactly 0, so a row's bits don't depend on which other rows share its task.
+
+A row is one (token, query head) combination. The query heads that share a KV head are processed together, so for
+each KV head, row = token * queries_per_kv + the query head's index in its group. With 4 queries per KV head, row 9 of
+KV head 1 is token 2, query head 5. `rope.py` gives the cache's memory order.
 """
 
 import numpy as np
 
-from raydec_kernels.cpu.isa import ATTENTION_ROWS, ATTENTION_SPAN
+from raydec_kernels.cpu.isa import ATTENTION_TILE_ROWS, ATTENTION_TILE_VECS
 from raydec_kernels.cpu.jit import helper, kernel
-from raydec_kernels.cpu.memory import floats, ints, stack
+from raydec_kernels.cpu.memory import F32_BYTES, I64_BYTES, as_f32, as_i64, stack_alloc
+from raydec_kernels.cpu.microkernels import (
+    BLOCK_N,
+    PAGES_PER_BLOCK,
+    narrow_pv_microkernel,
+    qk_microkernel,
+    wide_pv_microkernel,
+)
 from raydec_kernels.cpu.simd import (
-    WIDTH,
+    VEC_SIZE,
     drop_first,
     exp,
     first_lane,
     fma,
     keep_first,
-    lane_max,
-    lane_sum,
     load,
     load_fp8,
     maximum,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
 )
-from raydec_kernels.cpu.threads import parallel
-from raydec_kernels.cpu.tiles import BLOCK, BLOCK_PAGES, narrow_value_tile, score_tile, wide_value_tile
+from raydec_kernels.cpu.threads import parallel_for
 from raydec_kernels.interface import PAGE_SIZE
 
-MAX_HEAD_DIM = 640
-_TASK_ROWS = 48  # (token, query head) pairs that share a pass over one KV head
-_ROW_WORDS, _PAGE_WORDS = 8 * _TASK_ROWS, 8 * BLOCK_PAGES
-_TILE_BYTES = 4 * ATTENTION_ROWS * BLOCK
-# A row's running state, in floats: the sum of weights by lane, the largest score, and the weighted values.
-_TOTAL, _PEAK, _RESCALE, _VALUES = 0, WIDTH, WIDTH + 1, 2 * WIDTH
-_STATE_BYTES = 4 * _TASK_ROWS * (_VALUES + MAX_HEAD_DIM)
-_UNPACKED_BYTES = 2 * 4 * BLOCK * MAX_HEAD_DIM
-_NO_PEAK = -3e38  # finite, so that a block that is wholly before a row's window changes nothing
+MAX_HEAD_DIM = 640  # limited by the buffers on each task's stack
+ROW_RANGE_BYTES = 3 * I64_BYTES  # a task's rows are given as (sequence, first row, number of rows)
+_MAX_ROWS_PER_TASK = 48  # rows that share one pass over a KV head
+
+# A row's online softmax state is an array of floats, and these are indices into it.
+_EXP_SUM = 0  # one vector, whose lanes add up to the softmax's denominator
+_MAX_SCORE = VEC_SIZE  # the largest score so far
+_RESCALE = VEC_SIZE + 1  # exp(previous maximum - new maximum), for the current block
+_ACC = 2 * VEC_SIZE  # [padded_dim] the weighted sum of values
+_INITIAL_MAX_SCORE = -3e38  # finite, so that a fully masked block gives zeros instead of NaN
+
+# The sizes of the buffers on a task's stack.
+_ROW_ARRAY_BYTES = I64_BYTES * _MAX_ROWS_PER_TASK
+_PAGE_ARRAY_BYTES = I64_BYTES * PAGES_PER_BLOCK
+_TILE_BYTES = F32_BYTES * ATTENTION_TILE_ROWS * BLOCK_N
+_STATES_BYTES = F32_BYTES * _MAX_ROWS_PER_TASK * (_ACC + MAX_HEAD_DIM)
+_UNPACKED_BLOCK_BYTES = 2 * F32_BYTES * BLOCK_N * MAX_HEAD_DIM
 
 
 @helper
-def _widen_page(table: int, place: int, out: int, padded: int) -> None:
-    for index in range(0, PAGE_SIZE * padded, WIDTH):
-        store(out, index, load_fp8(ints(table)[place] + index))
-    ints(table)[place] = out
+def _dequantize_page(page_ptrs: int, page: int, out_ptr: int, padded_dim: int) -> None:
+    """Converts an FP8 page to float32 at `out_ptr`, and points `page_ptrs[page]` at the copy."""
+    for index in range(0, PAGE_SIZE * padded_dim, VEC_SIZE):
+        store(out_ptr, index, load_fp8(as_i64(page_ptrs)[page] + index))
+    as_i64(page_ptrs)[page] = out_ptr
 
 
 @helper
-def _unpack_block(key_pages: int, value_pages: int, out: int, padded: int, fp8: bool, latent: bool) -> None:
-    """Points the tables at float32 copies in the layout that the tiles read, of pages that are kept smaller."""
-    for place in range(BLOCK_PAGES):
-        keys = out + 2 * place * 4 * PAGE_SIZE * padded
-        if fp8:
-            _widen_page(value_pages, place, keys + 4 * PAGE_SIZE * padded, padded)
-        if latent:
-            rows = floats(ints(value_pages)[place])
-            for index in range(padded):
-                for token in range(PAGE_SIZE):
-                    floats(keys)[index * PAGE_SIZE + token] = rows[token * padded + index]
-            ints(key_pages)[place] = keys
-        else:
-            _widen_page(key_pages, place, keys, padded)
-
-
-@helper
-def _soften(scores: int, expired: int, visible: int, scale: float, state: int) -> None:
-    """Turns one row's scores for a block into weights, in place."""
-    old_peak = floats(state)[_PEAK]
-    peaks = splat(old_peak)
-    for index in range(0, BLOCK, WIDTH):
-        scaled = keep_first(load(scores, index) * splat(scale), visible - index, -np.inf)
-        if expired > 0:
-            scaled = drop_first(scaled, expired - index, -np.inf)
-        store(scores, index, scaled)
-        peaks = maximum(peaks, scaled)
-    peak = lane_max(peaks)
-    rescale = exp(splat(old_peak - peak))
-    total = load(state, _TOTAL) * rescale
-    for index in range(0, BLOCK, WIDTH):
-        weights = exp(load(scores, index) - splat(peak))
-        store(scores, index, weights)
-        total = total + weights
-    store(state, _TOTAL, total)
-    floats(state)[_PEAK], floats(state)[_RESCALE] = peak, first_lane(rescale)
-
-
-@helper
-def _add_values(
-    weight_rows: int, height: int, pages: int, ahead: int, first: int, end: int, padded: int, states: int
+def _unpack_block(
+    key_page_ptrs: int, value_page_ptrs: int, buffer_ptr: int, padded_dim: int, fp8: bool, latent: bool
 ) -> None:
-    sums = stack(_TILE_BYTES)
-    column = 0
-    while column < padded:
-        arguments = (weight_rows, pages, first, end, 4 * column, 4 * padded, sums, ahead)
-        if padded - column >= ATTENTION_SPAN * WIDTH:
-            span = ATTENTION_SPAN * WIDTH
-            wide_value_tile(height, arguments)
+    """Converts a block of an FP8 or MLA cache to what the micro-kernels read, and points the page arrays at it.
+
+    FP8 pages become float32. An MLA cache stores only values, so its keys are made by transposing them.
+    """
+    for page in range(PAGES_PER_BLOCK):
+        keys_ptr = buffer_ptr + 2 * page * F32_BYTES * PAGE_SIZE * padded_dim
+        if fp8:
+            _dequantize_page(value_page_ptrs, page, keys_ptr + F32_BYTES * PAGE_SIZE * padded_dim, padded_dim)
+        if latent:
+            latents = as_f32(as_i64(value_page_ptrs)[page])
+            for index in range(padded_dim):
+                for token in range(PAGE_SIZE):
+                    as_f32(keys_ptr)[index * PAGE_SIZE + token] = latents[token * padded_dim + index]
+            as_i64(key_page_ptrs)[page] = keys_ptr
         else:
-            span = WIDTH
-            narrow_value_tile(height, arguments)
-        for row in range(height):
-            state = states + 4 * row * (_VALUES + padded)
-            rescale = splat(floats(state)[_RESCALE])
-            for index in range(0, span, WIDTH):
-                at = _VALUES + column + index
-                store(state, at, fma(load(state, at), rescale, load(sums, row * BLOCK + index)))
-        column += span
+            _dequantize_page(key_page_ptrs, page, keys_ptr, padded_dim)
 
 
-@parallel
-def _attend_rows(
-    task: int, spans: int, queries: int, places: int, page_table: int, keys: int, values: int, sinks: int, out: int,
-    table_width: int, heads: int, kv_heads: int, size: int, padded: int, window: int, fp8: bool, scale: float,
-) -> None:  # fmt: skip
-    """A span is (sequence, first row, row count), where row = token * group + query head in the group."""
-    span, kv_head = divmod(task, kv_heads)
-    sequence, first, count = ints(spans)[3 * span], ints(spans)[3 * span + 1], ints(spans)[3 * span + 2]
-    group, state_bytes = heads // kv_heads, 4 * (_VALUES + padded)
-    query_rows, lengths, weight_rows = stack(_ROW_WORDS), ints(stack(_ROW_WORDS)), stack(_ROW_WORDS)
-    key_pages, value_pages, next_keys = stack(_PAGE_WORDS), stack(_PAGE_WORDS), stack(_PAGE_WORDS)
-    scores, states, unpacked = stack(_TILE_BYTES), stack(_STATE_BYTES), stack(_UNPACKED_BYTES)
-    for row in range(count):
-        token, member = divmod(first + row, group)
-        head, state = kv_head * group + member, states + row * state_bytes
-        ints(query_rows)[row] = queries + 4 * (token * heads + head) * size
-        ints(weight_rows)[row] = scores + 4 * row * BLOCK
-        lengths[row] = ints(places)[token] + 1
-        for index in range(0, _VALUES + padded, WIDTH):
-            store(state, index, splat(0.0))
-        floats(state)[_PEAK] = _NO_PEAK
-        if sinks:
-            floats(state)[_PEAK], floats(state)[_TOTAL] = floats(sinks)[head], 1
+@helper
+def _online_softmax_step(scores_ptr: int, first_key: int, end_key: int, scale: float, state_ptr: int) -> None:
+    """Replaces one row's scores [BLOCK_N] with exp(score - running maximum), and updates the row's state.
 
-    pages, last_page = ints(page_table + 8 * sequence * table_width), (lengths[count - 1] - 1) // PAGE_SIZE
-    page_bytes, tiles = (1 if fp8 else 4) * PAGE_SIZE * padded, (count + ATTENTION_ROWS - 1) // ATTENTION_ROWS
-    reach = window if window else lengths[count - 1]
-    for start in range(max(lengths[0] - reach, 0) // BLOCK * BLOCK, lengths[count - 1], BLOCK):
-        for place in range(BLOCK_PAGES):  # past the end, the last page stands in and is masked
-            page = min(start // PAGE_SIZE + place, last_page)
-            later = min(page + BLOCK_PAGES, last_page)
-            if later >= table_width:
-                page, later = page % table_width, later % table_width
-            offset = (pages[page] * kv_heads + kv_head) * page_bytes
-            ints(key_pages)[place], ints(value_pages)[place] = keys + offset, values + offset
-            ints(next_keys)[place] = keys + (pages[later] * kv_heads + kv_head) * page_bytes
-        if fp8 or keys == values:
-            _unpack_block(key_pages, value_pages, unpacked, padded, fp8, keys == values)
-        for tile in range(tiles):
-            top = count * tile // tiles
-            height = count * (tile + 1) // tiles - top
-            expired, visible = max(lengths[top] - reach - start, 0), min(lengths[top + height - 1] - start, BLOCK)
-            if visible <= expired:
+    Keys outside `first_key` to `end_key` are masked. Both count from the block's start, and may lie outside the block.
+    """
+    old_max = as_f32(state_ptr)[_MAX_SCORE]
+    max_by_lane = splat(old_max)
+    for index in range(0, BLOCK_N, VEC_SIZE):
+        scores = keep_first(load(scores_ptr, index) * splat(scale), end_key - index, -np.inf)
+        if first_key > 0:
+            scores = drop_first(scores, first_key - index, -np.inf)
+        store(scores_ptr, index, scores)
+        max_by_lane = maximum(max_by_lane, scores)
+    new_max = reduce_max(max_by_lane)
+    rescale = exp(splat(old_max - new_max))
+    exp_sum = load(state_ptr, _EXP_SUM) * rescale
+    for index in range(0, BLOCK_N, VEC_SIZE):
+        probs = exp(load(scores_ptr, index) - splat(new_max))
+        store(scores_ptr, index, probs)
+        exp_sum = exp_sum + probs
+    store(state_ptr, _EXP_SUM, exp_sum)
+    as_f32(state_ptr)[_MAX_SCORE] = new_max
+    as_f32(state_ptr)[_RESCALE] = first_lane(rescale)
+
+
+@helper
+def _accumulate_values(
+    prob_ptrs: int,
+    num_rows: int,
+    value_page_ptrs: int,
+    prefetch_page_ptrs: int,
+    first_key: int,
+    end_key: int,
+    padded_dim: int,
+    states_ptr: int,
+) -> None:
+    """Computes acc = acc * rescale + P @ V for one tile of rows and one block, a few vectors of columns at a time."""
+    tile_ptr = stack_alloc(_TILE_BYTES)
+    column = 0
+    while column < padded_dim:
+        arguments = (
+            prob_ptrs,
+            value_page_ptrs,
+            first_key,
+            end_key,
+            F32_BYTES * column,
+            F32_BYTES * padded_dim,
+            tile_ptr,
+            prefetch_page_ptrs,
+        )
+        if padded_dim - column >= ATTENTION_TILE_VECS * VEC_SIZE:
+            num_columns = ATTENTION_TILE_VECS * VEC_SIZE
+            wide_pv_microkernel(num_rows, arguments)
+        else:
+            num_columns = VEC_SIZE
+            narrow_pv_microkernel(num_rows, arguments)
+        for row in range(num_rows):
+            state_ptr = states_ptr + F32_BYTES * row * (_ACC + padded_dim)
+            rescale = splat(as_f32(state_ptr)[_RESCALE])
+            for index in range(0, num_columns, VEC_SIZE):
+                offset = _ACC + column + index
+                store(state_ptr, offset, fma(load(state_ptr, offset), rescale, load(tile_ptr, row * BLOCK_N + index)))
+        column += num_columns
+
+
+@parallel_for
+def _attention_task(
+    task: int,
+    row_ranges_ptr: int,
+    queries_ptr: int,
+    cache_positions_ptr: int,
+    page_table_ptr: int,
+    key_cache_ptr: int,
+    value_cache_ptr: int,
+    sinks_ptr: int,
+    out_ptr: int,
+    page_table_width: int,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    padded_dim: int,
+    window: int,
+    fp8: bool,
+    scale: float,
+) -> None:
+    """Computes attention for one range of one sequence's rows, against one KV head."""
+    row_range, kv_head = divmod(task, num_kv_heads)
+    sequence = as_i64(row_ranges_ptr)[3 * row_range]
+    first_row = as_i64(row_ranges_ptr)[3 * row_range + 1]
+    num_rows = as_i64(row_ranges_ptr)[3 * row_range + 2]
+    queries_per_kv = num_heads // num_kv_heads
+    state_bytes = F32_BYTES * (_ACC + padded_dim)
+    query_ptrs = stack_alloc(_ROW_ARRAY_BYTES)
+    seq_lens = as_i64(stack_alloc(_ROW_ARRAY_BYTES))  # per row: the number of keys up to and including its own
+    prob_ptrs = stack_alloc(_ROW_ARRAY_BYTES)
+    key_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)
+    value_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)
+    next_key_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)  # the next block's, for prefetching
+    scores_ptr = stack_alloc(_TILE_BYTES)
+    states_ptr = stack_alloc(_STATES_BYTES)
+    unpacked_ptr = stack_alloc(_UNPACKED_BLOCK_BYTES)
+
+    for row in range(num_rows):
+        token, head_in_group = divmod(first_row + row, queries_per_kv)
+        head = kv_head * queries_per_kv + head_in_group
+        state_ptr = states_ptr + row * state_bytes
+        as_i64(query_ptrs)[row] = queries_ptr + F32_BYTES * (token * num_heads + head) * head_dim
+        as_i64(prob_ptrs)[row] = scores_ptr + F32_BYTES * row * BLOCK_N
+        seq_lens[row] = as_i64(cache_positions_ptr)[token] + 1
+        for index in range(0, _ACC + padded_dim, VEC_SIZE):
+            store(state_ptr, index, splat(0.0))
+        as_f32(state_ptr)[_MAX_SCORE] = _INITIAL_MAX_SCORE
+        if sinks_ptr:  # start as if one key had been seen, with the sink's score and a value of zero
+            as_f32(state_ptr)[_MAX_SCORE] = as_f32(sinks_ptr)[head]
+            as_f32(state_ptr)[_EXP_SUM] = 1
+
+    pages = as_i64(page_table_ptr + I64_BYTES * sequence * page_table_width)
+    last_page = (seq_lens[num_rows - 1] - 1) // PAGE_SIZE
+    page_bytes = (1 if fp8 else F32_BYTES) * PAGE_SIZE * padded_dim
+    num_tiles = (num_rows + ATTENTION_TILE_ROWS - 1) // ATTENTION_TILE_ROWS
+    max_visible = window if window else seq_lens[num_rows - 1]
+    first_block_start = max(seq_lens[0] - max_visible, 0) // BLOCK_N * BLOCK_N
+    for block_start in range(first_block_start, seq_lens[num_rows - 1], BLOCK_N):
+        for index in range(PAGES_PER_BLOCK):  # past the sequence's end, its last page is repeated, and masked
+            page = min(block_start // PAGE_SIZE + index, last_page)
+            next_page = min(page + PAGES_PER_BLOCK, last_page)
+            if next_page >= page_table_width:  # the page table is a ring buffer
+                page = page % page_table_width
+                next_page = next_page % page_table_width
+            page_offset = (pages[page] * num_kv_heads + kv_head) * page_bytes
+            as_i64(key_page_ptrs)[index] = key_cache_ptr + page_offset
+            as_i64(value_page_ptrs)[index] = value_cache_ptr + page_offset
+            as_i64(next_key_page_ptrs)[index] = key_cache_ptr + (pages[next_page] * num_kv_heads + kv_head) * page_bytes
+        latent = key_cache_ptr == value_cache_ptr
+        if fp8 or latent:
+            _unpack_block(key_page_ptrs, value_page_ptrs, unpacked_ptr, padded_dim, fp8, latent)
+        for tile in range(num_tiles):
+            tile_start = num_rows * tile // num_tiles
+            tile_rows = num_rows * (tile + 1) // num_tiles - tile_start
+            # The keys of this block that any of the tile's rows can see.
+            first_key = max(seq_lens[tile_start] - max_visible - block_start, 0)
+            end_key = min(seq_lens[tile_start + tile_rows - 1] - block_start, BLOCK_N)
+            if end_key <= first_key:
                 continue
-            for place in range(0, (visible + PAGE_SIZE - 1) // PAGE_SIZE, ATTENTION_SPAN):
-                target = scores + 4 * place * PAGE_SIZE
-                score_tile(height, (query_rows + 8 * top, key_pages + 8 * place, size, target, value_pages + 8 * place))
-            for row in range(height):
-                seen = lengths[top + row] - start
-                _soften(scores + 4 * row * BLOCK, seen - reach, seen, scale, states + (top + row) * state_bytes)
-            _add_values(
-                weight_rows, height, value_pages, next_keys, expired, visible, padded, states + top * state_bytes
+            for index in range(0, (end_key + PAGE_SIZE - 1) // PAGE_SIZE, ATTENTION_TILE_VECS):
+                arguments = (
+                    query_ptrs + I64_BYTES * tile_start,
+                    key_page_ptrs + I64_BYTES * index,
+                    head_dim,
+                    scores_ptr + F32_BYTES * index * PAGE_SIZE,
+                    value_page_ptrs + I64_BYTES * index,  # to prefetch
+                )
+                qk_microkernel(tile_rows, arguments)
+            for row in range(tile_rows):
+                row_end_key = seq_lens[tile_start + row] - block_start
+                row_scores_ptr = scores_ptr + F32_BYTES * row * BLOCK_N
+                state_ptr = states_ptr + (tile_start + row) * state_bytes
+                _online_softmax_step(row_scores_ptr, row_end_key - max_visible, row_end_key, scale, state_ptr)
+            state_ptr = states_ptr + tile_start * state_bytes
+            _accumulate_values(
+                prob_ptrs, tile_rows, value_page_ptrs, next_key_page_ptrs, first_key, end_key, padded_dim, state_ptr
             )
 
-    for row in range(count):
-        state, result = states + row * state_bytes, floats(ints(query_rows)[row] - queries + out)
-        total = lane_sum(load(state, _TOTAL))
-        for index in range(size):
-            result[index] = floats(state)[_VALUES + index] / total
+    for row in range(num_rows):
+        state_ptr = states_ptr + row * state_bytes
+        out = as_f32(as_i64(query_ptrs)[row] - queries_ptr + out_ptr)  # the output has the queries' shape
+        exp_sum = reduce_sum(load(state_ptr, _EXP_SUM))
+        for index in range(head_dim):
+            out[index] = as_f32(state_ptr)[_ACC + index] / exp_sum
 
 
 @kernel
 def attend(
-    pool: int, scratch: int, queries: int, places: int, starts: int, page_table: int, keys: int, values: int,
-    sinks: int, out: int, threads: int, sequences: int, table_width: int, heads: int, kv_heads: int, size: int,
-    padded: int, window: int, fp8: bool, scale: float,
-) -> None:  # fmt: skip
-    """`scratch` holds 3 words for each token and query head."""
-    spans, group = 0, heads // kv_heads
-    tallest = min((ints(starts)[sequences] * heads + threads - 1) // threads, _TASK_ROWS)  # a task for every thread
-    for sequence in range(sequences):
-        end = ints(starts)[sequence + 1] * group
-        for first in range(ints(starts)[sequence] * group, end, tallest):
-            span = ints(scratch + 24 * spans)
-            span[0], span[1], span[2] = sequence, first, min(tallest, end - first)
-            spans += 1
-    _attend_rows(
-        pool, spans * kv_heads,
-        (scratch, queries, places, page_table, keys, values, sinks, out, table_width, heads, kv_heads, size, padded,
-         window, fp8, scale),
-    )  # fmt: skip
+    pool_ptr: int,
+    scratch_ptr: int,  # room for T * num_heads row ranges
+    queries_ptr: int,  # [T, num_heads, head_dim]
+    cache_positions_ptr: int,  # [T]
+    query_start_loc_ptr: int,  # [S + 1]
+    page_table_ptr: int,  # [S, page_table_width]
+    key_cache_ptr: int,
+    value_cache_ptr: int,  # equal to key_cache_ptr for MLA
+    sinks_ptr: int,  # [num_heads], or 0
+    out_ptr: int,  # [T, num_heads, head_dim]
+    num_threads: int,
+    num_sequences: int,
+    page_table_width: int,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    padded_dim: int,
+    window: int,
+    fp8: bool,
+    scale: float,
+) -> None:
+    """Cuts each sequence's rows into ranges, and runs one task per range and KV head."""
+    query_start_loc = as_i64(query_start_loc_ptr)
+    num_ranges = 0
+    queries_per_kv = num_heads // num_kv_heads
+    # A small batch gets shorter ranges, so that every thread has a task.
+    rows_per_thread = (query_start_loc[num_sequences] * num_heads + num_threads - 1) // num_threads
+    rows_per_task = min(rows_per_thread, _MAX_ROWS_PER_TASK)
+    for sequence in range(num_sequences):
+        end_row = query_start_loc[sequence + 1] * queries_per_kv
+        for first_row in range(query_start_loc[sequence] * queries_per_kv, end_row, rows_per_task):
+            row_range = as_i64(scratch_ptr + ROW_RANGE_BYTES * num_ranges)
+            row_range[0] = sequence
+            row_range[1] = first_row
+            row_range[2] = min(rows_per_task, end_row - first_row)
+            num_ranges += 1
+    batch = (scratch_ptr, queries_ptr, cache_positions_ptr, page_table_ptr)
+    tensors = (key_cache_ptr, value_cache_ptr, sinks_ptr, out_ptr)
+    scalars = (page_table_width, num_heads, num_kv_heads, head_dim, padded_dim, window, fp8, scale)
+    _attention_task(pool_ptr, num_ranges * num_kv_heads, batch + tensors + scalars)

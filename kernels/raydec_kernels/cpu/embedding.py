@@ -1,30 +1,39 @@
-"""Reads rows out of a packed matrix, so that a tied embedding and head share one copy."""
+"""The embedding lookup. It reads a matrix that is packed for the matmul, so a tied LM head needs no second copy."""
 
 import numpy as np
 
 from raydec_kernels.cpu.isa import LANES
 from raydec_kernels.cpu.jit import kernel
-from raydec_kernels.cpu.memory import float_from_bits, floats, halves, ints
-from raydec_kernels.cpu.packing import first_element
-from raydec_kernels.cpu.tiles import BFLOAT16, FLOAT32, STRIP
+from raydec_kernels.cpu.memory import as_f32, as_i16, as_i64, float_from_bits
+from raydec_kernels.cpu.microkernels import BFLOAT16, FLOAT32, STRIP_COLS
+from raydec_kernels.cpu.packing import column_offset
 
 
 @kernel
-def embed(tokens: int, table: int, out: int, count: int, vocab: int, size: int, precision: int, scale: float) -> bool:
-    """Returns False if a token is outside the table."""
-    for row in range(count):
-        token = ints(tokens)[row]
-        if not 0 <= token < vocab:
+def embed(
+    tokens_ptr: int,  # [T]
+    table_ptr: int,  # [V, H], packed into strips
+    out_ptr: int,  # [T, H]
+    num_tokens: int,
+    vocab_size: int,
+    hidden_size: int,
+    encoding: int,
+    scale: float,
+) -> bool:
+    """Copies each token's embedding, times `scale`, to `out`. Returns False if a token id is out of range."""
+    for row in range(num_tokens):
+        token = as_i64(tokens_ptr)[row]
+        if not 0 <= token < vocab_size:
             return False
-        first = first_element(token // STRIP, token % STRIP, size, precision)
-        for index in range(size):
-            at = first + index * 2 * LANES
-            if precision == FLOAT32:
-                value = floats(table)[at]
-            elif precision == BFLOAT16:
-                value = float_from_bits(halves(table)[at] << 16)
-            else:  # move float16's sign, exponent and mantissa into place, then correct the bias
-                bits = halves(table)[at]
+        first_offset = column_offset(token // STRIP_COLS, token % STRIP_COLS, hidden_size, encoding)
+        for index in range(hidden_size):
+            offset = first_offset + index * 2 * LANES
+            if encoding == FLOAT32:
+                value = as_f32(table_ptr)[offset]
+            elif encoding == BFLOAT16:
+                value = float_from_bits(as_i16(table_ptr)[offset] << 16)
+            else:  # float16: move the sign, exponent and mantissa into place, then correct the exponent's bias
+                bits = as_i16(table_ptr)[offset]
                 value = float_from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * np.float32(2.0**112)
-            floats(out)[row * size + index] = value * np.float32(scale)
+            as_f32(out_ptr)[row * hidden_size + index] = value * np.float32(scale)
     return True

@@ -1,115 +1,198 @@
-"""Chooses experts, sorts rows to them so that each one's weights are read once, and adds up their outputs."""
+"""The parts of a mixture-of-experts layer around its two matmuls: routing, sorting by expert, and the weighted sum.
+
+A "pair" is one (token, selected expert) combination. Pair p is element p of the flattened topk_ids, so it belongs to
+token p // top_k. Sorting the pairs by expert lets the matmul read each expert's weights only once.
+"""
 
 import numpy as np
 
 from raydec_kernels.cpu.jit import helper, kernel
-from raydec_kernels.cpu.memory import floats, ints
-from raydec_kernels.cpu.threads import parallel
+from raydec_kernels.cpu.matmul import JOB_HEADER_BYTES, NUM_ROW_GROUPS, ROW_GROUP_BYTES, ROW_PTRS
+from raydec_kernels.cpu.memory import F32_BYTES, I64_BYTES, as_f32, as_i64
+from raydec_kernels.cpu.threads import parallel_for
+from raydec_kernels.reference.kernels import TOPK_SUM_EPS
 
-_COMBINE_ROWS = 16
+_TOKENS_PER_TASK = 16  # in `combine`
 
 
 @helper
-def _take_best(ranks: int, count: int) -> int:
+def _pop_argmax(scores_ptr: int, count: int) -> int:
+    """Returns the index of the first largest score, and sets that score to minus infinity."""
+    scores = as_f32(scores_ptr)
     best = 0
     for index in range(count):
-        if floats(ranks)[index] > floats(ranks)[best]:
+        if scores[index] > scores[best]:
             best = index
-    floats(ranks)[best] = -np.inf
+    scores[best] = -np.inf
     return best
 
 
 @helper
-def _drop_groups(ranks: int, totals: int, groups: int, size: int, keep: int) -> None:
-    for group in range(groups):
+def _mask_losing_groups(
+    scores_ptr: int, group_scores_ptr: int, num_groups: int, experts_per_group: int, topk_groups: int
+) -> None:
+    """Sets the scores outside the best groups to minus infinity. A group's score is the sum of its two best."""
+    scores = as_f32(scores_ptr)
+    group_scores = as_f32(group_scores_ptr)
+    for group in range(num_groups):
         best = second = np.float32(-np.inf)
-        for expert in range(group * size, (group + 1) * size):
-            best, second = max(best, floats(ranks)[expert]), max(second, min(best, floats(ranks)[expert]))
-        floats(totals)[group] = best + second
-    for _ in range(keep):
-        _take_best(totals, groups)
-    for expert in range(groups * size):
-        if floats(totals)[expert // size] != -np.inf:
-            floats(ranks)[expert] = -np.inf
+        for expert in range(group * experts_per_group, (group + 1) * experts_per_group):
+            second = max(second, min(best, scores[expert]))
+            best = max(best, scores[expert])
+        group_scores[group] = best + second
+    for _ in range(topk_groups):
+        _pop_argmax(group_scores_ptr, num_groups)
+    for expert in range(num_groups * experts_per_group):
+        if group_scores[expert // experts_per_group] != -np.inf:  # its group was not popped, so it lost
+            scores[expert] = -np.inf
 
 
 @kernel
-def choose(
-    scratch: int, logits: int, corrections: int, chosen: int, shares: int,
-    tokens: int, experts: int, top_k: int, groups: int, top_groups: int, normalize: bool, scale: float, softcap: float,
-) -> None:  # fmt: skip
-    """`scratch` holds 2 floats an expert. Overwrites `logits`."""
-    ranks, one = floats(scratch), np.float32(1)
-    for token in range(tokens):
-        row, weights = floats(logits + 4 * token * experts), floats(shares + 4 * token * top_k)
-        peak, total = np.float32(-np.inf), np.float32(0)
-        for expert in range(experts):
+def select_experts(
+    scratch_ptr: int,  # room for 2 floats per expert
+    logits_ptr: int,  # [T, E], overwritten
+    correction_bias_ptr: int,  # [E] for sigmoid routing, or 0 for softmax routing
+    topk_ids_ptr: int,  # output [T, top_k]
+    topk_weights_ptr: int,  # output [T, top_k]
+    num_tokens: int,
+    num_experts: int,
+    top_k: int,
+    num_groups: int,
+    topk_groups: int,
+    normalize: bool,
+    scale: float,
+    softcap: float,
+) -> None:
+    """Picks each token's top-k experts from the router's logits, as `ExpertRouter` describes."""
+    selection_scores = as_f32(scratch_ptr)
+    one = np.float32(1)
+    for token in range(num_tokens):
+        row = as_f32(logits_ptr + F32_BYTES * token * num_experts)  # sigmoid routing replaces logits with scores
+        weights = as_f32(topk_weights_ptr + F32_BYTES * token * top_k)
+        max_logit = np.float32(-np.inf)
+        denominator = np.float32(0)
+        for expert in range(num_experts):
             if softcap:
                 row[expert] = np.tanh(row[expert] / softcap) * softcap
-            peak, ranks[expert] = max(peak, row[expert]), row[expert]
-            if corrections:
+            max_logit = max(max_logit, row[expert])
+            selection_scores[expert] = row[expert]
+            if correction_bias_ptr:
                 row[expert] = one / (one + np.exp(-row[expert]))
-                ranks[expert] = row[expert] + floats(corrections)[expert]
-        if top_groups < groups:
-            _drop_groups(scratch, scratch + 4 * experts, groups, experts // groups, top_groups)
-        for place in range(top_k):
-            best = ints(chosen)[token * top_k + place] = _take_best(scratch, experts)
-            weights[place] = row[best] if corrections else np.exp(row[best] - peak)
-            total += weights[place]
-        if not normalize:
-            total = one if corrections else np.float32(0)
-            for expert in range(0 if corrections else experts):
-                total += np.exp(row[expert] - peak)
-        for place in range(top_k):
-            weights[place] = weights[place] / (total + np.float32(1e-20)) * np.float32(scale)
+                selection_scores[expert] = row[expert] + as_f32(correction_bias_ptr)[expert]
+        if topk_groups < num_groups:
+            group_scores_ptr = scratch_ptr + F32_BYTES * num_experts
+            _mask_losing_groups(scratch_ptr, group_scores_ptr, num_groups, num_experts // num_groups, topk_groups)
+        for choice in range(top_k):
+            best = _pop_argmax(scratch_ptr, num_experts)
+            as_i64(topk_ids_ptr)[token * top_k + choice] = best
+            weights[choice] = row[best] if correction_bias_ptr else np.exp(row[best] - max_logit)
+            denominator += weights[choice]
+        if not normalize:  # sigmoid scores stay as they are, and a softmax is taken over all the experts
+            denominator = one if correction_bias_ptr else np.float32(0)
+            for expert in range(0 if correction_bias_ptr else num_experts):
+                denominator += np.exp(row[expert] - max_logit)
+        for choice in range(top_k):
+            weights[choice] = weights[choice] / (denominator + np.float32(TOPK_SUM_EPS)) * np.float32(scale)
 
 
 @kernel
 def sort_pairs(
-    first_job: int, second_job: int, places: int, x: int, inner: int, chosen: int, touched: int,
-    pairs: int, top_k: int, first_held: int, held: int, hidden: int, width: int,
-) -> None:  # fmt: skip
-    """Writes the jobs of both matmuls, and where each (token, expert) pair went in them: -1 if nowhere."""
-    experts = 0
-    for pair in range(pairs):
-        experts = max(experts, ints(chosen)[pair] + 1)
-    cursors, count, first = ints(places + 8 * pairs), 0, 0
-    for expert in range(experts):
+    gate_up_job_ptr: int,  # output
+    down_job_ptr: int,  # output
+    sorted_rows_ptr: int,  # output [pairs], followed by scratch room for one int64 per expert
+    x_ptr: int,  # [T, H] the input of the gate_up matmul
+    intermediate_ptr: int,  # [pairs, intermediate_size] its output, and the input of the down matmul
+    topk_ids_ptr: int,
+    num_active_experts_ptr: int,  # incremented once per distinct expert
+    num_pairs: int,
+    top_k: int,
+    first_local_expert: int,
+    num_local_experts: int,
+    hidden_size: int,
+    intermediate_size: int,
+) -> None:
+    """Counting-sorts the pairs by expert, and writes the jobs of both matmuls (see `matmul.py`).
+
+    `sorted_rows` gets each pair's row in the matmuls' outputs, or -1 if its expert is not local. For example, with
+    topk_ids [[2, 0], [0, 3]] and local experts 0 to 2, sorted_rows is [2, 0, 1, -1].
+    """
+    topk_ids = as_i64(topk_ids_ptr)
+    sorted_rows = as_i64(sorted_rows_ptr)
+    num_experts = 0
+    for pair in range(num_pairs):
+        num_experts = max(num_experts, topk_ids[pair] + 1)
+
+    # At first this counts each expert's pairs. Afterwards it holds the row for each expert's next pair.
+    cursors = as_i64(sorted_rows_ptr + I64_BYTES * num_pairs)
+    num_row_groups = 0
+    first_row = 0
+    for expert in range(num_experts):
         cursors[expert] = 0
-    for pair in range(pairs):
-        cursors[ints(chosen)[pair]] += 1
-    for expert in range(experts):
-        size, cursors[expert] = cursors[expert], first
-        ints(touched)[0] += size > 0
-        if size and 0 <= expert - first_held < held:
-            for job in (first_job, second_job):
-                words = ints(job + 16 + 24 * count)
-                words[0], words[1], words[2] = expert - first_held, first, size
-            count, first = count + 1, first + size
-    for job in (first_job, second_job):
-        ints(job)[0], ints(job)[1] = count, job + 16 + 24 * pairs
-    for pair in range(pairs):
-        expert, ints(places)[pair] = ints(chosen)[pair], -1
-        if 0 <= expert - first_held < held:
-            place = ints(places)[pair] = cursors[expert]
-            ints(ints(first_job)[1])[place] = x + 4 * (pair // top_k) * hidden
-            ints(ints(second_job)[1])[place] = inner + 4 * place * width
+    for pair in range(num_pairs):
+        cursors[topk_ids[pair]] += 1
+    for expert in range(num_experts):
+        num_rows = cursors[expert]
+        cursors[expert] = first_row
+        as_i64(num_active_experts_ptr)[0] += 1 if num_rows > 0 else 0
+        if num_rows and 0 <= expert - first_local_expert < num_local_experts:
+            for job_ptr in (gate_up_job_ptr, down_job_ptr):
+                entry = as_i64(job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * num_row_groups)
+                entry[0] = expert - first_local_expert
+                entry[1] = first_row
+                entry[2] = num_rows
+            num_row_groups += 1
+            first_row += num_rows
+    for job_ptr in (gate_up_job_ptr, down_job_ptr):
+        as_i64(job_ptr)[NUM_ROW_GROUPS] = num_row_groups
+        as_i64(job_ptr)[ROW_PTRS] = job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * num_pairs
+
+    for pair in range(num_pairs):
+        expert = topk_ids[pair]
+        sorted_rows[pair] = -1
+        if 0 <= expert - first_local_expert < num_local_experts:
+            row = cursors[expert]
+            sorted_rows[pair] = row
+            as_i64(as_i64(gate_up_job_ptr)[ROW_PTRS])[row] = x_ptr + F32_BYTES * (pair // top_k) * hidden_size
+            as_i64(as_i64(down_job_ptr)[ROW_PTRS])[row] = intermediate_ptr + F32_BYTES * row * intermediate_size
             cursors[expert] += 1
 
 
-@parallel
-def _combine(task: int, results: int, places: int, shares: int, out: int, tokens: int, top_k: int, hidden: int) -> None:
-    for token in range(task * _COMBINE_ROWS, min(tokens, (task + 1) * _COMBINE_ROWS)):
-        total = floats(out + 4 * token * hidden)
-        for index in range(hidden):
-            total[index] = 0
+@parallel_for
+def _combine_task(
+    task: int,
+    expert_outputs_ptr: int,
+    sorted_rows_ptr: int,
+    topk_weights_ptr: int,
+    out_ptr: int,
+    num_tokens: int,
+    top_k: int,
+    hidden_size: int,
+) -> None:
+    sorted_rows = as_i64(sorted_rows_ptr)
+    for token in range(task * _TOKENS_PER_TASK, min(num_tokens, (task + 1) * _TOKENS_PER_TASK)):
+        out = as_f32(out_ptr + F32_BYTES * token * hidden_size)
+        for index in range(hidden_size):
+            out[index] = 0
         for pair in range(token * top_k, (token + 1) * top_k):
-            if ints(places)[pair] >= 0:
-                result, share = floats(results + 4 * ints(places)[pair] * hidden), floats(shares)[pair]
-                for index in range(hidden):
-                    total[index] += share * result[index]
+            if sorted_rows[pair] >= 0:
+                expert_output = as_f32(expert_outputs_ptr + F32_BYTES * sorted_rows[pair] * hidden_size)
+                weight = as_f32(topk_weights_ptr)[pair]
+                for index in range(hidden_size):
+                    out[index] += weight * expert_output[index]
 
 
 @kernel
-def combine(pool: int, results: int, places: int, shares: int, out: int, tokens: int, top_k: int, hidden: int) -> None:
-    _combine(pool, (tokens + _COMBINE_ROWS - 1) // _COMBINE_ROWS, (results, places, shares, out, tokens, top_k, hidden))
+def combine(
+    pool_ptr: int,
+    expert_outputs_ptr: int,  # [pairs, H] in sorted order
+    sorted_rows_ptr: int,  # [pairs] from `sort_pairs`
+    topk_weights_ptr: int,  # [T, top_k]
+    out_ptr: int,  # [T, H]
+    num_tokens: int,
+    top_k: int,
+    hidden_size: int,
+) -> None:
+    """Sums each token's expert outputs times their weights. The order is the token's own top-k order."""
+    num_tasks = (num_tokens + _TOKENS_PER_TASK - 1) // _TOKENS_PER_TASK
+    arguments = (expert_outputs_ptr, sorted_rows_ptr, topk_weights_ptr, out_ptr, num_tokens, top_k, hidden_size)
+    _combine_task(pool_ptr, num_tasks, arguments)

@@ -1,13 +1,15 @@
-"""Gates on the output of attention, of a recurrence or of a shared expert."""
+"""Output gates, which scale the output of attention, of a Gated DeltaNet or of a shared expert."""
 
 import numpy as np
 
-from raydec_kernels.cpu.jit import helper, rare_kernel
-from raydec_kernels.cpu.memory import floats
-from raydec_kernels.cpu.threads import parallel
-from raydec_kernels.interface import GATES
+from raydec_kernels.cpu.jit import helper, lazy_kernel
+from raydec_kernels.cpu.memory import as_f32
+from raydec_kernels.cpu.threads import parallel_for
+from raydec_kernels.interface import GATE_FUNCTIONS
 
-_SOFTPLUS, _SILU = GATES.index("softplus"), GATES.index("silu")
+_SOFTPLUS = GATE_FUNCTIONS.index("softplus")
+_SILU = GATE_FUNCTIONS.index("silu")
+_SOFTPLUS_THRESHOLD = 20  # above this, softplus(x) is taken to be x, as in torch
 
 
 @helper
@@ -17,20 +19,31 @@ def sigmoid(x: float) -> float:
 
 @helper
 def softplus(x: float) -> float:
-    return x if x > 20 else np.log1p(np.exp(x))
+    return x if x > _SOFTPLUS_THRESHOLD else np.log1p(np.exp(x))
 
 
-@parallel
-def _gate_row(token: int, x: int, logits: int, out: int, gates: int, width: int, function: int) -> None:
-    for gate in range(token * gates, (token + 1) * gates):
-        logit = floats(logits)[gate]
+@parallel_for
+def _gate_task(
+    token: int, x_ptr: int, logits_ptr: int, out_ptr: int, num_gates: int, columns_per_gate: int, function: int
+) -> None:
+    for gate_index in range(token * num_gates, (token + 1) * num_gates):
+        logit = as_f32(logits_ptr)[gate_index]
         factor = softplus(logit) if function == _SOFTPLUS else sigmoid(logit)
         if function == _SILU:
             factor *= logit
-        for index in range(gate * width, (gate + 1) * width):
-            floats(out)[index] = floats(x)[index] * factor
+        for index in range(gate_index * columns_per_gate, (gate_index + 1) * columns_per_gate):
+            as_f32(out_ptr)[index] = as_f32(x_ptr)[index] * factor
 
 
-@rare_kernel
-def gate(pool: int, x: int, logits: int, out: int, tokens: int, gates: int, width: int, function: int) -> None:
-    _gate_row(pool, tokens, (x, logits, out, gates, width, function))
+@lazy_kernel
+def gate(
+    pool_ptr: int,
+    x_ptr: int,  # [T, num_gates * columns_per_gate]
+    logits_ptr: int,  # [T, num_gates]
+    out_ptr: int,
+    num_tokens: int,
+    num_gates: int,
+    columns_per_gate: int,
+    function: int,  # an index into GATE_FUNCTIONS
+) -> None:
+    _gate_task(pool_ptr, num_tokens, (x_ptr, logits_ptr, out_ptr, num_gates, columns_per_gate, function))

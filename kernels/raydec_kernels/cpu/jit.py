@@ -1,4 +1,4 @@
-"""How kernels are compiled, and where the compiled code is kept between starts."""
+"""The decorators that compile CPU kernels with numba, and the directory that caches the compiled code."""
 
 import hashlib
 import inspect
@@ -12,52 +12,56 @@ import numba
 
 from raydec_kernels.cpu.isa import ISA
 
-# No fast-math: it would let LLVM reorder sums, and their order is what makes rows batch-invariant.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+# Fast-math stays off: it would let LLVM reorder sums, and batch invariance depends on their order.
+_NUMBA_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_NUMBA_TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 
 
 def _cache_directory() -> str:
-    """Named after all of the source, since numba notices only edits to a kernel's own file."""
-    source = b"".join(
-        path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")) if path.parent.name != "gpu"
-    )
+    """Returns a writable directory whose name includes a hash of all the source that CPU kernels can depend on.
+
+    numba's own check sees only edits to a kernel's own file, and would reuse stale code after an edit to a helper.
+    """
+    package = Path(__file__).parents[1]
+    source = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")) if path.parent.name != "gpu")
     name = f"{ISA}-{hashlib.sha256(source).hexdigest()[:16]}"
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     directory = Path(numba.config.CACHE_DIR or user_cache / "raydec" / "kernels") / name
     try:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
-    except OSError:  # a read-only home costs a compilation at each start
+    except OSError:  # with a read-only home directory, every start compiles the kernels again
         return tempfile.mkdtemp(prefix="raydec-kernels-")
     return str(directory)
 
 
 CACHE_DIRECTORY = _cache_directory()
-ENTRY_POINTS: list[Any] = []
+ENTRY_POINTS: list[Any] = []  # the kernels that `CpuKernels.compile` compiles ahead of their first use
 
 
-def rare_kernel(function: Callable[..., Any]) -> Any:
-    """An entry point that Python calls. Its code, with all that it calls, is cached on disk."""
-    others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, CACHE_DIRECTORY
+def lazy_kernel(function: Callable[..., Any]) -> Any:
+    """Marks a kernel that Python calls, and that compiles on first use. It is cached on disk with all its helpers."""
+    previous_directory = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = CACHE_DIRECTORY
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, **_NUMBA_OPTIONS)(function)
     finally:
-        numba.config.CACHE_DIR = others
+        numba.config.CACHE_DIR = previous_directory
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """One that most models use, and so is compiled before its first call."""
-    ENTRY_POINTS.append(rare_kernel(function))
-    return ENTRY_POINTS[-1]
+    """Like `lazy_kernel`, but for a kernel that most models use, which is therefore compiled at start-up."""
+    entry_point = lazy_kernel(function)
+    ENTRY_POINTS.append(entry_point)
+    return entry_point
 
 
-def compile_entry(entry: Any) -> None:
-    """For the types in its annotations."""
-    parameters = inspect.signature(entry.py_func).parameters.values()
-    entry.compile(tuple(_TYPES[parameter.annotation] for parameter in parameters))
+def compile_entry_point(entry_point: Any) -> None:
+    """Compiles a kernel for the argument types in its annotations, or loads it from the cache."""
+    parameters = inspect.signature(entry_point.py_func).parameters.values()
+    entry_point.compile(tuple(_NUMBA_TYPES[parameter.annotation] for parameter in parameters))
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function that only compiled code calls."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    """Marks a compiled function that only other compiled code can call."""
+    return numba.njit(no_cpython_wrapper=True, **_NUMBA_OPTIONS)(function)

@@ -1,147 +1,222 @@
-"""Multiplies groups of rows by packed strips of weights.
+"""The grouped matmul that serves dense layers, batched matmuls and experts alike.
 
-A job says which rows meet which piece. Its words are the count of groups, the address of the rows' addresses,
-and then (piece, first row, row count) for each group.
+A job says which input rows are multiplied by which matrix of a stack. It is an array of int64:
+
+    number of row groups | address of the array of row addresses | (matrix, first row, number of rows) per row group
+
+A row group's "first row" indexes both the array of row addresses and the output. For example, if expert 0 has two
+tokens and expert 5 has one, the job is [2, address, 0, 0, 2, 5, 2, 1], and the output has three rows.
+
+One task multiplies one row group by one strip of its matrix (see `packing.py`), a tile of a few rows at a time. Only
+the first tile has to wait for the strip to come from memory, so a few more rows cost little.
 """
 
-from raydec_kernels.cpu.isa import LANES, MATMUL_ROWS
-from raydec_kernels.cpu.jit import helper, kernel, rare_kernel
-from raydec_kernels.cpu.memory import floats, ints, stack
-from raydec_kernels.cpu.quantized_tiles import (
-    E2M1,
-    OFFSET_INT4,
-    SIGNED_INT4,
-    e2m1_tile,
-    e4m3_tile,
-    offset_int4_tile,
-    signed_int4_tile,
+from raydec_kernels.cpu.isa import LANES, MATMUL_TILE_ROWS
+from raydec_kernels.cpu.jit import helper, kernel, lazy_kernel
+from raydec_kernels.cpu.memory import F32_BYTES, I64_BYTES, as_f32, as_i64, stack_alloc
+from raydec_kernels.cpu.microkernels import (
+    BFLOAT16,
+    FLOAT16,
+    PANELS_PER_STRIP,
+    STRIP_COLS,
+    bfloat16_microkernel,
+    float16_microkernel,
+    float32_microkernel,
 )
-from raydec_kernels.cpu.simd import WIDTH, exp, load, maximum, minimum, splat, store
-from raydec_kernels.cpu.threads import parallel
-from raydec_kernels.cpu.tiles import BFLOAT16, FLOAT16, PANELS, STRIP, bfloat16_tile, float16_tile, float32_tile
+from raydec_kernels.cpu.packing import (
+    BIAS_PTR,
+    CLAMP_PTR,
+    DATA_PTR,
+    ENCODING,
+    GROUP_SIZE,
+    IN_FEATURES,
+    IS_SWIGLU,
+    NUM_GROUPS,
+    NUM_MATRICES,
+    NUM_STRIPS,
+    OUT_FEATURES,
+    ROW_SCALES_BYTES,
+    SCALE_DTYPE_INDEX,
+    STRIP_BYTES,
+)
+from raydec_kernels.cpu.quantized_microkernels import (
+    ASYMMETRIC_INT4,
+    E2M1,
+    SYMMETRIC_INT4,
+    asymmetric_int4_microkernel,
+    e2m1_microkernel,
+    e4m3_microkernel,
+    symmetric_int4_microkernel,
+)
+from raydec_kernels.cpu.simd import VEC_SIZE, exp, load, maximum, minimum, splat, store
+from raydec_kernels.cpu.threads import parallel_for
 
-# The words of a weight's header
-_DATA, _BIASES, _CLAMP, _PIECES, _OUTPUTS, _INPUTS, _STRIPS, _STRIP_BYTES, _GATED, _PRECISION = range(10)
-_GROUPS, _GROUP_SIZE, _SCALE_TYPE = range(10, 13)
-_TILE_BYTES = MATMUL_ROWS * STRIP * 4
-_PREFETCH_BYTES = 4096
-_GROUP_BYTES = 384 << 10  # a group's activations stay in L2 while the strips pass
+# The indices of a job's first two words, and the sizes of its parts.
+NUM_ROW_GROUPS = 0
+ROW_PTRS = 1
+JOB_HEADER_BYTES = 2 * I64_BYTES
+ROW_GROUP_BYTES = 3 * I64_BYTES
+_JOB_BYTES_PER_ROW = ROW_GROUP_BYTES + I64_BYTES  # at worst, every row is a group of its own
+
+_TILE_BYTES = MATMUL_TILE_ROWS * STRIP_COLS * F32_BYTES
+_PREFETCH_DISTANCE_BYTES = 4096
+# A dense layer's row groups are limited so that their activations stay in L2 while the weights stream past. However
+# wide the rows are, the limit is never less than a few tiles.
+_MAX_ROW_GROUP_INPUT_BYTES = 384 << 10
+_MIN_TILES_PER_ROW_GROUP = 4
+
+
+def job_bytes(num_rows: int) -> int:
+    """Returns the most memory that a job for `num_rows` rows can need, including its array of row addresses."""
+    return JOB_HEADER_BYTES + _JOB_BYTES_PER_ROW * num_rows
 
 
 @helper
-def _finish(header: int, piece: int, strip: int, sums: int, top: int, height: int, out: int) -> None:
-    """Adds the bias to a tile's sums, applies the activation, and writes the columns that exist."""
-    weight = ints(header)
-    gated, clamp = weight[_GATED], weight[_CLAMP]
-    column = strip * (WIDTH if gated else STRIP)
-    columns = weight[_OUTPUTS] - column
-    whole = columns >= (WIDTH if gated else STRIP)
-    for row in range(height):
-        source, target = sums + 4 * STRIP * row, out + 4 * ((top + row) * weight[_OUTPUTS] + column)
-        low, high = load(source, 0), load(source, WIDTH)
-        if weight[_BIASES]:
-            bias = weight[_BIASES] + 4 * STRIP * (piece * weight[_STRIPS] + strip)
-            low, high = low + load(bias, 0), high + load(bias, WIDTH)
-        if gated:
+def _epilogue(
+    header_ptr: int, matrix: int, strip: int, tile_ptr: int, first_row: int, num_rows: int, out_ptr: int
+) -> None:
+    """Adds the bias to a tile [num_rows, STRIP_COLS], applies any SwiGLU, and writes the result to the output."""
+    header = as_i64(header_ptr)
+    is_swiglu = header[IS_SWIGLU]
+    clamp_ptr = header[CLAMP_PTR]
+    first_column = strip * (VEC_SIZE if is_swiglu else STRIP_COLS)
+    columns_left = header[OUT_FEATURES] - first_column
+    is_full_strip = columns_left >= (VEC_SIZE if is_swiglu else STRIP_COLS)
+    for row in range(num_rows):
+        src_ptr = tile_ptr + F32_BYTES * STRIP_COLS * row
+        dst_ptr = out_ptr + F32_BYTES * ((first_row + row) * header[OUT_FEATURES] + first_column)
+        first_half = load(src_ptr, 0)
+        second_half = load(src_ptr, VEC_SIZE)
+        if header[BIAS_PTR]:
+            bias_ptr = header[BIAS_PTR] + F32_BYTES * STRIP_COLS * (matrix * header[NUM_STRIPS] + strip)
+            first_half = first_half + load(bias_ptr, 0)
+            second_half = second_half + load(bias_ptr, VEC_SIZE)
+        if is_swiglu:  # the first half is the gate, and the second is up
             alpha = splat(1.0)
-            if clamp:
-                alpha, limit = splat(floats(clamp)[0]), splat(floats(clamp)[1])
-                low, high = minimum(low, limit), maximum(minimum(high, limit), splat(0.0) - limit) + splat(1.0)
-            low = low / (splat(1.0) + exp(splat(0.0) - alpha * low)) * high
-        store(target if whole else source, 0, low)
-        if not gated:
-            store(target if whole else source, WIDTH, high)
-        if not whole:
-            for index in range(columns):
-                floats(target)[index] = floats(source)[index]
+            if clamp_ptr:
+                alpha = splat(as_f32(clamp_ptr)[0])
+                limit = splat(as_f32(clamp_ptr)[1])
+                first_half = minimum(first_half, limit)
+                second_half = maximum(minimum(second_half, limit), splat(0.0) - limit) + splat(1.0)
+            first_half = first_half / (splat(1.0) + exp(splat(0.0) - alpha * first_half)) * second_half
+        # A partial last strip goes back to the tile, from which only the real columns are copied out.
+        store(dst_ptr if is_full_strip else src_ptr, 0, first_half)
+        if not is_swiglu:
+            store(dst_ptr if is_full_strip else src_ptr, VEC_SIZE, second_half)
+        if not is_full_strip:
+            for column in range(columns_left):
+                as_f32(dst_ptr)[column] = as_f32(src_ptr)[column]
 
 
-@parallel
-def _multiply_floats(task: int, header: int, job: int, out: int) -> None:
-    weight = ints(header)
-    group, strip = divmod(task, weight[_STRIPS])
-    piece, first, count = ints(job)[2 + 3 * group], ints(job)[3 + 3 * group], ints(job)[4 + 3 * group]
-    start = weight[_DATA] + (piece * weight[_STRIPS] + strip) * weight[_STRIP_BYTES]
-    inputs, precision, panel_bytes = weight[_INPUTS], weight[_PRECISION], weight[_STRIP_BYTES] // PANELS
-    tiles = (count + MATMUL_ROWS - 1) // MATMUL_ROWS
-    pace = (panel_bytes // inputs + tiles - 1) // tiles
-    sums = stack(_TILE_BYTES)
-    for tile in range(tiles):
-        top = first + count * tile // tiles
-        height = first + count * (tile + 1) // tiles - top
-        for panel in range(PANELS):
-            address = start + panel * panel_bytes
-            # Memory must never idle: one tile prefetches just ahead of itself, and several
-            # share the fetching of the next strip while they work on this one from the cache.
-            ahead = address + _PREFETCH_BYTES
-            if tiles > 1:
-                ahead = start + PANELS * panel_bytes + (tile * PANELS + panel) * panel_bytes // tiles
-            arguments = (ints(job)[1] + 8 * top, address, inputs, sums + 4 * LANES * panel, ahead, pace)
-            if precision == BFLOAT16:
-                bfloat16_tile(height, arguments)
-            elif precision == FLOAT16:
-                float16_tile(height, arguments)
+@parallel_for
+def _float_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> None:
+    header = as_i64(header_ptr)
+    job = as_i64(job_ptr)
+    row_group, strip = divmod(task, header[NUM_STRIPS])
+    matrix = job[2 + 3 * row_group]
+    first_row = job[3 + 3 * row_group]
+    num_rows = job[4 + 3 * row_group]
+    strip_ptr = header[DATA_PTR] + (matrix * header[NUM_STRIPS] + strip) * header[STRIP_BYTES]
+    in_features = header[IN_FEATURES]
+    encoding = header[ENCODING]
+    panel_bytes = header[STRIP_BYTES] // PANELS_PER_STRIP
+    num_tiles = (num_rows + MATMUL_TILE_ROWS - 1) // MATMUL_TILE_ROWS
+    prefetch_stride = (panel_bytes // in_features + num_tiles - 1) // num_tiles
+    tile_ptr = stack_alloc(_TILE_BYTES)
+    for tile in range(num_tiles):  # the rows are divided evenly among the tiles
+        tile_start = first_row + num_rows * tile // num_tiles
+        tile_rows = first_row + num_rows * (tile + 1) // num_tiles - tile_start
+        for panel in range(PANELS_PER_STRIP):
+            panel_ptr = strip_ptr + panel * panel_bytes
+            # Keep the memory bus busy. A lone tile prefetches just ahead of its own reads. Several tiles read this
+            # strip from the CPU's cache, so each prefetches its part of the next strip instead.
+            prefetch_ptr = panel_ptr + _PREFETCH_DISTANCE_BYTES
+            if num_tiles > 1:
+                next_strip_ptr = strip_ptr + PANELS_PER_STRIP * panel_bytes
+                prefetch_ptr = next_strip_ptr + (tile * PANELS_PER_STRIP + panel) * panel_bytes // num_tiles
+            row_ptrs = job[ROW_PTRS] + I64_BYTES * tile_start
+            panel_out_ptr = tile_ptr + F32_BYTES * LANES * panel
+            arguments = (row_ptrs, panel_ptr, in_features, panel_out_ptr, prefetch_ptr, prefetch_stride)
+            if encoding == BFLOAT16:
+                bfloat16_microkernel(tile_rows, arguments)
+            elif encoding == FLOAT16:
+                float16_microkernel(tile_rows, arguments)
             else:
-                float32_tile(height, arguments)
-        _finish(header, piece, strip, sums, top, height, out)
+                float32_microkernel(tile_rows, arguments)
+        _epilogue(header_ptr, matrix, strip, tile_ptr, tile_start, tile_rows, out_ptr)
 
 
-@parallel
-def _multiply_quantized(task: int, header: int, job: int, out: int) -> None:
-    weight = ints(header)
-    group, strip = divmod(task, weight[_STRIPS])
-    piece, first, count = ints(job)[2 + 3 * group], ints(job)[3 + 3 * group], ints(job)[4 + 3 * group]
-    factors = weight[_DATA] + (piece * weight[_STRIPS] + strip) * weight[_STRIP_BYTES]
-    groups, precision = weight[_GROUPS], weight[_PRECISION]
-    stride = (weight[_STRIP_BYTES] - 4 * STRIP) // groups
-    tiles = (count + MATMUL_ROWS - 1) // MATMUL_ROWS
-    sums = stack(_TILE_BYTES)
-    for tile in range(tiles):
-        top = first + count * tile // tiles
-        height = first + count * (tile + 1) // tiles - top
-        for index in range(0, height * STRIP, WIDTH):
-            store(sums, index, splat(0.0))
-        rows = ints(job)[1] + 8 * top
-        arguments = (rows, factors + 4 * STRIP, groups, weight[_GROUP_SIZE], stride, weight[_SCALE_TYPE], sums)
-        if precision == SIGNED_INT4:
-            signed_int4_tile(height, arguments)
-        elif precision == OFFSET_INT4:
-            offset_int4_tile(height, arguments)
-        elif precision == E2M1:
-            e2m1_tile(height, arguments)
+@parallel_for
+def _quantized_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> None:
+    header = as_i64(header_ptr)
+    job = as_i64(job_ptr)
+    row_group, strip = divmod(task, header[NUM_STRIPS])
+    matrix = job[2 + 3 * row_group]
+    first_row = job[3 + 3 * row_group]
+    num_rows = job[4 + 3 * row_group]
+    strip_ptr = header[DATA_PTR] + (matrix * header[NUM_STRIPS] + strip) * header[STRIP_BYTES]
+    num_groups = header[NUM_GROUPS]
+    encoding = header[ENCODING]
+    group_bytes = (header[STRIP_BYTES] - ROW_SCALES_BYTES) // num_groups
+    num_tiles = (num_rows + MATMUL_TILE_ROWS - 1) // MATMUL_TILE_ROWS
+    tile_ptr = stack_alloc(_TILE_BYTES)
+    for tile in range(num_tiles):
+        tile_start = first_row + num_rows * tile // num_tiles
+        tile_rows = first_row + num_rows * (tile + 1) // num_tiles - tile_start
+        for index in range(0, tile_rows * STRIP_COLS, VEC_SIZE):
+            store(tile_ptr, index, splat(0.0))
+        row_ptrs = job[ROW_PTRS] + I64_BYTES * tile_start
+        groups_ptr = strip_ptr + ROW_SCALES_BYTES
+        group_size = header[GROUP_SIZE]
+        arguments = (row_ptrs, groups_ptr, num_groups, group_size, group_bytes, header[SCALE_DTYPE_INDEX], tile_ptr)
+        if encoding == SYMMETRIC_INT4:
+            symmetric_int4_microkernel(tile_rows, arguments)
+        elif encoding == ASYMMETRIC_INT4:
+            asymmetric_int4_microkernel(tile_rows, arguments)
+        elif encoding == E2M1:
+            e2m1_microkernel(tile_rows, arguments)
         else:
-            e4m3_tile(height, arguments)
-        for index in range(0, height * STRIP, WIDTH):
-            store(sums, index, load(sums, index) * load(factors, index % STRIP))
-        _finish(header, piece, strip, sums, top, height, out)
-
-
-def job_bytes(rows: int) -> int:
-    return 16 + 32 * rows
+            e4m3_microkernel(tile_rows, arguments)
+        for index in range(0, tile_rows * STRIP_COLS, VEC_SIZE):  # apply the row scales, which start the strip
+            store(tile_ptr, index, load(tile_ptr, index) * load(strip_ptr, index % STRIP_COLS))
+        _epilogue(header_ptr, matrix, strip, tile_ptr, tile_start, tile_rows, out_ptr)
 
 
 @helper
-def _count_tasks(header: int, job: int, x: int, rows: int) -> int:
-    """Given `x`, first writes the job in which each piece has an equal run of its rows."""
-    weight = ints(header)
-    if x:
-        pieces, inputs = weight[_PIECES], weight[_INPUTS]
-        tokens, tallest = rows // pieces, max(_GROUP_BYTES // (4 * inputs * MATMUL_ROWS), 4) * MATMUL_ROWS
-        each = (tokens + tallest - 1) // tallest
-        ints(job)[0], ints(job)[1] = pieces * each, job + 16 + 24 * rows
-        for row in range(rows):
-            ints(ints(job)[1])[row] = x + 4 * row * inputs
-        for group in range(pieces * each):
-            words, first = ints(job + 16 + 24 * group), tokens * group // each
-            words[0], words[1], words[2] = group // each, first, tokens * (group + 1) // each - first
-    return ints(job)[0] * weight[_STRIPS]
+def _prepare_job(header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int) -> int:
+    """Returns the job's number of tasks. If `x_ptr` is not 0, it first writes the job for a dense or batched matmul."""
+    header = as_i64(header_ptr)
+    job = as_i64(job_ptr)
+    if x_ptr:
+        num_matrices = header[NUM_MATRICES]
+        in_features = header[IN_FEATURES]
+        rows_per_matrix = num_rows // num_matrices
+        tiles_in_l2 = _MAX_ROW_GROUP_INPUT_BYTES // (F32_BYTES * in_features * MATMUL_TILE_ROWS)
+        max_group_rows = max(tiles_in_l2, _MIN_TILES_PER_ROW_GROUP) * MATMUL_TILE_ROWS
+        groups_per_matrix = (rows_per_matrix + max_group_rows - 1) // max_group_rows
+        job[NUM_ROW_GROUPS] = num_matrices * groups_per_matrix
+        job[ROW_PTRS] = job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * num_rows
+        for row in range(num_rows):
+            as_i64(job[ROW_PTRS])[row] = x_ptr + F32_BYTES * row * in_features
+        for row_group in range(num_matrices * groups_per_matrix):
+            entry = as_i64(job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * row_group)
+            first_row = rows_per_matrix * row_group // groups_per_matrix
+            entry[0] = row_group // groups_per_matrix
+            entry[1] = first_row
+            entry[2] = rows_per_matrix * (row_group + 1) // groups_per_matrix - first_row
+    return job[NUM_ROW_GROUPS] * header[NUM_STRIPS]
 
 
 @kernel
-def multiply_floats(pool: int, header: int, job: int, x: int, rows: int, out: int) -> None:
-    _multiply_floats(pool, _count_tasks(header, job, x, rows), (header, job, out))
+def matmul_float(pool_ptr: int, header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int, out_ptr: int) -> None:
+    """Multiplies `x` [num_rows, in_features] by unquantised weights. Each matrix takes an equal run of the rows.
+
+    `job_ptr` is then scratch memory of `job_bytes(num_rows)`. If `x_ptr` is 0, it holds a ready job to run instead.
+    """
+    _float_task(pool_ptr, _prepare_job(header_ptr, job_ptr, x_ptr, num_rows), (header_ptr, job_ptr, out_ptr))
 
 
-@rare_kernel
-def multiply_quantized(pool: int, header: int, job: int, x: int, rows: int, out: int) -> None:
-    _multiply_quantized(pool, _count_tasks(header, job, x, rows), (header, job, out))
+@lazy_kernel
+def matmul_quantized(pool_ptr: int, header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int, out_ptr: int) -> None:
+    """Like `matmul_float`, for quantised weights."""
+    _quantized_task(pool_ptr, _prepare_job(header_ptr, job_ptr, x_ptr, num_rows), (header_ptr, job_ptr, out_ptr))

@@ -1,8 +1,14 @@
-"""Lays weights out in the order that the matmul reads them.
+"""Packs weights into the order in which the matmul reads them, so that each thread streams through memory.
 
-A matrix becomes strips of 32 columns: 32 outputs, or 16 gate outputs and their 16 up outputs. A strip of floats
-is 16 / LANES panels, and a panel holds, for each input in turn, LANES columns of each half of the strip.
-A quantised strip holds its columns' factors, and then each group's scales, zeros and codes.
+A matrix is cut into strips of 32 columns, where a column is one output's weights. A strip holds 32 consecutive outputs
+or, for a fused SwiGLU, 16 gate outputs in its first half and the matching 16 up outputs in its second.
+
+A float strip is [panels, in_features, 2 * LANES]. A panel is as wide as two registers, and takes LANES columns from
+each half of the strip. With AVX2 (LANES = 8), panel 0 has columns 0-7 and 16-23, and panel 1 has 8-15 and 24-31.
+bfloat16 interleaves the two halves (0, 16, 1, 17, ...), so that one 32-bit lane holds a weight of each.
+
+A quantised strip starts with its 32 row scales, in float32. Then each quantisation group has 32 scales, 32 zero points
+if the format has any, and its codes as [words, 32], where a word holds one column's codes for a few inputs.
 """
 
 import itertools
@@ -14,117 +20,190 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from raydec_kernels.cpu import quantized_tiles
 from raydec_kernels.cpu.arena import Arena
-from raydec_kernels.cpu.isa import LANES, WIDENS_FLOAT16
+from raydec_kernels.cpu.isa import HAS_FLOAT16_CONVERSION, LANES
 from raydec_kernels.cpu.jit import helper, kernel
-from raydec_kernels.cpu.memory import halves, words
-from raydec_kernels.cpu.simd import WIDTH
-from raydec_kernels.cpu.threads import parallel
-from raydec_kernels.cpu.tiles import BFLOAT16, FLOAT16, FLOAT32, PANELS, STRIP
+from raydec_kernels.cpu.memory import F32_BYTES, as_i16, as_i32
+from raydec_kernels.cpu.microkernels import BFLOAT16, FLOAT16, FLOAT32, PANELS_PER_STRIP, STRIP_COLS
+from raydec_kernels.cpu.quantized_microkernels import CODECS, SCALE_DTYPES, encoding_of
+from raydec_kernels.cpu.simd import VEC_SIZE
+from raydec_kernels.cpu.threads import parallel_for
 from raydec_kernels.interface import Clamp, PackedWeight, WeightMatrix
 from raydec_kernels.quantized import Quantized, form_of
 
-_PRECISIONS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+# Compiled code reads a weight's description from its header, an array of int64. These are indices into the header.
+DATA_PTR = 0
+BIAS_PTR = 1  # float32 [matrices, strips, STRIP_COLS], or 0
+CLAMP_PTR = 2  # float32 (alpha, limit), or 0
+NUM_MATRICES = 3
+OUT_FEATURES = 4
+IN_FEATURES = 5
+NUM_STRIPS = 6  # per matrix
+STRIP_BYTES = 7
+IS_SWIGLU = 8
+ENCODING = 9
+NUM_GROUPS = 10  # this and the next two are set only for quantised weights
+GROUP_SIZE = 11
+SCALE_DTYPE_INDEX = 12
+_HEADER_WORDS = 13
+
+ROW_SCALES_BYTES = F32_BYTES * STRIP_COLS  # at the start of a quantised strip
+_FLOAT_ENCODINGS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 @dataclass(frozen=True, slots=True)
 class CpuWeightData:
+    """The CPU back end's `PackedWeight.data`."""
+
     quantized: bool
-    header: int  # the address of the words that matmul.py names
-    strips: Tensor  # uint8 [pieces, strips, bytes]
-    precision: int
-    owned: tuple[Tensor | None, ...]
+    header_ptr: int
+    strips: Tensor  # uint8 [matrices, strips, bytes per strip]
+    encoding: int
+    keep_alive: tuple[Tensor | None, ...]  # the other tensors that kernels reach by address
 
 
 @helper
-def first_element(strip: int, column: int, inputs: int, precision: int) -> int:
-    """Where a column's first weight is. Its later ones follow every 2 * LANES elements."""
-    half, panel, lane = column // WIDTH, column % WIDTH // LANES, column % LANES
-    within = 2 * lane + half if precision == BFLOAT16 else half * LANES + lane
-    return (strip * PANELS + panel) * inputs * 2 * LANES + within
+def column_offset(strip: int, column: int, in_features: int, encoding: int) -> int:
+    """Returns the element index of a column's first weight in a float matrix. The rest follow 2 * LANES apart."""
+    half = column // VEC_SIZE
+    panel = column % VEC_SIZE // LANES
+    lane = column % LANES
+    within_panel = 2 * lane + half if encoding == BFLOAT16 else half * LANES + lane
+    return (strip * PANELS_PER_STRIP + panel) * in_features * 2 * LANES + within_panel
 
 
-@parallel
-def _pack_strip(strip: int, first: int, second: int, out: int, outputs: int, inputs: int, precision: int) -> None:
-    for column in range(STRIP):
-        half, place = divmod(column, WIDTH)
-        output = strip * WIDTH + place if second else strip * STRIP + column
-        if output >= outputs:
+@parallel_for
+def _pack_float_strip(
+    strip: int, matrix_ptr: int, up_ptr: int, out_ptr: int, out_features: int, in_features: int, encoding: int
+) -> None:
+    for column in range(STRIP_COLS):
+        half, column_in_half = divmod(column, VEC_SIZE)
+        output = strip * VEC_SIZE + column_in_half if up_ptr else strip * STRIP_COLS + column
+        if output >= out_features:
             continue
-        source = second if second and half else first
-        read, write = output * inputs, first_element(strip, column, inputs, precision)
-        if precision == FLOAT32:
-            for index in range(inputs):
-                words(out)[write + index * 2 * LANES] = words(source)[read + index]
+        src_ptr = up_ptr if up_ptr and half else matrix_ptr
+        src_offset = output * in_features
+        dst_offset = column_offset(strip, column, in_features, encoding)
+        if encoding == FLOAT32:
+            for k in range(in_features):
+                as_i32(out_ptr)[dst_offset + k * 2 * LANES] = as_i32(src_ptr)[src_offset + k]
         else:
-            for index in range(inputs):
-                halves(out)[write + index * 2 * LANES] = halves(source)[read + index]
+            for k in range(in_features):
+                as_i16(out_ptr)[dst_offset + k * 2 * LANES] = as_i16(src_ptr)[src_offset + k]
 
 
 @kernel
-def _pack(pool: int, first: int, second: int, out: int, strips: int, outputs: int, inputs: int, precision: int) -> None:
-    _pack_strip(pool, strips, (first, second, out, outputs, inputs, precision))
+def _pack_floats(
+    pool_ptr: int,
+    matrix_ptr: int,
+    up_ptr: int,  # the up projection of a fused SwiGLU, or 0
+    out_ptr: int,
+    num_strips: int,
+    out_features: int,
+    in_features: int,
+    encoding: int,
+) -> None:
+    _pack_float_strip(pool_ptr, num_strips, (matrix_ptr, up_ptr, out_ptr, out_features, in_features, encoding))
 
 
-def _by_strip(pair: list[Tensor]) -> Tensor:
-    """A matrix [outputs, N], or a gate and an up one, as [strips, N, STRIP]."""
-    columns = STRIP // len(pair)
-    padded = [pad(matrix, (0, 0, 0, -len(matrix) % columns)).view(-1, columns, matrix.shape[1]) for matrix in pair]
+def _to_strips(projections: list[Tensor]) -> Tensor:
+    """Rearranges one matrix [out_features, N], or a gate and an up matrix, into [strips, N, STRIP_COLS]."""
+    columns = STRIP_COLS // len(projections)
+    padded = [pad(each, (0, 0, 0, -len(each) % columns)).view(-1, columns, each.shape[1]) for each in projections]
     return torch.cat(padded, dim=1).transpose(1, 2)
 
 
-def _fill_quantized(out: Tensor, pair: list[Quantized], precision: int) -> None:
-    codec, groups = quantized_tiles.CODECS[precision], pair[0].scales.shape[1]
-
-    def laid_out(tensors: list[Any], unit: int) -> Tensor:
-        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[unit]
-        strips = _by_strip([tensor.contiguous().flatten().view(integers).view(len(tensor), -1) for tensor in tensors])
-        return strips.contiguous().view(torch.uint8).flatten(1)
-
-    out[:, : 4 * STRIP] = laid_out([matrix.factors / codec.excess for matrix in pair], 4)
-    sections = [laid_out([matrix.scales for matrix in pair], pair[0].scales.itemsize)]
-    if pair[0].zeros is not None:
-        sections.append(laid_out([matrix.zeros for matrix in pair], 1))
-    sections.append(laid_out([matrix.codes for matrix in pair], codec.word_bytes) ^ codec.flipped_bits)
-    out[:, 4 * STRIP :] = torch.cat([section.view(len(out), groups, -1) for section in sections], dim=2).flatten(1)
+def _to_strip_bytes(projections: list[Any], word_bytes: int) -> Tensor:
+    """Like `_to_strips`, but moves words of `word_bytes` whatever the dtype, and returns uint8 [strips, bytes]."""
+    word_dtype = _INTEGERS_BY_SIZE[word_bytes]
+    words = [each.contiguous().flatten().view(word_dtype).view(len(each), -1) for each in projections]
+    return _to_strips(words).contiguous().view(torch.uint8).flatten(1)
 
 
-def _pair(piece: WeightMatrix) -> list[Any]:
-    return [piece.matrix] if piece.up is None else [piece.matrix, piece.up]
+def _pack_quantized(out: Tensor, projections: list[Quantized], encoding: int) -> None:
+    """Fills `out`, which is uint8 [strips, bytes per strip]."""
+    codec = CODECS[encoding]
+    first = projections[0]
+    out[:, :ROW_SCALES_BYTES] = _to_strip_bytes([each.factors / codec.decode_scale for each in projections], F32_BYTES)
+    sections = [_to_strip_bytes([each.scales for each in projections], first.scales.itemsize)]
+    if first.zeros is not None:
+        sections.append(_to_strip_bytes([each.zeros for each in projections], 1))
+    sections.append(_to_strip_bytes([each.codes for each in projections], codec.word_bytes) ^ codec.xor_mask)
+    num_groups = first.scales.shape[1]
+    by_group = [section.view(len(out), num_groups, -1) for section in sections]
+    out[:, ROW_SCALES_BYTES:] = torch.cat(by_group, dim=2).flatten(1)
 
 
-def pack(pool: int, arena: Arena, pieces: Iterable[WeightMatrix], count: int, clamp: Clamp | None) -> PackedWeight:
-    pieces = iter(pieces)
-    first = next(pieces)
-    sample, gated = first.matrix, first.up is not None
-    outputs, inputs = sample.shape
-    strips = -(-outputs // (WIDTH if gated else STRIP))
-    if isinstance(sample, Quantized):
-        precision, groups = quantized_tiles.precision_of(sample), sample.scales.shape[1]
-        strip_bytes = STRIP * sample.nbytes // outputs
-        layout = [groups, inputs // groups, quantized_tiles.SCALE_TYPES.index(sample.scales.dtype)]
+def _projections(weights: WeightMatrix) -> list[Any]:
+    return [weights.matrix] if weights.up is None else [weights.matrix, weights.up]
+
+
+def _storage_dtype(projections: list[Tensor]) -> torch.dtype:
+    """Returns the matrices' own dtype if a micro-kernel can read it on this CPU, and otherwise float32."""
+    dtype = torch.promote_types(projections[0].dtype, projections[-1].dtype)
+    if dtype not in _FLOAT_ENCODINGS or (dtype == torch.float16 and not HAS_FLOAT16_CONVERSION):
+        return torch.float32
+    return dtype
+
+
+def pack(
+    pool_ptr: int, arena: Arena, matrices: Iterable[WeightMatrix], num_matrices: int, clamp: Clamp | None
+) -> PackedWeight:
+    """Implements `Kernels.pack`. The first matrix determines the shape and format of the whole stack."""
+    matrices = iter(matrices)
+    first = next(matrices)
+    template = first.matrix
+    is_swiglu = first.up is not None
+    out_features, in_features = template.shape
+    outputs_per_strip = VEC_SIZE if is_swiglu else STRIP_COLS
+    num_strips = (out_features + outputs_per_strip - 1) // outputs_per_strip
+    fields = [0] * _HEADER_WORDS
+    if isinstance(template, Quantized):
+        encoding = encoding_of(template)
+        strip_bytes = STRIP_COLS * template.nbytes // out_features
+        fields[NUM_GROUPS] = template.scales.shape[1]
+        fields[GROUP_SIZE] = in_features // fields[NUM_GROUPS]
+        fields[SCALE_DTYPE_INDEX] = SCALE_DTYPES.index(template.scales.dtype)
     else:
-        dtype = torch.promote_types(sample.dtype, _pair(first)[-1].dtype)
-        if dtype not in _PRECISIONS or (dtype == torch.float16 and not WIDENS_FLOAT16):
-            dtype = torch.float32
-        precision, strip_bytes, layout = _PRECISIONS[dtype], STRIP * inputs * dtype.itemsize, [0, 0, 0]
-    data = arena.zeros((count, strips, strip_bytes), torch.uint8)
-    biases = None if first.bias is None else torch.zeros(count, strips, STRIP)
-    for index, piece in zip(range(count), itertools.chain([first], pieces), strict=True):
-        pair = _pair(piece)
-        if any((matrix.shape, form_of(matrix)) != (sample.shape, form_of(sample)) for matrix in pair):
+        dtype = _storage_dtype(_projections(first))
+        encoding = _FLOAT_ENCODINGS[dtype]
+        strip_bytes = STRIP_COLS * in_features * dtype.itemsize
+
+    strips = arena.zeros((num_matrices, num_strips, strip_bytes), torch.uint8)
+    biases = None if first.bias is None else torch.zeros(num_matrices, num_strips, STRIP_COLS)
+    for index, weights in zip(range(num_matrices), itertools.chain([first], matrices), strict=True):
+        projections = _projections(weights)
+        if any((each.shape, form_of(each)) != (template.shape, form_of(template)) for each in projections):
             raise ValueError("matrices that are packed together differ in shape or in format")
-        if isinstance(sample, Quantized):
-            _fill_quantized(data[index], pair, precision)
+        if isinstance(template, Quantized):
+            _pack_quantized(strips[index], projections, encoding)
         else:
-            pair = [matrix.to(dtype).contiguous() for matrix in pair]
-            second = pair[1].data_ptr() if gated else 0
-            _pack(pool, pair[0].data_ptr(), second, data[index].data_ptr(), strips, outputs, inputs, precision)
-        if biases is not None and piece.bias is not None:
-            biases[index] = _by_strip(list(piece.bias.float().view(-1, outputs, 1)))[:, 0]
-    limits = None if clamp is None else torch.tensor(clamp, dtype=torch.float32)
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (data, biases, limits)]
-    header = torch.tensor([*addresses, count, outputs, inputs, strips, strip_bytes, gated, precision, *layout])
-    packed = CpuWeightData(isinstance(sample, Quantized), header.data_ptr(), data, precision, (header, biases, limits))
-    return PackedWeight(packed, count, outputs, inputs, data.nbytes)
+            projections = [each.to(dtype).contiguous() for each in projections]
+            matrix_ptr = projections[0].data_ptr()
+            up_ptr = projections[1].data_ptr() if is_swiglu else 0
+            out_ptr = strips[index].data_ptr()
+            _pack_floats(pool_ptr, matrix_ptr, up_ptr, out_ptr, num_strips, out_features, in_features, encoding)
+        if biases is not None and weights.bias is not None:
+            biases[index] = _to_strips(list(weights.bias.float().view(-1, out_features, 1)))[:, 0]
+
+    clamp_values = None if clamp is None else torch.tensor(clamp, dtype=torch.float32)
+    fields[DATA_PTR] = strips.data_ptr()
+    fields[BIAS_PTR] = 0 if biases is None else biases.data_ptr()
+    fields[CLAMP_PTR] = 0 if clamp_values is None else clamp_values.data_ptr()
+    fields[NUM_MATRICES] = num_matrices
+    fields[OUT_FEATURES] = out_features
+    fields[IN_FEATURES] = in_features
+    fields[NUM_STRIPS] = num_strips
+    fields[STRIP_BYTES] = strip_bytes
+    fields[IS_SWIGLU] = int(is_swiglu)
+    fields[ENCODING] = encoding
+    header = torch.tensor(fields)
+    data = CpuWeightData(
+        quantized=isinstance(template, Quantized),
+        header_ptr=header.data_ptr(),
+        strips=strips,
+        encoding=encoding,
+        keep_alive=(header, biases, clamp_values),
+    )
+    return PackedWeight(data, num_matrices, out_features, in_features, strips.nbytes)

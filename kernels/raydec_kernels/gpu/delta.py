@@ -1,105 +1,244 @@
-"""The gated delta rule: all that can be done for every token at once, then the recurrence, in registers.
+"""The gated delta rule of Gated DeltaNet layers, in two kernels. `reference/delta.py` is the same computation in torch.
 
-Between the two, a sequence's rows start at its first row + LOG_ROWS * its index, which leaves room for those that
-it replays from the log.
+The first does everything that is parallel over tokens: the causal conv1d, the normalisation and the gates. The second
+runs the recurrence one token at a time, with the state in registers.
+
+They communicate through a buffer `prepared`, [T + S * LOG_ROWS, C]. Sequence s starts there at its first row in the
+batch + s * LOG_ROWS, which leaves room for the tokens that it replays from the input log. Those come first.
 """
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv
 
-from raydec_kernels.gpu.formats import provided, sigmoid, softplus
-from raydec_kernels.gpu.overlap import follow
+from raydec_kernels.gpu.elementwise import and_scalar, sigmoid, softplus
+from raydec_kernels.gpu.launcher import Launcher, block_size_for
+from raydec_kernels.gpu.pdl import wait_for_previous_kernel
+from raydec_kernels.interface import AttentionMetadata, DeltaRule, DeltaState
+from raydec_kernels.reference.delta import L2_NORM_EPS
 
-_INDICES = ["positions", "starts", "spans"]
+_INDEX_ARGUMENTS = ["positions_ptr", "query_start_loc_ptr", "state_updates_ptr"]
+_L2_NORM_EPS = tl.constexpr(L2_NORM_EPS)
+_LOG_BLOCK_T = tl.constexpr(8)  # tokens per iteration, while the recurrent kernel appends to the input log
+_CONV_BLOCK_T = 8  # tokens per iteration of the convolution
+# Each head of each sequence gets one convolution program per this many tokens in the batch, up to a limit.
+_CONV_TOKENS_PER_PROGRAM = 16
+_MAX_CONV_PROGRAMS = 32
+_BLOCK_V = 8  # columns of a head's state per program of the recurrent kernel
+_INTERPRETED_BLOCK_V = 16  # the interpreter runs one program at a time, so fewer and larger ones are faster
 
 
 @triton.jit
-def _input(
-    x: tl.tensor, log: tl.tensor, position: tl.tensor, start: tl.tensor, columns: tl.tensor, inside: tl.tensor,
-    WIDTH: tl.constexpr, LOG_ROWS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """From this pass's rows or from the log, and zero before the sequence's start."""
-    new = tl.load(x + (position - start) * WIDTH + columns, inside & (position >= start), 0.0)
-    logged = log + tl.maximum(position, 0) % LOG_ROWS * WIDTH + columns
-    return new + tl.load(logged, inside & (position < start) & (position >= 0), 0.0)
+def _load_inputs(
+    x_ptr: tl.tensor,  # the sequence's first row in this batch
+    log_ptr: tl.tensor,  # the sequence's input log
+    positions: tl.tensor,
+    start_position: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+    LOG_ROWS: tl.constexpr,
+) -> tl.tensor:
+    """Loads the inputs at `positions`: from the batch, or from the input log if earlier, or zeros if negative."""
+    batch_ptrs = x_ptr + (positions - start_position) * WIDTH + columns
+    from_batch = tl.load(batch_ptrs, mask=mask & (positions >= start_position), other=0.0)
+    log_ptrs = log_ptr + tl.maximum(positions, 0) % LOG_ROWS * WIDTH + columns
+    return from_batch + tl.load(log_ptrs, mask=mask & (positions < start_position) & (positions >= 0), other=0.0)
 
 
-@triton.jit(do_not_specialize_on_alignment=_INDICES)
-def convolve(
-    x: tl.tensor, positions: tl.tensor, starts: tl.tensor, spans: tl.tensor, filters: tl.tensor, rates: tl.tensor,
-    biases: tl.tensor, logs: tl.tensor, out: tl.tensor,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr,
-    LOG_ROWS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """The grid is (sequences, heads of queries, keys and values, sharers of the rows).
+@triton.jit(do_not_specialize_on_alignment=_INDEX_ARGUMENTS)
+def conv_kernel(
+    x_ptr: tl.tensor,  # [T, C]
+    positions_ptr: tl.tensor,  # [T]
+    query_start_loc_ptr: tl.tensor,  # [S + 1]
+    state_updates_ptr: tl.tensor,  # [S, 3] state slot, num_committed and commit_until
+    conv_weight_ptr: tl.tensor,  # [CONV_KERNEL_SIZE, CONV_DIM]
+    decay_rates_ptr: tl.tensor,
+    dt_bias_ptr: tl.tensor,
+    input_log_ptr: tl.tensor,  # [state slots, LOG_ROWS, C]
+    prepared_ptr: tl.tensor,  # output
+    NUM_K_HEADS: tl.constexpr,
+    NUM_V_HEADS: tl.constexpr,
+    HEAD_K_DIM: tl.constexpr,
+    HEAD_V_DIM: tl.constexpr,
+    CONV_KERNEL_SIZE: tl.constexpr,
+    LOG_ROWS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Applies the conv1d and SiLU, normalises queries and keys, and replaces `b` with beta and `a` with the decay.
 
-    Queries and keys come out normalised, b as the write's strength, and a as the decay.
+    The grid is (sequences, query heads + key heads + value heads, programs that share the sequence's tokens).
     """
-    follow(OVERLAP)
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    first, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    if first == end:
+    wait_for_previous_kernel(USE_PDL)
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    first_row = tl.load(query_start_loc_ptr + sequence)
+    end_row = tl.load(query_start_loc_ptr + sequence + 1)
+    if first_row == end_row:  # a padding sequence
         return
-    channels: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE
-    width: tl.constexpr = channels + 2 * HEADS
-    start, absorbed = tl.load(positions + first), tl.load(spans + 3 * sequence + 1)
-    rows, log = x + first * width, logs + tl.load(spans + 3 * sequence) * LOG_ROWS * width
-    value_head, dims = head - 2 * KEY_HEADS, tl.arange(0, BLOCK)[None, :]
-    columns = dims + tl.minimum(head, 2 * KEY_HEADS) * KEY_SIZE + tl.maximum(value_head, 0) * SIZE
-    for top in range(absorbed + tl.program_id(2) * ROWS, start + end - first, tl.num_programs(2) * ROWS):
-        position = tl.arange(0, ROWS)[:, None].to(tl.int64) + top
-        live = position < start + end - first
-        inside, total = live & (dims < tl.where(value_head < 0, KEY_SIZE, SIZE)), tl.zeros((ROWS, BLOCK), tl.float32)
-        for tap in tl.static_range(TAPS):
-            row = _input(rows, log, position - TAPS + 1 + tap, start, columns, inside, width, LOG_ROWS)
-            total += row * tl.load(filters + tap * channels + columns, columns < channels, 0.0)
-        total *= sigmoid(total)
-        target = out + (first + sequence * LOG_ROWS + position - absorbed) * width
-        if value_head < 0:
-            total *= tl.rsqrt((tl.sum(total * total, 1)[:, None] + 1e-6) * tl.where(head < KEY_HEADS, KEY_SIZE, 1))
+    CONV_DIM: tl.constexpr = 2 * NUM_K_HEADS * HEAD_K_DIM + NUM_V_HEADS * HEAD_V_DIM
+    WIDTH: tl.constexpr = CONV_DIM + 2 * NUM_V_HEADS
+    start = tl.load(positions_ptr + first_row)
+    num_committed = tl.load(state_updates_ptr + 3 * sequence + 1)
+    rows_ptr = x_ptr + first_row * WIDTH
+    log_ptr = input_log_ptr + tl.load(state_updates_ptr + 3 * sequence) * LOG_ROWS * WIDTH
+    v_head = head - 2 * NUM_K_HEADS  # negative for a query or key head
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    columns = dims + tl.minimum(head, 2 * NUM_K_HEADS) * HEAD_K_DIM + tl.maximum(v_head, 0) * HEAD_V_DIM
+    first_position = num_committed + tl.program_id(2) * BLOCK_T
+    end_position = start + end_row - first_row
+    for block_start in range(first_position, end_position, tl.num_programs(2) * BLOCK_T):
+        positions = tl.arange(0, BLOCK_T)[:, None].to(tl.int64) + block_start
+        row_mask = positions < end_position
+        mask = row_mask & (dims < tl.where(v_head < 0, HEAD_K_DIM, HEAD_V_DIM))
+        acc = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+        for tap in tl.static_range(CONV_KERNEL_SIZE):
+            tap_positions = positions - CONV_KERNEL_SIZE + 1 + tap
+            inputs = _load_inputs(rows_ptr, log_ptr, tap_positions, start, columns, mask, WIDTH, LOG_ROWS)
+            acc += inputs * tl.load(conv_weight_ptr + tap * CONV_DIM + columns, mask=columns < CONV_DIM, other=0.0)
+        acc *= sigmoid(acc)
+        out_ptrs = prepared_ptr + (first_row + sequence * LOG_ROWS + positions - num_committed) * WIDTH
+        if v_head < 0:  # keys get an L2 norm of 1, and queries of HEAD_K_DIM ** -0.5
+            sum_of_squares = tl.sum(acc * acc, 1)[:, None] + _L2_NORM_EPS
+            acc *= tl.rsqrt(sum_of_squares * tl.where(head < NUM_K_HEADS, HEAD_K_DIM, 1))
         else:
-            b = _input(rows, log, position, start, channels + value_head, live, width, LOG_ROWS)
-            a = _input(rows, log, position, start, channels + HEADS + value_head, live, width, LOG_ROWS)
-            decay = tl.exp(-tl.load(rates + value_head) * softplus(a + tl.load(biases + value_head)))
-            tl.store(target + channels + value_head, sigmoid(b), live)
-            tl.store(target + channels + HEADS + value_head, decay, live)
-        tl.store(target + columns, total, inside)
+            b = _load_inputs(rows_ptr, log_ptr, positions, start, CONV_DIM + v_head, row_mask, WIDTH, LOG_ROWS)
+            a_column = CONV_DIM + NUM_V_HEADS + v_head
+            a = _load_inputs(rows_ptr, log_ptr, positions, start, a_column, row_mask, WIDTH, LOG_ROWS)
+            decay = tl.exp(-tl.load(decay_rates_ptr + v_head) * softplus(a + tl.load(dt_bias_ptr + v_head)))
+            tl.store(out_ptrs + CONV_DIM + v_head, sigmoid(b), mask=row_mask)
+            tl.store(out_ptrs + CONV_DIM + NUM_V_HEADS + v_head, decay, mask=row_mask)
+        tl.store(out_ptrs + columns, acc, mask=mask)
 
 
-@triton.jit(do_not_specialize_on_alignment=_INDICES)
-def recur(
-    x: tl.tensor, positions: tl.tensor, starts: tl.tensor, spans: tl.tensor, convolved: tl.tensor,
-    matrices: tl.tensor, logs: tl.tensor, out: tl.tensor,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, SIZE: tl.constexpr, LOG_ROWS: tl.constexpr,
-    LOG_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """The grid is (blocks of values, value heads, sequences). Each program also logs LOG_BLOCK columns of x."""
-    follow(OVERLAP)
-    sequence, head = tl.program_id(2), tl.program_id(1)
-    first, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    if first == end:
+@triton.jit(do_not_specialize_on_alignment=_INDEX_ARGUMENTS)
+def recurrent_kernel(
+    x_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    state_updates_ptr: tl.tensor,
+    prepared_ptr: tl.tensor,
+    states_ptr: tl.tensor,  # [state slots, NUM_V_HEADS, HEAD_K_DIM, HEAD_V_DIM]
+    input_log_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [T, NUM_V_HEADS, HEAD_V_DIM]
+    NUM_K_HEADS: tl.constexpr,
+    NUM_V_HEADS: tl.constexpr,
+    HEAD_K_DIM: tl.constexpr,
+    HEAD_V_DIM: tl.constexpr,
+    LOG_ROWS: tl.constexpr,
+    BLOCK_LOG: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Runs the recurrence for BLOCK_V columns of one head's state. The grid is (column blocks, value heads, sequences).
+
+    `conv_kernel` has finished reading the input log, so each program also appends BLOCK_LOG columns of `x` to it.
+    """
+    wait_for_previous_kernel(USE_PDL)
+    sequence = tl.program_id(2)
+    head = tl.program_id(1)
+    first_row = tl.load(query_start_loc_ptr + sequence)
+    end_row = tl.load(query_start_loc_ptr + sequence + 1)
+    if first_row == end_row:  # a padding sequence
         return
-    keys: tl.constexpr = KEY_HEADS * KEY_SIZE
-    channels: tl.constexpr = 2 * keys + HEADS * SIZE
-    width: tl.constexpr = channels + 2 * HEADS
-    span, start = spans + 3 * sequence, tl.load(positions + first)
-    slot, absorbed, to_absorb = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    logged = (head * tl.num_programs(0) + tl.program_id(0)) * LOG_BLOCK + tl.arange(0, LOG_BLOCK)[None, :]
-    for top in range(tl.maximum(first, end - LOG_ROWS), end, 8):
-        rows = tl.arange(0, 8)[:, None].to(tl.int64) + top
-        place, real = slot * LOG_ROWS + (start + rows - first) % LOG_ROWS, (rows < end) & (logged < width)
-        tl.store(logs + place * width + logged, tl.load(x + rows * width + logged, real), real)
-    dims, columns = tl.arange(0, KEY_BLOCK)[:, None], tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    is_key, is_value, key_at = dims < KEY_SIZE, columns < SIZE, head // (HEADS // KEY_HEADS) * KEY_SIZE + dims
-    stored = matrices + ((slot * HEADS + head) * KEY_SIZE + dims) * SIZE + columns
-    matrix = tl.load(stored, provided(is_key & is_value, absorbed > 0), 0.0)
-    for position in tl.range(absorbed, start + end - first, num_stages=4):
-        row = convolved + (first + sequence * LOG_ROWS + position - absorbed) * width
-        q, k = tl.load(row + key_at, is_key, 0.0), tl.load(row + keys + key_at, is_key, 0.0)
-        v = tl.load(row + 2 * keys + head * SIZE + columns, is_value, 0.0)
-        matrix *= tl.load(row + channels + HEADS + head)
-        matrix += k * (tl.load(row + channels + head) * (v - tl.sum(matrix * k, 0)[None, :]))
-        result = out + ((first + position - start) * HEADS + head) * SIZE + columns
-        tl.store(result, tl.sum(matrix * q, 0)[None, :], provided(is_value, position >= start))
-        if position + 1 == to_absorb:
-            tl.store(stored, matrix, is_key & is_value)
+    KEY_DIM: tl.constexpr = NUM_K_HEADS * HEAD_K_DIM
+    CONV_DIM: tl.constexpr = 2 * KEY_DIM + NUM_V_HEADS * HEAD_V_DIM
+    WIDTH: tl.constexpr = CONV_DIM + 2 * NUM_V_HEADS
+    update_ptr = state_updates_ptr + 3 * sequence
+    start = tl.load(positions_ptr + first_row)
+    state_slot = tl.load(update_ptr)
+    num_committed = tl.load(update_ptr + 1)
+    commit_until = tl.load(update_ptr + 2)
+
+    log_columns = (head * tl.num_programs(0) + tl.program_id(0)) * BLOCK_LOG + tl.arange(0, BLOCK_LOG)[None, :]
+    for block_start in range(tl.maximum(first_row, end_row - LOG_ROWS), end_row, _LOG_BLOCK_T):
+        rows = tl.arange(0, _LOG_BLOCK_T)[:, None].to(tl.int64) + block_start
+        log_rows = state_slot * LOG_ROWS + (start + rows - first_row) % LOG_ROWS
+        log_mask = (rows < end_row) & (log_columns < WIDTH)
+        log_ptrs = input_log_ptr + log_rows * WIDTH + log_columns
+        tl.store(log_ptrs, tl.load(x_ptr + rows * WIDTH + log_columns, mask=log_mask), mask=log_mask)
+
+    k_dims = tl.arange(0, BLOCK_K)[:, None]
+    v_dims = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    k_mask = k_dims < HEAD_K_DIM
+    v_mask = v_dims < HEAD_V_DIM
+    qk_columns = head // (NUM_V_HEADS // NUM_K_HEADS) * HEAD_K_DIM + k_dims
+    state_ptrs = states_ptr + ((state_slot * NUM_V_HEADS + head) * HEAD_K_DIM + k_dims) * HEAD_V_DIM + v_dims
+    state = tl.load(state_ptrs, mask=and_scalar(k_mask & v_mask, num_committed > 0), other=0.0)
+    for position in tl.range(num_committed, start + end_row - first_row, num_stages=4):
+        row_ptr = prepared_ptr + (first_row + sequence * LOG_ROWS + position - num_committed) * WIDTH
+        q = tl.load(row_ptr + qk_columns, mask=k_mask, other=0.0)
+        k = tl.load(row_ptr + KEY_DIM + qk_columns, mask=k_mask, other=0.0)
+        v = tl.load(row_ptr + 2 * KEY_DIM + head * HEAD_V_DIM + v_dims, mask=v_mask, other=0.0)
+        decay = tl.load(row_ptr + CONV_DIM + NUM_V_HEADS + head)
+        state *= decay
+        beta = tl.load(row_ptr + CONV_DIM + head)
+        state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
+        out_ptrs = out_ptr + ((first_row + position - start) * NUM_V_HEADS + head) * HEAD_V_DIM + v_dims
+        # A replayed token has no output.
+        tl.store(out_ptrs, tl.sum(state * q, 0)[None, :], mask=and_scalar(v_mask, position >= start))
+        if position + 1 == commit_until:
+            tl.store(state_ptrs, state, mask=k_mask & v_mask)
+
+
+def gated_delta(
+    launcher: Launcher,
+    x: Tensor,
+    metadata: AttentionMetadata,
+    state_updates: Tensor,
+    rule: DeltaRule,
+    state: DeltaState,
+) -> Tensor:
+    _, num_v_heads, head_k_dim, head_v_dim = state.matrices.shape
+    _, log_rows, width = state.log.shape
+    num_tokens = len(x)
+    num_sequences = len(state_updates)
+    out = launcher.empty(num_tokens, num_v_heads * head_v_dim)
+    prepared = launcher.empty(num_tokens + num_sequences * log_rows, width)
+    batch = x.contiguous(), metadata.positions, metadata.query_start_loc, state_updates
+    sizes = {
+        "NUM_K_HEADS": rule.key_heads,
+        "NUM_V_HEADS": num_v_heads,
+        "HEAD_K_DIM": head_k_dim,
+        "HEAD_V_DIM": head_v_dim,
+        "LOG_ROWS": log_rows,
+    }
+    num_conv_programs = min(cdiv(num_tokens, _CONV_TOKENS_PER_PROGRAM), _MAX_CONV_PROGRAMS)
+    launcher.run(
+        "delta",
+        conv_kernel,
+        (num_sequences, 2 * rule.key_heads + num_v_heads, num_conv_programs),
+        *batch,
+        rule.convolution,
+        rule.decay_rates,
+        rule.step_biases,
+        state.log,
+        prepared,
+        **sizes,
+        CONV_KERNEL_SIZE=len(rule.convolution),
+        BLOCK_T=_CONV_BLOCK_T,
+        BLOCK_D=block_size_for(max(head_k_dim, head_v_dim)),
+        num_warps=8,
+    )
+    block_v = _INTERPRETED_BLOCK_V if launcher.interpreted else _BLOCK_V
+    num_v_blocks = cdiv(head_v_dim, block_v)
+    launcher.run(
+        "delta",
+        recurrent_kernel,
+        (num_v_blocks, num_v_heads, num_sequences),
+        *batch,
+        prepared,
+        state.matrices,
+        state.log,
+        out,
+        **sizes,
+        BLOCK_LOG=block_size_for(cdiv(width, num_v_blocks * num_v_heads)),
+        BLOCK_K=block_size_for(head_k_dim),
+        BLOCK_V=block_v,
+        num_warps=1,
+    )
+    return out

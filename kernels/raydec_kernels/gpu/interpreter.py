@@ -1,7 +1,4 @@
-"""Makes Triton's interpreter multiply as tensor cores do: an element's bits don't depend on where in a tile it lies.
-
-numpy's float32 matmul has no such property, so with it every kernel would seem to depend on its batch.
-"""
+"""Two patches to Triton's interpreter: one makes its matmul batch-invariant, and the other makes it faster."""
 
 from functools import cache
 from typing import Any
@@ -10,7 +7,12 @@ import numpy as np
 from triton.runtime import interpreter
 
 
-class _SteadyNumpy:
+class _BatchInvariantNumpy:
+    """Stands in for numpy, with a matmul in which an element's bits don't depend on its place in the tile.
+
+    Tensor cores have that property. numpy's float32 matmul does not, and would fail every check of batch invariance.
+    """
+
     def __getattr__(self, name: str) -> Any:
         return getattr(np, name)
 
@@ -19,15 +21,15 @@ class _SteadyNumpy:
         return np.matmul(a.astype(np.float64), b.astype(np.float64)).astype(dtype)
 
 
-_prepare_once = cache(interpreter._patch_lang)
+_patch_language_once = cache(interpreter._patch_lang)
 
 
-def _call(function: Any, *arguments: Any, **options: Any) -> Any:
-    """Triton patches its whole language again for each call of a helper, which is most of the interpreter's time."""
-    _prepare_once(function.fn)
+def _call_helper(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Calls a jitted helper. Triton's own version patches all of `tl` on every call, which takes most of its time."""
+    _patch_language_once(function.fn)
     return function.rewrite()(*arguments, **options)
 
 
-def steady_the_interpreter() -> None:
-    interpreter.np = _SteadyNumpy()
-    interpreter.InterpretedFunction.__call__ = _call
+def patch_interpreter() -> None:
+    interpreter.np = _BatchInvariantNumpy()
+    interpreter.InterpretedFunction.__call__ = _call_helper

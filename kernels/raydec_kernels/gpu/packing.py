@@ -1,10 +1,9 @@
-"""Moves weights to the device, a piece at a time, so that each tile that a matmul reads is contiguous."""
+"""Moves weights to the GPU, one matrix at a time, arranged so that every tile that the matmul loads is contiguous."""
 
 import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,102 +11,135 @@ from torch.nn.functional import pad
 
 from raydec_kernels.gpu.matmul import BLOCK_K
 from raydec_kernels.interface import Clamp, PackedWeight, WeightMatrix
-from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, Quantized, form_of, scales_of
+from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, Quantized, decode_scales, form_of
 
-_BLOCK: int = BLOCK_K.value
+_BLOCK_K: int = BLOCK_K.value
+_FLOAT32_EXPONENT_MASK = 0x7F800000
+_MIN_ROW_SCALE = 2**-100  # so that a row whose scales are all 0 isn't divided by 0
+_PLAIN_SWIGLU: Clamp = (1.0, 0.0)  # an alpha of 1 gives SiLU, and the limit is not used
 
 
 @dataclass(frozen=True, slots=True)
 class GpuWeightData:
-    """Its tables are [pieces, blocks of inputs, rows, ...], and the rest [pieces, rows]. Gates and ups alternate."""
+    """The GPU back end's `PackedWeight.data`.
 
-    kind: str  # float, fp8, int4 or fp4
-    group: int
-    dot: torch.dtype  # what both operands are rounded to
-    activation: str
-    clamp: Clamp
-    codes: Tensor
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    factors: Tensor | None = None
-    biases: Tensor | None = None
-
-
-def _kind(matrix: Matrix) -> tuple[str, int]:
-    """And its group, cut down to divide a block."""
-    if isinstance(matrix, Tensor):
-        return "float", 0
-    groups = matrix.scales.shape[1]
-    return matrix.kind, 0 if matrix.kind == FP8 and groups == 1 else math.gcd(matrix.shape[1] // groups, _BLOCK)
-
-
-def _blocks(rows: Tensor, width: int = _BLOCK) -> Tensor:
-    """[rows, columns] to [blocks, rows, width]."""
-    return pad(rows, (0, -rows.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1)
-
-
-def _words(codes: Tensor, bits: int) -> Tensor:
-    """A code in each byte, to the words that `unpacking` reads."""
-    fields = _blocks(codes).unflatten(2, (16 // bits, -1)).to(torch.int16)
-    return sum((fields[:, :, field] << bits * field for field in range(1, 16 // bits)), fields[:, :, 0])
-
-
-def _small_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """FP4's scales, of under 2, as a byte each: 5 bits of exponent and 3 of mantissa, which is exact for both forms.
-
-    The codes take over a scale's sign, and become zeros where it is under 2^-31.
+    N is the number of output columns. For a fused SwiGLU it is 2 * out_features, with gate and up columns alternating.
     """
-    bits = (scales.abs().view(torch.int32) >> 20) - (127 - 31 << 3)
-    grouped = codes.view(*scales.shape, -1) ^ (scales < 0).to(torch.uint8)[..., None] << 3
-    return (grouped * (bits >= 0)[..., None]).flatten(1), bits.clamp(min=0).to(torch.uint8)
+
+    kind: str  # "float", "fp8", "int4" or "fp4"
+    group_size: int  # inputs per group scale, or 0 if there are no group scales
+    dot_dtype: torch.dtype  # both operands of the matmul are rounded to this
+    activation: str  # "none", "silu" or "clamped"
+    clamp: Clamp
+    codes: Tensor  # [matrices, K blocks, N, BLOCK_K floats, or the int16 words that hold BLOCK_K codes]
+    scales: Tensor | None = None  # [matrices, K blocks, N, BLOCK_K / group_size]
+    zero_points: Tensor | None = None  # the same shape
+    row_scales: Tensor | None = None  # [matrices, 1, N, 1]
+    biases: Tensor | None = None  # the same shape
 
 
-def _quantized(matrix: Quantized, group: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    codes, scales, factors = matrix.codes.to(device), scales_of(matrix.scales.to(device)), matrix.factors.to(device)
-    if not group:
-        return {"codes": _words(codes, 8), "factors": factors * scales[:, 0]}
-    if matrix.kind != INT4:  # a row's largest scale becomes 1 to 2, which leaves room for the codes' bias
-        largest = (scales.abs().amax(1).clamp(min=2**-100).view(torch.int32) & 0x7F800000).view(torch.float32)
-        scales, factors = scales / largest[:, None], factors * largest
+def _group_size(matrix: Matrix) -> int:
+    """Returns the group size on the GPU, which must divide BLOCK_K. Other groups are cut up, repeating their scales."""
+    if isinstance(matrix, Tensor):
+        return 0
+    num_groups = matrix.scales.shape[1]
+    if matrix.kind == FP8 and num_groups == 1:  # its one scale is folded into the row scale
+        return 0
+    return math.gcd(matrix.shape[1] // num_groups, _BLOCK_K)
+
+
+def _to_blocks(matrix: Tensor, width: int = _BLOCK_K) -> Tensor:
+    """Rearranges [rows, columns] into [blocks, rows, width], padding the last block with zeros."""
+    return pad(matrix, (0, -matrix.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1)
+
+
+def _to_words(codes: Tensor, bits: int) -> Tensor:
+    """Packs codes, given one per byte, into the blocks of 16-bit words that `unpacking.py` describes."""
+    num_fields = 16 // bits
+    fields = _to_blocks(codes).unflatten(2, (num_fields, -1)).to(torch.int16)
+    return sum((fields[:, :, field] << (bits * field) for field in range(1, num_fields)), fields[:, :, 0])
+
+
+def _encode_fp4_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Encodes FP4 group scales, which must be below 2, as one byte each. Returns the adjusted codes, and those bytes.
+
+    A byte has 5 exponent bits with a bias of 31, and 3 mantissa bits, which is exact for both NVFP4 and MXFP4. It has
+    no sign, so a negative scale flips its codes' signs instead. The codes of a scale below 2^-31 become zeros.
+    """
+    encoded = (scales.abs().view(torch.int32) >> 20) - ((127 - 31) << 3)
+    sign_flips = (scales < 0).to(torch.uint8)[..., None] << 3
+    grouped_codes = codes.view(*scales.shape, -1) ^ sign_flips
+    return (grouped_codes * (encoded >= 0)[..., None]).flatten(1), encoded.clamp(min=0).to(torch.uint8)
+
+
+def _pack_quantized(matrix: Quantized, group_size: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Returns one matrix's tensors, keyed by the fields of `GpuWeightData`."""
+    codes = matrix.codes.to(device)
+    scales = decode_scales(matrix.scales.to(device))
+    row_scales = matrix.factors.to(device)
+    if not group_size:
+        return {"codes": _to_words(codes, 8), "row_scales": row_scales * scales[:, 0]}
+    if matrix.kind != INT4:
+        # Move a power of two into the row scale, so that each row's largest group scale is between 1 and 2. Unpacking
+        # multiplies the scales by up to 2^126, and they must not overflow.
+        largest = scales.abs().amax(1).clamp(min=_MIN_ROW_SCALE)
+        power_of_two = (largest.view(torch.int32) & _FLOAT32_EXPONENT_MASK).view(torch.float32)
+        scales = scales / power_of_two[:, None]
+        row_scales = row_scales * power_of_two
     if matrix.kind != FP8:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
-    codes, scales = _small_scales(codes, scales) if matrix.kind == FP4 else (codes, scales.to(dtype))
-    by_group = {"scales": scales} | ({} if matrix.zeros is None else {"zeros": matrix.zeros.to(device)})
-    repeats = matrix.shape[1] // scales.shape[1] // group
-    tables = {name: _blocks(each.repeat_interleave(repeats, 1), _BLOCK // group) for name, each in by_group.items()}
-    return tables | {"codes": _words(codes, 8 if matrix.kind == FP8 else 4), "factors": factors}
+    if matrix.kind == FP4:
+        codes, scales = _encode_fp4_scales(codes, scales)
+    else:
+        scales = scales.to(dtype)
+    repeats = matrix.shape[1] // scales.shape[1] // group_size
+    groups_per_block = _BLOCK_K // group_size
+    tensors = {"scales": _to_blocks(scales.repeat_interleave(repeats, 1), groups_per_block)}
+    if matrix.zeros is not None:
+        tensors["zero_points"] = _to_blocks(matrix.zeros.to(device).repeat_interleave(repeats, 1), groups_per_block)
+    return tensors | {"codes": _to_words(codes, 8 if matrix.kind == FP8 else 4), "row_scales": row_scales}
 
 
 def pack(
-    pieces: Iterable[WeightMatrix], count: int, clamp: Clamp | None, device: torch.device, dtype: torch.dtype
+    matrices: Iterable[WeightMatrix], num_matrices: int, clamp: Clamp | None, device: torch.device, dtype: torch.dtype
 ) -> PackedWeight:
-    pieces = iter(pieces)
-    first = next(pieces)
-    sample, (outputs, inputs) = first.matrix, first.matrix.shape
-    kind, group = _kind(sample)
-    # float32 would miss the tensor cores, so it is rounded as the activations are.
-    dot = (
-        torch.float16
-        if isinstance(sample, Tensor) and (sample.dtype, dtype) == (torch.float16, torch.bfloat16)
-        else dtype
-    )
-    stacks: dict[str, Any] = {}
-    for index, (matrix, up, bias) in zip(range(count), itertools.chain([first], pieces), strict=True):
-        pair = [matrix] if up is None else [matrix, up]
-        for half, each in enumerate(pair):
-            if (each.shape, form_of(each)) != (sample.shape, form_of(sample)):
+    """Implements `Kernels.pack`. The first matrix determines the shape and format of the whole stack."""
+    matrices = iter(matrices)
+    first = next(matrices)
+    template = first.matrix
+    out_features, in_features = template.shape
+    group_size = _group_size(template)
+    # float16 weights keep their precision. float32 ones can't use the tensor cores, so they are rounded to `dtype`.
+    keeps_float16 = isinstance(template, Tensor) and template.dtype == torch.float16 and dtype == torch.bfloat16
+    dot_dtype = torch.float16 if keeps_float16 else dtype
+    stacks: dict[str, Tensor] = {}
+    for index, (matrix, up, bias) in zip(range(num_matrices), itertools.chain([first], matrices), strict=True):
+        projections = [matrix] if up is None else [matrix, up]
+        for half, projection in enumerate(projections):
+            if (projection.shape, form_of(projection)) != (template.shape, form_of(template)):
                 raise ValueError("matrices that are packed together differ in shape or in format")
-            if isinstance(each, Tensor):
-                parts = {"codes": _blocks(each.to(device, dot))}
+            if isinstance(projection, Tensor):
+                tensors = {"codes": _to_blocks(projection.to(device, dot_dtype))}
             else:
-                parts = _quantized(each, group, device, dot)
+                tensors = _pack_quantized(projection, group_size, device, dot_dtype)
             if bias is not None:
-                parts["biases"] = bias.to(device, torch.float32).view(-1, outputs)[half]
-            for name, part in parts.items():
-                table = part if part.dim() == 3 else part[None, :, None]
+                tensors["biases"] = bias.to(device, torch.float32).view(-1, out_features)[half]
+            for name, tensor in tensors.items():
+                blocks = tensor if tensor.dim() == 3 else tensor[None, :, None]
                 if name not in stacks:
-                    stacks[name] = table.new_empty(count, len(table), len(pair) * outputs, table.shape[2])
-                stacks[name][index, :, half :: len(pair)] = table
-    activation = "none" if first.up is None else "silu" if clamp is None else "clamped"
-    packed = GpuWeightData(kind, group, dot, activation, clamp or (1.0, 0.0), **stacks)
-    return PackedWeight(packed, count, outputs, inputs, sum(stack.nbytes for stack in stacks.values()))
+                    num_columns = len(projections) * out_features
+                    stacks[name] = blocks.new_empty(num_matrices, len(blocks), num_columns, blocks.shape[2])
+                stacks[name][index, :, half :: len(projections)] = blocks
+    if first.up is None:
+        activation = "none"
+    else:
+        activation = "silu" if clamp is None else "clamped"
+    data = GpuWeightData(
+        kind="float" if isinstance(template, Tensor) else template.kind,
+        group_size=group_size,
+        dot_dtype=dot_dtype,
+        activation=activation,
+        clamp=clamp or _PLAIN_SWIGLU,
+        **stacks,
+    )
+    return PackedWeight(data, num_matrices, out_features, in_features, sum(stack.nbytes for stack in stacks.values()))

@@ -1,7 +1,7 @@
-"""How a matmul is cut into programs, by architecture and weight shape.
+"""Chooses the tile sizes of matmul and attention, and a matmul's split-K factor.
 
-The runs that a sum is split into follow from those alone, so all replicas round alike. `selftest --tune` changes
-only what leaves the order of a sum as it is.
+The split-K factor decides the order of a sum. It depends only on the architecture and the weight's shape, so all
+replicas round alike. `raydec selftest --tune` changes only tile sizes, and only to ones that give the same bits.
 """
 
 import json
@@ -11,77 +11,120 @@ from typing import NamedTuple
 
 from raydec_kernels.interface import PackedWeight
 
-NARROW = 16  # tokens in a decode's tile
-MOST_SPLITS = 8
-_VERSION = 2
+DECODE_BLOCK_M = 16  # tokens per tile, when a matmul has no more than this many
+MAX_SPLIT_K = 8
+_FILE_VERSION = 2
+_LARGE_SHARED_MEMORY_BYTES = 200 << 10  # above this, there is room for larger tiles and more pipeline stages
+
+# Split-K aims for this many programs per SM in a one-token matmul. It assumes tiles of _SPLIT_K_BLOCK_N outputs, and
+# that at most _SPLIT_K_ACTIVE_MATRICES of a stack run together, as a token's experts do.
+_FLOAT_PROGRAMS_PER_SM = 2
+_QUANTIZED_PROGRAMS_PER_SM = 4
+_SPLIT_K_BLOCK_N = 64
+_SPLIT_K_ACTIVE_MATRICES = 8
+_MIN_K_BLOCKS_PER_SPLIT = 4
 
 
 class Architecture(NamedTuple):
-    processors: int
-    shared_bytes: int  # that one program may use
+    """The hardware limits that tiles are chosen for."""
+
+    num_sms: int
+    shared_memory_bytes: int  # the most that one program may use
 
 
-ARCHITECTURES = {86: Architecture(82, 99 << 10), 90: Architecture(132, 227 << 10), 100: Architecture(148, 227 << 10)}
+# By compute capability. sm_103 counts as sm_100, and any other as sm_86.
+ARCHITECTURES = {
+    86: Architecture(num_sms=82, shared_memory_bytes=99 << 10),
+    90: Architecture(num_sms=132, shared_memory_bytes=227 << 10),
+    100: Architecture(num_sms=148, shared_memory_bytes=227 << 10),
+}
 
 
 class Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    warps: int
-    stages: int
+    """A launch configuration. The tuning file stores the fields in this order."""
+
+    block_m: int  # tokens for a matmul, or query rows for attention
+    block_n: int  # outputs for a matmul, or keys for attention
+    num_warps: int
+    num_stages: int
 
 
-def candidates(tokens: int) -> list[Tile]:
-    return [Tile(tokens, *size, stages) for size in ((64, 4), (128, 4), (128, 8)) for stages in (2, 3, 4, 5)]
+def candidate_tiles(block_m: int) -> list[Tile]:
+    """Returns the matmul tiles that tuning tries, which are also the only ones that a tuning file may name."""
+    return [
+        Tile(block_m, block_n, num_warps, num_stages)
+        for block_n, num_warps in ((64, 4), (128, 4), (128, 8))
+        for num_stages in (2, 3, 4, 5)
+    ]
 
 
 def tuning_file() -> Path:
+    """Returns the path where `raydec selftest --tune` saves its tiles."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "raydec", "gpu-tiles.json")
 
 
+def _read_tuned_tiles(file: Path) -> dict[str, Tile]:
+    tuned = {}
+    try:
+        saved = json.loads(file.read_bytes())
+        if saved["version"] not in (1, _FILE_VERSION):
+            raise ValueError(f"its version is {saved['version']}")
+        for key, fields in saved["tiles"].items():
+            block_m = int(key.split()[-1])  # version 1 has it only in the key
+            candidates = candidate_tiles(block_m)
+            tuned[key] = candidates[candidates.index(Tile(block_m, *fields[-3:]))]  # refuses any other tile
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{file} is not a table of tiles, so delete it: {error}") from error
+    return tuned
+
+
 class TileTable:
+    """One architecture's tiles: the defaults, overridden by any tuned ones in `file`."""
+
     def __init__(self, architecture: int, file: Path | None = None) -> None:
-        self.architecture, self.tuned = architecture, dict[str, Tile]()
+        self.architecture = architecture
         self.limits = ARCHITECTURES.get(architecture, ARCHITECTURES[100 if architecture == 103 else 86])
-        if file and file.exists():
-            try:
-                saved = json.loads(file.read_bytes())
-                if saved["version"] not in (1, _VERSION):
-                    raise ValueError(f"its version is {saved['version']}")
-                for key, tile in saved["tiles"].items():  # version 1 has the tokens only in the key
-                    known = candidates(tokens := int(key.split()[-1]))
-                    self.tuned[key] = known[known.index(Tile(tokens, *tile[-3:]))]
-            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-                raise ValueError(f"{file} is not a table of tiles, so delete it: {error}") from error
+        self.tuned = _read_tuned_tiles(file) if file and file.exists() else {}
+        self._has_large_shared_memory = self.limits.shared_memory_bytes > _LARGE_SHARED_MEMORY_BYTES
 
-    def key(self, weight: PackedWeight, height: int) -> str:
-        outputs = weight.data.codes.shape[2]
-        return f"sm_{self.architecture} {weight.data.kind} {weight.count}x{outputs}x{weight.inputs} by {height}"
+    def key(self, weight: PackedWeight, block_m: int) -> str:
+        """Returns a matmul's key in the tuning file, such as "sm_90 int4 96x4096x7168 by 16"."""
+        num_columns = weight.data.codes.shape[2]
+        return f"sm_{self.architecture} {weight.data.kind} {weight.count}x{num_columns}x{weight.inputs} by {block_m}"
 
-    def tile(self, weight: PackedWeight, tokens: int, grouped: bool = False) -> Tile:
-        roomy = self.limits.shared_bytes > 200 << 10 and weight.data.dot.itemsize == 2
-        if tokens <= NARROW:
-            usual = Tile(NARROW, 64, 4, 4 if roomy else 2)
+    def tile(self, weight: PackedWeight, num_tokens: int) -> Tile:
+        """Returns the tile for a matmul in which each matrix of `weight` gets `num_tokens` rows."""
+        large = self._has_large_shared_memory and weight.data.dot_dtype.itemsize == 2
+        if num_tokens <= DECODE_BLOCK_M:
+            default = Tile(DECODE_BLOCK_M, 64, num_warps=4, num_stages=4 if large else 2)
+        elif large:
+            default = Tile(64, 128, num_warps=8, num_stages=3)
         else:
-            usual = Tile(64, 128, 8, 3) if roomy else Tile(64, 64, 4, 2)
-        return self.tuned.get(self.key(weight, usual.tokens), usual)
+            default = Tile(64, 64, num_warps=4, num_stages=2)
+        return self.tuned.get(self.key(weight, default.block_m), default)
 
-    def attention(self, size: int) -> Tile:
-        """Of rows by keys, for heads of this size."""
-        rows, stages = 16 if size > 256 else 32 if size > 128 else 64, 3 if self.limits.shared_bytes > 200 << 10 else 2
-        return Tile(rows, 32 if size > 64 else 64, 8 if size > 128 else 4, stages)
+    def attention_tile(self, head_dim: int) -> Tile:
+        """Returns attention's tile. Larger heads get smaller tiles, so that the accumulators fit in registers."""
+        num_stages = 3 if self._has_large_shared_memory else 2
+        if head_dim > 256:
+            return Tile(16, 32, num_warps=8, num_stages=num_stages)
+        if head_dim > 128:
+            return Tile(32, 32, num_warps=8, num_stages=num_stages)
+        if head_dim > 64:
+            return Tile(64, 32, num_warps=4, num_stages=num_stages)
+        return Tile(64, 64, num_warps=4, num_stages=num_stages)
 
-    def splits(self, weight: PackedWeight) -> int:
-        """Enough that one token's programs fill the device twice, while each has a few blocks to read."""
-        pieces, blocks, outputs = weight.data.codes.shape[:3]
-        wanted = (
-            (2 if weight.data.kind == "float" else 4) * self.limits.processors // -(-outputs // 64) // min(pieces, 8)
-        )
-        return max(min(wanted, blocks // 4, MOST_SPLITS), 1)
+    def split_k(self, weight: PackedWeight) -> int:
+        """Returns how many parts a matmul's reduction is split into, so that even one token fills the GPU."""
+        num_matrices, num_k_blocks, num_columns = weight.data.codes.shape[:3]
+        programs_per_sm = _FLOAT_PROGRAMS_PER_SM if weight.data.kind == "float" else _QUANTIZED_PROGRAMS_PER_SM
+        num_n_tiles = (num_columns + _SPLIT_K_BLOCK_N - 1) // _SPLIT_K_BLOCK_N
+        wanted = programs_per_sm * self.limits.num_sms // num_n_tiles // min(num_matrices, _SPLIT_K_ACTIVE_MATRICES)
+        return max(min(wanted, num_k_blocks // _MIN_K_BLOCKS_PER_SPLIT, MAX_SPLIT_K), 1)
 
     def save(self, file: Path) -> None:
+        """Writes the tuned tiles to `file`, replacing it atomically."""
         file.parent.mkdir(parents=True, exist_ok=True)
-        (partial := file.with_suffix(f".{os.getpid()}")).write_text(
-            json.dumps({"version": _VERSION, "tiles": self.tuned})
-        )
-        partial.replace(file)
+        temporary = file.with_suffix(f".{os.getpid()}")
+        temporary.write_text(json.dumps({"version": _FILE_VERSION, "tiles": self.tuned}))
+        temporary.replace(file)

@@ -1,4 +1,4 @@
-"""The gated delta rule for one sequence, a token at a time."""
+"""The reference implementation of the gated delta rule, for one sequence and one token at a time."""
 
 import torch
 from torch import Tensor
@@ -6,34 +6,50 @@ from torch.nn.functional import silu, softplus
 
 from raydec_kernels.interface import DeltaRule, DeltaState
 
-
-def _unit(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+L2_NORM_EPS = 1e-6
 
 
-def gated_delta(rule: DeltaRule, state: DeltaState, x: Tensor, start: int, span: list[int]) -> Tensor:
-    slot, absorbed, to_absorb = span
-    log, (heads, key_size, _), (taps, channels) = state.log[slot], state.matrices.shape[1:], rule.convolution.shape
+def _l2_normalize(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS)
 
-    def row(position: int) -> Tensor:
+
+def gated_delta(rule: DeltaRule, state: DeltaState, x: Tensor, start: int, state_update: list[int]) -> Tensor:
+    """Computes `Kernels.gated_delta` for one sequence, whose inputs `x` begin at position `start`."""
+    state_slot, num_committed, commit_until = state_update
+    input_log = state.log[state_slot]
+    _, num_v_heads, head_k_dim, _ = state.matrices.shape
+    conv_kernel_size, conv_dim = rule.convolution.shape
+    key_dim = rule.key_heads * head_k_dim
+
+    def input_at(position: int) -> Tensor:
         if position < 0:
             return torch.zeros_like(x[0])
-        return (x[position - start] if position >= start else log[position % len(log)]).clone()
+        if position < start:
+            return input_log[position % len(input_log)].clone()
+        return x[position - start].clone()
 
-    if not absorbed:
-        state.matrices[slot] = 0
-    matrices, outputs = state.matrices[slot].clone(), []
-    for position in range(absorbed, start + len(x)):
-        recent = torch.stack([row(at)[:channels] for at in range(position - taps + 1, position + 1)])
-        q, k, v = silu((recent * rule.convolution).sum(0)).tensor_split([n * rule.key_heads * key_size for n in (1, 2)])
-        q, k = (_unit(each.view(-1, key_size)).repeat_interleave(heads // rule.key_heads, 0) for each in (q, k))
-        b, a = row(position)[channels:].chunk(2)
-        matrices = matrices * (-rule.decay_rates * softplus(a + rule.step_biases)).exp()[:, None, None]
-        error = v.view(heads, -1) - (matrices * k[..., None]).sum(1)
-        matrices = matrices + k[..., None] * (b.sigmoid()[:, None] * error)[:, None]
-        outputs.append((matrices * q[..., None]).sum(1).flatten() * key_size**-0.5)
-        if position + 1 == to_absorb:
-            state.matrices[slot] = matrices
-    for position in range(start, start + len(x))[-len(log) :]:
-        log[position % len(log)] = x[position - start]
-    return torch.stack(outputs[start - absorbed :])
+    def per_value_head(q_or_k: Tensor) -> Tensor:
+        return _l2_normalize(q_or_k.view(-1, head_k_dim)).repeat_interleave(num_v_heads // rule.key_heads, 0)
+
+    if not num_committed:
+        state.matrices[state_slot] = 0
+    recurrent = state.matrices[state_slot].clone()  # [value heads, key head size, value head size]
+    outputs = []
+    for position in range(num_committed, start + len(x)):
+        conv_positions = range(position - conv_kernel_size + 1, position + 1)
+        conv_inputs = torch.stack([input_at(each)[:conv_dim] for each in conv_positions])
+        q, k, v = silu((conv_inputs * rule.convolution).sum(0)).tensor_split([key_dim, 2 * key_dim])
+        q = per_value_head(q)
+        k = per_value_head(k)
+        b, a = input_at(position)[conv_dim:].chunk(2)
+        decay = (-rule.decay_rates * softplus(a + rule.step_biases)).exp()
+        recurrent = recurrent * decay[:, None, None]
+        error = v.view(num_v_heads, -1) - (recurrent * k[..., None]).sum(1)
+        recurrent = recurrent + k[..., None] * (b.sigmoid()[:, None] * error)[:, None]
+        outputs.append((recurrent * q[..., None]).sum(1).flatten() * head_k_dim**-0.5)
+        if position + 1 == commit_until:
+            state.matrices[state_slot] = recurrent
+    for position in range(start, start + len(x))[-len(input_log) :]:
+        input_log[position % len(input_log)] = x[position - start]
+    num_replayed = start - num_committed
+    return torch.stack(outputs[num_replayed:])

@@ -1,4 +1,8 @@
-"""torch picks its summation order by shape and alignment, so these work on a copy of one row at a time."""
+"""The reference implementation of `Kernels`, which documents each method.
+
+torch chooses its order of summation by a tensor's shape and alignment. To stay batch-invariant, these functions
+therefore work on a fresh copy of one row at a time.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -17,18 +21,20 @@ from raydec_kernels.interface import (
     PackedWeight,
     WeightMatrix,
 )
-from raydec_kernels.quantized import dequantize, join
+from raydec_kernels.quantized import FP8_MAX, dequantize, join
 from raydec_kernels.reference.delta import gated_delta
 from raydec_kernels.reference.noise import exponential_noise
 
+TOPK_SUM_EPS = 1e-20  # added to the sum of a token's top-k weights, so that normalising never divides by zero
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {"sigmoid": torch.sigmoid, "softplus": softplus, "silu": silu}
 
 
-def _by_row(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+def _map_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Calls `function` on copies of the tensors' first rows, then their second rows, and so on. Stacks the results."""
     return torch.stack([function(*(row.clone() for row in rows)) for rows in zip(*tensors, strict=True)])
 
 
-def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
+def _swiglu(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
     if clamp is None:
         return silu(gate) * up
     alpha, limit = clamp
@@ -36,189 +42,218 @@ def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
     return (up.clamp(-limit, limit) + 1) * gate * (alpha * gate).sigmoid()
 
 
-def _project(x: Tensor, weight: PackedWeight, index: int) -> Tensor:
-    pieces, clamp = weight.data
-    first, up, bias = pieces[index]
-    matrix = dequantize(join([first] if up is None else [first, up]))
+def _linear(x: Tensor, weight: PackedWeight, index: int) -> Tensor:
+    """Applies matrix `index` of the stack `weight`, with its bias and any fused SwiGLU."""
+    matrices, clamp = weight.data
+    matrix, up, bias = matrices[index]
+    dense = dequantize(join([matrix] if up is None else [matrix, up]))
 
-    def one(row: Tensor) -> Tensor:
-        y = matrix @ row if bias is None else matrix @ row + bias
-        return y if up is None else _activate(y[: weight.outputs], y[weight.outputs :], clamp)
+    def apply(row: Tensor) -> Tensor:
+        y = dense @ row if bias is None else dense @ row + bias
+        return y if up is None else _swiglu(y[: weight.outputs], y[weight.outputs :], clamp)
 
-    return _by_row(one, x)
-
-
-def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
+    return _map_rows(apply, x)
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
-    return scores.sort(descending=True, stable=True).indices[:count]
+def _rms_norm(x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * norm_weight
 
 
-def _choose(logits: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
+def _argsort_descending(scores: Tensor) -> Tensor:
+    """Unlike `topk`, always puts the lower index first in a tie."""
+    return scores.sort(descending=True, stable=True).indices
+
+
+def _select_experts(logits: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
+    """Returns one token's topk_ids and topk_weights, given its router logits [E]."""
     if router.softcap:
         logits = (logits / router.softcap).tanh() * router.softcap
-    scores = logits.softmax(0) if router.corrections is None else logits.sigmoid()
-    ranks = logits if router.corrections is None else scores + router.corrections
+    if router.corrections is None:
+        scores = logits.softmax(0)
+        selection_scores = logits
+    else:
+        scores = logits.sigmoid()
+        selection_scores = scores + router.corrections
     if router.top_groups < router.groups:
-        grouped = ranks.view(router.groups, -1)
-        grouped[_best(grouped.topk(2).values.sum(1), router.groups)[router.top_groups :]] = -torch.inf
-    chosen = _best(ranks, router.top_k)
-    shares = scores[chosen]
-    return chosen, (shares / (shares.sum() + 1e-20) if router.normalize else shares) * router.scale
+        grouped = selection_scores.view(router.groups, -1)
+        group_scores = grouped.topk(2).values.sum(1)
+        grouped[_argsort_descending(group_scores)[router.top_groups :]] = -torch.inf
+    topk_ids = _argsort_descending(selection_scores)[: router.top_k]
+    topk_weights = scores[topk_ids]
+    if router.normalize:
+        topk_weights = topk_weights / (topk_weights.sum() + TOPK_SUM_EPS)
+    return topk_ids, topk_weights * router.scale
 
 
-def _distribution(logits: Tensor, filters: Tensor) -> Tensor:
+def _filtered_softmax(logits: Tensor, filters: Tensor) -> Tensor:
     temperature, top_k, top_p, min_p = filters.tolist()
     if temperature == 0:
         return (torch.arange(len(logits)) == logits.argmax()).float()
-    weights = ((logits - logits.max()) / temperature).exp()
+    weights = ((logits - logits.max()) / temperature).exp()  # the largest is 1, so min-p is a plain threshold
     if 0 < top_k < len(weights):
         weights[weights < weights.topk(int(top_k)).values[-1]] = 0
     if top_p < 1:
-        ranked = weights.sort(descending=True).values
-        mass = ranked.double().cumsum(0)
-        weights[weights < ranked[int((mass < top_p * mass[-1]).sum())]] = 0
+        descending = weights.sort(descending=True).values
+        cumulative = descending.double().cumsum(0)
+        last_kept = int((cumulative < top_p * cumulative[-1]).sum())
+        weights[weights < descending[last_kept]] = 0
     weights[weights < min_p] = 0
     return weights / weights.sum()
 
 
-def copy_pages(source: KVCache, target: KVCache, reads: Tensor, writes: Tensor) -> None:
-    target.keys.flatten(0, 1)[writes] = source.keys.flatten(0, 1)[reads]
-    if source.values is not source.keys:
-        target.values.flatten(0, 1)[writes] = source.values.flatten(0, 1)[reads]
+def copy_pages(src: KVCache, dst: KVCache, src_indices: Tensor, dst_indices: Tensor) -> None:
+    """Implements `Kernels.copy_pages` for any cache in host memory, so the CPU back end uses it too."""
+    dst.keys.flatten(0, 1)[dst_indices] = src.keys.flatten(0, 1)[src_indices]
+    if src.values is not src.keys:
+        dst.values.flatten(0, 1)[dst_indices] = src.values.flatten(0, 1)[src_indices]
 
 
 class ReferenceKernels:
-    name, device, dtype = "reference", torch.device("cpu"), torch.float32
+    """Implements `Kernels` in plain torch, on the CPU. It is written to be read, and is slow."""
+
+    name = "reference"
+    device = torch.device("cpu")
+    dtype = torch.float32
     copy_pages = staticmethod(copy_pages)
 
     def compile(self) -> None:
         pass
 
-    def pack(self, pieces: Iterable[WeightMatrix], count: int = 1, clamp: Clamp | None = None) -> PackedWeight:
-        kept = list(pieces)
-        outputs, inputs = kept[0].matrix.shape
-        nbytes = sum(part.nbytes for piece in kept for part in piece if part is not None)
-        return PackedWeight((kept, clamp), count, outputs, inputs, nbytes)
+    def pack(self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: Clamp | None = None) -> PackedWeight:
+        stack = list(matrices)
+        out_features, in_features = stack[0].matrix.shape
+        nbytes = sum(part.nbytes for matrix in stack for part in matrix if part is not None)
+        return PackedWeight((stack, clamp), num_matrices, out_features, in_features, nbytes)
 
     def new_cache(
-        self, pages: int, heads: int, head_dim: int, fp8: bool = False, latent: bool = False, on_host: bool = False
+        self,
+        num_pages: int,
+        num_kv_heads: int,
+        head_dim: int,
+        fp8: bool = False,
+        latent: bool = False,
+        on_host: bool = False,
     ) -> KVCache:
-        keys = torch.empty(pages, heads, PAGE_SIZE, head_dim, dtype=torch.float8_e4m3fn if fp8 else torch.float32)
-        return KVCache(keys, keys if latent else torch.empty_like(keys), heads, head_dim)
+        dtype = torch.float8_e4m3fn if fp8 else torch.float32
+        keys = torch.empty(num_pages, num_kv_heads, PAGE_SIZE, head_dim, dtype=dtype)
+        values = keys if latent else torch.empty_like(keys)
+        return KVCache(keys, values, num_kv_heads, head_dim)
 
     def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
         return cache.keys[pages].float()
 
     def embed(self, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
-        return table.data[0][0].matrix[tokens].float() * scale
+        matrices, _ = table.data
+        return matrices[0].matrix[tokens].float() * scale
 
     def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if x.dim() == 2:
-            return _project(x, weight, 0)
-        return torch.stack([_project(rows.contiguous(), weight, index) for index, rows in enumerate(x)])
+            return _linear(x, weight, 0)
+        return torch.stack([_linear(rows.contiguous(), weight, index) for index, rows in enumerate(x)])
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, scale: float, gain: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, scale: float, norm_weight: Tensor, eps: float
+    ) -> Tensor:
         if delta is not None:
             residual += delta * scale
-        return _by_row(lambda row: _rms_norm(row, gain, eps), residual)
+        return _map_rows(lambda row: _rms_norm(row, norm_weight, eps), residual)
 
     def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
-        return x * _by_row(_GATES[function], logits.contiguous()).repeat_interleave(x.shape[1] // logits.shape[1], 1)
+        gates = _map_rows(_GATES[function], logits.contiguous())
+        return x * gates.repeat_interleave(x.shape[1] // logits.shape[1], 1)
 
     def rope_store(
         self,
         qkv: Tensor,
-        batch: AttentionMetadata,
-        rotations: Tensor,
+        metadata: AttentionMetadata,
+        cos_sin_cache: Tensor,
         qk_norm_weights: Tensor | None,
         eps: float,
         cache: KVCache,
     ) -> Tensor:
-        heads = qkv.reshape(len(qkv), -1, cache.head_dim)
-        values = 0 if cache.keys is cache.values else cache.heads
-        q, k, v = heads.split([heads.shape[1] - cache.heads - values, cache.heads, values], dim=1)
+        all_heads = qkv.reshape(len(qkv), -1, cache.head_dim)
+        num_v_heads = 0 if cache.keys is cache.values else cache.heads
+        num_q_heads = all_heads.shape[1] - cache.heads - num_v_heads
+        q, k, v = all_heads.split([num_q_heads, cache.heads, num_v_heads], dim=1)
         if qk_norm_weights is not None:
-            q = _by_row(lambda row: _rms_norm(row, qk_norm_weights[0], eps), q)
-            k = _by_row(lambda row: _rms_norm(row, qk_norm_weights[1], eps), k)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+            q = _map_rows(lambda row: _rms_norm(row, qk_norm_weights[0], eps), q)
+            k = _map_rows(lambda row: _rms_norm(row, qk_norm_weights[1], eps), k)
+        cos, sin = cos_sin_cache[metadata.positions, None].chunk(2, dim=-1)
 
         def rotate(x: Tensor) -> Tensor:
-            low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+            x1, x2, unrotated = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+            return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, unrotated], dim=-1)
 
         def store(pages: Tensor, x: Tensor) -> None:
-            rounded = x if pages.dtype == torch.float32 else x.clamp(-448, 448).to(pages.dtype)
-            pages[batch.slot_mapping // PAGE_SIZE, :, batch.slot_mapping % PAGE_SIZE] = rounded
+            rounded = x if pages.dtype == torch.float32 else x.clamp(-FP8_MAX, FP8_MAX).to(pages.dtype)
+            pages[metadata.slot_mapping // PAGE_SIZE, :, metadata.slot_mapping % PAGE_SIZE] = rounded
 
         store(cache.keys, rotate(k))
-        if values:
+        if num_v_heads:
             store(cache.values, v)
         return rotate(q).flatten(1)
 
     def attend(
         self,
         queries: Tensor,
-        batch: AttentionMetadata,
+        metadata: AttentionMetadata,
         cache: KVCache,
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        def one(query: Tensor, place: Tensor, pages: Tensor) -> Tensor:
-            seen = torch.arange(int(place) + 1)[-window:]
-            at = pages[seen // PAGE_SIZE % len(pages)], slice(None), seen % PAGE_SIZE
-            grouped = query.view(cache.heads, -1, cache.head_dim)
-            scores = torch.einsum("hgd,thd->hgt", grouped, cache.keys[at].float()) * scale
+        def attend_one_token(query: Tensor, cache_position: Tensor, pages: Tensor) -> Tensor:
+            visible = torch.arange(int(cache_position) + 1)[-window:]  # a window of 0 keeps them all
+            index = pages[visible // PAGE_SIZE % len(pages)], slice(None), visible % PAGE_SIZE
+            grouped = query.view(cache.heads, -1, cache.head_dim)  # [KV heads, queries per KV head, D]
+            scores = torch.einsum("hgd,thd->hgt", grouped, cache.keys[index].float()) * scale
             if sinks is not None:
                 scores = torch.cat([scores, sinks.view(cache.heads, -1, 1)], dim=-1)
-            weights = scores.softmax(-1)[..., : len(seen)]
-            return torch.einsum("hgt,thd->hgd", weights, cache.values[at].float()).flatten()
+            weights = scores.softmax(-1)[..., : len(visible)]
+            return torch.einsum("hgt,thd->hgd", weights, cache.values[index].float()).flatten()
 
-        pages_by_row = batch.page_table.repeat_interleave(batch.query_start_loc.diff(), dim=0)
-        return _by_row(one, queries, batch.cache_positions, pages_by_row)
+        pages_by_token = metadata.page_table.repeat_interleave(metadata.query_start_loc.diff(), dim=0)
+        return _map_rows(attend_one_token, queries, metadata.cache_positions, pages_by_token)
 
     def gated_delta(
-        self, x: Tensor, batch: AttentionMetadata, spans: Tensor, rule: DeltaRule, state: DeltaState
+        self, x: Tensor, metadata: AttentionMetadata, state_updates: Tensor, rule: DeltaRule, state: DeltaState
     ) -> Tensor:
-        firsts, rows = (
-            batch.positions[batch.query_start_loc[:-1]].tolist(),
-            x.split(batch.query_start_loc.diff().tolist()),
-        )
-        return torch.cat([gated_delta(rule, state, *each) for each in zip(rows, firsts, spans.tolist(), strict=True)])
+        inputs = x.split(metadata.query_start_loc.diff().tolist())
+        start_positions = metadata.positions[metadata.query_start_loc[:-1]].tolist()
+        sequences = zip(inputs, start_positions, state_updates.tolist(), strict=True)
+        return torch.cat([gated_delta(rule, state, rows, start, update) for rows, start, update in sequences])
 
     def route(self, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
-        chosen, shares = zip(*(_choose(row.clone(), router) for row in self.matmul(x, router.weight)), strict=True)
-        return torch.stack(chosen), torch.stack(shares)
+        selections = [_select_experts(logits.clone(), router) for logits in self.matmul(x, router.weight)]
+        topk_ids, topk_weights = zip(*selections, strict=True)
+        return torch.stack(topk_ids), torch.stack(topk_weights)
 
     def experts(
         self,
         x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         gate_up: PackedWeight,
         down: PackedWeight,
-        held: range,
-        touched: Tensor,
-        shared: Tensor | None = None,
+        local_experts: range,
+        num_active_experts: Tensor,
+        shared_output: Tensor | None = None,
     ) -> Tensor:
-        outputs = x.new_zeros(*chosen.shape, down.outputs)
-        for expert in chosen.unique().tolist():
-            touched += 1
-            if expert in held:
-                rows, places = torch.where(chosen == expert)
-                outputs[rows, places] = _project(
-                    _project(x[rows], gate_up, held.index(expert)), down, held.index(expert)
-                )
-        routed = _by_row(lambda output, share: share @ output, outputs, shares)
-        return routed if shared is None else routed + shared
+        expert_outputs = x.new_zeros(*topk_ids.shape, down.outputs)  # [T, top_k, H]
+        for expert in topk_ids.unique().tolist():
+            num_active_experts += 1
+            if expert in local_experts:
+                index = local_experts.index(expert)
+                tokens, choices = torch.where(topk_ids == expert)
+                expert_outputs[tokens, choices] = _linear(_linear(x[tokens], gate_up, index), down, index)
+        routed = _map_rows(lambda outputs, weights: weights @ outputs, expert_outputs, topk_weights)
+        return routed if shared_output is None else routed + shared_output
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
-        return _by_row(_distribution, logits, filters)
+        return _map_rows(_filtered_softmax, logits, filters)
 
-    def sample(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        noise = torch.stack([exponential_noise(key, weights.shape[1]) for key in keys.tolist()])
-        best, tokens = (weights.double() / noise).topk(2)
-        return tokens[:, 0], (best[:, 0] / best.sum(-1)).float()
+    def sample(self, weights: Tensor, noise_keys: Tensor) -> tuple[Tensor, Tensor]:
+        noise = torch.stack([exponential_noise(key, weights.shape[1]) for key in noise_keys.tolist()])
+        top_scores, top_tokens = (weights.double() / noise).topk(2)
+        margins = top_scores[:, 0] / top_scores.sum(-1)
+        return top_tokens[:, 0], margins.float()

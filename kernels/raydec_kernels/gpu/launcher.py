@@ -1,0 +1,78 @@
+"""What every function that launches a Triton kernel needs: the device, the tile table, and the launch itself.
+
+Those functions never read a tensor's values on the host, so they can all be captured in a CUDA graph.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import next_power_of_2
+
+from raydec_kernels.gpu.tiles import TileTable
+
+# Takes (operation name, kernel, grid, positional arguments, keyword arguments).
+LaunchFunction = Callable[[str, Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
+TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+MAX_SPLIT_K_TILES = 2048  # a matmul with more output tiles than this fills the GPU without running splits in parallel
+_MIN_PDL_ARCHITECTURE = 90
+_MIN_BLOCK_SIZE = 16  # the smallest dimension that tl.dot takes
+_REGISTERS_PER_SM = 1 << 16
+_MAX_REGISTERS_PER_THREAD = 255
+_THREADS_PER_WARP = 32
+
+
+def launch_now(operation: str, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: Any) -> None:
+    kernel[grid](*arguments, **options)
+
+
+def block_size_for(size: int) -> int:
+    """Returns the smallest Triton block dimension that covers `size` elements."""
+    return max(next_power_of_2(size), _MIN_BLOCK_SIZE)
+
+
+def no_spill_options(num_warps: int) -> dict[str, int]:
+    """Returns launch options that offer a program all of an SM's registers.
+
+    Without `maxnreg`, ptxas spills a few registers in order to fit more programs on an SM.
+    """
+    registers_per_thread = min(_REGISTERS_PER_SM // (_THREADS_PER_WARP * num_warps), _MAX_REGISTERS_PER_THREAD)
+    return {"num_warps": num_warps, "maxnreg": registers_per_thread}
+
+
+def fp8_as_bytes(cache: Tensor) -> Tensor:
+    """Views an FP8 tensor as uint8, which kernels convert themselves. Other tensors are returned unchanged."""
+    return cache.view(torch.uint8) if cache.dtype == torch.float8_e4m3fn else cache
+
+
+class Launcher:
+    """Launches Triton kernels on one device.
+
+    `dtype` is the type of the tensor cores' operands and of the KV cache. Activations between kernels are float32.
+    `launch` can be replaced by a function that records launches, as `raydec selftest --compile-only` does.
+    """
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, tiles: TileTable, launch: LaunchFunction = launch_now
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.tiles = tiles
+        self.launch = launch
+        self.interpreted = device.type == "cpu"
+        self.name = f"gpu (sm_{tiles.architecture}{', interpreted' if self.interpreted else ''})"
+        self.use_pdl = tiles.architecture >= _MIN_PDL_ARCHITECTURE and not self.interpreted
+        # For each output tile of a split-K matmul, how many splits have finished. All are 0 between launches.
+        self.split_k_counters = torch.zeros(MAX_SPLIT_K_TILES, dtype=torch.int32, device=device)
+
+    def run(self, operation: str, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        """Launches `kernel[grid](*arguments, **options)`. `operation` is its name in `raydec selftest` reports."""
+        # The compiler might fuse a multiply and an add for one tile size and not for another, which would break batch
+        # invariance. Only the delta rule, whose tiles don't depend on the batch, allows fusion.
+        common = {"enable_fp_fusion": operation == "delta", "USE_PDL": self.use_pdl, "launch_pdl": self.use_pdl}
+        self.launch(operation, kernel, grid, arguments, options | common)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)

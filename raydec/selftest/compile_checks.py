@@ -1,0 +1,119 @@
+"""Compiles every GPU kernel without a GPU.
+
+It runs models of their real sizes on torch's meta device, records the kernel launches, and compiles each one.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from raydec.core.scheduling.step_plan import Segment
+from raydec.models.capacity import CacheConfig
+from raydec.models.sharding import Shard
+from raydec.selftest.findings import Check, Figures
+from raydec.selftest.generated import generated_decoder
+from raydec.selftest.shapes import SHAPES, TP_SIZE
+from raydec.worker.gpu_model_runner import GpuModelRunner
+from raydec_kernels.gpu import GpuKernels
+from raydec_kernels.gpu.tiles import TileTable
+
+_TENSOR_CORE_INSTRUCTIONS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync")  # of Blackwell, Hopper and Ampere
+_MAX_MODEL_LEN = 1024
+_PREFILL_TOKENS = 512
+_WARP_SIZE = 32
+
+
+class _KernelLaunch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def _record_launches(tiles: TileTable, shapes: list[str]) -> dict[str, list[_KernelLaunch]]:
+    """Returns the launches of a prefill and a decode of each shape, with and without an FP8 cache, by operation."""
+    launches: dict[str, list[_KernelLaunch]] = defaultdict(list)
+
+    def record(operation: str, *launch: Any) -> None:
+        launches[operation].append(_KernelLaunch(*launch))
+
+    kernels = GpuKernels(torch.device("meta"), torch.bfloat16, tiles, record)
+    pages = [0] * 32
+    for shape in shapes:
+        spec = SHAPES[shape]
+        distinct_layers = tuple(dict.fromkeys(spec.layers))
+        decoder = generated_decoder(replace(spec, layers=distinct_layers), kernels, _MAX_MODEL_LEN, Shard(0, TP_SIZE))
+        for fp8 in (False, True):
+            runner = GpuModelRunner(decoder, CacheConfig(pages=64, fp8=fp8), _MAX_MODEL_LEN, None)
+            for num_tokens in (_PREFILL_TOKENS, 1):
+                logits, _ = runner.run([Segment("a", [0] * num_tokens, start=0, pages=pages, num_sampled=num_tokens)])
+        assert logits is not None
+        probabilities = kernels.probabilities(logits, filters=logits.new_empty(1, 4))
+        kernels.sample(probabilities, noise_keys=logits.new_empty(1, dtype=torch.int64))
+    cache = kernels.new_cache(num_pages=1, num_kv_heads=2, head_dim=128)
+    kernels.page_keys(cache, torch.tensor([0]))  # launches the kernel that copies pages
+    return launches
+
+
+def _registers_and_spills(compiled: Any) -> tuple[int, int]:
+    """Returns a compiled kernel's registers per thread, and the bytes of stack that it spills to."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack_bytes = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    return int(registers), int(stack_bytes)
+
+
+def _compile(launches: list[_KernelLaunch], tiles: TileTable) -> Figures:
+    """Compiles one operation's launches. Each figure is the largest among the distinct variants."""
+    by_hash = {}
+    for kernel, grid, arguments, options in launches:
+        compiled = kernel.warmup(*arguments, grid=grid, **options)
+        by_hash[compiled.hash] = compiled
+    variants = list(by_hash.values())
+    registers, spills = zip(*map(_registers_and_spills, variants), strict=True)
+    shared_bytes = max(variant.metadata.shared for variant in variants)
+    limit = tiles.limits.shared_memory_bytes
+    if shared_bytes > limit:
+        raise MemoryError(f"it needs {shared_bytes} bytes of shared memory, and the architecture has {limit}")
+    instructions = [
+        instruction
+        for instruction in _TENSOR_CORE_INSTRUCTIONS
+        if any(re.search(rf"\b{instruction}", variant.asm["ptx"]) for variant in variants)
+    ]
+    return {
+        "variants": len(variants),
+        "registers": max(registers),
+        "spills": max(spills),
+        "shared memory": shared_bytes,
+        "tensor cores": " and ".join(instructions) or "none",
+    }
+
+
+def compile_checks(
+    architectures: list[int], shapes: list[str], process_index: int, num_processes: int
+) -> Iterator[Check]:
+    """Yields a check per architecture and operation, for this process's part of the operations."""
+    for architecture in architectures:
+        # These are all that Triton asks of its driver in order to compile. Its cache therefore gets the same keys
+        # that a real GPU will look up.
+        driver = SimpleNamespace(
+            get_current_target=partial(GPUTarget, "cuda", architecture, _WARP_SIZE),
+            get_current_device=partial(int, architecture),
+            get_current_stream=lambda _: 0,
+        )
+        triton.runtime.driver.set_active(driver)
+        tiles = TileTable(architecture)
+        for operation, launches in sorted(_record_launches(tiles, shapes).items())[process_index::num_processes]:
+            yield f"sm_{architecture} {operation}", partial(_compile, launches, tiles)
