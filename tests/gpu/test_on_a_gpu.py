@@ -1,4 +1,4 @@
-"""What only a real GPU can show, beyond `raydec selftest`: loading, sizing the cache, and drafters from graphs."""
+"""Checks that need a real GPU and that `raydec selftest` doesn't cover: loading, sizing the cache, and drafters."""
 
 import pytest
 import torch
@@ -8,42 +8,46 @@ from tests.checkpoints import FAMILIES
 from tests.engine.test_same_tokens import essence
 from tests.models.passes import TOKENS, our_logits, their_logits
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
-SMALL = {"max_running": 4, "max_batch_tokens": 32}
-OPTIONS = SamplingParams(max_tokens=30, seed=3, logprobs=1, logit_bias={3: 9, 4: 9}, presence_penalty=0.1)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")]
+SMALL_BATCHES = {"max_running": 4, "max_batch_tokens": 32}
+SAMPLING = SamplingParams(max_tokens=30, seed=3, logprobs=1, logit_bias={3: 9, 4: 9}, presence_penalty=0.1)
 PROMPTS = [TOKENS[:length] for length in (1, 40, 90, 90, 150)]
 
 
-def assert_near(ours, theirs):
-    """In the median row, since bf16 may tip a router towards another expert."""
-    assert ((ours.cpu() - theirs).norm(dim=1) / theirs.norm(dim=1)).median() < 0.06
+def assert_close_in_bf16(actual, expected):
+    """Checks the median row's relative error, since in a few rows bf16 may make a router pick another expert."""
+    relative_errors = (actual.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert relative_errors.median() < 0.06
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_in_bf16(tiny, family):
-    assert_near(our_logits(tiny(family), chunk=8, kernels="gpu", max_batch_tokens=8), their_logits(tiny(family)))
+def test_logits_match_transformers_in_bf16(tiny, family):
+    logits = our_logits(tiny(family), chunk=8, kernels="gpu", max_batch_tokens=8)
+    assert_close_in_bf16(logits, their_logits(tiny(family)))
 
 
 @pytest.mark.parametrize(
     "settings", [{"resident_tokens": 64}, {"quantize": "int4"}, {"kv_cache_dtype": "fp8"}], ids=str
 )
-def test_approximations_are_the_cpus(tiny, settings):
-    ours, theirs = (
-        our_logits(tiny("qwen3_moe"), chunk=8, kernels=each, max_batch_tokens=8, **settings) for each in ("gpu", "cpu")
-    )
-    assert_near(ours, theirs)
+def test_approximate_settings_match_the_cpu(tiny, settings):
+    def logits(kernels):
+        return our_logits(tiny("qwen3_moe"), chunk=8, kernels=kernels, max_batch_tokens=8, **settings)
+
+    assert_close_in_bf16(logits("gpu"), logits("cpu"))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_same_tokens_with_a_draft_model(tiny, family):
-    plain = LLM(tiny(family), drafter="none", **SMALL)
-    drafted = LLM(tiny(family), drafter=tiny(family, seed=1), depth=3, **SMALL).generate_batch(PROMPTS, OPTIONS)
-    assert [essence(answer) for answer in drafted] == [essence(plain.generate(prompt, OPTIONS)) for prompt in PROMPTS]
-    assert sum(answer.speculation.accepted for answer in drafted) > 0
+def test_a_draft_model_changes_no_token(tiny, family):
+    plain = LLM(tiny(family), drafter="none", **SMALL_BATCHES)
+    speculative = LLM(tiny(family), drafter=tiny(family, seed=1), depth=3, **SMALL_BATCHES)
+    outputs = speculative.generate_batch(PROMPTS, SAMPLING)
+    expected = [plain.generate(prompt, SAMPLING) for prompt in PROMPTS]
+    assert list(map(essence, outputs)) == list(map(essence, expected))
+    assert sum(output.speculation.accepted for output in outputs) > 0
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "eagle"])
-def test_a_learned_drafters_logits(tiny, tmp_path, monkeypatch, kind):
+def test_a_learned_drafter_matches_its_original_implementation(tiny, tmp_path, monkeypatch, kind):
     from tests.drafters.test_against_makers import MAKERS, compare, makers
 
     target = tiny(**makers.TARGET)

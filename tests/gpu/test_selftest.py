@@ -1,4 +1,4 @@
-"""`raydec selftest`, as a user runs it."""
+"""Tests `raydec selftest`, both as a command and in parts."""
 
 import json
 import os
@@ -7,39 +7,60 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
-from raydec.selftest.findings import run_together
-
-
-def selftest(tmp_path, *flags, **environment):
-    command = [sys.executable, "-m", "raydec", "selftest", "--json", str(tmp_path / "report.json"), *flags]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return {
-        finding["name"]: finding["figures"]
-        for finding in json.loads((tmp_path / "report.json").read_text())["findings"]
-    }
+from raydec.selftest.collective_checks import HOST, collective_checks
+from raydec.selftest.engine_checks import engine_checks
+from raydec.selftest.findings import run_in_parallel
+from raydec.selftest.kernel_checks import accuracy_checks
+from raydec.worker.collectives import open_store
 
 
-def test_on_the_cpu(tmp_path):
-    found = selftest(tmp_path, "--kernels", "cpu", "--tp", "2", "--shape", "qwen3.5")
-    assert {"kernel: delta", "collectives: rank 1 of 2", "speed: int4"} <= found.keys()
-    assert found["same tokens: qwen3.5"]["accepted"] > 0
+def run_selftest(tmp_path, *flags, **environment):
+    """Runs the command, which must succeed, and returns each finding's figures by its name."""
+    report = tmp_path / "report.json"
+    command = [sys.executable, "-m", "raydec", "selftest", "--json", str(report), *flags]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return {finding["name"]: finding["figures"] for finding in json.loads(report.read_text())["findings"]}
 
 
+@pytest.mark.slow
+def test_the_command_passes_on_the_cpu(tmp_path):
+    figures = run_selftest(tmp_path, "--kernels", "cpu", "--tp", "2", "--shape", "qwen3.5")
+    assert {"kernel: delta", "collectives: rank 1 of 2", "speed: int4"} <= figures.keys()
+    assert figures["same tokens: qwen3.5"]["accepted"] > 0
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_every_kernel_compiles_for_each_architecture(tmp_path):
-    found = selftest(tmp_path, "--compile-only", TRITON_CACHE_DIR=str(tmp_path / "cache"))
-    assert any((tmp_path / "cache").glob("*/multiply.cubin"))
+    figures = run_selftest(tmp_path, "--compile-only", TRITON_CACHE_DIR=str(tmp_path / "cache"))
+    assert any((tmp_path / "cache").glob("*/matmul_kernel.cubin"))
     for architecture, instruction in (("sm_86", "mma.sync"), ("sm_90", "wgmma.mma_async"), ("sm_100", "tcgen05.mma")):
+        # Batch invariance needs a matmul to use one instruction for every batch size.
         for operation in ("matmul", "int4 experts", "fp8 experts", "nvfp4 experts", "mxfp4 experts"):
-            assert found[f"{architecture} {operation}"]["tensor cores"] == instruction  # one, whatever the batch
+            assert figures[f"{architecture} {operation}"]["tensor cores"] == instruction
         for operation in ("attention", "mla"):
-            assert found[f"{architecture} {operation}"]["tensor cores"] != "none"
-    assert {name for name, figures in found.items() if figures["spills"]} <= {"sm_86 attention"}
+            assert figures[f"{architecture} {operation}"]["tensor cores"] != "none"
+    assert {name for name in figures if figures[name]["spills"]} <= {"sm_86 attention"}
 
 
-def test_a_failure_or_a_death_stops_nothing_else():
+@pytest.mark.slow
+def test_a_failed_check_or_a_dead_process_stops_no_other_check():
     checks = [("fails", partial(int, "x")), ("passes", dict), ("dies", partial(os._exit, 1))]
-    found = list(run_together([partial(iter, checks), partial(iter, [("beside", dict)])]))
-    assert {f.name: f.passed for f in found} == {"fails": False, "passes": True, "dies": False, "beside": True}
+    findings = run_in_parallel([partial(iter, checks), partial(iter, [("in another process", dict)])])
+    passed = {finding.name: finding.passed for finding in findings}
+    assert passed == {"fails": False, "passes": True, "dies": False, "in another process": True}
+
+
+@torch.inference_mode()
+def test_the_quick_checks_pass_in_this_process():
+    store = open_store(HOST)
+    checks = dict(accuracy_checks("cpu", process_index=0, num_processes=1))
+    checks |= collective_checks(on_gpu=False, rank=0, world_size=1, store_port=store.port)
+    checks |= engine_checks("cpu", "gpt-oss")
+    assert checks["device"]()["kernels"].startswith("cpu")
+    assert checks["kernel: norm"]()["error of the result"] < 3e-5
+    assert "timed" in checks["collectives: rank 0 of 1"]()
+    assert checks["same tokens: gpt-oss"]()["accepted"] > 0

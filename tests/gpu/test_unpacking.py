@@ -1,43 +1,46 @@
-"""The interpreter can't run the assembly that unpacks weights, so this does, on every 16-bit word."""
+"""Tests the inline PTX that unpacks quantised weights. Triton's interpreter can't run it, so this file emulates it."""
 
 import re
 
 import pytest
 import torch
 
-from raydec_kernels.gpu.unpacking import _assembly
+from raydec_kernels.gpu.unpacking import _unpack_ptx
 from raydec_kernels.quantized import FP4, Quantized, dequantize
 
-OPERATIONS = {
+INSTRUCTIONS = {
     "shr.b32": lambda a, b: a >> b,
     "shl.b32": lambda a, b: a << b,
     "and.b32": lambda a, b: a & b,
     "mul.lo.u32": lambda a, b: a * b,
-    "lop3.b32": lambda a, b, c, table: {0xEA: a & b | c}[table],
+    "lop3.b32": lambda a, b, c, truth_table: {0xEA: a & b | c}[truth_table],
 }
 
 
-def run(code, register):
-    values = {"$1": register}
-    for name, target, operands in re.findall(r"([a-z][\w.]+) (\S+), ([^;]+);", code.partition(";")[2]):
-        values[target] = OPERATIONS[name](*(values[x] if x in values else int(x, 0) for x in operands.split(", ")))
-        values[target] &= 0xFFFFFFFF
-    return values["$0"]
+def emulate(ptx, inputs):
+    """Runs `ptx` with each element of `inputs` in the register $1, and returns what it leaves in $0."""
+    registers = {"$1": inputs}
+    _declarations, _, body = ptx.partition(";")
+    for instruction, destination, operands in re.findall(r"([a-z][\w.]+) (\S+), ([^;]+);", body):
+        values = [registers[name] if name in registers else int(name, 0) for name in operands.split(", ")]
+        registers[destination] = INSTRUCTIONS[instruction](*values) & 0xFFFFFFFF
+    return registers["$0"]
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("int4", 4), ("fp4", 4), ("fp8", 8)])
-def test_each_field_of_both_words_in_a_register(kind, bits):
-    words = torch.stack([torch.arange(1 << 16), torch.randperm(1 << 16)], dim=1)
+def test_every_field_of_every_16_bit_word_unpacks_correctly(kind, bits):
+    words = torch.stack([torch.arange(1 << 16), torch.randperm(1 << 16)], dim=1)  # a register holds two words
     for field in range(16 // bits):
-        result = run(_assembly(kind, field), words[:, 0] | words[:, 1] << 16)
-        ours = torch.stack([result, result >> 16], dim=1).to(torch.int16).view(torch.bfloat16).double()
-        codes = (words >> bits * field & (1 << bits) - 1).to(torch.uint8)
+        result = emulate(_unpack_ptx(kind, field), words[:, 0] | (words[:, 1] << 16))
+        unpacked = torch.stack([result, result >> 16], dim=1).to(torch.int16).view(torch.bfloat16).double()
+        codes = ((words >> (bits * field)) & ((1 << bits) - 1)).to(torch.uint8)
         if kind == "int4":
-            assert torch.equal(ours - 128, codes.double())
+            assert torch.equal(unpacked - 128, codes.double())
         elif kind == "fp4":
             ones = torch.ones(len(codes))
-            theirs = dequantize(Quantized(FP4, codes[:, :1] | codes[:, 1:] << 4, ones[:, None], ones))
-            assert torch.equal(ours * 2.0**126, theirs.double())
+            expected = dequantize(Quantized(FP4, codes[:, :1] | (codes[:, 1:] << 4), ones[:, None], ones))
+            assert torch.equal(unpacked * 2.0**126, expected.double())
         else:
-            theirs = codes.view(torch.float8_e4m3fn).double()
-            assert torch.equal((ours * 2.0**120)[~theirs.isnan()], theirs[~theirs.isnan()])
+            expected = codes.view(torch.float8_e4m3fn).double()
+            is_number = ~expected.isnan()
+            assert torch.equal((unpacked * 2.0**120)[is_number], expected[is_number])

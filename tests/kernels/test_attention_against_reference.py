@@ -1,6 +1,5 @@
-"""Attention and the delta rule against their torch twins, and both for batch invariance."""
+"""Compares CPU attention and the gated delta rule with the reference, and checks both for batch invariance."""
 
-import itertools
 import math
 
 import pytest
@@ -8,103 +7,141 @@ import torch
 
 from raydec.core.scheduling.step_plan import Segment
 from raydec.models.batch import build_attention_metadata
-from raydec_kernels import DeltaRule, DeltaState
-from tests.kernels.comparison import CPU, TWIN, assert_close, both
+from raydec_kernels import PAGE_SIZE, DeltaRule, DeltaState
+from tests.kernels.comparison import CPU, REFERENCE, assert_close, on_both_backends
 
 
-def run_attention(kernels, qkv, steps, kv_heads, size, gains, rotated=None, pages=16, window=0, sinks=None, **kind):
-    """Feeds each sequence of `qkv` in the given steps, over scattered pages whose unused slots hold NaN."""
-    table = torch.randperm(len(qkv) * pages, generator=torch.Generator().manual_seed(1)).view(-1, pages).tolist()
-    cache = kernels.new_cache(len(qkv) * pages, kv_heads, size, **kind)
+def metadata_for(position_ranges, page_tables):
+    """Describes a batch that has one sequence for each range of positions."""
+    segments = [Segment("", [0] * len(positions), positions.start, [], 0) for positions in position_ranges]
+    return build_attention_metadata(segments, page_tables, [0] * len(segments))
+
+
+def run_attention(
+    kernels,
+    qkv,
+    steps,
+    num_kv_heads,
+    head_dim,
+    qk_norm_weights=None,
+    rotary_dim=None,
+    pages_per_sequence=16,
+    window=0,
+    sinks=None,
+    **cache_options,
+):
+    """Runs RoPE and attention over the sequences in `qkv`, and returns all their outputs, sequence by sequence.
+
+    Each step lists how many tokens of each sequence are in that batch. Pages are scattered, and unused slots hold NaN.
+    """
+    num_pages = len(qkv) * pages_per_sequence
+    page_table = torch.randperm(num_pages, generator=torch.Generator().manual_seed(1)).view(len(qkv), -1).tolist()
+    cache = kernels.new_cache(num_pages, num_kv_heads, head_dim, **cache_options)
     cache.keys.fill_(math.nan)
     cache.values.fill_(math.nan)
-    angles = torch.arange(256)[:, None] * 0.7 ** torch.arange((rotated or size) // 2)
-    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
-    done, results = [0] * len(qkv), [[] for _ in qkv]
-    for counts in steps:
-        active = [s for s, count in enumerate(counts) if count]
-        segments = [Segment("", [0] * counts[s], done[s], [], 0) for s in active]
-        batch = build_attention_metadata(segments, [table[s] for s in active], [0] * len(active))
-        rows = torch.cat([qkv[s][done[s] : done[s] + counts[s]] for s in active])
-        queries = kernels.rope_store(rows, batch, rotations, gains, 1e-6, cache)
-        out = kernels.attend(queries, batch, cache, size**-0.5, window, sinks)
-        for s, rows in zip(active, out.split([counts[s] for s in active]), strict=True):
-            results[s].append(rows)
-            done[s] += counts[s]
-    return torch.cat([torch.cat(rows) for rows in results])
+    angles = torch.arange(256)[:, None] * 0.7 ** torch.arange((rotary_dim or head_dim) // 2)
+    cos_sin_cache = torch.cat([angles.cos(), angles.sin()], dim=1)
+    num_cached = [0] * len(qkv)
+    outputs = [[] for _ in qkv]
+    for token_counts in steps:
+        batch = {s: range(num_cached[s], num_cached[s] + count) for s, count in enumerate(token_counts) if count}
+        metadata = metadata_for(batch.values(), [page_table[s] for s in batch])
+        rows = torch.cat([qkv[s][positions.start : positions.stop] for s, positions in batch.items()])
+        queries = kernels.rope_store(rows, metadata, cos_sin_cache, qk_norm_weights, 1e-6, cache)
+        out = kernels.attend(queries, metadata, cache, head_dim**-0.5, window, sinks)
+        for s, output in zip(batch, out.split([token_counts[s] for s in batch]), strict=True):
+            outputs[s].append(output)
+            num_cached[s] += token_counts[s]
+    return torch.cat([torch.cat(chunks) for chunks in outputs])
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 6), (9, 3, 64), (14, 2, 88), (4, 4, 128)])
-@pytest.mark.parametrize("normed", [False, True])
-def test_attention(heads, kv_heads, size, normed):
-    qkv = [torch.randn(length, (heads + 2 * kv_heads) * size) for length in (150, 65, 1)]
-    gains = torch.randn(2, size) if normed else None
+@pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim"), [(1, 1, 6), (9, 3, 64), (14, 2, 88), (4, 4, 128)])
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_attention(num_heads, num_kv_heads, head_dim, qk_norm):
+    qkv = [torch.randn(length, (num_heads + 2 * num_kv_heads) * head_dim) for length in (150, 65, 1)]
+    qk_norm_weights = torch.randn(2, head_dim) if qk_norm else None
     steps = [(140, 64, 0), (10, 1, 1)]
-    assert_close(*(run_attention(k, qkv, steps, kv_heads, size, gains) for k in (CPU, TWIN)))
+    assert_close(*(run_attention(k, qkv, steps, num_kv_heads, head_dim, qk_norm_weights) for k in (CPU, REFERENCE)))
 
 
-@both
-def test_attention_rows_ignore_chunking_and_neighbours(kernels):
-    qkv, gains = [3 * torch.randn(length, 10 * 24) for length in (200, 70)], torch.randn(2, 24)
-    whole = run_attention(kernels, qkv, [(200, 70)], 2, 24, gains)
+@on_both_backends
+def test_attention_does_not_depend_on_chunking_or_on_other_sequences(kernels):
+    qkv = [3 * torch.randn(length, 10 * 24) for length in (200, 70)]
+    options = {"num_kv_heads": 2, "head_dim": 24, "qk_norm_weights": torch.randn(2, 24)}
+    in_one_step = run_attention(kernels, qkv, [(200, 70)], **options)
     for steps in ([(1, 0)] * 200 + [(0, 1)] * 70, [(61, 3), (5, 60), (63, 7), (71, 0)]):
-        assert torch.equal(run_attention(kernels, qkv, steps, 2, 24, gains), whole)
+        assert torch.equal(run_attention(kernels, qkv, steps, **options), in_one_step)
 
 
 @pytest.mark.parametrize(
-    "kind",
+    "variant",
     [
         {"window": 1},
         {"window": 37, "sinks": torch.linspace(-3, 3, 6)},
         {"window": 100},
-        {"rotated": 8, "latent": True},
-        {"rotated": 2, "fp8": True},
-        {"rotated": 2, "fp8": True, "latent": True, "window": 70},
+        {"rotary_dim": 8, "latent": True},
+        {"rotary_dim": 2, "fp8": True},
+        {"rotary_dim": 2, "fp8": True, "latent": True, "window": 70},
     ],
-    ids=lambda kind: "-".join(kind),
+    ids="-".join,
 )
-def test_windows_sinks_latents_and_fp8(kind):
-    qkv = [torch.randn(200, (8 if kind.get("latent") else 10) * 24)]
-    whole = run_attention(CPU, qkv, [(200,)], 2, 24, None, **kind)
-    assert_close(whole, run_attention(TWIN, qkv, [(200,)], 2, 24, None, **kind))
-    ring = math.ceil((kind.get("window", 200) - 1 + 25) / 16)
+def test_sliding_windows_sinks_mla_and_fp8(variant):
+    qkv = [torch.randn(200, (8 if variant.get("latent") else 10) * 24)]
+    options = {"num_kv_heads": 2, "head_dim": 24} | variant
+    in_one_step = run_attention(CPU, qkv, [(200,)], **options)
+    assert_close(in_one_step, run_attention(REFERENCE, qkv, [(200,)], **options))
+    # The smallest ring buffer that holds the window and the largest step, of 25 tokens.
+    ring_pages = math.ceil((variant.get("window", 200) - 1 + 25) / PAGE_SIZE)
     for steps in ([(1,)] * 200, [(25,)] * 8, [(3,), (22,), (15,)] * 5):
-        assert torch.equal(run_attention(CPU, qkv, steps, 2, 24, None, pages=ring, **kind), whole)
+        assert torch.equal(run_attention(CPU, qkv, steps, pages_per_sequence=ring_pages, **options), in_one_step)
 
 
-@both
+@on_both_backends
 @pytest.mark.parametrize("latent", [False, True])
 def test_an_fp8_cache_rounds_as_torch_does_and_saturates(kernels, latent):
-    exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-    sizes = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, torch.tensor([460, 1e9, 1e-9])])
-    keys, cache = torch.stack([sizes, -sizes]).view(16, 32), kernels.new_cache(1, 1, 32, True, latent)
-    batch = build_attention_metadata([Segment("", [0] * 16, 0, [], 0)], [[0]], [0])
-    kernels.rope_store(keys.repeat(1, 3 - latent), batch, torch.tensor([[1.0, 0.0]] * 16), None, 0.0, cache)
+    representable = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (representable[1:] + representable[:-1]) / 2
+    out_of_range = torch.tensor([460, 1e9, 1e-9])
+    magnitudes = torch.cat([representable, ties, out_of_range])
+    keys = torch.stack([magnitudes, -magnitudes]).view(16, 32)
+    cache = kernels.new_cache(num_pages=1, num_kv_heads=1, head_dim=32, fp8=True, latent=latent)
+    qkv = keys.repeat(1, 2 if latent else 3)
+    no_rotation = torch.tensor([[1.0, 0.0]] * 16)
+    kernels.rope_store(qkv, metadata_for([range(16)], [[0]]), no_rotation, None, 0.0, cache)
     assert cache.keys.nbytes == keys.numel()
-    assert torch.equal(
-        kernels.page_keys(cache, torch.tensor([0]))[0, 0], keys.clamp(-448, 448).to(cache.keys.dtype).float()
-    )
+    cached = kernels.page_keys(cache, torch.tensor([0]))[0, 0]
+    assert torch.equal(cached, keys.clamp(-448, 448).to(cache.keys.dtype).float())
 
 
-def run_delta(kernels, x, rule, steps):
-    """A step is (rows that stay, wrong rows after them, how far the matrices lag behind)."""
+def run_gated_delta(kernels, x, rule, steps):
+    """Feeds `x` to the gated delta rule, and returns its outputs. Every batch also holds a second, short sequence.
+
+    Each step is (tokens of `x`, rejected drafts after them, how many of the latest tokens stay uncommitted).
+    """
     state = DeltaState(torch.full((2, 4, 6, 19), math.nan), torch.full((2, 14, x.shape[1]), math.nan))
-    outputs, absorbed = [], 0
-    for (count, wrong, lag), end in zip(steps, itertools.accumulate(step[0] for step in steps), strict=True):
-        rows = torch.cat([x[end - count : end], torch.randn(wrong + 2, x.shape[1])])
-        segments = [Segment("", [0] * (count + wrong), end - count, [], 0), Segment("", [0, 0], 0, [], 0)]
-        spans = torch.tensor([(1, absorbed, absorbed := max(end - lag, absorbed)), (0, 0, 2)])
-        outputs.append(
-            kernels.gated_delta(rows, build_attention_metadata(segments, [[0]] * 2, [0, 0]), spans, rule, state)[:count]
-        )
+    outputs = []
+    start = 0
+    num_committed = 0
+    for num_tokens, num_rejected, num_uncommitted in steps:
+        end = start + num_tokens
+        commit_until = max(end - num_uncommitted, num_committed)
+        rows = torch.cat([x[start:end], torch.randn(num_rejected + 2, x.shape[1])])
+        metadata = metadata_for([range(start, end + num_rejected), range(2)], [[0], [0]])
+        state_updates = torch.tensor([(1, num_committed, commit_until), (0, 0, 2)])
+        outputs.append(kernels.gated_delta(rows, metadata, state_updates, rule, state)[:num_tokens])
+        start = end
+        num_committed = commit_until
     return torch.cat(outputs)
 
 
-@both
-def test_the_delta_rule_ignores_chunking_and_undoes_wrong_rows(kernels):
-    channels = 2 * 2 * 6 + 4 * 19
-    x, rule = torch.randn(60, channels + 8), DeltaRule(2, torch.randn(4, channels), torch.rand(4) / 4, torch.randn(4))
-    whole = run_delta(kernels, x, rule, [(60, 0, 0)])
-    assert_close(whole, run_delta(TWIN, x, rule, [(60, 0, 0)]))
+@on_both_backends
+def test_the_delta_rule_does_not_depend_on_chunking_or_on_rejected_drafts(kernels):
+    conv_dim = 2 * 2 * 6 + 4 * 19  # 2 key heads of size 6, and 4 value heads of size 19
+    x = torch.randn(60, conv_dim + 2 * 4)
+    rule = DeltaRule(
+        key_heads=2, convolution=torch.randn(4, conv_dim), decay_rates=torch.rand(4) / 4, step_biases=torch.randn(4)
+    )
+    in_one_step = run_gated_delta(kernels, x, rule, [(60, 0, 0)])
+    assert_close(in_one_step, run_gated_delta(REFERENCE, x, rule, [(60, 0, 0)]))
     for steps in ([(1, 0, 0)] * 60, [(3, 5, 2)] * 20, [(1, 2, 1), (28, 4, 7), (1, 0, 0)] * 2):
-        assert torch.equal(run_delta(kernels, x, rule, steps), whole)
+        assert torch.equal(run_gated_delta(kernels, x, rule, steps), in_one_step)

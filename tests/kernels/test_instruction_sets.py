@@ -1,4 +1,4 @@
-"""The kernels' own tests again, compiled for vector units other than this machine's best."""
+"""Runs the CPU kernels' tests again, compiled for instruction sets older than this machine's."""
 
 import os
 import platform
@@ -10,23 +10,31 @@ import pytest
 
 from raydec_kernels.cpu.isa import ISA
 
+# Takes the expected instruction set, and then pytest's arguments.
+RUN_PYTEST = """
+import sys
+import pytest
+from raydec_kernels.cpu.isa import ISA
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 targets")
+assert ISA == sys.argv[1], ISA
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize(
-    ("isa", "name", "features"),
-    [("avx2", "haswell", "+avx,+avx2,+fma,+f16c"), ("generic", "x86-64", "+sse2")],  # generic has NEON's 4 lanes
+    ("isa", "cpu_name", "cpu_features"),
+    [("avx2", "haswell", "+avx,+avx2,+fma,+f16c"), ("generic", "x86-64", "+sse2")],  # generic has 4 lanes, like NEON
     ids=["avx2", "generic"],
 )
-def test_another_target(isa, name, features):
+def test_the_kernels_pass_on_an_older_instruction_set(isa, cpu_name, cpu_features):
     if ISA in (isa, "generic"):
-        pytest.skip("this machine's own target, or beyond it")
-    check = f"from raydec_kernels.cpu.target import ISA; assert ISA == {isa!r}; import pytest, sys"
-    twins = [str(path) for path in Path(__file__).parent.glob("test_*twins.py")]
-    command = [
-        sys.executable,
-        "-c",
-        f"{check}; sys.exit(pytest.main(['-q', '-n0', '-k', 'not reference', *{twins!r}]))",
-    ]
-    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+        pytest.skip("it is not older than this machine's own instruction set")
+    test_files = [str(path) for path in Path(__file__).parent.glob("test_*against_reference.py")]
+    assert test_files
+    pytest_arguments = ["-q", "-n0", "-m", "", "-k", "not ReferenceKernels", *test_files]
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": cpu_features}
+    command = [sys.executable, "-c", RUN_PYTEST, isa, *pytest_arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
