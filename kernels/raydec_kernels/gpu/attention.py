@@ -42,7 +42,7 @@ def _load_kv(
 ) -> tl.tensor:
     """Loads a block of keys or values as [keys, dims], with zeros where it is masked."""
     ptrs = cache_ptr + key_offsets[:, None] + dims[None, :]
-    block = tl.load(ptrs, mask=key_mask[:, None] & (dims < END_DIM)[None, :], other=0)
+    block = tl.load(ptrs, key_mask[:, None] & (dims < END_DIM)[None, :], 0)
     if cache_ptr.dtype.element_ty == tl.uint8:
         block = from_fp8(block)
     return block.to(DOT_DTYPE)
@@ -96,7 +96,7 @@ def split_kv_attention_kernel(
     sequence = -1
     for first in range(0, num_sequences, _SEQUENCES_PER_SEARCH_STEP):
         sequences = first + tl.arange(0, _SEQUENCES_PER_SEARCH_STEP)
-        first_tokens = tl.load(query_start_loc_ptr + sequences, mask=sequences < num_sequences, other=0)
+        first_tokens = tl.load(query_start_loc_ptr + sequences, sequences < num_sequences, 0)
         has_started = first_tokens * QUERIES_PER_KV // BLOCK_M + sequences <= tile
         sequence += tl.sum((has_started & (sequences < num_sequences)).to(tl.int32), 0)
     first_row = tl.load(query_start_loc_ptr + sequence) * QUERIES_PER_KV
@@ -117,9 +117,9 @@ def split_kv_attention_kernel(
     dims = PE_DIM + tl.arange(0, BLOCK_D)
     pe_dims = tl.arange(0, BLOCK_DPE)
     q_ptrs = queries_ptr + query_ids[:, None] * HEAD_DIM + dims[None, :]
-    q = tl.load(q_ptrs, mask=(dims < HEAD_DIM)[None, :], other=0.0).to(DOT_DTYPE)
+    q = tl.load(q_ptrs, (dims < HEAD_DIM)[None, :], 0.0).to(DOT_DTYPE)
     q_pe_ptrs = queries_ptr + query_ids[:, None] * HEAD_DIM + pe_dims[None, :]
-    q_pe = tl.load(q_pe_ptrs, mask=(pe_dims < PE_DIM)[None, :], other=0.0).to(DOT_DTYPE)
+    q_pe = tl.load(q_pe_ptrs, (pe_dims < PE_DIM)[None, :], 0.0).to(DOT_DTYPE)
     max_score = tl.full((BLOCK_M,), _INITIAL_MAX_SCORE, tl.float32)
     exp_sum = tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
@@ -136,7 +136,7 @@ def split_kv_attention_kernel(
         key_mask = (key_positions >= first_key) & (key_positions < end_key)
         table_row_ptr = page_table_ptr + sequence * table_sequence_stride
         table_columns = key_positions // TL_PAGE_SIZE % page_table_width  # the page table may be a ring buffer
-        pages = tl.load(table_row_ptr + table_columns * table_page_stride, mask=key_mask, other=0)
+        pages = tl.load(table_row_ptr + table_columns * table_page_stride, key_mask, 0)
         key_offsets = ((pages * NUM_KV_HEADS + kv_head) * TL_PAGE_SIZE + key_positions % TL_PAGE_SIZE) * HEAD_DIM
         k = _load_kv(key_cache_ptr, key_offsets, key_mask, dims, HEAD_DIM, DOT_DTYPE)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -161,12 +161,12 @@ def split_kv_attention_kernel(
 
     out_ids = query_ids * NUM_KV_SPLITS + split
     has_keys = (row_mask & (exp_sum > 0))[:, None]  # the merge doesn't read `acc` for a split without keys
-    tl.store(max_score_ptr + out_ids, max_score, mask=row_mask)
-    tl.store(exp_sum_ptr + out_ids, exp_sum, mask=row_mask)
-    tl.store(acc_ptr + out_ids[:, None] * HEAD_DIM + dims[None, :], acc, mask=has_keys & (dims < HEAD_DIM)[None, :])
+    tl.store(max_score_ptr + out_ids, max_score, row_mask)
+    tl.store(exp_sum_ptr + out_ids, exp_sum, row_mask)
+    tl.store(acc_ptr + out_ids[:, None] * HEAD_DIM + dims[None, :], acc, has_keys & (dims < HEAD_DIM)[None, :])
     if PE_DIM > 0:
         acc_pe_ptrs = acc_ptr + out_ids[:, None] * HEAD_DIM + pe_dims[None, :]
-        tl.store(acc_pe_ptrs, acc_pe, mask=has_keys & (pe_dims < PE_DIM)[None, :])
+        tl.store(acc_pe_ptrs, acc_pe, has_keys & (pe_dims < PE_DIM)[None, :])
 
 
 @triton.jit
@@ -197,9 +197,9 @@ def merge_splits_kernel(
         sink_term = tl.exp(sink - overall_max)
     rescale = tl.exp(max_scores - overall_max)
     acc_ptrs = acc_ptr + split_ids[:, None] * HEAD_DIM + dims[None, :]
-    accs = tl.load(acc_ptrs, mask=(exp_sums > 0)[:, None] & (dims < HEAD_DIM)[None, :], other=0.0)
+    accs = tl.load(acc_ptrs, (exp_sums > 0)[:, None] & (dims < HEAD_DIM)[None, :], 0.0)
     merged = tl.sum(accs * rescale[:, None], 0) / (tl.sum(exp_sums * rescale, 0) + sink_term)
-    tl.store(out_ptr + query_id * HEAD_DIM + dims, merged, mask=dims < HEAD_DIM)
+    tl.store(out_ptr + query_id * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
 def attend(

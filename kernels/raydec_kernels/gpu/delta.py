@@ -42,9 +42,9 @@ def _load_inputs(
 ) -> tl.tensor:
     """Loads the inputs at `positions`: from the batch, or from the input log if earlier, or zeros if negative."""
     batch_ptrs = x_ptr + (positions - start_position) * WIDTH + columns
-    from_batch = tl.load(batch_ptrs, mask=mask & (positions >= start_position), other=0.0)
+    from_batch = tl.load(batch_ptrs, mask & (positions >= start_position), 0.0)
     log_ptrs = log_ptr + tl.maximum(positions, 0) % LOG_ROWS * WIDTH + columns
-    return from_batch + tl.load(log_ptrs, mask=mask & (positions < start_position) & (positions >= 0), other=0.0)
+    return from_batch + tl.load(log_ptrs, mask & (positions < start_position) & (positions >= 0), 0.0)
 
 
 @triton.jit(do_not_specialize_on_alignment=_INDEX_ARGUMENTS)
@@ -98,7 +98,7 @@ def conv_kernel(
         for tap in tl.static_range(CONV_KERNEL_SIZE):
             tap_positions = positions - CONV_KERNEL_SIZE + 1 + tap
             inputs = _load_inputs(rows_ptr, log_ptr, tap_positions, start, columns, mask, WIDTH, LOG_ROWS)
-            acc += inputs * tl.load(conv_weight_ptr + tap * CONV_DIM + columns, mask=columns < CONV_DIM, other=0.0)
+            acc += inputs * tl.load(conv_weight_ptr + tap * CONV_DIM + columns, columns < CONV_DIM, 0.0)
         acc *= sigmoid(acc)
         out_ptrs = prepared_ptr + (first_row + sequence * LOG_ROWS + positions - num_committed) * WIDTH
         if v_head < 0:  # keys get an L2 norm of 1, and queries of HEAD_K_DIM ** -0.5
@@ -109,9 +109,9 @@ def conv_kernel(
             a_column = CONV_DIM + NUM_V_HEADS + v_head
             a = _load_inputs(rows_ptr, log_ptr, positions, start, a_column, row_mask, WIDTH, LOG_ROWS)
             decay = tl.exp(-tl.load(decay_rates_ptr + v_head) * softplus(a + tl.load(dt_bias_ptr + v_head)))
-            tl.store(out_ptrs + CONV_DIM + v_head, sigmoid(b), mask=row_mask)
-            tl.store(out_ptrs + CONV_DIM + NUM_V_HEADS + v_head, decay, mask=row_mask)
-        tl.store(out_ptrs + columns, acc, mask=mask)
+            tl.store(out_ptrs + CONV_DIM + v_head, sigmoid(b), row_mask)
+            tl.store(out_ptrs + CONV_DIM + NUM_V_HEADS + v_head, decay, row_mask)
+        tl.store(out_ptrs + columns, acc, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=_INDEX_ARGUMENTS)
@@ -160,7 +160,7 @@ def recurrent_kernel(
         log_rows = state_slot * LOG_ROWS + (start + rows - first_row) % LOG_ROWS
         log_mask = (rows < end_row) & (log_columns < WIDTH)
         log_ptrs = input_log_ptr + log_rows * WIDTH + log_columns
-        tl.store(log_ptrs, tl.load(x_ptr + rows * WIDTH + log_columns, mask=log_mask), mask=log_mask)
+        tl.store(log_ptrs, tl.load(x_ptr + rows * WIDTH + log_columns, log_mask), log_mask)
 
     k_dims = tl.arange(0, BLOCK_K)[:, None]
     v_dims = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
@@ -168,21 +168,21 @@ def recurrent_kernel(
     v_mask = v_dims < HEAD_V_DIM
     qk_columns = head // (NUM_V_HEADS // NUM_K_HEADS) * HEAD_K_DIM + k_dims
     state_ptrs = states_ptr + ((state_slot * NUM_V_HEADS + head) * HEAD_K_DIM + k_dims) * HEAD_V_DIM + v_dims
-    state = tl.load(state_ptrs, mask=and_scalar(k_mask & v_mask, num_committed > 0), other=0.0)
+    state = tl.load(state_ptrs, and_scalar(k_mask & v_mask, num_committed > 0), 0.0)
     for position in tl.range(num_committed, start + end_row - first_row, num_stages=4):
         row_ptr = prepared_ptr + (first_row + sequence * LOG_ROWS + position - num_committed) * WIDTH
-        q = tl.load(row_ptr + qk_columns, mask=k_mask, other=0.0)
-        k = tl.load(row_ptr + KEY_DIM + qk_columns, mask=k_mask, other=0.0)
-        v = tl.load(row_ptr + 2 * KEY_DIM + head * HEAD_V_DIM + v_dims, mask=v_mask, other=0.0)
+        q = tl.load(row_ptr + qk_columns, k_mask, 0.0)
+        k = tl.load(row_ptr + KEY_DIM + qk_columns, k_mask, 0.0)
+        v = tl.load(row_ptr + 2 * KEY_DIM + head * HEAD_V_DIM + v_dims, v_mask, 0.0)
         decay = tl.load(row_ptr + CONV_DIM + NUM_V_HEADS + head)
         state *= decay
         beta = tl.load(row_ptr + CONV_DIM + head)
         state += k * (beta * (v - tl.sum(state * k, 0)[None, :]))
         out_ptrs = out_ptr + ((first_row + position - start) * NUM_V_HEADS + head) * HEAD_V_DIM + v_dims
         # A replayed token has no output.
-        tl.store(out_ptrs, tl.sum(state * q, 0)[None, :], mask=and_scalar(v_mask, position >= start))
+        tl.store(out_ptrs, tl.sum(state * q, 0)[None, :], and_scalar(v_mask, position >= start))
         if position + 1 == commit_until:
-            tl.store(state_ptrs, state, mask=k_mask & v_mask)
+            tl.store(state_ptrs, state, k_mask & v_mask)
 
 
 def gated_delta(

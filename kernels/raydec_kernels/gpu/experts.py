@@ -31,7 +31,7 @@ def _count_pairs(
     counts = tl.zeros((NUM_BINS,), tl.int32)
     for start in range(0, num_pairs, BLOCK_SIZE):
         pairs = start + tl.arange(0, BLOCK_SIZE)
-        topk_ids = tl.load(topk_ids_ptr + pairs, mask=pairs < num_pairs, other=0).to(tl.int32)
+        topk_ids = tl.load(topk_ids_ptr + pairs, pairs < num_pairs, 0).to(tl.int32)
         counts += tl.histogram(topk_ids, NUM_BINS, pairs < num_pairs)
     return counts
 
@@ -75,8 +75,8 @@ def sort_pairs_kernel(
             tl.store(tile_ptr + 2, tl.minimum(num_rows - row, BLOCK_M))
         for start in range(0, num_pairs, BLOCK_SIZE):
             pairs = start + tl.arange(0, BLOCK_SIZE)
-            matches = (tl.load(topk_ids_ptr + pairs, mask=pairs < num_pairs, other=-1) == expert).to(tl.int32)
-            tl.store(sorted_pairs_ptr + offset + tl.cumsum(matches, 0) - 1, pairs, mask=matches > 0)
+            matches = (tl.load(topk_ids_ptr + pairs, pairs < num_pairs, -1) == expert).to(tl.int32)
+            tl.store(sorted_pairs_ptr + offset + tl.cumsum(matches, 0) - 1, pairs, matches > 0)
             offset += tl.sum(matches, 0)
 
 
@@ -106,16 +106,16 @@ def combine_kernel(
         local_expert = tl.load(topk_ids_ptr + pair) - first_local_expert
         mask = and_scalar(columns < hidden_size, (local_expert >= 0) & (local_expert < num_local_experts))
         weight = tl.load(topk_weights_ptr + pair)
-        acc += weight * tl.load(expert_outputs_ptr + pair * hidden_size + columns, mask=mask, other=0.0)
+        acc += weight * tl.load(expert_outputs_ptr + pair * hidden_size + columns, mask, 0.0)
     if shared_output_ptr is not None:
-        acc += tl.load(shared_output_ptr + token * hidden_size + columns, mask=columns < hidden_size, other=0.0)
-    tl.store(out_ptr + token * hidden_size + columns, acc, mask=columns < hidden_size)
+        acc += tl.load(shared_output_ptr + token * hidden_size + columns, columns < hidden_size, 0.0)
+    tl.store(out_ptr + token * hidden_size + columns, acc, columns < hidden_size)
     if num_active_experts_ptr is not None:
         if tl.program_id(1) == 0:  # each token counts the experts that no earlier token selected
             choices = tl.arange(0, triton.next_power_of_2(TOP_K))
             pairs = tl.arange(0, MAX_TOKENS * choices.shape[0])
-            own_ids = tl.load(topk_ids_ptr + token * TOP_K + choices, mask=choices < TOP_K, other=-2)[:, None]
-            earlier_ids = tl.load(topk_ids_ptr + pairs, mask=pairs < token * TOP_K, other=-1)[None, :]
+            own_ids = tl.load(topk_ids_ptr + token * TOP_K + choices, choices < TOP_K, -2)[:, None]
+            earlier_ids = tl.load(topk_ids_ptr + pairs, pairs < token * TOP_K, -1)[None, :]
             num_repeated = tl.sum(tl.max((own_ids == earlier_ids).to(tl.int64), 1), 0)
             tl.atomic_add(num_active_experts_ptr, TOP_K - num_repeated, sem="relaxed")
 

@@ -27,8 +27,8 @@ def copy_rows_kernel(
     """Copies src[src_indices] to dst[dst_indices]. Either may be pinned host memory. The grid is (rows, blocks)."""
     wait_for_previous_kernel(USE_PDL)
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    row = tl.load(src_ptr + tl.load(src_indices_ptr + tl.program_id(0)) * row_size + columns, mask=columns < row_size)
-    tl.store(dst_ptr + tl.load(dst_indices_ptr + tl.program_id(0)) * row_size + columns, row, mask=columns < row_size)
+    row = tl.load(src_ptr + tl.load(src_indices_ptr + tl.program_id(0)) * row_size + columns, columns < row_size)
+    tl.store(dst_ptr + tl.load(dst_indices_ptr + tl.program_id(0)) * row_size + columns, row, columns < row_size)
 
 
 def _copy_heads(launcher: Launcher, src: Tensor, dst: Tensor, src_indices: Tensor, dst_indices: Tensor) -> None:

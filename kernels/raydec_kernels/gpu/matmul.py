@@ -54,7 +54,7 @@ def _partial_sum(
     for block in range(split * num_blocks // split_k, (split + 1) * num_blocks // split_k):
         block_start = (matrix * num_blocks + block).to(tl.int64) * N
         k = tl.arange(0, BLOCK_K) + block * BLOCK_K
-        x = tl.load(x_ptrs[None, :] + k[:, None], mask=row_mask[None, :] & (k < K)[:, None], other=0.0).to(DOT_DTYPE)
+        x = tl.load(x_ptrs[None, :] + k[:, None], row_mask[None, :] & (k < K)[:, None], 0.0).to(DOT_DTYPE)
         if KIND == "float":
             weights = _load_block(codes_ptr, block_start, columns, BLOCK_K)
         else:
@@ -97,7 +97,7 @@ def _epilogue(
         acc = gate * sigmoid(alpha * gate) * up
         out_features = N // 2
     columns = tl.program_id(1) * acc.shape[1] + tl.arange(0, acc.shape[1])
-    tl.store(out_ptrs[:, None] + columns[None, :], acc, mask=row_mask[:, None] & (columns < out_features)[None, :])
+    tl.store(out_ptrs[:, None] + columns[None, :], acc, row_mask[:, None] & (columns < out_features)[None, :])
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def _pairs_of_expert(
     """Returns, for each token, the index of the pair in which it selected `expert`, or `num_pairs` if it didn't."""
     choices = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
     pairs = tl.arange(0, BLOCK_M)[:, None] * TOP_K + choices
-    topk_ids = tl.load(topk_ids_ptr + pairs, mask=(pairs < num_pairs) & (choices < TOP_K), other=-1)
+    topk_ids = tl.load(topk_ids_ptr + pairs, (pairs < num_pairs) & (choices < TOP_K), -1)
     return tl.min(tl.where(topk_ids == expert, pairs, num_pairs), 1)
 
 
@@ -164,7 +164,7 @@ def matmul_kernel(
         if tl.program_id(0) >= tl.load(expert_tiles_ptr):
             return
         row_mask = rows < tile_rows
-        out_rows = tl.load(sorted_pairs_ptr + tile_start + rows, mask=row_mask, other=0).to(tl.int64)
+        out_rows = tl.load(sorted_pairs_ptr + tile_start + rows, row_mask, 0).to(tl.int64)
         x_ptrs = x_ptr + out_rows // pairs_per_input * x_row_stride
     elif topk_ids_ptr is not None:  # experts with few tokens: each expert's first pair does the work of all its pairs
         expert = tl.load(topk_ids_ptr + tl.program_id(0))
@@ -203,17 +203,17 @@ def matmul_kernel(
         )
         partial_ptrs = partials_ptr + out_rows[:, None] * N + columns[None, :]
         mask = row_mask[:, None] & (columns < N)[None, :]
-        tl.store(partial_ptrs + tl.program_id(2) * num_out_rows * N, tl.trans(partial), mask=mask)
+        tl.store(partial_ptrs + tl.program_id(2) * num_out_rows * N, tl.trans(partial), mask)
         tl.debug_barrier()  # every thread's store must come before the counter is incremented
         counter_ptr = counters_ptr + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         if tl.atomic_add(counter_ptr, 1) != split_k - 1:
             return
         # The last split to finish resets the counter, and adds up the parts. ".cg" bypasses L1, which could be stale.
         tl.store(counter_ptr, 0)
-        acc = tl.load(partial_ptrs, mask=mask, other=0.0, cache_modifier=".cg")
+        acc = tl.load(partial_ptrs, mask, 0.0, cache_modifier=".cg")
         for split in tl.static_range(1, MAX_SPLITS):
             split_ptrs = partial_ptrs + split * num_out_rows * N
-            acc += tl.load(split_ptrs, mask=and_scalar(mask, split < split_k), other=-0.0, cache_modifier=".cg")
+            acc += tl.load(split_ptrs, and_scalar(mask, split < split_k), -0.0, cache_modifier=".cg")
     else:
         transposed = tl.full((BLOCK_N, BLOCK_M), -0.0, tl.float32)  # adding -0.0 changes no bit, unlike adding 0.0
         for split in range(split_k if MAX_SPLITS > 1 else 1):

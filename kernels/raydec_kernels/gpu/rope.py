@@ -14,9 +14,9 @@ from raydec_kernels.interface import AttentionMetadata, KVCache
 @triton.jit
 def _store_in_cache(cache_ptrs: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if cache_ptrs.dtype.element_ty == tl.uint8:
-        tl.store(cache_ptrs, to_fp8(values), mask=mask)
+        tl.store(cache_ptrs, to_fp8(values), mask)
     else:
-        tl.store(cache_ptrs, values, mask=mask)
+        tl.store(cache_ptrs, values, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slot_mapping_ptr"])
@@ -48,19 +48,19 @@ def rope_store_kernel(
     rotary_mask = dims < 2 * HALF_ROTARY_DIM
     # Each element is rotated together with its partner in the other half of the rotary dimensions.
     partner_dims = tl.where(dims < HALF_ROTARY_DIM, dims + HALF_ROTARY_DIM, dims - HALF_ROTARY_DIM)
-    x = tl.load(head_ptr + dims, mask=dim_mask, other=0.0)
-    partner = tl.load(head_ptr + partner_dims, mask=rotary_mask, other=0.0)
+    x = tl.load(head_ptr + dims, dim_mask, 0.0)
+    partner = tl.load(head_ptr + partner_dims, rotary_mask, 0.0)
     if qk_norm_weights_ptr is not None:
         weight_ptr = qk_norm_weights_ptr + tl.where(head < NUM_HEADS, 0, HEAD_DIM)
         inverse_rms = tl.rsqrt(tl.sum(x * x, 0) / HEAD_DIM + eps)
-        x = x * inverse_rms * tl.load(weight_ptr + dims, mask=dim_mask, other=0.0)
-        partner = partner * inverse_rms * tl.load(weight_ptr + partner_dims, mask=rotary_mask, other=0.0)
+        x = x * inverse_rms * tl.load(weight_ptr + dims, dim_mask, 0.0)
+        partner = partner * inverse_rms * tl.load(weight_ptr + partner_dims, rotary_mask, 0.0)
     cos_ptrs = cos_sin_cache_ptr + tl.load(positions_ptr + token) * (2 * HALF_ROTARY_DIM) + dims % HALF_ROTARY_DIM
-    x = x * tl.load(cos_ptrs, mask=rotary_mask, other=1.0)
+    x = x * tl.load(cos_ptrs, rotary_mask, 1.0)
     signed_partner = tl.where(dims < HALF_ROTARY_DIM, -partner, partner)
-    x += signed_partner * tl.load(cos_ptrs + HALF_ROTARY_DIM, mask=rotary_mask, other=0.0)  # times the sines
+    x += signed_partner * tl.load(cos_ptrs + HALF_ROTARY_DIM, rotary_mask, 0.0)  # times the sines
     if head < NUM_HEADS:
-        tl.store(out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + dims, x, mask=dim_mask)
+        tl.store(out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + dims, x, dim_mask)
     else:
         slot = tl.load(slot_mapping_ptr + token)
         page_and_head = slot // TL_PAGE_SIZE * NUM_KV_HEADS + head - NUM_HEADS
@@ -68,7 +68,7 @@ def rope_store_kernel(
         _store_in_cache(key_cache_ptr + offsets, x, and_scalar(dim_mask, slot >= 0))
         if value_cache_ptr is not None:
             value_ptrs = value_cache_ptr + offsets
-            value = tl.load(head_ptr + NUM_KV_HEADS * HEAD_DIM + dims, mask=dim_mask, other=0.0)
+            value = tl.load(head_ptr + NUM_KV_HEADS * HEAD_DIM + dims, dim_mask, 0.0)
             _store_in_cache(value_ptrs, value, and_scalar(dim_mask, slot >= 0))
 
 

@@ -58,13 +58,13 @@ def select_experts_kernel(
     wait_for_previous_kernel(USE_PDL)
     token = tl.program_id(0)
     ids = tl.arange(0, BLOCK_E)
-    logits = tl.load(logits_ptr + token * NUM_EXPERTS + ids, mask=ids < NUM_EXPERTS, other=0.0)
+    logits = tl.load(logits_ptr + token * NUM_EXPERTS + ids, ids < NUM_EXPERTS, 0.0)
     if SOFTCAP > 0:
         logits = (2.0 * sigmoid(2.0 * logits / SOFTCAP) - 1.0) * SOFTCAP  # tanh(x) = 2 * sigmoid(2 * x) - 1
     if correction_bias_ptr is not None:
         scores = sigmoid(logits)
         is_expert = ids < NUM_EXPERTS
-        correction_bias = tl.load(correction_bias_ptr + ids, mask=is_expert, other=0.0)
+        correction_bias = tl.load(correction_bias_ptr + ids, is_expert, 0.0)
         selection_scores = tl.where(is_expert, scores + correction_bias, _NEG_INF)
     else:
         selection_scores = tl.where(ids < NUM_EXPERTS, logits, _NEG_INF)
@@ -81,7 +81,7 @@ def select_experts_kernel(
         selection_scores = tl.where(ids == best, _NEG_INF, selection_scores)
     if NORMALIZE:
         scores /= tl.sum(tl.where(choices >= 0, scores, 0.0), 0) + _TOPK_SUM_EPS
-    tl.store(topk_weights_ptr + token * TOP_K + choices, scores * scale, mask=choices >= 0)
+    tl.store(topk_weights_ptr + token * TOP_K + choices, scores * scale, choices >= 0)
 
 
 def route(launcher: Launcher, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:

@@ -32,10 +32,8 @@ def embed_kernel(
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     token = tl.load(tokens_ptr + row)
     offsets = ((columns // BLOCK_K).to(tl.int64) * vocab_size + token) * BLOCK_K + columns % BLOCK_K
-    values = tl.load(
-        table_ptr + offsets, mask=and_scalar(columns < hidden_size, (token >= 0) & (token < vocab_size)), other=0.0
-    )
-    tl.store(out_ptr + row * hidden_size + columns, values.to(tl.float32) * scale, mask=columns < hidden_size)
+    values = tl.load(table_ptr + offsets, and_scalar(columns < hidden_size, (token >= 0) & (token < vocab_size)), 0.0)
+    tl.store(out_ptr + row * hidden_size + columns, values.to(tl.float32) * scale, columns < hidden_size)
 
 
 def embed(launcher: Launcher, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
@@ -75,12 +73,12 @@ def add_rms_norm_kernel(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK_SIZE)
     mask = columns < hidden_size
-    x = tl.load(residual_ptr + row * residual_stride + columns, mask=mask, other=0.0)
+    x = tl.load(residual_ptr + row * residual_stride + columns, mask, 0.0)
     if delta_ptr is not None:
-        x += tl.load(delta_ptr + row * hidden_size + columns, mask=mask, other=0.0) * scale
-        tl.store(residual_ptr + row * residual_stride + columns, x, mask=mask)
-    normed = x * tl.rsqrt(tl.sum(x * x, 0) / hidden_size + eps) * tl.load(weight_ptr + columns, mask=mask, other=0.0)
-    tl.store(out_ptr + row * hidden_size + columns, normed, mask=mask)
+        x += tl.load(delta_ptr + row * hidden_size + columns, mask, 0.0) * scale
+        tl.store(residual_ptr + row * residual_stride + columns, x, mask)
+    normed = x * tl.rsqrt(tl.sum(x * x, 0) / hidden_size + eps) * tl.load(weight_ptr + columns, mask, 0.0)
+    tl.store(out_ptr + row * hidden_size + columns, normed, mask)
 
 
 def add_rms_norm(
@@ -123,13 +121,11 @@ def gate_kernel(
     """One program handles one block of the flattened `x`."""
     wait_for_previous_kernel(USE_PDL)
     offsets = tl.program_id(0).to(tl.int64) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    logits = tl.load(logits_ptr + offsets // COLUMNS_PER_GATE, mask=offsets < numel, other=0.0)
+    logits = tl.load(logits_ptr + offsets // COLUMNS_PER_GATE, offsets < numel, 0.0)
     factor = softplus(logits) if FUNCTION == "softplus" else sigmoid(logits)
     if FUNCTION == "silu":
         factor *= logits
-    tl.store(
-        out_ptr + offsets, tl.load(x_ptr + offsets, mask=offsets < numel, other=0.0) * factor, mask=offsets < numel
-    )
+    tl.store(out_ptr + offsets, tl.load(x_ptr + offsets, offsets < numel, 0.0) * factor, offsets < numel)
 
 
 def gate(launcher: Launcher, x: Tensor, logits: Tensor, function: str) -> Tensor:

@@ -29,7 +29,7 @@ def _total_above(
     sums = tl.zeros((BLOCK_SIZE,), tl.float32)
     for start in range(0, size, BLOCK_SIZE):
         tokens = start + tl.arange(0, BLOCK_SIZE)
-        weights = tl.load(weights_ptr + tokens, mask=tokens < size, other=-1.0)
+        weights = tl.load(weights_ptr + tokens, tokens < size, -1.0)
         sums += tl.where(weights >= threshold, 1.0 if BY_COUNT else weights, 0.0)
     return tl.sum(sums, 0)
 
@@ -76,7 +76,7 @@ def probabilities_kernel(
     maxima = tl.full((BLOCK_SIZE,), float("-inf"), tl.float32)
     argmaxima = offsets
     for start in range(0, size, BLOCK_SIZE):
-        logits = tl.load(logits_ptr + start + offsets, mask=start + offsets < size, other=float("-inf"))
+        logits = tl.load(logits_ptr + start + offsets, start + offsets < size, float("-inf"))
         new_maxima = tl.maximum(maxima, logits)
         argmaxima = tl.where(logits > maxima, start + offsets, argmaxima)
         maxima = new_maxima
@@ -85,12 +85,12 @@ def probabilities_kernel(
         best = tl.min(tl.where(maxima == max_logit, argmaxima, size), 0)
         for start in range(0, size, BLOCK_SIZE):
             block_ptrs = weights_ptr + start + offsets
-            tl.store(block_ptrs, (start + offsets == best).to(tl.float32), mask=start + offsets < size)
+            tl.store(block_ptrs, (start + offsets == best).to(tl.float32), start + offsets < size)
     else:
         for start in range(0, size, BLOCK_SIZE):
-            logits = tl.load(logits_ptr + start + offsets, mask=start + offsets < size, other=float("-inf"))
+            logits = tl.load(logits_ptr + start + offsets, start + offsets < size, float("-inf"))
             shifted = logits - max_logit
-            tl.store(weights_ptr + start + offsets, tl.exp(shifted / temperature), mask=start + offsets < size)
+            tl.store(weights_ptr + start + offsets, tl.exp(shifted / temperature), start + offsets < size)
         tl.debug_barrier()  # a thread may go on to read weights that another thread wrote
         threshold = tl.full((), 0.0, tl.float32)
         if (top_k > 0) & (top_k < size):
@@ -102,8 +102,8 @@ def probabilities_kernel(
         total = _total_above(weights_ptr, size, threshold, False, BLOCK_SIZE)
         for start in range(0, size, BLOCK_SIZE):
             block_ptrs = weights_ptr + start + offsets
-            weights = tl.load(block_ptrs, mask=start + offsets < size, other=0.0)
-            tl.store(block_ptrs, tl.where(weights >= threshold, weights / total, 0.0), mask=start + offsets < size)
+            weights = tl.load(block_ptrs, start + offsets < size, 0.0)
+            tl.store(block_ptrs, tl.where(weights >= threshold, weights / total, 0.0), start + offsets < size)
 
 
 def probabilities(launcher: Launcher, logits: Tensor, filters: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ def sample_blocks_kernel(
     bits = _hash32(_hash32(tokens.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
     uniform = (bits.to(tl.float64) + 0.5) / 4294967296.0
     noise = -tl.log(1.0 - uniform)
-    weights = tl.load(weights_ptr + row * vocab_size + tokens, mask=tokens < vocab_size, other=0.0)
+    weights = tl.load(weights_ptr + row * vocab_size + tokens, tokens < vocab_size, 0.0)
     best_index, best, second = _top_two(weights.to(tl.float64) / noise)
     partial_ptr = partials_ptr + 3 * (row * tl.num_programs(1) + tl.program_id(1))
     tl.store(partial_ptr, tl.minimum(first_token + best_index, vocab_size - 1).to(tl.float64))
@@ -178,7 +178,7 @@ def sample_merge_kernel(
     row = tl.program_id(0)
     blocks = tl.arange(0, BLOCK_SIZE)
     row_ptr = partials_ptr + 3 * row * num_blocks
-    best_block, best, second = _top_two(tl.load(row_ptr + 3 * blocks + 1, mask=blocks < num_blocks, other=0.0))
+    best_block, best, second = _top_two(tl.load(row_ptr + 3 * blocks + 1, blocks < num_blocks, 0.0))
     partial_ptr = row_ptr + 3 * tl.minimum(best_block, num_blocks - 1)
     tl.store(tokens_ptr + row, tl.load(partial_ptr).to(tl.int64))
     # The runner-up is either another block's best, or the winning block's second best.
