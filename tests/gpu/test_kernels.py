@@ -10,7 +10,8 @@ from raydec_kernels.checks import check
 from raydec_kernels.gpu.tiles import DECODE_BLOCK_M, TileTable, tuning_file
 from tests.gpu.marks import slow_except
 
-EVERYDAY_CASES = ["matmul", "nvfp4", "int4 experts, by sigmoid", "norm", "mla over fp8", "delta", "sampling"]
+# Attention, which is slow to interpret, has everyday coverage in test_steps.py.
+EVERYDAY_CASES = ["matmul", "int4 experts, by sigmoid", "norm", "delta", "sampling"]
 
 
 @pytest.mark.parametrize("case", slow_except(CASES, EVERYDAY_CASES))
