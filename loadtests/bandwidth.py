@@ -11,7 +11,7 @@ import torch
 from raydec.engine.startup.machine import usable_cores
 from raydec.models.config import read_spec
 from raydec.models.sizes import model_cost
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from raydec_kernels.cpu.arena import Arena
 
 _BUFFER_BYTES = 2 << 30
@@ -43,5 +43,5 @@ def read_bandwidth() -> float:
 
 def step_bytes(model: str, all_experts: bool = False) -> float:
     """Returns the bytes of weights that a step reads: for one token, or for a batch that activates every expert."""
-    cost = model_cost(read_spec(locate(model)))
-    return cost.dense_bytes + cost.expert_bytes * (cost.experts if all_experts else cost.top_k)
+    cost = model_cost(read_spec(locate_model(model)))
+    return cost.dense_bytes + cost.expert_bytes * (cost.num_experts if all_experts else cost.top_k)

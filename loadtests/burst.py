@@ -8,9 +8,9 @@ from collections import Counter
 
 import typer
 
-from loadtests.census import Census
-from loadtests.clients import listen_to_all, seeded_request
+from loadtests.clients import seeded_request, stream_completions
 from loadtests.models import SMALL_MODEL
+from loadtests.replica_watcher import ReplicaWatcher
 from loadtests.report import LoadTestReport
 from loadtests.server import Server, wait_for
 from raydec.bench.report import percentiles
@@ -18,8 +18,8 @@ from raydec.bench.report import percentiles
 
 def main(requests: int = 500, max_tokens: int = 96) -> None:
     report = LoadTestReport("burst", f"measured on {SMALL_MODEL}, with the default settings and --max-replicas 2")
-    with Server(SMALL_MODEL, max_replicas=2) as server, Census(server) as watcher:
-        results = listen_to_all(server, [seeded_request(index, max_tokens) for index in range(requests)], requests)
+    with Server(SMALL_MODEL, max_replicas=2) as server, ReplicaWatcher(server) as watcher:
+        results = stream_completions(server, [seeded_request(index, max_tokens) for index in range(requests)], requests)
         idle_since = time.monotonic()
         wait_for(lambda: watcher.latest_count() == 1, "one replica", 300)
         report.at_most("seconds of silence until one replica was left", time.monotonic() - idle_since, 180)
@@ -27,10 +27,10 @@ def main(requests: int = 500, max_tokens: int = 96) -> None:
             {key: value for key, value in event.items() if key.endswith("_seconds")}
             for event in server.events("replica_ready")
         ]
-    endings = Counter(result.ending for result in results)
+    endings = Counter(result.outcome for result in results)
     report.check("each was answered or refused", endings, endings.keys() <= {"complete", "refused"})
     for ending, label in (("complete", "seconds to the first token"), ("refused", "seconds to a refusal")):
-        seconds = [result.first_token_seconds or 0 for result in results if result.ending == ending]
+        seconds = [result.first_token_seconds or 0 for result in results if result.outcome == ending]
         report.note(label, percentiles(seconds))
     changes = watcher.count_changes()
     report.check("one rise and one fall", changes, [count for _, count in changes] == [2, 1])

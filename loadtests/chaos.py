@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import typer
 
-from loadtests.clients import listen_to_all, seeded_request
+from loadtests.clients import seeded_request, stream_completions
 from loadtests.models import SMALL_MODEL
 from loadtests.report import LoadTestReport
 from loadtests.server import Server
@@ -34,18 +34,18 @@ def main(streams: int = 1000, max_tokens: int = 40, mean_seconds_between_kills: 
     bodies = [seeded_request(index, max_tokens) for index in range(streams)]
     kills = Counter[str]()
     with Server(SMALL_MODEL, min_replicas=2, threads=1) as server, ThreadPoolExecutor(1) as thread:
-        reference = listen_to_all(
+        reference = stream_completions(
             server, [body | {"speculation": {"max_depth": 0}} for body in bodies], _REFERENCE_CLIENTS
         )
-        running = thread.submit(listen_to_all, server, bodies, _CLIENTS)
+        running = thread.submit(stream_completions, server, bodies, _CLIENTS)
         while not wait([running], rng.expovariate(1 / mean_seconds_between_kills)).done:
             kills[_kill_random_process(server, rng)] += 1
         failovers = server.metric("failovers_total")
     results = running.result()
     report.note("kills", kills)
     report.at_least("streams resumed", failovers, 1)
-    report.note("a stream's longest pause, seconds", percentiles([result.longest_pause for result in results]))
-    endings = Counter(result.ending for result in results)
+    report.note("a stream's longest pause, seconds", percentiles([result.max_pause_seconds for result in results]))
+    endings = Counter(result.outcome for result in results)
     report.check("none lost", endings, endings == {"complete": streams})
     changed = sum(result.content != expected.content for result, expected in zip(results, reference, strict=True))
     report.at_most("streams whose text or logprobs changed", changed, 0)

@@ -9,24 +9,24 @@ from typing import Any
 import aiohttp
 
 from loadtests.server import Server
-from raydec.bench.remote import events
-from raydec.bench.workloads import BUILT_IN, MIXED, read_workloads, select
+from raydec.bench.remote import read_sse_chunks
+from raydec.bench.workloads import BUILT_IN_PROMPTS, MIXED, read_workloads, select_workloads
 
-_PROMPTS = [chat[0]["content"] for chat in select(read_workloads(BUILT_IN), [MIXED])[MIXED]]
+_PROMPTS = [chat[0]["content"] for chat in select_workloads(read_workloads(BUILT_IN_PROMPTS), [MIXED])[MIXED]]
 _MAX_PROMPT_CHARACTERS = 160
 _ORDINARY_TOKEN_IDS = range(1000, 20000)  # within any real vocabulary, and clear of its special tokens
 _READ_TIMEOUT_SECONDS = 900
 
 
 @dataclass
-class Heard:
+class ClientResult:
     """What one client received for one streamed completion."""
 
     # "complete"; "refused" (a 429 or 503 with Retry-After); "left" (the client disconnected); or else the error.
-    ending: str = "ended silently"
+    outcome: str = "ended silently"
     first_token_seconds: float | None = None  # from sending the request to its first chunk, or to an error status
     decode_seconds: float = 0.0  # from the first chunk to the last
-    longest_pause: float = 0.0  # the longest time between two chunks, in seconds
+    max_pause_seconds: float = 0.0  # the longest time between two chunks, in seconds
     tokens: int = 0  # the completion tokens that the server reported
     texts: dict[int, str] = field(default_factory=dict)  # by choice
     logprobs: dict[int, list[float]] = field(default_factory=dict)  # by choice
@@ -39,9 +39,9 @@ class Heard:
     def add_chunk(self, chunk: dict[str, Any], elapsed_seconds: float) -> None:
         """Takes in one server-sent event, which arrived this long after the request was sent."""
         if "error" in chunk:
-            self.ending = chunk["error"]["message"]
+            self.outcome = chunk["error"]["message"]
         elif chunk.get("usage"):
-            self.ending = "complete"
+            self.outcome = "complete"
             self.tokens = chunk["usage"]["completion_tokens"]
         for choice in chunk.get("choices", []):
             index = choice["index"]
@@ -52,7 +52,7 @@ class Heard:
         if self.first_token_seconds is None:
             self.first_token_seconds = elapsed_seconds
         decode_seconds = elapsed_seconds - self.first_token_seconds
-        self.longest_pause = max(self.longest_pause, decode_seconds - self.decode_seconds)
+        self.max_pause_seconds = max(self.max_pause_seconds, decode_seconds - self.decode_seconds)
         self.decode_seconds = decode_seconds
 
 
@@ -62,44 +62,44 @@ def open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_read=_READ_TIMEOUT_SECONDS))
 
 
-async def listen(
+async def stream_completion(
     session: aiohttp.ClientSession,
     server: Server,
     body: dict[str, Any],
     pause: float = 0.0,
     timeout: float | None = None,
-) -> Heard:
+) -> ClientResult:
     """Streams one completion. It sleeps `pause` seconds after each chunk, and disconnects after `timeout` seconds."""
-    result = Heard()
+    result = ClientResult()
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
     sent_at = time.monotonic()
     try:
         async with asyncio.timeout(timeout), session.post(f"{server.url}/v1/completions", json=body) as response:
             if response.status != 200:
                 refused = response.status in (429, 503) and "Retry-After" in response.headers
-                result.ending = "refused" if refused else f"{response.status}: {await response.text()}"
+                result.outcome = "refused" if refused else f"{response.status}: {await response.text()}"
                 result.first_token_seconds = time.monotonic() - sent_at
                 return result
-            async for chunk in events(response):
+            async for chunk in read_sse_chunks(response):
                 result.add_chunk(chunk, time.monotonic() - sent_at)
                 if pause:
                     await asyncio.sleep(pause)
     except aiohttp.ClientError as error:
-        result.ending = repr(error)
+        result.outcome = repr(error)
     except TimeoutError:
-        result.ending = "left"
+        result.outcome = "left"
     return result
 
 
-def listen_to_all(server: Server, bodies: list[dict[str, Any]], streams: int) -> list[Heard]:
+def stream_completions(server: Server, bodies: list[dict[str, Any]], streams: int) -> list[ClientResult]:
     """Streams a completion for each body, at most `streams` at a time, and returns the results in the same order."""
 
-    async def stream_all() -> list[Heard]:
+    async def stream_all() -> list[ClientResult]:
         limit = asyncio.Semaphore(streams)
 
-        async def stream_one(body: dict[str, Any]) -> Heard:
+        async def stream_one(body: dict[str, Any]) -> ClientResult:
             async with limit:
-                return await listen(session, server, body)
+                return await stream_completion(session, server, body)
 
         async with open_session() as session:
             return await asyncio.gather(*map(stream_one, bodies))

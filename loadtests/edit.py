@@ -1,10 +1,10 @@
 """Measures the editing of a source file: without speculation, with n-gram drafts, and with the file as `prediction`."""
 
-import inspect
 import json
 import statistics
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -13,15 +13,9 @@ from openai import OpenAI
 from loadtests.models import DENSE_MODEL
 from loadtests.report import LoadTestReport
 from loadtests.server import Server
-from raydec.core.scheduling import state_slots
-from raydec.core.speculation import calibration, regret_budget
 
-# Classes of this project serve as the files to edit, each with an instruction.
-_EDITS = [
-    (regret_budget.Account, "Rename the attribute _balance to _credit"),
-    (calibration.Calibration, "Rename the parameter request_id to name"),
-    (state_slots.StateSlotPool, "Rename the class to Slots"),
-]
+# Three short Python classes, each with an instruction. The text is fixed so that runs can be compared.
+_EDITS = [json.loads(line) for line in Path(__file__).with_name("edits.jsonl").read_text().splitlines()]
 
 
 def main(model: str = DENSE_MODEL, rounds: int = 2) -> None:
@@ -31,8 +25,9 @@ def main(model: str = DENSE_MODEL, rounds: int = 2) -> None:
     outputs = defaultdict[str, set[str]](set)  # by instruction
     with Server(model) as server:
         create = OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions.create
-        for index, (code, instruction) in enumerate(_EDITS * rounds):
-            file = inspect.getsource(code)
+        for index, edit in enumerate(_EDITS * rounds):
+            file = edit["file"]
+            instruction = edit["instruction"]
             prompt = f"```python\n{file}```\n{instruction}. Answer with the whole code, and change nothing else."
             request: dict[str, Any] = {
                 "model": model,

@@ -10,7 +10,7 @@ from collections import Counter
 
 import typer
 
-from loadtests.clients import listen_to_all
+from loadtests.clients import stream_completions
 from loadtests.models import SMALL_MODEL
 from loadtests.report import LoadTestReport
 from loadtests.server import Server
@@ -24,7 +24,7 @@ def _measure_load(report: LoadTestReport, server: Server, routers: int, streams:
     bodies = [{"prompt": [1000 + index] * 64, "max_tokens": max_tokens} for index in range(streams)]
     cpu_before = server.cpu_seconds()
     began = time.monotonic()
-    results = listen_to_all(server, bodies, streams)
+    results = stream_completions(server, bodies, streams)
     seconds = time.monotonic() - began
     tokens = sum(result.tokens for result in results)
     cpu_seconds = {name: after - cpu_before[name] for name, after in server.cpu_seconds().items()}
@@ -37,7 +37,7 @@ def _measure_load(report: LoadTestReport, server: Server, routers: int, streams:
         "tokens a second if each router had a core": tokens / router_cpu_seconds,
         "tokens a second if the proxy had a core": tokens / cpu_seconds["proxy"],
     }
-    endings = Counter(result.ending for result in results)
+    endings = Counter(result.outcome for result in results)
     complete = (
         endings == {"complete": streams} and tokens == streams * max_tokens and not server.metric("failovers_total")
     )

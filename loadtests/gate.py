@@ -17,7 +17,7 @@ from loadtests.server import Server
 from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import Cell, summarize, write_chart
 from raydec.bench.rounds import Measurement
-from raydec.bench.workloads import BUILT_IN, MIXED, Chat, Workloads, read_workloads, select
+from raydec.bench.workloads import BUILT_IN_PROMPTS, MIXED, Chat, Workloads, read_workloads, select_workloads
 
 _MIN_RATIO = 0.97  # of the gate's throughput to that of off and of the best fixed depth, allowing for noise
 _MIN_MIXED_RATIO = 1.05  # on mixed traffic, no fixed depth suits every request, so the gate must beat them all
@@ -69,13 +69,13 @@ def _prompt_groups(workloads: Workloads, concurrencies: list[int], requests: int
         for first in range(0, requests, streams):
             from_the_end = [chats[-1 - index % len(chats)] for index in range(first, first + streams)]
             yield _PromptGroup(name, from_the_end, streams)
-    yield _PromptGroup(MIXED, select(workloads, [MIXED])[MIXED][: _MIXED_STREAMS * requests], _MIXED_STREAMS)
+    yield _PromptGroup(MIXED, select_workloads(workloads, [MIXED])[MIXED][: _MIXED_STREAMS * requests], _MIXED_STREAMS)
 
 
 def main(
     model: str = GRANITE,
     drafter: str = "ngram",
-    prompts: Path = BUILT_IN,
+    prompts: Path = BUILT_IN_PROMPTS,
     depth: list[int] = [1, 3, 8],  # noqa: B006
     streams: list[int] = [1, 4, 16],  # noqa: B006
     requests: int = 4,

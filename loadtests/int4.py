@@ -15,12 +15,12 @@ from loadtests.server import Server
 from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import summarize
 from raydec.bench.rounds import run_rounds
-from raydec.bench.workloads import BUILT_IN, read_workloads
+from raydec.bench.workloads import BUILT_IN_PROMPTS, read_workloads
 from raydec.core.scheduling.step_plan import Segment
 from raydec.core.settings import EngineSettings
-from raydec.engine.startup.build import build_kernels, build_runner
+from raydec.engine.startup.model_runner import build_kernels, build_runner
 from raydec.engine.startup.resolve import resolve_config
-from raydec.models.capacity import pages_for
+from raydec.models.cache_config import pages_for
 
 _CHUNK_TOKENS = 512
 _MAX_CHARACTERS_PER_TOKEN = 8  # a generous bound, for cutting the text before it is tokenised
@@ -57,7 +57,7 @@ def _speeds(llama_cpp: LlamaCpp, rounds: int, max_tokens: int) -> dict[str, floa
             TimeSharedContender("int4", servers, int4_server),
             TimeSharedContender("llama.cpp Q4_0", servers, llama_server),
         ]
-        cells = summarize(run_rounds(contenders, read_workloads(BUILT_IN), [1], rounds, max_tokens))
+        cells = summarize(run_rounds(contenders, read_workloads(BUILT_IN_PROMPTS), [1], rounds, max_tokens))
     return {
         each.name: geometric_mean(cell.stream_tokens_per_second for cell in cells if cell.contender == each.name)
         for each in contenders

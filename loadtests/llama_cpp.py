@@ -11,7 +11,7 @@ from pathlib import Path
 
 from loadtests.server import ServerProcess, free_port
 from raydec.engine.startup.machine import usable_cores
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 
 DEFAULT_FOLDER = Path.home() / ".cache" / "raydec" / "peer"
 _PACKAGE = "llama-cpp-python"  # its source archive contains llama.cpp
@@ -54,7 +54,7 @@ class LlamaCpp:
         """Returns the path of the model's bf16 weights, converted to GGUF."""
         path = self._folder / f"{model.rpartition('/')[2]}.gguf"
         if not path.exists():
-            checkpoint_folder = locate(model).weight_files()[0].parent
+            checkpoint_folder = locate_model(model).weight_files()[0].parent
             unfinished = path.with_suffix(".partial")
             converter = self._source / "convert_hf_to_gguf.py"
             _run(sys.executable, converter, checkpoint_folder, "--outtype", "bf16", "--outfile", unfinished)

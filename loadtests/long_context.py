@@ -18,14 +18,15 @@ from loadtests.report import LoadTestReport
 from raydec.core.scheduling.step_plan import Segment, StateUpdate
 from raydec.engine.startup.machine import usable_cores
 from raydec.models.batch import build_batch
-from raydec.models.capacity import PAGE_SIZE, CacheConfig, Residency, pages_for
+from raydec.models.cache_config import PAGE_SIZE, CacheConfig, Residency, pages_for
 from raydec.models.config import read_spec
-from raydec.models.layers.attention import Attention, RecurrentCache
+from raydec.models.layers.attention import Attention
+from raydec.models.layers.gated_delta_net import RecurrentCache
 from raydec.models.layers.resident_cache import ResidentCache
 from raydec.models.sharding import Shard
 from raydec.models.weights.checkpoint import Checkpoint
 from raydec.models.weights.loader import load_decoder
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from raydec.models.weights.tensor_files import TensorFiles
 from raydec.worker.model_runner import ModelRunner
 from raydec_kernels import load_kernels
@@ -70,14 +71,14 @@ def _fill_kv_cache(runner: ModelRunner, start: int, end: int) -> None:
     for layer, cache in zip(runner.model.layers, runner.caches, strict=True):
         attention = layer.attention
         assert isinstance(attention, Attention) and not isinstance(cache, RecurrentCache)
-        if attention.spec.window:
+        if attention.spec.sliding_window:
             continue
         for chunk_start in range(start, end, _CHUNK_TOKENS):
             batch = build_batch([_random_segment(chunk_start, _CHUNK_TOKENS)], 0, False)
             qkv = torch.randn(_CHUNK_TOKENS, _QKV_WIDTH)
-            runner.model.kernels.rope_store(qkv, batch.paged, attention.rotations, None, 0.0, cache.pages)
+            runner.model.kernels.rope_store(qkv, batch.paged, attention.cos_sin_cache, None, 0.0, cache.pages)
             if isinstance(cache, ResidentCache):
-                cache.bound(batch.segments[0].pages[chunk_start // PAGE_SIZE :])
+                cache.update_key_bounds(batch.segments[0].pages[chunk_start // PAGE_SIZE :])
 
 
 def _device_cache_megabytes(runner: ModelRunner, length: int) -> float:
@@ -85,8 +86,8 @@ def _device_cache_megabytes(runner: ModelRunner, length: int) -> float:
     total_bytes = 0
     for layer, cache in zip(runner.model.layers, runner.caches, strict=True):
         assert isinstance(layer.attention, Attention) and not isinstance(cache, RecurrentCache)
-        pages = cache.device if isinstance(cache, ResidentCache) else cache.pages
-        keys = pages.keys if layer.attention.spec.window else pages.keys[: pages_for(length)]
+        pages = cache.device_pages if isinstance(cache, ResidentCache) else cache.pages
+        keys = pages.keys if layer.attention.spec.sliding_window else pages.keys[: pages_for(length)]
         total_bytes += 2 * keys.nbytes  # the values take as much
     return total_bytes / 1e6
 
@@ -136,15 +137,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         transformers.LagunaForCausalLM(transformers.LagunaConfig(**_MODEL_CONFIG)).bfloat16().save_pretrained(folder)
         tensors = TensorFiles(list(Path(folder).glob("*.safetensors")))
-        checkpoint = Checkpoint("laguna", read_spec(locate(folder)), tensors)
+        checkpoint = Checkpoint("laguna", read_spec(locate_model(folder)), tensors)
         kernels = load_kernels("cpu", usable_cores())
         decoder = load_decoder(checkpoint, kernels, _MAX_POSITIONS, Shard())
     report.note("contexts", _LENGTHS)
     figure = Figure((9, 3.5), layout="constrained")
     panels = dict(zip(("tokens a second", "MB of cache on the device"), figure.subplots(1, 2), strict=True))
-    residencies = {"full attention": None, f"a budget of {_RESIDENT_TOKENS}": Residency.of(_RESIDENT_TOKENS)}
+    residencies = {"full attention": None, f"a budget of {_RESIDENT_TOKENS}": Residency.from_tokens(_RESIDENT_TOKENS)}
     for name, residency in residencies.items():
-        cache_config = CacheConfig(pages=pages_for(_MAX_POSITIONS), residency=residency)
+        cache_config = CacheConfig(num_pages=pages_for(_MAX_POSITIONS), residency=residency)
         curves = _measure(ModelRunner(decoder, cache_config))
         report.note(name, curves)
         for label, axes in panels.items():

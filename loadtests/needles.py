@@ -12,14 +12,14 @@ import typer
 
 from loadtests.models import GRANITE
 from loadtests.report import LoadTestReport
-from raydec.bench.workloads import BUILT_IN, read_workloads
+from raydec.bench.workloads import BUILT_IN_PROMPTS, read_workloads
 from raydec.core.request import EngineRequest
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import EngineSettings
 from raydec.engine.startup.build import build_local_engine
 from raydec.engine.startup.resolve import resolve_config
 from raydec.engine.startup.resolved_config import ResolvedConfig
-from raydec.models.capacity import Residency, pages_for
+from raydec.models.cache_config import Residency, pages_for
 from raydec.text.tokenizer import Tokenizer
 
 _THINGS = [
@@ -57,7 +57,7 @@ def _recalled(resolved: ResolvedConfig, tokenizer: Tokenizer, haystack: str, cod
 
 def main(
     model: str = GRANITE,
-    prose: Path = BUILT_IN,
+    prose: Path = BUILT_IN_PROMPTS,
     tokens: int = 4096,
     budget: list[int] = [512, 1024],  # noqa: B006
     needles: int = 16,
@@ -73,8 +73,10 @@ def main(
     report = LoadTestReport(
         "needles", f"measured on {model}: {needles} five-digit codes in {len(tokenizer.encode(haystack))} tokens"
     )
-    residencies = {"full attention": None} | {f"a budget of {each}": Residency.of(each) for each in budget}
-    residencies[f"the first page and the last {max(budget)}"] = Residency(recent=pages_for(max(budget)) - 1, chosen=1)
+    residencies = {"full attention": None} | {f"a budget of {each}": Residency.from_tokens(each) for each in budget}
+    residencies[f"the first page and the last {max(budget)}"] = Residency(
+        recent_pages=pages_for(max(budget)) - 1, selected_pages=1
+    )
     for name, residency in residencies.items():
         target = replace(resolved.target, cache_config=replace(resolved.target.cache_config, residency=residency))
         found = _recalled(replace(resolved, target=target), tokenizer, haystack, codes)

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import typer
 
-from loadtests.clients import listen_to_all, seeded_request
+from loadtests.clients import seeded_request, stream_completions
 from loadtests.models import SMALL_MODEL
 from loadtests.report import LoadTestReport
 from loadtests.server import Server, wait_for
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 
 _HEAD_ADDRESS = "10.213.0.1"
 _WORKER_ADDRESS = "10.213.0.2"
@@ -58,9 +58,9 @@ def _run_test(folder: str, head: str, worker: str, scratch: str) -> None:
         (replica,) = server.replicas()
         nodes = [rank["node"] for rank in replica["ranks"]]
         report.check("the ranks' nodes", nodes, set(nodes) == {_HEAD_ADDRESS, _WORKER_ADDRESS})
-        reference = listen_to_all(server, bodies, len(bodies))
+        reference = stream_completions(server, bodies, len(bodies))
         tokens_before = server.metric("generation_tokens_total")
-        running = thread.submit(listen_to_all, server, bodies, len(bodies))
+        running = thread.submit(stream_completions, server, bodies, len(bodies))
         wait_for(
             lambda: server.metric("generation_tokens_total") > tokens_before + _TOKENS_BEFORE_KILL,
             "the streams to be under way",
@@ -75,9 +75,9 @@ def _run_test(folder: str, head: str, worker: str, scratch: str) -> None:
         results = running.result()
         report.at_least("streams resumed", server.metric("failovers_total"), 1)
     report.note(
-        "the longest pause, with the new node's start, seconds", max(result.longest_pause for result in results)
+        "the longest pause, with the new node's start, seconds", max(result.max_pause_seconds for result in results)
     )
-    endings = Counter(result.ending for result in results)
+    endings = Counter(result.outcome for result in results)
     report.check("none lost", endings, endings == {"complete": len(bodies)})
     changed = sum(result.content != expected.content for result, expected in zip(results, reference, strict=True))
     report.at_most("streams whose text or logprobs changed", changed, 0)
@@ -89,7 +89,7 @@ def main(inside: list[str] = typer.Option([], hidden=True)) -> None:  # noqa: B0
         _run_test(*inside)  # exits the process
     if os.geteuid() != 0 or not shutil.which("ip"):
         sys.exit("error: network namespaces need root and iproute2")
-    folder = locate(SMALL_MODEL).weight_files()[0].parent
+    folder = locate_model(SMALL_MODEL).weight_files()[0].parent
     head = f"raydec-head-{os.getpid()}"
     worker = f"raydec-worker-{os.getpid()}"
     with ExitStack() as cleanup:

@@ -17,7 +17,9 @@ from raydec.core.routing.depth_cap import depth_cap
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import EngineSettings
 from raydec.engine.engine import Engine
-from raydec.engine.startup.build import build_drafter, build_engine, build_kernels, build_runner
+from raydec.engine.startup.build import build_engine
+from raydec.engine.startup.drafters import build_drafter
+from raydec.engine.startup.model_runner import build_kernels, build_runner
 from raydec.engine.startup.resolve import resolve_config
 from raydec.worker.executor import RankExecutor
 from raydec.worker.model_runner import ModelRunner

@@ -16,12 +16,12 @@ from loadtests.server import Server
 from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import Cell, summarize, write_chart
 from raydec.bench.rounds import run_rounds
-from raydec.bench.workloads import BUILT_IN, MIXED, Workloads, read_workloads, select
+from raydec.bench.workloads import BUILT_IN_PROMPTS, MIXED, Workloads, read_workloads, select_workloads
 from raydec.engine.startup.resolve import load_tokenizer
 from raydec.models.config import read_spec
 from raydec.models.sharding import Shard
 from raydec.models.sizes import kv_bytes_per_token, weight_bytes
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 
 _OFF = {"max_depth": 0}
 # Flags of llama-server.
@@ -49,7 +49,7 @@ def _best_llama_cpp_speed(speeds: dict[str, dict[str, float]], workload: str) ->
 
 def _long_prompts(workloads: Workloads, count: int) -> Workloads:
     """Builds prompts of random words, so that none of them hits another's prefix in a cache."""
-    tokenizer = load_tokenizer(locate(GRANITE))
+    tokenizer = load_tokenizer(locate_model(GRANITE))
     chats = []
     words = " ".join(chat[0]["content"] for prompts in workloads.values() for chat in prompts).split()
     for seed in range(count):
@@ -62,7 +62,7 @@ def _long_prompts(workloads: Workloads, count: int) -> Workloads:
 
 
 def _check_rank_memory(report: LoadTestReport, server: Server) -> None:
-    spec = read_spec(locate(GRANITE))
+    spec = read_spec(locate_model(GRANITE))
     rank = psutil.Process(server.replicas()[0]["ranks"][0]["pid"])
     # A page of the KV cache takes memory only once written, so only the tokens computed so far are allowed for.
     prefilled_tokens = server.metric("prefix_cache_queries_total") - server.metric("prefix_cache_hits_total")
@@ -161,7 +161,9 @@ class _PeerComparison:
         )
 
     def _granite_many_streams(self, ours: TimeSharedContender, theirs: TimeSharedContender) -> None:
-        unused_prompts = select({name: prompts[self.rounds :] for name, prompts in self.workloads.items()}, [MIXED])
+        unused_prompts = select_workloads(
+            {name: prompts[self.rounds :] for name, prompts in self.workloads.items()}, [MIXED]
+        )
         rounds = min(self.rounds, 2)
         cells = summarize(run_rounds([ours, theirs], unused_prompts, [_MANY_STREAMS], rounds, self.max_tokens))
         our_rate, their_rate = (cell.total_tokens_per_second for cell in cells)
@@ -174,7 +176,7 @@ class _PeerComparison:
 
 def main(
     folder: Path = DEFAULT_FOLDER,
-    prompts: Path = BUILT_IN,
+    prompts: Path = BUILT_IN_PROMPTS,
     rounds: int = 3,
     max_tokens: int = 96,
     granite: bool = True,

@@ -11,7 +11,7 @@ from loadtests.models import DENSE_MODEL, GRANITE
 from loadtests.report import LoadTestReport
 from loadtests.steps import CONTEXT_TOKENS, StepTimer
 from raydec.core.settings import EngineSettings
-from raydec.planner.configs import read_subject
+from raydec.planner.configs import read_planned_model
 from raydec.planner.probe import measure_cpu
 from raydec.planner.roofline import build_roofline, decode_shape
 
@@ -29,7 +29,7 @@ def _compare(report: LoadTestReport, model: str) -> None:
     means: dict[str, Any] = {name: fmean(values) for name, values in changed.items()}
     assumptions = replace(before, **means)
 
-    roofline = build_roofline(read_subject(EngineSettings(model=model), assumptions.draft_layers), assumptions)
+    roofline = build_roofline(read_planned_model(EngineSettings(model=model), assumptions.draft_layers), assumptions)
     for tokens, measured in curve.items():
         predicted_ms = 1e3 * roofline.step_time(decode_shape(1, tokens, CONTEXT_TOKENS + tokens)).total
         error = predicted_ms / measured.milliseconds - 1

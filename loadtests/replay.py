@@ -10,9 +10,9 @@ from typing import Any
 
 import typer
 
-from loadtests.census import Census
-from loadtests.clients import Heard, listen, open_session, random_request
+from loadtests.clients import ClientResult, open_session, random_request, stream_completion
 from loadtests.models import SMALL_MODEL
+from loadtests.replica_watcher import ReplicaWatcher
 from loadtests.report import LoadTestReport
 from loadtests.server import Server
 from loadtests.variants import launcher
@@ -23,12 +23,14 @@ from raydec.planner.simulator.trace import read_trace
 _MAX_OUTPUT_TOKENS = 256
 
 
-async def replay(server: Server, arrivals: list[Arrival], min_seconds: float) -> list[Heard]:
+async def replay(server: Server, arrivals: list[Arrival], min_seconds: float) -> list[ClientResult]:
     """Sends each request at its arrival time. Returns once all have ended and `min_seconds` have passed."""
 
-    async def send(index: int, arrival: Arrival) -> Heard:
+    async def send(index: int, arrival: Arrival) -> ClientResult:
         await asyncio.sleep(arrival.seconds)
-        return await listen(session, server, random_request(index, arrival.prompt, arrival.output))
+        return await stream_completion(
+            session, server, random_request(index, arrival.prompt_tokens, arrival.output_tokens)
+        )
 
     async with open_session() as session:
         results = asyncio.gather(*(send(index, arrival) for index, arrival in enumerate(arrivals)))
@@ -54,9 +56,9 @@ def main(trace: Path, start: float = 170, seconds: float = 150, prompt_divisor: 
         "Serve's default": Server(SMALL_MODEL, launcher=launcher("serve-policy"), **flags),
     }
     for name, server in servers.items():
-        with server, Census(server) as watcher:
+        with server, ReplicaWatcher(server) as watcher:
             results = asyncio.run(replay(server, arrivals, seconds))
-        endings = Counter(result.ending for result in results)
+        endings = Counter(result.outcome for result in results)
         report.check(f"{name}: all were answered", endings, endings.keys() == {"complete"})
         report.note(
             f"{name}: seconds to the first token", percentiles([result.first_token_seconds or 0 for result in results])

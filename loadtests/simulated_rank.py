@@ -19,13 +19,13 @@ class _SleepingExecutor:
     """Returns a random token for each sequence, once the step's time has passed."""
 
     def submit(self, plan: StepPlan) -> None:
-        tokens = BatchShape.of(plan).tokens
+        tokens = BatchShape.from_plan(plan).num_tokens
         expert_seconds = _NEW_EXPERT_SECONDS_PER_TOKEN * min(tokens - 1, _TOKENS_TO_ACTIVATE_ALL_EXPERTS)
         seconds = _STEP_SECONDS + expert_seconds + _SECONDS_PER_TOKEN * tokens
         self._plan = plan
         self._finish_time = time.monotonic() + seconds
 
-    def publish_states(self) -> None:
+    def publish_hidden_states(self) -> None:
         pass
 
     def collect(self) -> StepResult:
@@ -40,8 +40,8 @@ class SimulatedRank(Rank):
     def import_modules(self) -> None:
         return None
 
-    def load(self, meeting: tuple[str, int] | None) -> None:
+    def load(self, rendezvous: tuple[str, int] | None) -> None:
         pass
 
-    def _executor(self, followers: object) -> Executor:
+    def _build_executor(self, followers: object) -> Executor:
         return _SleepingExecutor()

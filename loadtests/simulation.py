@@ -17,10 +17,10 @@ from typing import Any
 
 import typer
 
-from loadtests.census import Census
-from loadtests.clients import Heard, listen_to_all, random_request
+from loadtests.clients import ClientResult, random_request, stream_completions
 from loadtests.models import GRANITE
 from loadtests.replay import replay
+from loadtests.replica_watcher import ReplicaWatcher
 from loadtests.report import LoadTestReport
 from loadtests.server import Server, wait_for
 from raydec.bench.report import percentiles
@@ -32,12 +32,12 @@ _SPEED_LABEL = "tokens a second a stream, p50"
 NamedNumbers = dict[str, float]
 
 
-def _measured_findings(results: list[Heard], watcher: Census) -> NamedNumbers:
-    answered = [result for result in results if result.ending == "complete"]
+def _measured_findings(results: list[ClientResult], watcher: ReplicaWatcher) -> NamedNumbers:
+    answered = [result for result in results if result.outcome == "complete"]
     first_token_seconds = percentiles([result.first_token_seconds or 0 for result in answered])
     speeds = percentiles([(result.tokens - 1) / result.decode_seconds for result in answered if result.decode_seconds])
     return {
-        "refused": sum(result.ending == "refused" for result in results),
+        "refused": sum(result.outcome == "refused" for result in results),
         "first token p50": first_token_seconds["p50"],
         "first token p90": first_token_seconds["p90"],
         _SPEED_LABEL: speeds["p50"],
@@ -82,9 +82,9 @@ def main(
             cold_start = sum(seconds for name, seconds in launch.items() if name.endswith("_seconds"))
             for index in range(_NUM_RECORDED_REQUESTS):  # one at a time, so that no replica is added
                 body = random_request(len(arrivals) + index, int(_BURSTS.prompt), int(_BURSTS.output))
-                listen_to_all(server, [body], 1)
+                stream_completions(server, [body], 1)
             shutil.copytree(folder / "rounds", folder / "before")
-            with Census(server) as watcher:
+            with ReplicaWatcher(server) as watcher:
                 results = asyncio.run(replay(server, arrivals, min_seconds=0))
             report.note("changes in the number of replicas", watcher.count_changes())
             report.note("seconds until each replica ran requests", watcher.first_request_times())
@@ -97,7 +97,7 @@ def main(
             for name in ("bandwidth_gb", "tflops")
         )
         fitted, _ = _simulate(model, arrivals, folder, flags | {"assume": ",".join(overrides)})
-    endings = {result.ending for result in results}
+    endings = {result.outcome for result in results}
     report.check("each was answered or refused", sorted(endings), endings <= {"complete", "refused"})
     for name, value in measured.items():
         report.note(name, {"measured": value, "simulated": simulated[name], "fitted": fitted[name]})

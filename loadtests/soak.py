@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 import typer
 
-from loadtests.clients import listen, open_session, seeded_request
+from loadtests.clients import open_session, seeded_request, stream_completion
 from loadtests.models import SMALL_MODEL
 from loadtests.report import LoadTestReport
 from loadtests.server import Server
@@ -32,8 +32,8 @@ async def _soak(server: Server, seconds: float) -> tuple[Counter[str], dict[str,
             body = seeded_request(next(indices), rng.randint(8, 96))
             pause = rng.choice([0, 0, 0, 0.5])  # a slow reader waits this many seconds after each chunk
             timeout = rng.choice([None, None, rng.uniform(0, 0.1), rng.uniform(0, 3)])  # when to hang up
-            result = await listen(session, server, body, pause, timeout)
-            endings[result.ending] += 1
+            result = await stream_completion(session, server, body, pause, timeout)
+            endings[result.outcome] += 1
 
     async def sample_memory() -> None:
         for _ in range(_MEMORY_SAMPLES):

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from loadtests.bandwidth import read_bandwidth
 from loadtests.models import DENSE_MODEL, GRANITE
 from loadtests.report import LoadTestReport
-from raydec.bench.workloads import BUILT_IN, read_workloads
+from raydec.bench.workloads import BUILT_IN_PROMPTS, read_workloads
 from raydec.core.request import EngineRequest
 from raydec.core.sampling import SamplingParams
 from raydec.core.scheduling.page_pool import PagePool
@@ -28,7 +28,7 @@ from raydec.engine.engine import Engine
 from raydec.engine.startup.build import build_local_engine
 from raydec.engine.startup.resolve import resolve_config
 from raydec_kernels import PAGE_SIZE
-from raydec_kernels.cpu import attention, embedding, experts, matmul, norms, sampling
+from raydec_kernels.cpu import attention, embedding, experts, matmul, norms, rope, sampling
 from raydec_kernels.cpu.jit import ENTRY_POINTS
 
 CONTEXT_TOKENS = 48  # already in each stream's KV cache when a step is timed
@@ -65,7 +65,7 @@ class StepTimer:
     def __init__(self, model: str, cache_tokens: int) -> None:
         self.resolved, tokenizer = resolve_config(EngineSettings(model=model, kv_cache_tokens=cache_tokens))
         self.engine = build_local_engine(self.resolved)
-        self.texts = [tokenizer.encode(chat[0]["content"]) for chat in read_workloads(BUILT_IN)["editing"]]
+        self.texts = [tokenizer.encode(chat[0]["content"]) for chat in read_workloads(BUILT_IN_PROMPTS)["editing"]]
 
     def time_step(self, streams: list[int], start: int, num_tokens: int) -> TimedStep:
         """Runs `num_tokens` of each stream's text from position `start`, verifying all but the first as drafts."""
@@ -116,7 +116,7 @@ def _timing_kernels() -> Iterator[Callable[[], float]]:
         return timed_kernel
 
     with ExitStack() as patches:
-        for module in (attention, embedding, experts, matmul, norms, sampling):
+        for module in (attention, embedding, experts, matmul, norms, rope, sampling):
             for name, value in list(vars(module).items()):
                 if any(value is entry for entry in ENTRY_POINTS):
                     patches.enter_context(patch.object(module, name, with_timer(value)))
@@ -157,7 +157,7 @@ class _InstantExecutor:
     def submit(self, plan: StepPlan) -> None:
         self._plan = plan
 
-    def publish_states(self) -> None:
+    def publish_hidden_states(self) -> None:
         pass
 
     def collect(self) -> StepResult:

@@ -11,14 +11,14 @@ from loadtests.server import Server, free_port
 from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import summarize
 from raydec.bench.rounds import run_rounds
-from raydec.bench.workloads import BUILT_IN, MIXED, read_workloads, select
+from raydec.bench.workloads import BUILT_IN_PROMPTS, MIXED, read_workloads, select_workloads
 
 
 def main(rounds: int = 16) -> None:
     report = LoadTestReport(
         "tracing", f"measured on {SMALL_MODEL}: {rounds} alternating rounds of 4 streams of 64 tokens"
     )
-    workloads = select(read_workloads(BUILT_IN), [MIXED])
+    workloads = select_workloads(read_workloads(BUILT_IN_PROMPTS), [MIXED])
     with Collector() as collector, TimeSharedServers() as time_shared:
         dead_endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
         environments = {"off": {}, "live collector": collector.environment(), "dead collector": dead_endpoint}

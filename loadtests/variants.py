@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import typer
 
-from raydec.cli.options import merge_settings, with_flags
+from raydec.cli.options import merge_settings, with_setting_flags
 from raydec.cli.serve import run_server
 from raydec.core.settings import ServeSettings
 
@@ -31,7 +31,7 @@ def _build(variant: str, deployment: Any) -> Any:
     return build_application(deployment, scaling)
 
 
-@with_flags(ServeSettings)
+@with_setting_flags(ServeSettings)
 def main(variant: str, model: str, **flags: Any) -> None:
     """Serve MODEL. VARIANT is `simulated` (ranks that run no model) or `serve-policy` (Ray Serve's autoscaling)."""
     if variant not in ("simulated", "serve-policy"):

@@ -115,7 +115,7 @@ FAMILIES = {
 # The architectures of the largest models that we serve: between them, they have every kind of layer and cache.
 FRONTIER = ["deepseek_v3", "gpt_oss", "laguna", "qwen3_5_moe_text"]
 # Each multimodal model type, and the family of the language model inside it.
-WRAPPERS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+MULTIMODAL_FAMILIES = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 
 
 def save_tokenizer(folder, controls=("<|end|>", "<|start|>", "<|tool|>")):
@@ -135,7 +135,9 @@ def save_tokenizer(folder, controls=("<|end|>", "<|start|>", "<|tool|>")):
 
 
 def _model_class(family):
-    return transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForImageTextToText if family in MULTIMODAL_FAMILIES else transformers.AutoModelForCausalLM
+    )
 
 
 def oracle(folder, family=None):
@@ -150,10 +152,10 @@ def edit_config(folder, **changes):
 
 
 def _build_config(family, changes):
-    text_family = WRAPPERS.get(family, family)
+    text_family = MULTIMODAL_FAMILIES.get(family, family)
     values = copy.deepcopy(_COMMON_CONFIG | FAMILIES[text_family] | changes)
     text_config = transformers.AutoConfig.for_model(text_family, **values)
-    if family not in WRAPPERS:
+    if family not in MULTIMODAL_FAMILIES:
         return text_config
     one_layer = {"num_hidden_layers": 1, "num_attention_heads": 2} if "kimi" in family else {"depth": 1, "num_heads": 2}
     return transformers.AutoConfig.for_model(

@@ -8,7 +8,7 @@ import urllib.request
 import openai
 
 # An environment in which a server exports its spans every 200 ms, and not every 5 s.
-PROMPT_EXPORT = {"OTEL_BSP_SCHEDULE_DELAY": "200"}
+FAST_SPAN_EXPORT = {"OTEL_BSP_SCHEDULE_DELAY": "200"}
 _TIMEOUT_SECONDS = 90
 
 
@@ -50,7 +50,7 @@ def new_trace():
     return trace_id, {"traceparent": f"00-{trace_id}-{'ab' * 8}-01"}
 
 
-def gather(chunks):
+def merge_completion_chunks(chunks):
     """Merges the chunks of a completion. Returns each choice's text, token logprobs and list of finish reasons."""
     choices = {}
     for chunk in chunks:

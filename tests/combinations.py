@@ -9,10 +9,10 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from raydec.models.config import read_spec
-from raydec.models.weights.source import locate
-from tests.checkpoints import FAMILIES, WRAPPERS, edit_config
-from tests.clients import client_of, gather
-from tests.drafters import makers
+from raydec.models.weights.source import locate_model
+from tests.checkpoints import FAMILIES, MULTIMODAL_FAMILIES, edit_config
+from tests.clients import client_of, merge_completion_chunks
+from tests.drafters import upstream
 from tests.models.quantized_checkpoints import CASES, save_quantized
 
 # The x-request-id of the stream that meets the fault.
@@ -30,11 +30,11 @@ def draw_deployment(rng: random.Random, tiny, folder):
     """Returns a model's folder, and the settings to serve it with. Any files that it needs are written to `folder`."""
     kind = rng.choice(["ngram", "self", "other", "dflash", "eagle", "mtp"])
     family, quantizer = rng.choice([(family, None) for family in sorted(FAMILIES)] + list(CASES.values()))
-    text_model = tiny(WRAPPERS.get(family, family), hidden_size=64)  # learned drafters are made for this one
+    text_model = tiny(MULTIMODAL_FAMILIES.get(family, family), hidden_size=64)  # learned drafters are made for this one
     model = text_model
     if kind == "mtp":
         model = str(folder)
-        makers.make_mtp(model, rng.choice(["deepseek_v3", "qwen3_5_text"]))
+        upstream.make_mtp(model, rng.choice(["deepseek_v3", "qwen3_5_text"]))
     elif quantizer:
         model = str(save_quantized(folder, family, quantizer)[0])
 
@@ -45,11 +45,11 @@ def draw_deployment(rng: random.Random, tiny, folder):
         drafter = tiny("llama")
     elif kind == "dflash":
         drafter = str(folder)
-        makers.make_dflash(drafter, text_model, target_layer_ids=[0])
-        edit_config(folder, num_target_layers=len(read_spec(locate(model)).layers))
+        upstream.make_dflash(drafter, text_model, target_layer_ids=[0])
+        edit_config(folder, num_target_layers=len(read_spec(locate_model(model)).layers))
     elif kind == "eagle":
         drafter = str(folder)
-        makers.make_eagle(drafter, text_model, taps=[0, 1, 2])
+        upstream.make_eagle(drafter, text_model, taps=[0, 1, 2])
     return model, {
         "drafter": drafter,
         **rng.choice([{}, {}, {"drafters": "copies=ngram"}]),
@@ -92,13 +92,13 @@ def check_output_survives(server, settings, request, fault):
     """
     create = client_of(server).completions.create
     no_speculation = request["extra_body"] | {"speculation": {"max_depth": 0}}
-    expected = gather([create(model=server.model, **request | {"extra_body": no_speculation})])
+    expected = merge_completion_chunks([create(model=server.model, **request | {"extra_body": no_speculation})])
     with ThreadPoolExecutor() as pool:
         with fault:
             concurrent = pool.submit(create, model=server.model, **request)
             stream = create(model=server.model, **request, stream=True, extra_headers={"x-request-id": STREAM_HEADER})
             first_chunk = next(stream)
-        answers = [gather([first_chunk, *stream]), gather([concurrent.result()])]
+        answers = [merge_completion_chunks([first_chunk, *stream]), merge_completion_chunks([concurrent.result()])]
     for answer in answers:
         assert [len(finish_reasons) for _, _, finish_reasons in answer] == [1] * request["n"]
         if settings["verifier"] == "coupled" or not request["temperature"]:  # rejection sampling draws other tokens

@@ -41,7 +41,7 @@ class LocalServer:
         self._metrics = RouterMetrics()
         self._tracker = RequestTracker(settings, tokenizer, self._send, lambda: False)
 
-        input_processor = InputProcessor(tokenizer, limits, GrammarCompiler(tokenizer.packed(), limits))
+        input_processor = InputProcessor(tokenizer, limits, GrammarCompiler(tokenizer.serialize_for_grammars(), limits))
         app = create_app(self, settings, input_processor, self.api_key and key_digest(self.api_key))
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         self._socket = socket.create_server(("127.0.0.1", 0))

@@ -26,10 +26,6 @@ _TYPES = {
 }
 
 
-def needs_schemas(test):  # TEMPORARY
-    return test
-
-
 def check(name, text):
     """Raises unless `text` is JSON that fits the schema called `name`."""
     response = json.loads(text, parse_constant=_refuse_constant)

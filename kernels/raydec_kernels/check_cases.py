@@ -25,7 +25,7 @@ from raydec_kernels.interface import (
     Kernels,
     WeightMatrix,
 )
-from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, Quantized
+from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, QuantizedMatrix
 
 Case = Callable[[Kernels, list[int]], Tensor]
 NUM_ROWS = 19
@@ -64,7 +64,7 @@ def random_matrix(weight_format: str, out_features: int, in_features: int) -> Ma
     zero_points = torch.randint(16, scales_shape, dtype=torch.uint8) if has_zero_points else None
     typical_value = 100 if kind == FP8 else 5
     row_scales = (1 + torch.rand(out_features)) / in_features**0.5 / typical_value
-    return Quantized(kind, codes, scales.to(scale_dtype), row_scales, zero_points)
+    return QuantizedMatrix(kind, codes, scales.to(scale_dtype), row_scales, zero_points)
 
 
 def _randn(kernels: Kernels, *shape: int) -> Tensor:
@@ -110,7 +110,9 @@ def _experts_case(weight_format: str, kernels: Kernels, batch_sizes: list[int], 
     router_matrix = (torch.randint(-8, 9, (6, 64)) / 64).bfloat16()
     router = ExpertRouter(kernels.pack([WeightMatrix(router_matrix)]), top_k=3, normalize=not sigmoid)
     if sigmoid:
-        router = replace(router, corrections=_randn(kernels, 6) / 4, groups=3, top_groups=2, scale=2.5, softcap=2.0)
+        router = replace(
+            router, correction_bias=_randn(kernels, 6) / 4, num_groups=3, topk_groups=2, scale=2.5, softcap=2.0
+        )
     gate_up = kernels.pack([_random_swiglu(weight_format, 32, 64) for _ in local_experts], len(local_experts), clamp)
     down = kernels.pack([WeightMatrix(random_matrix(weight_format, 64, 32)) for _ in local_experts], len(local_experts))
 
@@ -207,14 +209,14 @@ def _delta_case(kernels: Kernels, batch_sizes: list[int]) -> Tensor:
     """
     # One key head of size 6, and two value heads of size 19: 50 columns are convolved, of 54 in all.
     rule = DeltaRule(
-        key_heads=1,
-        convolution=_randn(kernels, 4, 50),
+        num_key_heads=1,
+        conv_weight=_randn(kernels, 4, 50),
         decay_rates=_randn(kernels, 2).abs() / 4,
-        step_biases=_randn(kernels, 2),
+        dt_bias=_randn(kernels, 2),
     )
     state = DeltaState(
-        matrices=torch.full((2, 2, 6, 19), math.nan, device=kernels.device),
-        log=torch.full((2, 7, 54), math.nan, device=kernels.device),
+        recurrent=torch.full((2, 2, 6, 19), math.nan, device=kernels.device),
+        input_log=torch.full((2, 7, 54), math.nan, device=kernels.device),
     )
     x = _randn(kernels, NUM_ROWS, 54)
     rejected_draft = -x[:1]

@@ -19,7 +19,7 @@ PAGE_SIZE = 16  # tokens per page of the KV cache (vLLM's block size)
 GATE_FUNCTIONS = ("sigmoid", "softplus", "silu")
 # (alpha, limit) of gpt-oss's clamped SwiGLU, which is
 # (clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g), where g = min(gate, limit).
-Clamp = tuple[float, float]
+SwigluClamp = tuple[float, float]
 
 
 class WeightMatrix(NamedTuple):
@@ -39,9 +39,9 @@ class PackedWeight:
     """One matrix, or a stack of equally shaped ones such as a layer's experts, as `Kernels.pack` returns it."""
 
     data: Any  # private to the back end that packed it
-    count: int  # matrices in the stack
-    outputs: int  # for a fused SwiGLU, the width after the activation
-    inputs: int
+    num_matrices: int  # matrices in the stack
+    out_features: int  # for a fused SwiGLU, the width after the activation
+    in_features: int
     nbytes: int
 
 
@@ -55,9 +55,9 @@ class ExpertRouter:
     weight: PackedWeight  # [E, H]
     top_k: int
     normalize: bool  # whether a token's top-k weights are rescaled to sum to 1, before `scale` is applied
-    corrections: Tensor | None = None  # [E] e_score_correction_bias: affects the selection, not the top-k weights
-    groups: int = 1  # grouped top-k: the experts form this many equal groups
-    top_groups: int = 1  # and only this many groups are eligible, ranked by the sum of their two best scores
+    correction_bias: Tensor | None = None  # [E] e_score_correction_bias: affects the selection, not the top-k weights
+    num_groups: int = 1  # grouped top-k: the experts form this many equal groups
+    topk_groups: int = 1  # and only this many groups are eligible, ranked by the sum of their two best scores
     scale: float = 1.0  # routed_scaling_factor
     softcap: float = 0.0  # if not 0, the logits become softcap * tanh(logits / softcap)
 
@@ -71,7 +71,7 @@ class KVCache:
 
     keys: Tensor
     values: Tensor
-    heads: int
+    num_kv_heads: int
     head_dim: int
 
 
@@ -100,10 +100,10 @@ class DeltaRule:
     The write strength is beta = sigmoid(b), and the state decays by exp(-exp(A_log) * softplus(a + dt_bias)).
     """
 
-    key_heads: int
-    convolution: Tensor  # [conv kernel size, columns of the queries, keys and values] the causal conv1d's weights
+    num_key_heads: int
+    conv_weight: Tensor  # [conv kernel size, columns of the queries, keys and values] the causal conv1d's weights
     decay_rates: Tensor  # [value heads] exp(A_log)
-    step_biases: Tensor  # [value heads] dt_bias
+    dt_bias: Tensor  # [value heads] dt_bias
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +115,8 @@ class DeltaState:
     uncommitted ones that were accepted. Rejecting a draft therefore costs nothing. The log is also the conv1d's state.
     """
 
-    matrices: Tensor  # [state slots, value heads, key head size, value head size]
-    log: Tensor  # [state slots, log rows, C] a ring buffer: a token's input is in row position % log rows
+    recurrent: Tensor  # [state slots, value heads, key head size, value head size]
+    input_log: Tensor  # [state slots, log rows, C] a ring buffer: a token's input is in row position % log rows
 
 
 class Kernels(Protocol):
@@ -129,7 +129,9 @@ class Kernels(Protocol):
     def compile(self) -> None:
         """Compiles the kernels that every model uses, or loads them from disk. The others compile on first use."""
 
-    def pack(self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: Clamp | None = None) -> PackedWeight:
+    def pack(
+        self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None
+    ) -> PackedWeight:
         """Repacks matrices of one shape and format into the order that this back end's matmul reads.
 
         Quantised matrices stay quantised. `matrices` is consumed one at a time, so a generator saves memory.

@@ -15,7 +15,7 @@ _DEFAULT_ZERO_POINT = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Quantized:
+class QuantizedMatrix:
     """A quantised matrix [out_features, in_features], in which weight = decoded code * group scale * row scale.
 
     A group is a run of adjacent weights in one row. For 4-bit formats its size is a multiple of 8, and a byte holds
@@ -25,8 +25,8 @@ class Quantized:
     kind: str  # INT4, FP4 or FP8
     codes: Tensor  # uint8 [out_features, in_features], or half as wide for 4 bits
     scales: Tensor  # [out_features, groups] float32, bfloat16, float8_e4m3fn, or uint8 for E8M0: 2^(byte - 127)
-    factors: Tensor  # float32 [out_features] one more scale per row, which also carries any per-tensor scale
-    zeros: Tensor | None = None  # uint8 [out_features, groups] zero points; None means that all are 8
+    row_scales: Tensor  # float32 [out_features] one more scale per row, which also carries any per-tensor scale
+    zero_points: Tensor | None = None  # uint8 [out_features, groups] zero points; None means that all are 8
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -35,34 +35,34 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        tensors = (self.codes, self.scales, self.factors, self.zeros)
+        tensors = (self.codes, self.scales, self.row_scales, self.zero_points)
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-Matrix = Tensor | Quantized
+Matrix = Tensor | QuantizedMatrix
 
 
-def form_of(matrix: Matrix) -> Any:
+def format_of(matrix: Matrix) -> Any:
     """Returns a key that is equal for matrices of the same width and format, which can be concatenated or stacked."""
     if isinstance(matrix, Tensor):
         return matrix.shape[1:]
-    return matrix.kind, matrix.shape[1], matrix.scales.shape[1], matrix.scales.dtype, matrix.zeros is None
+    return matrix.kind, matrix.shape[1], matrix.scales.shape[1], matrix.scales.dtype, matrix.zero_points is None
 
 
-def join(matrices: list[Any]) -> Matrix:
+def concat_rows(matrices: list[Any]) -> Matrix:
     """Concatenates matrices of one format along their output dimension."""
     if len(matrices) == 1:
         return matrices[0]
     if isinstance(matrices[0], Tensor):
         return torch.cat(matrices)
-    parts: list[Quantized] = matrices
-    zero_points = [part.zeros for part in parts if part.zeros is not None]
-    return Quantized(
+    parts: list[QuantizedMatrix] = matrices
+    zero_points = [part.zero_points for part in parts if part.zero_points is not None]
+    return QuantizedMatrix(
         kind=parts[0].kind,
         codes=torch.cat([part.codes for part in parts]),
         scales=torch.cat([part.scales for part in parts]),
-        factors=torch.cat([part.factors for part in parts]),
-        zeros=torch.cat(zero_points) if zero_points else None,
+        row_scales=torch.cat([part.row_scales for part in parts]),
+        zero_points=torch.cat(zero_points) if zero_points else None,
     )
 
 
@@ -86,5 +86,5 @@ def dequantize(matrix: Matrix) -> Tensor:
         values = lookup[values.long()]
     values = values.view(*matrix.scales.shape, -1)  # [out_features, groups, group size]
     if matrix.kind == INT4:
-        values = values - (_DEFAULT_ZERO_POINT if matrix.zeros is None else matrix.zeros[..., None])
-    return (values * decode_scales(matrix.scales)[..., None]).flatten(1) * matrix.factors[:, None]
+        values = values - (_DEFAULT_ZERO_POINT if matrix.zero_points is None else matrix.zero_points[..., None])
+    return (values * decode_scales(matrix.scales)[..., None]).flatten(1) * matrix.row_scales[:, None]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from raydec.core.request import Speculation
+from raydec.core.request import SpeculationStats
 from raydec.inputs.request import ProcessedRequest
 from raydec.text.stream import Delta
 
@@ -28,7 +28,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # the prompt tokens that were found in the prefix cache
     completion_tokens: int
-    speculation: Speculation
+    speculation: SpeculationStats
     reasoning_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
@@ -39,6 +39,9 @@ class OutputStream(Protocol):
 
     async def next(self) -> dict[int, Delta]:
         """Waits for new output, and returns it by choice index. Returns {} at the end. May raise ApiError."""
+
+    async def complete(self) -> dict[int, Delta]:
+        """Waits for the end, and returns each choice's whole output. May raise ApiError."""
 
     def usage(self) -> Usage:
         """Returns the counts so far."""

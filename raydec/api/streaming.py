@@ -85,13 +85,10 @@ class GenerationResponse(Response):
         output = None
         try:
             output = self._backend.start(self._request)
-            deltas = await output.next()
             if self._builder.streaming:
-                await self._send_events(output, deltas, send)
+                await self._send_events(output, await output.next(), send)
                 return
-            while later_deltas := await output.next():
-                for index, delta in later_deltas.items():
-                    deltas.setdefault(index, Delta()).extend(delta)
+            deltas = await output.complete()
             response = JSONResponse(self._builder.body(deltas, output.usage()))
         except ApiError as error:
             response = json_error_response(error, self._builder.error_body(error))

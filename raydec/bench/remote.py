@@ -18,7 +18,7 @@ _READ_TIMEOUT_SECONDS = 900  # the longest silence within a response
 _MAX_ERROR_CHARACTERS = 300  # of an error response's body, quoted in our own message
 
 
-async def events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+async def read_sse_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
     """Yields the JSON chunk in each server-sent event of a streaming response."""
     async for line in response.content:
         if line.startswith(b"data:"):
@@ -98,7 +98,7 @@ class RemoteServer:
         sent_at = perf_counter()
         async with session.post(f"{self.url}/chat/completions", json=body) as response:
             await self._raise_for_status(response)
-            async for chunk in events(response):
+            async for chunk in read_sse_chunks(response):
                 if chunk.get("error"):
                     raise SetupError(f"{self.url} ended a stream with an error: {chunk['error']}")
                 for choice in chunk.get("choices") or []:

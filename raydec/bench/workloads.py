@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from raydec.core.errors import SetupError
-from raydec.text.prompt_files import by_name, read_rows
+from raydec.text.prompt_files import normalize_keys, read_rows
 
 Chat = list[dict[str, Any]]  # OpenAI-style messages
 Workloads = dict[str, list[Chat]]  # each workload's prompts, by its name
 
-BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 MIXED = "mixed"  # the workload that interleaves all of the others
 _DEFAULT_WORKLOAD = "custom"  # for a prompt that names none
 _PROMPT_KEYS = ("messages", "prompt", "question", "turns", "text")  # a row's prompt is under the first that it has
@@ -20,7 +20,7 @@ def _parse_row(row: Any, location: str) -> tuple[str, Chat]:
     """Returns a row's workload and its prompt. `location` names the file and the line, for errors."""
     if isinstance(row, ValueError):  # stands for a row that couldn't be parsed
         raise SetupError(f"{location}: {row}")
-    fields = by_name(row) if isinstance(row, dict) else {"text": row}
+    fields = normalize_keys(row) if isinstance(row, dict) else {"text": row}
     prompt = next((fields[key] for key in _PROMPT_KEYS if fields.get(key)), None)
     if isinstance(prompt, list) and isinstance(prompt[0], str):
         prompt = prompt[0]  # of a list of the user's turns, only the first is used
@@ -43,7 +43,7 @@ def read_workloads(path: Path) -> Workloads:
     return workloads
 
 
-def select(workloads: Workloads, names: list[str]) -> Workloads:
+def select_workloads(workloads: Workloads, names: list[str]) -> Workloads:
     """Returns the named workloads, or all if none is named. The name `mixed` gives all prompts, interleaved."""
     interleaved = [chat for group in itertools.zip_longest(*workloads.values()) for chat in group if chat]
     known = {MIXED: interleaved} | workloads

@@ -9,7 +9,7 @@ import typer
 
 from raydec.cli.options import merge_settings
 from raydec.cli.outputs import check_outputs
-from raydec.cli.progress import say
+from raydec.cli.progress import print_status
 from raydec.core.errors import SetupError
 from raydec.core.request import MAX_DEPTH
 from raydec.core.settings import EngineSettings
@@ -120,15 +120,15 @@ def bench(
 
     from raydec.bench import report
     from raydec.bench.rounds import run_rounds
-    from raydec.bench.workloads import BUILT_IN, read_workloads, select
+    from raydec.bench.workloads import BUILT_IN_PROMPTS, read_workloads, select_workloads
 
     check_outputs(json_path, chart=chart)
-    workloads = select(read_workloads(prompts or BUILT_IN), workload or [])
+    workloads = select_workloads(read_workloads(prompts or BUILT_IN_PROMPTS), workload or [])
     if forced_acceptance:
         from raydec.bench.forced import forced_contenders
 
         settings = merge_settings(EngineSettings, config, {"model": model})
-        if url or max_depth or body != "{}" or settings.ranks != 1:
+        if url or max_depth or body != "{}" or settings.num_ranks != 1:
             raise SetupError(
                 "--forced-acceptance decodes greedily on one rank in this process, so it takes no --url, --max-depth "
                 "or --body, and no tp or pp above 1"
@@ -145,7 +145,7 @@ def bench(
             contenders, workloads, concurrency or [1], rounds, max_tokens, requests_per_stream
         ):
             measurements.append(measurement)
-            say(f"{measurement.workload} x{measurement.streams} on {measurement.contender}")
+            print_status(f"{measurement.workload} x{measurement.streams} on {measurement.contender}")
     except (SetupError, KeyboardInterrupt):
         method += " (cut short)"
         raise

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
-from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_flags
-from raydec.cli.progress import say
+from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_setting_flags
+from raydec.cli.progress import print_status
 from raydec.core.settings import ServeSettings
 
 
-@with_flags(ServeSettings)
+@with_setting_flags(ServeSettings)
 def fetch(
     model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
     config: ConfigOption = None,
@@ -22,7 +22,7 @@ def fetch(
 
     resolved, _ = resolve_config(settings, replicas_here=0)
     for each in (resolved.target, *resolved.draft_models.values()):
-        say(f"Fetching {each.source.name}")
+        print_status(f"Fetching {each.source.name}")
         check_weights(each, resolved.target)
         files = each.source.weight_files()
         gigabytes = sum(file.stat().st_size for file in files) / 1e9

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_flags
-from raydec.cli.progress import say, start_up_display
+from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_setting_flags
+from raydec.cli.progress import print_status, start_up_display
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import EngineSettings
 
 
-@with_flags(EngineSettings)
+@with_setting_flags(EngineSettings)
 def generate(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompt: Annotated[str, typer.Argument(help="The user's chat message or, with --raw, the text to continue.")],
@@ -47,7 +47,7 @@ def generate(
     num_tokens = len(completion.tokens)
     tokens_per_second = num_tokens / (time.perf_counter() - start)
     counts = completion.speculation
-    say(
+    print_status(
         f"{num_tokens} tokens at {tokens_per_second:.1f} per second; "
         f"{counts.accepted} of {counts.drafted} drafts accepted, {counts.acceptance_length:.2f} tokens per step"
     )

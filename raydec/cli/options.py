@@ -42,7 +42,9 @@ def _flag_parameter(name: str, spec: SettingSpec) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def with_flags(settings_class: type[EngineSettings], only: tuple[str, ...] = ()) -> Callable[[CommandT], CommandT]:
+def with_setting_flags(
+    settings_class: type[EngineSettings], only: tuple[str, ...] = ()
+) -> Callable[[CommandT], CommandT]:
     """Returns a decorator that gives a command one flag for each setting, or for those named in `only`.
 
     The command receives them in `**flags`, with None for each that wasn't given. A setting that the command already

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from raydec.cli import planning
-from raydec.cli.options import ConfigOption, with_flags
+from raydec.cli.options import ConfigOption, with_setting_flags
 from raydec.cli.outputs import check_outputs
-from raydec.cli.progress import say
+from raydec.cli.progress import print_status
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 
@@ -25,10 +25,10 @@ def _write(path: Path, text: str) -> None:
         path.write_text(text, "utf-8")
     except OSError as error:
         raise SetupError(f"can't write {path}: {error.strerror}") from error
-    say(f"Wrote {path}")
+    print_status(f"Wrote {path}")
 
 
-@with_flags(ServeSettings, only=planning.ENGINE_FLAGS)
+@with_setting_flags(ServeSettings, only=planning.ENGINE_FLAGS)
 def plan(
     model: planning.ModelArgument = None,
     gpu: planning.GpuOption = "b200",
@@ -57,7 +57,7 @@ def plan(
 
     Without --tp, it compares tensor-parallel sizes and recommends one.
     """
-    from raydec.planner.configs import read_subject
+    from raydec.planner.configs import read_planned_model
     from raydec.planner.estimate import DEFAULT_LOAD, SteadyLoad
     from raydec.planner.helm import helm_values_text
     from raydec.planner.page import page_data, standalone_page
@@ -75,10 +75,10 @@ def plan(
         raise SetupError(f"a batch of {batch} needs --max-running and --max-batch-tokens of at least {batch}")
 
     assumptions = planning.read_assumptions(gpu, assume, settings.threads)
-    planned_model = read_subject(settings, assumptions.draft_layers)
-    if context and context > planned_model.longest:
-        raise SetupError(f"a context of {context} is past the limit of {planned_model.longest} tokens")
-    load = SteadyLoad(batch, context or min(DEFAULT_LOAD.context, planned_model.longest), acceptance)
+    planned_model = read_planned_model(settings, assumptions.draft_layers)
+    if context and context > planned_model.max_context:
+        raise SetupError(f"a context of {context} is past the limit of {planned_model.max_context} tokens")
+    load = SteadyLoad(batch, context or min(DEFAULT_LOAD.context, planned_model.max_context), acceptance)
     layout, candidates = planning.choose_layout(planned_model, assumptions, load, explicit_keys)
 
     report = plan_report(layout, candidates, load, price)

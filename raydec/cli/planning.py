@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from raydec.cli.config_file import read_config_file
-from raydec.cli.progress import say
+from raydec.cli.progress import print_status
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 from raydec.planner.assumptions import GPUS, Assumptions, custom_device
@@ -107,7 +107,7 @@ def read_assumptions(gpu: str, assume: list[str] | None, threads: int | None) ->
     if name == "cpu":
         from raydec.planner.probe import measure_cpu
 
-        say("Measuring this machine")
+        print_status("Measuring this machine")
         return replace(measure_cpu(threads), **overrides)
     if name not in GPUS:
         raise SetupError(f"--gpu must be {_DEVICE_CHOICES}, not {gpu!r:.80}")
@@ -120,7 +120,7 @@ def choose_layout(
     """Returns the layout to report on, and the candidates that it was chosen from: none, if the user set `tp`."""
     from raydec.planner.estimate import LayoutEstimate, candidate_layouts, recommend_layout
 
-    if not assumptions.on_gpu and model.settings.ranks > 1:
+    if not assumptions.on_gpu and model.settings.num_ranks > 1:
         raise SetupError("--gpu cpu measures this machine for one rank, so it takes no tp or pp above 1")
     if "tp" in explicit_keys:
         return LayoutEstimate(model, assumptions), []

@@ -16,12 +16,12 @@ _PHASE_LABELS = {
 }
 
 
-def say(message: str) -> None:
+def print_status(message: str) -> None:
     """Prints a line on standard error."""
     print(message, file=sys.stderr, flush=True)
 
 
-class TimedLines:
+class ProgressPrinter:
     """A progress callback for a long run. It prints a line when the phase changes, and periodically within a phase.
 
     It is called with the fraction that is done and a description, whose text up to the first colon names the phase.
@@ -31,12 +31,12 @@ class TimedLines:
         self._phase = ""
         self._printed_at = 0.0
 
-    def __call__(self, fraction: float, doing: str) -> None:
-        phase = doing.partition(":")[0]
+    def __call__(self, fraction: float, activity: str) -> None:
+        phase = activity.partition(":")[0]
         if phase != self._phase or time.monotonic() - self._printed_at > _REPEAT_SECONDS:
             self._phase = phase
             self._printed_at = time.monotonic()
-            say(f"{fraction:4.0%} {doing}")
+            print_status(f"{fraction:4.0%} {activity}")
 
 
 @contextmanager
@@ -62,6 +62,6 @@ def start_up_display() -> Iterator[Callable[[str, float], None]]:
             line += f": {percent}%"
         if line not in printed:
             printed.add(line)
-            say(line)
+            print_status(line)
 
     yield print_once

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from raydec.cli.progress import say
+from raydec.cli.progress import print_status
 from raydec.core.errors import SetupError
 
 _REPORT_VERSION = 1
@@ -77,5 +77,5 @@ def selftest(
         findings.append(finding._asdict())
         _write_report(report, findings)  # after every check, so that an interrupted run leaves its results
     num_failed = sum(not finding["passed"] for finding in findings)
-    say(f"{len(findings) - num_failed} passed and {num_failed} failed. The report is in {report}")
+    print_status(f"{len(findings) - num_failed} passed and {num_failed} failed. The report is in {report}")
     raise typer.Exit(1 if num_failed else 0)

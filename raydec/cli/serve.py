@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_flags
-from raydec.cli.progress import say, start_up_display
+from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_setting_flags
+from raydec.cli.progress import print_status, start_up_display
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 
@@ -34,7 +34,7 @@ def _check_port_is_free(host: str, port: int) -> None:
 def _check_single_machine(settings: ServeSettings) -> None:
     """Refuses settings that can't work with a private Ray on this machine."""
     _check_port_is_free(settings.host, settings.port)
-    if (settings.ranks_per_host or settings.ranks) != settings.ranks:
+    if (settings.ranks_per_host or settings.num_ranks) != settings.num_ranks:
         raise SetupError("ranks_per_host spreads a replica over several hosts, so it needs a cluster's --address")
     if settings.router_resource:
         raise SetupError("router_resource marks a cluster's nodes, so it needs a cluster's --address")
@@ -66,26 +66,29 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
     configure_ray(local=not settings.address)  # Ray reads its environment variables on import, so this comes first
     _install_signal_handlers()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        say(f"Checking {settings.model}")
+        print_status(f"Checking {settings.model}")
         from raydec.engine.startup.resolve import resolve_config
 
         num_local_replicas = 0 if settings.address else settings.replica_limit
         resolved, _ = resolve_config(settings, num_local_replicas)
-        say(f"Joining Ray at {settings.address}" if settings.address else "Starting Ray")
-        from raydec.cluster.launch import build_application, make_deployment, serving
+        print_status(f"Joining Ray at {settings.address}" if settings.address else "Starting Ray")
+        from raydec.cluster.application import build_application
+        from raydec.cluster.launch import make_deployment, serving
 
         with start_up_display() as show_progress:
             deployment = make_deployment(resolved, settings.api_key)
             stack.enter_context(serving(deployment, show_progress, build or build_application))
         _install_signal_handlers()  # again, because Ray has installed its own
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        say(f"Context of {resolved.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}")
+        print_status(
+            f"Context of {resolved.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}"
+        )
         print(f"raydec is serving {settings.model} at http://{host}:{settings.port}/v1", flush=True)
         while True:
             time.sleep(_IDLE_SLEEP_SECONDS)
 
 
-@with_flags(ServeSettings)
+@with_setting_flags(ServeSettings)
 def serve(
     model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Clients request it by the same name.")] = None,
     config: ConfigOption = None,

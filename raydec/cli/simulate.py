@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from raydec.cli import planning
-from raydec.cli.options import ConfigOption, with_flags
+from raydec.cli.options import ConfigOption, with_setting_flags
 from raydec.cli.outputs import check_outputs
-from raydec.cli.progress import TimedLines, say
+from raydec.cli.progress import ProgressPrinter, print_status
 from raydec.core.errors import SetupError
 from raydec.core.request import MAX_DEPTH
 from raydec.core.settings import ServeSettings
@@ -85,13 +85,13 @@ def _size_fleet_for_goal(
     policy = AUTO if AUTO in policies else policies[0]
     limit = scenario.settings.max_replicas or _DEFAULT_SEARCH_REPLICAS
     scenario = with_replica_range(scenario, limit, limit)
-    replica_range = find_replica_range(scenario, policy, goal_seconds, say)
+    replica_range = find_replica_range(scenario, policy, goal_seconds, print_status)
     if replica_range:
         scenario = with_replica_range(scenario, *replica_range)
     return scenario, {"seconds": goal_seconds, "policy": policy, "met": replica_range is not None}
 
 
-@with_flags(ServeSettings, only=planning.ENGINE_FLAGS + _FLEET_FLAGS)
+@with_setting_flags(ServeSettings, only=planning.ENGINE_FLAGS + _FLEET_FLAGS)
 def simulate(
     model: planning.ModelArgument = None,
     gpu: planning.GpuOption = "b200",
@@ -155,7 +155,7 @@ def simulate(
 
     It runs the server's own scheduler, speculation policy and autoscaler on a simulated clock, so it needs no GPU.
     """
-    from raydec.planner.configs import read_subject
+    from raydec.planner.configs import read_planned_model
     from raydec.planner.planned_model import ASSUMED_DRAFTER
     from raydec.planner.simulator.acceptance import UniformAcceptance, read_recording
     from raydec.planner.simulator.experiment import mean_load, simulate_policies, size_replica
@@ -172,12 +172,12 @@ def simulate(
         raise SetupError("give --acceptance or --rounds, not both")
 
     recording = read_recording(rounds) if rounds else None
-    default_drafter = "ngram" if recording and not recording.modelled else ASSUMED_DRAFTER
+    default_drafter = "ngram" if recording and not recording.has_model_drafts else ASSUMED_DRAFTER
     flags |= {"model": model, "tp": tp, "drafter": drafter}
     settings, explicit_keys = planning.read_settings(config, flags, default_drafter)
     planning.check_range("max_replicas", settings.replica_limit, 1, _MAX_REPLICAS)
     has_draft_model = settings.drafter not in ("ngram", "none")
-    if recording and recording.modelled and not has_draft_model:
+    if recording and recording.has_model_drafts and not has_draft_model:
         raise SetupError(f"the drafts in {rounds} came from a model: name it with --drafter")
     draft_source = MODELLED if has_draft_model else COPIED
     acceptance_model = recording or UniformAcceptance.parse(acceptance or _DEFAULT_ACCEPTANCE, draft_source)
@@ -185,8 +185,8 @@ def simulate(
     arrivals = _read_arrivals(trace, bursts or [], minutes, scale)
 
     assumptions = planning.read_assumptions(gpu, assume, settings.threads)
-    planned_model = read_subject(settings, assumptions.draft_layers)
-    load = mean_load(arrivals, planned_model.longest)
+    planned_model = read_planned_model(settings, assumptions.draft_layers)
+    load = mean_load(arrivals, planned_model.max_context)
     layout, _ = planning.choose_layout(planned_model, assumptions, load, explicit_keys)
     replica_config, fitting_arrivals = size_replica(layout, load, arrivals)
     scenario = Scenario(replica_config, settings, fitting_arrivals, acceptance_model, cold_start)
@@ -194,7 +194,7 @@ def simulate(
     if goal is not None:
         scenario, goal_outcome = _size_fleet_for_goal(scenario, policies, goal)
 
-    progress = {each: partial(TimedLines(), doing=f"Simulating {policy_name(each)}") for each in policies}
+    progress = {each: partial(ProgressPrinter(), activity=f"Simulating {policy_name(each)}") for each in policies}
     results = simulate_policies(scenario, progress)
     report = simulation_report(scenario, results, len(arrivals) - len(fitting_arrivals), price, goal_outcome)
     if as_json:
@@ -205,4 +205,4 @@ def simulate(
         from raydec.planner.simulator.chart import draw_chart
 
         draw_chart(results, simulation_title(report), chart)
-        say(f"Wrote {chart}")
+        print_status(f"Wrote {chart}")

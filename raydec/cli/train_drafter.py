@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from raydec.cli.options import MODEL_HELP
-from raydec.cli.progress import TimedLines, say
+from raydec.cli.progress import ProgressPrinter, print_status
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.models.weights.source import read_json
 from raydec.training.job import TrainingJob
 from raydec.training.prompts import read_prompts
-from raydec.training.report import CHART_FILE, REPORT_FILE, in_words
+from raydec.training.report import CHART_FILE, REPORT_FILE, summarize_report
 
 _MIN_MINUTES = 0.25
 _KV_CACHE_TOKENS = 32768  # the size of the target's KV cache while it answers the prompts
@@ -83,7 +83,7 @@ def train_drafter(
         prompts=read_prompts(prompts),
         out=out.expanduser().resolve(),
         minutes=minutes,
-        began=start_time,
+        started_at=start_time,
         init=init,
         layers=layers,
         block_size=block_size,
@@ -91,7 +91,7 @@ def train_drafter(
         disk_gb=disk_gb,
     )
     _run_job(job, workers, address)
-    print(in_words(read_json(job.out / REPORT_FILE)))
+    print(summarize_report(read_json(job.out / REPORT_FILE)))
     if (job.out / CHART_FILE).exists():
         print(f"The chart is {out / CHART_FILE}.")
     else:
@@ -107,11 +107,11 @@ def _run_job(job: TrainingJob, num_workers: int, ray_address: str | None) -> Non
     from raydec.training.setup import set_up
 
     with set_up(job) as setup:
-        if setup.too_long:
-            say(f"{setup.too_long} prompts are too long to learn from, and are left out")
+        if setup.num_too_long:
+            print_status(f"{setup.num_too_long} prompts are too long to learn from, and are left out")
         if num_workers == 1 and not ray_address:
             try:
-                TrainingRun(job, setup, TimedLines()).run()
+                TrainingRun(job, setup, ProgressPrinter()).run()
             except OSError as error:
                 raise SetupError(f"{error}; the same command resumes the run") from error
         else:
@@ -120,4 +120,4 @@ def _run_job(job: TrainingJob, num_workers: int, ray_address: str | None) -> Non
             configure_ray(local=not ray_address)  # Ray reads its environment variables on import
             from raydec.cluster.training import train_on_ray
 
-            train_on_ray(job, setup, TimedLines(), num_workers, ray_address)
+            train_on_ray(job, setup, ProgressPrinter(), num_workers, ray_address)

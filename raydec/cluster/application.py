@@ -34,7 +34,7 @@ def replica_bundles(deployment: Deployment) -> list[dict[str, float]]:
     per_rank = {"CPU": deployment.rank_cpus}
     if deployment.resolved.on_gpu:
         per_rank["GPU"] = 1.0
-    num_ranks = deployment.settings.ranks
+    num_ranks = deployment.settings.num_ranks
     bundles = []
     for first_rank in range(0, num_ranks, deployment.ranks_per_host):
         ranks_on_host = min(deployment.ranks_per_host, num_ranks - first_rank)

@@ -8,7 +8,8 @@ from ray.serve.config import AutoscalingContext
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import RouterStatus
 from raydec.cluster.transport.status_store import StatusStore
-from raydec.core.routing.scaling import Demand, Scaler
+from raydec.core.routing.demand import Demand
+from raydec.core.routing.scaling import Scaler
 
 _POLL_SECONDS = 0.4  # the status store is read at most this often, however often Serve calls the policy
 _ROUTER_TIMEOUT_POLLS = 25  # a router's demand stops counting after this many polls with no new heartbeat
@@ -39,7 +40,7 @@ class QueuedWorkPolicy:
 
     def _needed_replicas(self, current_replicas: int) -> int:
         routers = self._live_routers()
-        service_rate = next((router.service for router in routers if router.service), None)
+        service_rate = next((router.service_rate for router in routers if router.service_rate), None)
         demand = sum((router.demand for router in routers), Demand())
         needed = self._scaler.need(demand, service_rate)
         if not self._routers_have_started:

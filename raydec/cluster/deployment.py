@@ -29,7 +29,7 @@ class Deployment:
 
     @property
     def ranks_per_host(self) -> int:
-        return self.settings.ranks_per_host or self.settings.ranks
+        return self.settings.ranks_per_host or self.settings.num_ranks
 
     @property
     def rank_cpus(self) -> float:

@@ -71,7 +71,7 @@ def _connect_to_ray(deployment: Deployment) -> None:
         return
     replica_cpus = sum(bundle["CPU"] for bundle in replica_bundles(deployment))
     num_cpus = int(replica_cpus * (settings.replica_limit + _SPARE_REPLICAS)) + 1
-    num_gpus = settings.ranks * settings.replica_limit if deployment.resolved.on_gpu else 0
+    num_gpus = settings.num_ranks * settings.replica_limit if deployment.resolved.on_gpu else 0
     start_local_ray(num_cpus, num_gpus)
 
 
@@ -90,7 +90,7 @@ def _wait_until_ready(deployment: Deployment, show_progress: ShowProgress) -> No
             message = messages[0] if messages else application.message
             raise SetupError(f"the deployment failed: {message.strip().splitlines()[-1]}")
         # A router publishes a service rate only after it has seen a ready replica.
-        if application.status == "RUNNING" and any(router.service for router in router_store.read().values()):
+        if application.status == "RUNNING" and any(router.service_rate for router in router_store.read().values()):
             return
         not_yet_placed = ReplicaStatus(phase="place")
         slowest = min(replicas, key=lambda replica: (replica.ready, replica.progress), default=not_yet_placed)

@@ -12,8 +12,8 @@ from raydec.cluster.ray_session import start_local_ray
 from raydec.core.errors import SetupError
 from raydec.engine.startup.machine import usable_cores
 from raydec.training.job import TrainingJob
-from raydec.training.run import Show, TrainingRun
-from raydec.training.setup import Setup
+from raydec.training.run import ProgressCallback, TrainingRun
+from raydec.training.setup import TrainingSetup
 
 
 def _run_worker(config: dict[str, Any]) -> None:
@@ -26,7 +26,9 @@ def _run_worker(config: dict[str, Any]) -> None:
     TrainingRun(**config, workers_here=num_local_workers).run()
 
 
-def train_on_ray(job: TrainingJob, setup: Setup, show: Show, workers: int, address: str | None) -> None:
+def train_on_ray(
+    job: TrainingJob, setup: TrainingSetup, show: ProgressCallback, workers: int, address: str | None
+) -> None:
     """Trains on the cluster at `address`, or on a private one. The job's folder must be visible to every worker."""
     try:
         from ray.train import RunConfig, ScalingConfig, TrainingFailedError
@@ -45,7 +47,7 @@ def train_on_ray(job: TrainingJob, setup: Setup, show: Show, workers: int, addre
             _run_worker,
             train_loop_config={"job": job, "setup": setup, "show": show},
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=on_gpu),
-            run_config=RunConfig(storage_path=str(job.work / "ray")),
+            run_config=RunConfig(storage_path=str(job.working_folder / "ray")),
         )
         trainer.fit()
     except TrainingFailedError as error:

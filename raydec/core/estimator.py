@@ -30,11 +30,11 @@ class TimeEstimator:
         self._state = self._prior.copy()
         self._covariance = np.diag([_INITIAL_SLOWDOWN_VARIANCE] + [weight_std**2] * num_terms)
         self._process_noise = np.diag([_SLOWDOWN_DRIFT_STD**2] + [2 * _FORGETTING_RATE * weight_std**2] * num_terms)
-        self.rates: list[float] = list(nominal)  # the current estimate of each term's seconds per unit
+        self.seconds_per_unit: list[float] = list(nominal)  # the current estimate of each term's seconds per unit
 
     def predict(self, amounts: Sequence[float]) -> float:
         """Returns the expected seconds for work that has `amounts[i]` units of term i."""
-        return sum(map(float.__mul__, self.rates, map(float, amounts)))
+        return sum(map(float.__mul__, self.seconds_per_unit, map(float, amounts)))
 
     def observe(self, amounts: Sequence[float], seconds: float) -> None:
         """Updates the estimate with one timing."""
@@ -57,4 +57,4 @@ class TimeEstimator:
 
         self._state = state
         self._covariance = covariance - np.outer(cross_covariance, cross_covariance / variance)
-        self.rates = (math.exp(state[0]) * state[1:] * self._nominal).tolist()
+        self.seconds_per_unit = (math.exp(state[0]) * state[1:] * self._nominal).tolist()

@@ -25,7 +25,7 @@ class EngineRequest:
     drafter: str = DEFAULT_DRAFTER
     grammar: str | None = None  # constrains the whole output, in llguidance's Lark syntax
     prediction: list[int] = field(default_factory=list)  # OpenAI's predicted output, a source of drafts
-    score_prompt: bool = False  # whether to return the logprobs of the prompt's tokens
+    return_prompt_logprobs: bool = False  # whether to return the logprobs of the prompt's tokens
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Logprob:
 
 
 @dataclass
-class Speculation:
+class SpeculationStats:
     """Counts of how a request's drafts fared, over one step or summed over many."""
 
     steps: int = 0  # target forward passes that yielded tokens, not counting the prompt's prefill
@@ -49,8 +49,8 @@ class Speculation:
         """The mean number of tokens per decode step: the accepted drafts, and one of the target's own."""
         return 1 + self.accepted / self.steps if self.steps else 1.0
 
-    def __add__(self, other: "Speculation") -> "Speculation":
-        return Speculation(self.steps + other.steps, self.drafted + other.drafted, self.accepted + other.accepted)
+    def __add__(self, other: "SpeculationStats") -> "SpeculationStats":
+        return SpeculationStats(self.steps + other.steps, self.drafted + other.drafted, self.accepted + other.accepted)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RequestUpdate:
     request_id: str
     tokens: list[int]
     logprobs: list[Logprob]  # one per token, or empty if the request did not ask for them
-    speculation: Speculation
+    speculation: SpeculationStats
     cached_tokens: int  # prompt tokens that came from the prefix cache
     finish_reason: str | None  # "stop", "length" or "error"; None while the request goes on
     # Only in the first update. It starts at the prompt's second token, since nothing predicts the first.
@@ -69,7 +69,7 @@ class RequestUpdate:
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     """The facts about a deployment's model that requests are validated against."""
 
     vocab_size: int

@@ -171,7 +171,7 @@ class EngineSettings:
         return named
 
     @property
-    def ranks(self) -> int:
+    def num_ranks(self) -> int:
         """The number of ranks in one replica."""
         return self.tp * self.pp
 
@@ -280,8 +280,8 @@ class ServeSettings(EngineSettings):
         super().__post_init__()
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:
             raise SetupError(f"max_replicas ({self.max_replicas}) is below min_replicas ({self.min_replicas})")
-        if (self.ranks_per_host or 0) > self.ranks:
-            raise SetupError(f"ranks_per_host ({self.ranks_per_host}) is above tp times pp ({self.ranks})")
+        if (self.ranks_per_host or 0) > self.num_ranks:
+            raise SetupError(f"ranks_per_host ({self.ranks_per_host}) is above tp times pp ({self.num_ranks})")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+", origin):
                 raise SetupError(f"cors_origins takes * or origins such as https://example.com, not {origin!r}")

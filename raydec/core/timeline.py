@@ -30,12 +30,12 @@ class DecodeWindow:
 
 
 @dataclass
-class Timeline:
+class RequestTimeline:
     """One request's queueing, prefill and decode phases. Times are in seconds since the epoch."""
 
-    arrived: float  # when the engine received it
-    started: float | None = None  # when its first prefill chunk began
-    prefilled: float | None = None  # when its first token was sampled
+    arrival_time: float  # when the engine received it
+    first_scheduled_time: float | None = None  # when its first prefill chunk began
+    first_token_time: float | None = None  # when its first token was sampled
     prefill_tokens: int = 0  # tokens prefilled, including those recomputed after a preemption
     windows: list[DecodeWindow] = field(default_factory=list)
     steps_per_window: int = 1

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from raydec.core.scheduling.page_pool import PagePool, PageTable
+from raydec.core.scheduling.page_pool import PagePool
+from raydec.core.scheduling.page_table import PageTable
 from raydec.core.scheduling.step_plan import SamplingInput, Segment
 from raydec.core.speculation.proposal import MAX_DRAFTER_PREFILL_TOKENS, DraftRequest, DraftResult, Proposal
 from raydec.drafters.draft_sampler import DraftSampler, PartialDraft, worth_extending
@@ -80,7 +81,7 @@ class DraftModelDrafter:
         self._sampler = DraftSampler(runner.model.kernels, vocab_size, rejection)
         self._shared_vocab_size = min(vocab_size, runner.model.spec.vocab_size)
         # Sliding and recurrent layers must see every token. Other models can skip to the end of a long prompt.
-        self._can_skip_ahead = not runner.model.spec.stateful
+        self._can_skip_ahead = not runner.model.spec.needs_state_slots
         self._ngram = NgramDrafter()
         self._caches: dict[str, _RequestCache] = {}
 
@@ -109,7 +110,7 @@ class DraftModelDrafter:
 
         passes, rows = self._run_passes(drafts, prefill_chunks)
         proposals += [draft.to_proposal() for draft in drafts]
-        return DraftResult(proposals, passes, rows, prefill_rows=MAX_DRAFTER_PREFILL_TOKENS - prefill_budget)
+        return DraftResult(proposals, passes, rows, num_prefill_rows=MAX_DRAFTER_PREFILL_TOKENS - prefill_budget)
 
     def release(self, request_id: str) -> None:
         self._ngram.release(request_id)
@@ -124,7 +125,7 @@ class DraftModelDrafter:
         too_long = len(request.tokens) > self._max_length
         cache = self._caches.get(request.request_id)
         # A state snapshot that an earlier step found, and never restored, may have been evicted since.
-        if too_long or (cache and cache.page_table.restore is not None):
+        if too_long or (cache and cache.page_table.restore_from is not None):
             self._free_cache(request.request_id)
             cache = None
         if too_long or request.budget is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raydec.core.scheduling.step_plan import SamplingInput
 from raydec.core.speculation.proposal import MODELLED, DraftBudget, DraftRequest, Proposal, worth_another_pass
-from raydec.worker.sampler import apply_logits_processors, filters, row_noise_key, upload
+from raydec.worker.sampler import apply_logits_processors, row_noise_key, sampling_filters, upload
 from raydec_kernels import Kernels
 
 # Temperature, top-k, top-p and min-p. A greedy request gets a plain softmax, whose peak serves as its confidence.
@@ -120,7 +120,7 @@ class DraftSampler:
         if column_ids is None:
             logits = self._to_target_vocab(logits)
             apply_logits_processors(logits, sampling_inputs)
-        row_filters = upload(filters(sampling_inputs, greedy=_PLAIN_SOFTMAX), self._kernels.device)
+        row_filters = upload(sampling_filters(sampling_inputs, greedy=_PLAIN_SOFTMAX), self._kernels.device)
         probabilities = self._kernels.probabilities(logits, row_filters)
 
         peaks, columns = probabilities.max(dim=1)

@@ -18,18 +18,18 @@ import torch
 from torch import Tensor
 
 from raydec.core.sampling import SamplingParams
-from raydec.core.scheduling.graph_buckets import BUCKETS
+from raydec.core.scheduling.graph_buckets import GRAPH_BUCKETS
 from raydec.core.scheduling.step_plan import Segment, StateUpdate
 from raydec.core.speculation.proposal import DraftBudget, DraftRequest, DraftResult, Proposal
 from raydec.drafters.draft_sampler import DraftSampler, PartialDraft
 from raydec.drafters.ngram import LONG_MATCH_TOKENS, NgramDrafter, ngram_proposal
 from raydec.models.batch import ForwardBatch, build_batch
-from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
+from raydec.models.cache_config import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.learned.head import DraftHead
 from raydec.models.learned.networks import DraftNetwork
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.worker.cuda_graphs import CaptureFunction, GraphRunner
-from raydec.worker.hidden_states import read_states, slots_of
+from raydec.worker.hidden_states import read_hidden_states, slot_mapping_of
 from raydec.worker.sampler import upload
 
 # A context token needs only its keys and values, so this many cost about as much as one row of a full pass.
@@ -79,7 +79,7 @@ class LearnedDrafter(ABC):
         self._ngram = NgramDrafter()
         self._ring_pages = cache_config.ring_pages(window)
         self._rings: dict[str, _Ring] = {}  # by request id, least recently used first
-        self._free_state_slots = list(reversed(range(cache_config.streams)))
+        self._free_state_slots = list(reversed(range(cache_config.max_running)))
 
         caches = [
             layer.attention.new_cache(network.kernels, cache_config, self._ring_pages) for layer in network.layers
@@ -88,7 +88,7 @@ class LearnedDrafter(ABC):
         self._forward: Callable[..., Any] = partial(network.forward, caches)
         if network.kernels.name.startswith("gpu"):
             table_width = 1  # the page tables are placeholders, since only the rings are read
-            streams = cache_config.streams
+            streams = cache_config.max_running
             self._store_context = GraphRunner(self._store_context, self._device, capture, streams, table_width)
             self._forward = GraphRunner(self._forward, self._device, capture, streams, table_width)
 
@@ -96,7 +96,7 @@ class LearnedDrafter(ABC):
         """Compiles the kernels. On a GPU it also captures a graph for each batch size, so that no step stalls."""
         self.hidden_states = torch.zeros(PAGE_SIZE, hidden_size, device=self._device)
         on_gpu = self._device.type == "cuda"
-        context_sizes = BUCKETS if on_gpu else [1]
+        context_sizes = GRAPH_BUCKETS if on_gpu else [1]
         shapes = [(1, size + self._FIRST_ROW_FROM_END) for size in context_sizes]  # (requests, tokens in each)
         if on_gpu:
             shapes += [(num_requests, 2) for num_requests in range(2, max_requests + 1)]
@@ -149,9 +149,9 @@ class LearnedDrafter(ABC):
         proposals += [draft.to_proposal() for draft in drafts]
         return DraftResult(
             proposals,
-            passes=passes,
-            rows=rows + num_context_tokens // _CONTEXT_TOKENS_PER_ROW,
-            prefill_rows=num_prefill_tokens // _CONTEXT_TOKENS_PER_ROW,
+            num_passes=passes,
+            num_rows=rows + num_context_tokens // _CONTEXT_TOKENS_PER_ROW,
+            num_prefill_rows=num_prefill_tokens // _CONTEXT_TOKENS_PER_ROW,
         )
 
     def release(self, request_id: str) -> None:
@@ -194,7 +194,7 @@ class LearnedDrafter(ABC):
         pending = [(request, positions) for request, positions in spans if positions]
         while pending:
             chunks: list[Span] = []
-            room = BUCKETS[-1]
+            room = GRAPH_BUCKETS[-1]
             while pending and room:
                 request, positions = pending.pop()
                 if len(positions) > room:
@@ -220,8 +220,8 @@ class LearnedDrafter(ABC):
 
     def _read_hidden_states(self, spans: list[Span]) -> Tensor:
         """Returns the target's stored hidden states at the positions of `spans`, as [total positions, H]."""
-        slots = [slot for request, positions in spans for slot in slots_of(request.pages, positions)]
-        return read_states(self.hidden_states, slots, self._device)
+        slots = [slot for request, positions in spans for slot in slot_mapping_of(request.pages, positions)]
+        return read_hidden_states(self.hidden_states, slots, self._device)
 
     def _select_rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor.index_select(0, upload(torch.tensor(rows), self._device))

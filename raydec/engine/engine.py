@@ -138,7 +138,7 @@ class Engine:
         draft_requests = self._request_drafts.skip_predicted(decoding, draft_requests)
         start_time = self._clock()
         if any(draft_request.budget for draft_request in draft_requests):  # a draft model is about to run
-            self.executor.publish_states()
+            self.executor.publish_hidden_states()
         result = self.drafter.propose(draft_requests, timeout) if self.drafter and draft_requests else DraftResult()
         end_time = self._clock()
         proposals = self._request_drafts.merge(decoding, result.proposals)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydec.core.errors import RequestError, SetupError
-from raydec.core.request import EngineRequest, Logprob, Speculation
+from raydec.core.request import EngineRequest, Logprob, SpeculationStats
 from raydec.core.routing.depth_cap import depth_cap
 from raydec.core.routing.drafter_choice import check_drafter, choose_drafter
 from raydec.core.sampling import SamplingParams, check_number
@@ -34,7 +34,7 @@ class Completion:
     finish_reason: str  # "stop" or "length"
     prompt_tokens: int
     cached_tokens: int  # the prompt tokens that were found in the prefix cache
-    speculation: Speculation
+    speculation: SpeculationStats
 
 
 @dataclass
@@ -76,7 +76,7 @@ class LLM:
         fraction of the weights that has been loaded.
         """
         engine_settings = EngineSettings.from_mapping({"model": os.fspath(model), **settings})
-        if engine_settings.ranks != 1:
+        if engine_settings.num_ranks != 1:
             raise SetupError("an in-process engine has one rank; use `raydec serve` for tp or pp above 1")
         self._resolved, self._tokenizer = resolve_config(engine_settings)
         # The caller may use any message shape that the chat template accepts, so prompts are not screened.

@@ -14,5 +14,5 @@ class Executor(Protocol):
     def collect(self) -> StepResult:
         """Waits for the oldest plan that has not been collected, and returns its result."""
 
-    def publish_states(self) -> None:
+    def publish_hidden_states(self) -> None:
         """Makes the target's hidden states from every collected plan readable by learned drafters."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raydec.core.request import EngineRequest, RequestUpdate, Speculation
+from raydec.core.request import EngineRequest, RequestUpdate, SpeculationStats
 from raydec.core.scheduling.step_plan import StepPlan
 from raydec.core.speculation.proposal import Proposal
 from raydec.text.grammar_compiler import GrammarCompiler, describe_failure
@@ -33,7 +33,7 @@ class _Lookahead(NamedTuple):
     matcher: "LLMatcher"
 
 
-class _Guide:
+class _GrammarState:
     """One request's position in its grammar, and the masks that follow from it."""
 
     def __init__(self, compiled: "Future[LLMatcher]") -> None:
@@ -120,12 +120,12 @@ class StructuredOutputManager:
         self.waiting: dict[str, EngineRequest] = {}  # requests that do not have their first mask yet
         self._grammars = grammars
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "grammar")
-        self._states: dict[str, _Guide] = {}
+        self._states: dict[str, _GrammarState] = {}
 
     def add(self, request: EngineRequest) -> None:
         """Starts compiling a request's grammar. `poll` returns the request when it is ready."""
         assert self._grammars, "this engine was built without a grammar compiler"
-        self._states[request.id] = _Guide(self._grammars.compile(request.grammar or ""))
+        self._states[request.id] = _GrammarState(self._grammars.compile(request.grammar or ""))
         self.waiting[request.id] = request
 
     def release(self, request_id: str) -> None:
@@ -196,7 +196,7 @@ def _failure(request_id: str, error: str) -> RequestUpdate:
         request_id,
         tokens=[],
         logprobs=[],
-        speculation=Speculation(),
+        speculation=SpeculationStats(),
         cached_tokens=0,
         finish_reason="error",
         error=error,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from raydec.core.errors import RequestError
-from raydec.core.request import Limits
+from raydec.core.request import RequestLimits
 from raydec.core.sampling import SamplingParams
 from raydec.inputs.request import ChatInput, CompletionInput, GenerationRequest, ProcessedRequest
 from raydec.inputs.tools import check_schema_size
@@ -33,7 +33,7 @@ class InputProcessor:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        limits: Limits,
+        limits: RequestLimits,
         grammars: GrammarCompiler | None = None,
         *,
         screen_prompts: bool = True,

@@ -109,7 +109,3 @@ class ProcessedRequest:
     def detokenizer_context(self, prompt: list[int]) -> list[int]:
         """Returns the tokens to decode the output after. They decide, for one, whether it keeps a leading space."""
         return prompt if self.continues_prompt else []
-
-    @property
-    def chat(self) -> bool:  # TEMPORARY
-        return not self.continues_prompt

@@ -20,11 +20,11 @@ class ForwardBatch(NamedTuple):
 
     segments: list[Segment]
     tokens: Tensor  # [T] token ids
-    sampled: Tensor  # [R] the rows that need logits
+    logits_indices: Tensor  # [R] the rows that need logits
     paged: AttentionMetadata  # for full-attention layers
     ring: AttentionMetadata | None  # for sliding-window layers
     # [S, 3] for recurrent layers: each segment's state slot, and the tokens committed to it before and after the pass.
-    spans: Tensor | None
+    state_spans: Tensor | None
     # [T] in a batch padded for a CUDA graph: the row whose routing each row uses. A padding row points at a real row,
     # so that it activates no further experts.
     padding_rows: Tensor | None = None

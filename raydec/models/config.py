@@ -8,7 +8,7 @@ from raydec.core.errors import SetupError
 from raydec.models.families import FAMILIES
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.quantization_config import read_quantization
-from raydec.models.weights.source import Source, read_json
+from raydec.models.weights.source import ModelSource, read_json
 
 # The `model_type` of the language model inside each multimodal model.
 _TEXT_MODEL_TYPES = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
@@ -18,7 +18,7 @@ _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 _TOP_LEVEL_KEYS = ("tie_word_embeddings", "quantization_config")
 
 
-def text_values(values: dict[str, Any]) -> dict[str, Any]:
+def text_config_values(values: dict[str, Any]) -> dict[str, Any]:
     """The language model's part of config.json: a multimodal model's `text_config`, or else `values` itself."""
     text_config = values.get("text_config")
     if not isinstance(text_config, dict):
@@ -33,7 +33,7 @@ def _parse_config(values: dict[str, Any]) -> Any:
     if not isinstance(family, str) or family not in FAMILIES:
         raise SetupError(f"model_type {family!r} is not supported; these are: {', '.join(FAMILIES)}")
     text_type = _TEXT_MODEL_TYPES.get(family) or _MODEL_TYPE_ALIASES.get(family, family)
-    text_config = text_values(values)
+    text_config = text_config_values(values)
     if text_config is not values:
         stated_type = str(text_config.get("model_type", text_type))
         if _MODEL_TYPE_ALIASES.get(stated_type, stated_type) != text_type:
@@ -46,7 +46,7 @@ def _parse_config(values: dict[str, Any]) -> Any:
         raise SetupError(f"config.json is invalid: {' '.join(str(error).split())}") from error
 
 
-def read_config(source: Source) -> Any:
+def read_config(source: ModelSource) -> Any:
     """Returns transformers' config of the language model, which fills in defaults and converts old key names."""
     values = read_json(source.small_files() / "config.json")
     try:
@@ -57,7 +57,7 @@ def read_config(source: Source) -> Any:
 
 def _quantization_values(folder: Path, values: dict[str, Any]) -> Any:
     """The `quantization_config` of config.json, or else what older ModelOpt exports keep in a file of their own."""
-    quantization = text_values(values).get("quantization_config")
+    quantization = text_config_values(values).get("quantization_config")
     modelopt_file = folder / "hf_quant_config.json"
     if quantization or not modelopt_file.exists():
         return quantization
@@ -65,7 +65,7 @@ def _quantization_values(folder: Path, values: dict[str, Any]) -> Any:
     return quantization | {"quant_method": "modelopt"} if isinstance(quantization, dict) else quantization
 
 
-def read_spec(source: Source) -> ModelSpec:
+def read_spec(source: ModelSource) -> ModelSpec:
     """Reads a model's architecture and quantisation, without its weights. Raises SetupError for what we can't run."""
     folder = source.small_files()
     config = read_config(source)
@@ -84,7 +84,7 @@ def read_eos_tokens(folder: Path) -> set[int]:
     tokens: set[int] = set()
     for name in ("config.json", "generation_config.json"):
         values = read_json(folder / name) if (folder / name).exists() else {}
-        for eos in (values.get("eos_token_id"), text_values(values).get("eos_token_id")):
+        for eos in (values.get("eos_token_id"), text_config_values(values).get("eos_token_id")):
             candidates = eos if isinstance(eos, list) else [eos]
             tokens.update(token for token in candidates if isinstance(token, int))
     return tokens

@@ -60,7 +60,7 @@ class Decoder:
     embedding: PackedWeight | None
     layers: list[DecoderLayer]
     final_norm: Tensor | None  # [H] RMS norm weight, multiplied by the model's logit scale
-    head: PackedWeight | None
+    lm_head: PackedWeight | None
     taps: tuple[int, ...] = ()  # ascending
 
     def _embed(self, tokens: Tensor, embedding: PackedWeight) -> Tensor:
@@ -68,8 +68,8 @@ class Decoder:
         scale = self.spec.embedding_scale
         if self.group is None:
             return self.kernels.embed(tokens, embedding, scale)
-        local_ids = tokens - self.shard.part(self.spec.vocab_size).start
-        is_local = (local_ids >= 0) & (local_ids < embedding.outputs)
+        local_ids = tokens - self.shard.local_range(self.spec.vocab_size).start
+        is_local = (local_ids >= 0) & (local_ids < embedding.out_features)
         return self.group.sum(self.kernels.embed(local_ids * is_local, embedding, scale) * is_local[:, None])
 
     def _receive_residual(self, num_tokens: int, first_layer: int, tapped_states: list[Tensor]) -> Tensor:
@@ -93,8 +93,8 @@ class Decoder:
         kernels = self.kernels
         group = self.group
         scale = self.spec.residual_scale
-        eps = self.spec.norm_eps
-        first_layer = self.shard.layers(self.spec).start
+        eps = self.spec.rms_norm_eps
+        first_layer = self.shard.local_layers(self.spec).start
         if self.embedding is None:
             residual = self._receive_residual(len(batch.tokens), first_layer, tapped_states)
         else:
@@ -124,18 +124,18 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Applies the LM head to [rows, H]. TP rank 0 gets [rows, V], and the other ranks only their own columns."""
-        assert self.head
-        logits = self.kernels.matmul(hidden, self.head)
+        assert self.lm_head
+        logits = self.kernels.matmul(hidden, self.lm_head)
         return self.group.gather(logits, self.spec.vocab_size) if self.group else logits
 
 
-def weights_of(module: Any) -> Iterator[PackedWeight]:
+def packed_weights(module: Any) -> Iterator[PackedWeight]:
     """Yields every packed weight in a decoder, a layer or a list of them. A tied weight is yielded twice."""
     if isinstance(module, PackedWeight):
         yield module
     elif isinstance(module, list):
         for item in module:
-            yield from weights_of(item)
+            yield from packed_weights(item)
     elif is_dataclass(module):
         for field in fields(module):
-            yield from weights_of(getattr(module, field.name))
+            yield from packed_weights(getattr(module, field.name))

@@ -38,36 +38,36 @@ class Shard:
     def is_last_stage(self) -> bool:
         return self.pp_rank == self.pp_size - 1
 
-    def part(self, count: int) -> range:
+    def local_range(self, count: int) -> range:
         """This rank's share of `count` items, such as heads or vocabulary rows, split evenly over the TP ranks."""
         return _even_split(count, self.tp_rank, self.tp_size)
 
-    def columns(self, intermediate_size: int) -> range:
+    def local_mlp_columns(self, intermediate_size: int) -> range:
         """This rank's share of an MLP's intermediate size.
 
         The split falls between quantisation groups if every rank can have one, even if some ranks then get one more.
         """
         for alignment in _MLP_SPLIT_ALIGNMENTS:
             if intermediate_size % alignment == 0 and intermediate_size >= alignment * self.tp_size:
-                return element_range(self.part(intermediate_size // alignment), alignment)
-        return self.part(intermediate_size)
+                return element_range(self.local_range(intermediate_size // alignment), alignment)
+        return self.local_range(intermediate_size)
 
-    def kv_heads(self, attention: AttentionSpec) -> range:
+    def local_kv_heads(self, attention: AttentionSpec) -> range:
         """The KV heads that this rank's query heads use.
 
         Where ranks outnumber KV heads, these are replicated: 4 ranks hold the KV heads 0, 0, 1 and 1 of 2.
         """
-        query_heads = self.part(attention.heads)
-        queries_per_kv_head = attention.heads // attention.kv_heads
+        query_heads = self.local_range(attention.num_heads)
+        queries_per_kv_head = attention.num_heads // attention.num_kv_heads
         return range(query_heads[0] // queries_per_kv_head, query_heads[-1] // queries_per_kv_head + 1)
 
-    def layers(self, spec: ModelSpec) -> range:
+    def local_layers(self, spec: ModelSpec) -> range:
         """The indices of the layers in this rank's pipeline stage."""
         return _even_split(len(spec.layers), self.pp_rank, self.pp_size)
 
-    def experts(self, moe: MoeSpec) -> range:
+    def local_experts(self, moe: MoeSpec) -> range:
         """The experts that this rank holds, whole or in part."""
-        return self.part(moe.count) if self.expert_parallel else range(moe.count)
+        return self.local_range(moe.num_experts) if self.expert_parallel else range(moe.num_experts)
 
 
 def all_shards(tp: int, pp: int, expert_parallel: bool) -> list[Shard]:
@@ -81,8 +81,8 @@ def all_shards(tp: int, pp: int, expert_parallel: bool) -> list[Shard]:
 
 def _can_split_attention(layer: LayerSpec, tp: int) -> bool:
     attention = layer.attention
-    num_heads = attention.key_heads if isinstance(attention, DeltaNetSpec) else attention.heads
-    num_kv_heads = attention.kv_heads if isinstance(attention, AttentionSpec) else 1
+    num_heads = attention.num_key_heads if isinstance(attention, DeltaNetSpec) else attention.num_heads
+    num_kv_heads = attention.num_kv_heads if isinstance(attention, AttentionSpec) else 1
     return num_heads % tp == 0 and (num_kv_heads % tp == 0 or tp % num_kv_heads == 0)
 
 
@@ -90,10 +90,10 @@ def _can_split_mlp(layer: LayerSpec, tp: int, expert_parallel: bool) -> bool:
     """Whether every rank would get at least one column, or one expert. The split need not be even."""
     mlp = layer.mlp
     if not isinstance(mlp, MoeSpec):
-        return tp <= mlp.width
-    if mlp.shared_width and tp > mlp.shared_width:
+        return tp <= mlp.intermediate_size
+    if mlp.shared_intermediate_size and tp > mlp.shared_intermediate_size:
         return False
-    return tp <= (mlp.count if expert_parallel else mlp.width)
+    return tp <= (mlp.num_experts if expert_parallel else mlp.intermediate_size)
 
 
 def check_layout(spec: ModelSpec, tp: int, pp: int, expert_parallel: bool) -> None:
@@ -103,7 +103,7 @@ def check_layout(spec: ModelSpec, tp: int, pp: int, expert_parallel: bool) -> No
         raise SetupError("expert_parallel needs a model with experts, and this one has none")
     if pp > len(spec.layers):
         raise SetupError(f"pp {pp} is more than this model's {len(spec.layers)} layers")
-    max_heads = max(layer.attention.heads for layer in layers)
+    max_heads = max(layer.attention.num_heads for layer in layers)
     valid_sizes = [
         size
         for size in range(1, max_heads + 1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from raydec.core.speculation.cost_model import ModelCost
-from raydec.models.capacity import PAGE_SIZE, CacheConfig
+from raydec.models.cache_config import PAGE_SIZE, CacheConfig
 from raydec.models.sharding import Shard
 from raydec.models.spec import AnyAttentionSpec, AttentionSpec, DeltaNetSpec, MlaSpec, ModelSpec, MoeSpec
 from raydec.models.weights.tensor_slice import INT4_PER_WORD, ON_LOAD_GROUP_SIZE, TensorSlice
@@ -46,7 +46,7 @@ def _loaded_bytes(spec: ModelSpec, key: str, tensor: TensorSlice) -> int:
 def _keyed_slices(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, TensorSlice]]:
     """Yields every slice that the rank loads, with its key in the weight map."""
     weight_maps = [outer_weight_map(spec, shard)]
-    weight_maps += [layer_weight_map(spec, shard, index) for index in shard.layers(spec)]
+    weight_maps += [layer_weight_map(spec, shard, index) for index in shard.local_layers(spec)]
     for weight_map in weight_maps:
         for key, slices in weight_map.items():
             for tensor in slices:
@@ -65,18 +65,20 @@ def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
 
 
 def _attention_layers(spec: ModelSpec, shard: Shard) -> list[AnyAttentionSpec]:
-    return [spec.layers[index].attention for index in shard.layers(spec)]
+    return [spec.layers[index].attention for index in shard.local_layers(spec)]
 
 
 def _full_attention_layers(spec: ModelSpec, shard: Shard) -> list[AttentionSpec | MlaSpec]:
     layers = _attention_layers(spec, shard)
-    return [attention for attention in layers if not isinstance(attention, DeltaNetSpec) and not attention.window]
+    return [
+        attention for attention in layers if not isinstance(attention, DeltaNetSpec) and not attention.sliding_window
+    ]
 
 
 def _key_elements_per_token(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
     if isinstance(attention, MlaSpec):  # every rank holds the whole latent
         return attention.head_dim
-    return len(shard.kv_heads(attention)) * attention.head_dim
+    return len(shard.local_kv_heads(attention)) * attention.head_dim
 
 
 def _kv_elements_per_token(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
@@ -103,8 +105,10 @@ def page_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
 
 def _recurrent_slot_bytes(spec: DeltaNetSpec, shard: Shard, cache_config: CacheConfig) -> int:
     """One state slot of one Gated DeltaNet layer: the recurrent state and the log of inputs."""
-    state_elements = spec.heads * spec.key_dim * spec.value_dim
-    log_width = 2 * spec.key_heads * spec.key_dim + spec.heads * (spec.value_dim + 2)  # q and k; then v, b and a
+    state_elements = spec.num_heads * spec.key_head_dim * spec.value_head_dim
+    log_width = 2 * spec.num_key_heads * spec.key_head_dim + spec.num_heads * (
+        spec.value_head_dim + 2
+    )  # q and k; then v, b and a
     log_elements = cache_config.log_rows(spec.conv_kernel_size) * log_width
     return _FLOAT32_BYTES * (state_elements + log_elements) // shard.tp_size
 
@@ -115,12 +119,12 @@ def state_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int
     for attention in _attention_layers(spec, shard):
         if isinstance(attention, DeltaNetSpec):
             slot_bytes += _recurrent_slot_bytes(attention, shard, cache_config)
-        elif attention.window:
-            ring_tokens = cache_config.ring_pages(spec.window) * PAGE_SIZE
+        elif attention.sliding_window:
+            ring_tokens = cache_config.ring_pages(spec.sliding_window) * PAGE_SIZE
             slot_bytes += ring_tokens * _kv_elements_per_token(attention, shard) * cache_config.element_bytes
     resident_tokens = cache_config.resident_pages * PAGE_SIZE
     resident_bytes = resident_tokens * kv_bytes_per_token(spec, shard, cache_config.element_bytes)
-    return cache_config.slots * slot_bytes + cache_config.streams * resident_bytes
+    return cache_config.num_state_slots * slot_bytes + cache_config.max_running * resident_bytes
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,7 @@ def _weight_category(spec: ModelSpec, shard: Shard, key: str, tensor: TensorSlic
     if tensor.experts:
         return "experts"
     if key == "embedding":
-        return "head" if spec.tied_head and shard.is_last_stage else "embedding"
+        return "head" if spec.tie_word_embeddings and shard.is_last_stage else "embedding"
     return "head" if key == "head" else "dense"
 
 
@@ -175,16 +179,16 @@ def rank_work(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) ->
             bytes_by_category[category] += _loaded_bytes(spec, key, tensor)
             weights_by_category[category] += tensor.elements
         for attention in _attention_layers(spec, shard):
-            num_local_heads = len(shard.part(attention.heads))
+            num_local_heads = len(shard.local_range(attention.num_heads))
             if isinstance(attention, DeltaNetSpec):
-                state_elements += num_local_heads * attention.key_dim * attention.value_dim
+                state_elements += num_local_heads * attention.key_head_dim * attention.value_head_dim
             else:
-                window = attention.window
+                window = attention.sliding_window
                 kv_bytes_by_window[window] += _kv_elements_per_token(attention, shard) * element_bytes
                 pair_flops_by_window[window] += _FLOPS_PER_HEAD_ELEMENT * num_local_heads * attention.head_dim
 
     moe = next((layer.mlp for layer in spec.layers if isinstance(layer.mlp, MoeSpec)), None)
-    num_experts = moe.count if moe else 0
+    num_experts = moe.num_experts if moe else 0
     top_k = moe.top_k if moe else 0
     return RankWork(
         dense_bytes=bytes_by_category["dense"],
@@ -215,7 +219,7 @@ def model_cost(spec: ModelSpec, cache_config: CacheConfig | None = None) -> Mode
         kv_bytes=full_attention.bytes,
         attention_flops=full_attention.flops,
         expert_bytes=work.expert_bytes,
-        experts=work.experts,
+        num_experts=work.experts,
         top_k=work.top_k,
         on_gpu=bool(cache_config and cache_config.on_gpu),
     )

@@ -14,20 +14,20 @@ class RopeSpec:
     """Rotary position embedding, with any context scaling (YaRN, Llama 3, linear) already applied."""
 
     # Radians per position, for each rotated pair. With partial RoPE the pairs cover only the start of a head.
-    frequencies: tuple[float, ...]
-    amplitude: float  # multiplies the cosines and sines
+    inv_freq: tuple[float, ...]
+    attention_factor: float  # multiplies the cosines and sines
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     """Multi-head or grouped-query attention."""
 
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     rope: RopeSpec
     scale: float  # multiplies the scores before the softmax
-    window: int = 0  # keys that a token sees, its own included; 0 means full attention
+    sliding_window: int = 0  # keys that a token sees, its own included; 0 means full attention
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False  # an RMS norm on each query and key head, before RoPE
@@ -42,7 +42,7 @@ class AttentionSpec:
 class MlaSpec:
     """Multi-head latent attention (MLA): all heads share one compressed latent per token, as both key and value."""
 
-    heads: int
+    num_heads: int
     q_lora_rank: int | None  # None if queries are projected straight from the hidden state
     kv_lora_rank: int  # the size of the latent
     qk_nope_head_dim: int  # the part of a query or key head that RoPE leaves alone
@@ -50,9 +50,9 @@ class MlaSpec:
     v_head_dim: int
     rope: RopeSpec
     scale: float  # multiplies the scores before the softmax
-    interleaved: bool  # RoPE pairs neighbouring values, and not the two halves of a head
+    rope_interleave: bool  # RoPE pairs neighbouring values, and not the two halves of a head
     bias: bool  # on kv_a_proj_with_mqa, q_a_proj and o_proj
-    window: int = 0  # keys that a token sees, its own included; 0 means full attention
+    sliding_window: int = 0  # keys that a token sees, its own included; 0 means full attention
 
     @property
     def head_dim(self) -> int:
@@ -64,10 +64,10 @@ class MlaSpec:
 class DeltaNetSpec:
     """Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size instead of a KV cache."""
 
-    key_heads: int  # queries have as many
-    heads: int  # value heads, a multiple of the key heads
-    key_dim: int
-    value_dim: int
+    num_key_heads: int  # queries have as many
+    num_heads: int  # value heads, a multiple of the key heads
+    key_head_dim: int
+    value_head_dim: int
     conv_kernel_size: int  # of the causal convolution over queries, keys and values, in tokens
 
 
@@ -75,7 +75,7 @@ class DeltaNetSpec:
 class MlpSpec:
     """A dense SwiGLU MLP."""
 
-    width: int
+    intermediate_size: int
     bias: bool = False
 
 
@@ -102,20 +102,20 @@ class MoeSpec:
     Fields that end in `names` list alternatives. The loader takes the first that the checkpoint has.
     """
 
-    count: int
+    num_experts: int
     top_k: int
-    width: int  # of one routed expert
+    intermediate_size: int  # of one routed expert
     names: tuple[ExpertNames, ...]
-    normalize: bool = True  # a token's top-k weights are scaled to sum to 1
+    norm_topk_prob: bool = True  # a token's top-k weights are scaled to sum to 1
     # A sigmoid router adds this bias to its scores when it selects experts. With no names, routing is by softmax.
-    corrections: tuple[str, ...] = ()
-    groups: int = 1
-    top_groups: int = 1  # a token's experts all come from this many groups
-    scale: float = 1.0  # multiplies the top-k weights
+    correction_bias_names: tuple[str, ...] = ()
+    num_expert_groups: int = 1
+    topk_groups: int = 1  # a token's experts all come from this many groups
+    routed_scaling_factor: float = 1.0  # multiplies the top-k weights
     softcap: float = 0.0  # the tanh cap on router logits; 0 means none
     bias: bool = False  # on the router and on the experts
     clamp: tuple[float, float] | None = None  # (alpha, limit) of gpt-oss's clamped SwiGLU
-    shared_width: int = 0  # 0 means no shared expert
+    shared_intermediate_size: int = 0  # 0 means no shared expert
     shared_names: tuple[str, ...] = ("shared_expert", "shared_experts")
     shared_gate: bool = False  # a sigmoid gate scales the shared expert's output
 
@@ -152,9 +152,9 @@ class ModelSpec:
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
-    max_positions: int
-    norm_eps: float
-    tied_head: bool
+    max_position_embeddings: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
     float_bytes: int  # per unquantised weight, going by the config's dtype
     names: TensorNames = field(default_factory=TensorNames)
     quantization: QuantizationConfig = field(default_factory=QuantizationConfig)
@@ -164,19 +164,19 @@ class ModelSpec:
     logit_scale: float = 1.0
 
     @property
-    def window(self) -> int:
+    def sliding_window(self) -> int:
         """The largest sliding window of any layer, in tokens, or 0 if no layer has one."""
         return max(
-            (layer.attention.window for layer in self.layers if not isinstance(layer.attention, DeltaNetSpec)),
+            (layer.attention.sliding_window for layer in self.layers if not isinstance(layer.attention, DeltaNetSpec)),
             default=0,
         )
 
     @property
-    def recurrent(self) -> bool:
+    def has_recurrent_layers(self) -> bool:
         """Whether any layer is a Gated DeltaNet."""
         return any(isinstance(layer.attention, DeltaNetSpec) for layer in self.layers)
 
     @property
-    def stateful(self) -> bool:
+    def needs_state_slots(self) -> bool:
         """Whether a sequence needs a state slot besides its pages, for sliding-window rings or recurrent state."""
-        return self.recurrent or self.window > 0
+        return self.has_recurrent_layers or self.sliding_window > 0

@@ -36,9 +36,9 @@ def _model(
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         layers=tuple(layers),
-        max_positions=max_positions,
-        norm_eps=0.0,
-        tied_head=False,
+        max_position_embeddings=max_positions,
+        rms_norm_eps=0.0,
+        tie_word_embeddings=False,
         float_bytes=2,
         quantization=read_quantization(quantization),
     )
@@ -46,44 +46,65 @@ def _model(
 
 def _kimi() -> ModelSpec:
     mla = MlaSpec(
-        heads=64,
+        num_heads=64,
         q_lora_rank=1536,
         kv_lora_rank=512,
         qk_nope_head_dim=128,
         qk_rope_head_dim=64,
         v_head_dim=128,
-        interleaved=True,
+        rope_interleave=True,
         bias=False,
         rope=_NO_ROPE,
         scale=1.0,
     )
-    moe = MoeSpec(count=384, top_k=8, width=2048, names=_EXPERT_NAMES, corrections=("bias",), shared_width=2048)
+    moe = MoeSpec(
+        num_experts=384,
+        top_k=8,
+        intermediate_size=2048,
+        names=_EXPERT_NAMES,
+        correction_bias_names=("bias",),
+        shared_intermediate_size=2048,
+    )
     layers = [LayerSpec(mla, MlpSpec(18432))] + 60 * [LayerSpec(mla, moe)]
     return _model(layers, vocab_size=163840, hidden_size=7168, max_positions=262144, quantization=_INT4_EXPERTS)
 
 
 def _qwen3_5() -> ModelSpec:
-    moe = MoeSpec(count=256, top_k=8, width=1024, names=_EXPERT_NAMES, shared_width=1024, shared_gate=True)
-    delta_net = DeltaNetSpec(key_heads=16, heads=64, key_dim=128, value_dim=128, conv_kernel_size=4)
+    moe = MoeSpec(
+        num_experts=256,
+        top_k=8,
+        intermediate_size=1024,
+        names=_EXPERT_NAMES,
+        shared_intermediate_size=1024,
+        shared_gate=True,
+    )
+    delta_net = DeltaNetSpec(num_key_heads=16, num_heads=64, key_head_dim=128, value_head_dim=128, conv_kernel_size=4)
     attention = AttentionSpec(
-        heads=32, kv_heads=2, head_dim=256, qk_norm=True, gate="sigmoid", gate_width=256, rope=_NO_ROPE, scale=1.0
+        num_heads=32,
+        num_kv_heads=2,
+        head_dim=256,
+        qk_norm=True,
+        gate="sigmoid",
+        gate_width=256,
+        rope=_NO_ROPE,
+        scale=1.0,
     )
     layers = 12 * (3 * [LayerSpec(delta_net, moe)] + [LayerSpec(attention, moe)])
     return _model(layers, vocab_size=248320, hidden_size=3072, max_positions=262144)
 
 
 def _qwen3() -> ModelSpec:
-    attention = AttentionSpec(heads=64, kv_heads=4, head_dim=128, qk_norm=True, rope=_NO_ROPE, scale=1.0)
-    moe = MoeSpec(count=128, top_k=8, width=1536, names=_EXPERT_NAMES)
+    attention = AttentionSpec(num_heads=64, num_kv_heads=4, head_dim=128, qk_norm=True, rope=_NO_ROPE, scale=1.0)
+    moe = MoeSpec(num_experts=128, top_k=8, intermediate_size=1536, names=_EXPERT_NAMES)
     return _model(94 * [LayerSpec(attention, moe)], vocab_size=151936, hidden_size=4096, max_positions=40960)
 
 
 def _gpt_oss() -> ModelSpec:
-    moe = MoeSpec(count=128, top_k=4, width=2880, names=_EXPERT_NAMES, bias=True)
+    moe = MoeSpec(num_experts=128, top_k=4, intermediate_size=2880, names=_EXPERT_NAMES, bias=True)
     full = AttentionSpec(
-        heads=64, kv_heads=8, head_dim=64, sinks=True, qkv_bias=True, output_bias=True, rope=_NO_ROPE, scale=1.0
+        num_heads=64, num_kv_heads=8, head_dim=64, sinks=True, qkv_bias=True, output_bias=True, rope=_NO_ROPE, scale=1.0
     )
-    sliding = replace(full, window=128)
+    sliding = replace(full, sliding_window=128)
     layers = 18 * [LayerSpec(sliding, moe), LayerSpec(full, moe)]
     mxfp4 = {"quant_method": "mxfp4"}
     return _model(layers, vocab_size=201088, hidden_size=2880, max_positions=131072, quantization=mxfp4)

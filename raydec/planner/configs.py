@@ -12,7 +12,7 @@ from raydec.engine.startup.drafter_kinds import find_model_kind, has_model, is_b
 from raydec.models.config import read_spec
 from raydec.models.learned.config import with_sliding_window
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source, locate
+from raydec.models.weights.source import ModelSource, locate_model
 from raydec.planner.planned_model import ASSUMED_DRAFTER, DrafterShape, PlannedModel, assumed_drafter
 from raydec.text.files import read_text
 
@@ -20,11 +20,11 @@ _QUANT_CONFIG_FILE = "hf_quant_config.json"  # ModelOpt describes its quantisati
 
 
 @contextmanager
-def _locate_config(name: str, revision: str | None = None) -> Iterator[Source]:
+def _locate_config(name: str, revision: str | None = None) -> Iterator[ModelSource]:
     """Like `locate`, which takes a hub id or a folder, but also takes a config.json file under any file name."""
     path = Path(name).expanduser()
     if not path.is_file():
-        yield locate(name, revision)
+        yield locate_model(name, revision)
         return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "config.json")
@@ -33,7 +33,7 @@ def _locate_config(name: str, revision: str | None = None) -> Iterator[Source]:
         if path.name == "config.json" and quant_config.exists():
             Path(folder, _QUANT_CONFIG_FILE).symlink_to(quant_config.absolute())
         try:
-            yield replace(locate(folder), name=name)
+            yield replace(locate_model(folder), name=name)
         except SetupError as error:  # the message should name the user's file, and not the copy
             raise SetupError(str(error).replace(str(copy), name)) from error
 
@@ -53,7 +53,7 @@ def _read_drafter(settings: EngineSettings, target: ModelSpec, assumed_layers: i
     return DrafterShape.of(spec, learned)
 
 
-def read_subject(settings: EngineSettings, assumed_drafter_layers: int) -> PlannedModel:
+def read_planned_model(settings: EngineSettings, assumed_drafter_layers: int) -> PlannedModel:
     """Describes the model and the drafter that `settings` name, or raises `SetupError` as serving would."""
     if settings.drafters:
         raise SetupError("a plan is for one drafter: leave drafters out, and name each in turn with --drafter")
@@ -61,8 +61,8 @@ def read_subject(settings: EngineSettings, assumed_drafter_layers: int) -> Plann
         spec = read_spec(source)
     spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
     if max_model_len := settings.max_model_len:
-        if max_model_len > spec.max_positions:
-            raise SetupError(f"max_model_len {max_model_len} is past the model's {spec.max_positions}")
+        if max_model_len > spec.max_position_embeddings:
+            raise SetupError(f"max_model_len {max_model_len} is past the model's {spec.max_position_embeddings}")
         if settings.kv_cache_tokens and max_model_len > settings.kv_cache_tokens:
             raise SetupError(f"max_model_len {max_model_len} doesn't fit kv_cache_tokens {settings.kv_cache_tokens}")
     return PlannedModel(settings, spec, _read_drafter(settings, spec, assumed_drafter_layers))

@@ -56,7 +56,7 @@ class LayoutEstimate:
 
     def max_streams(self, context: int) -> int:
         """Returns how many streams of `context` tokens fit in memory at once."""
-        if context > self.model.longest:
+        if context > self.model.max_context:
             return 0
         streams = self.memory.max_streams(context)
         if self.settings.kv_cache_tokens:
@@ -77,7 +77,7 @@ class LayoutEstimate:
 
     def max_context(self, typical_context: int) -> int:
         """Returns the longest single request that fits in a replica sized for streams of `typical_context` tokens."""
-        return min(self.cache_tokens(typical_context), self.model.longest)
+        return min(self.cache_tokens(typical_context), self.model.max_context)
 
     # Speed
 
@@ -88,7 +88,7 @@ class LayoutEstimate:
     def max_depth(self, batch: int) -> int:
         """Returns the deepest draft that the router's depth cap, the step's token budget and the drafter all allow."""
         budget_depth = max(self.settings.max_batch_tokens // self._streams_per_step(batch) - 1, 0)
-        drafter_depth = self.model.drafter.most_drafts if self.model.drafter else None
+        drafter_depth = self.model.drafter.max_drafts if self.model.drafter else None
         return min(depth_cap(self.settings, drafter_depth, batch), budget_depth)
 
     def speed(self, load: SteadyLoad, depth: int) -> SpeedEstimate:
@@ -104,7 +104,7 @@ class LayoutEstimate:
             depth=depth,
             step_time=step_time,
             draft_seconds=draft_seconds,
-            active_experts=self.roofline.active_experts(streams, shape.tokens),
+            active_experts=self.roofline.active_experts(streams, shape.num_tokens),
             acceptance_length=acceptance_length,
             tokens_per_second=load.batch * acceptance_length / seconds,
             speedup=acceptance_length * seconds_without_drafts / seconds,
@@ -141,11 +141,11 @@ class LayoutEstimate:
             tokens = min(chunk_size, prompt_tokens - start)
             end = start + tokens
             shape = BatchShape(
-                sequences=1,
-                tokens=tokens,
-                sampled=1 if end == prompt_tokens else 0,
-                context=end,
-                pairs=tokens * (start + tokens // 2),
+                num_sequences=1,
+                num_tokens=tokens,
+                num_sampled=1 if end == prompt_tokens else 0,
+                context_tokens=end,
+                attention_pairs=tokens * (start + tokens // 2),
             )
             seconds += self.roofline.step_time(shape).total
         return seconds
@@ -171,12 +171,12 @@ def candidate_layouts(
     check_layout(model.spec, 1, pp, model.settings.expert_parallel)
     powers_of_two = [1 << power for power in range(assumptions.host_gpus.bit_length())]
     tp_sizes = [tp for tp in powers_of_two if _can_shard(model, tp, pp)]
-    layouts = [LayoutEstimate(model.laid_out(tp, pp), assumptions) for tp in tp_sizes]
+    layouts = [LayoutEstimate(model.with_layout(tp, pp), assumptions) for tp in tp_sizes]
     while add_stages and assumptions.on_gpu and not layouts[-1].fits(load):
         pp *= 2
         if pp > _MAX_PIPELINE_STAGES or not _can_shard(model, tp_sizes[-1], pp):
             break
-        layouts.append(LayoutEstimate(model.laid_out(tp_sizes[-1], pp), assumptions))
+        layouts.append(LayoutEstimate(model.with_layout(tp_sizes[-1], pp), assumptions))
     return layouts
 
 
@@ -188,6 +188,6 @@ def recommend_layout(layouts: list[LayoutEstimate], load: SteadyLoad) -> LayoutE
 
     def throughput_per_gpu(layout: LayoutEstimate) -> float:
         speed = layout.full_load_speed(load)
-        return speed.tokens_per_second / layout.settings.ranks if speed else 0.0
+        return speed.tokens_per_second / layout.settings.num_ranks if speed else 0.0
 
     return max((layout for layout in layouts if layout.fits(load)), key=throughput_per_gpu, default=layouts[-1])

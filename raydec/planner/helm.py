@@ -40,7 +40,7 @@ def _gpu_lines(assumptions: Assumptions) -> list[str]:
 def _cache_volume_gib(layout: LayoutEstimate) -> int:
     """Sizes the volume that holds the downloaded checkpoints of the target and the drafter."""
     drafter_bytes = max(device.drafter_weight_bytes for device in layout.memory.devices)
-    checkpoint_bytes = weight_bytes(layout.model.stored, Shard()) + drafter_bytes
+    checkpoint_bytes = weight_bytes(layout.model.checkpoint_spec, Shard()) + drafter_bytes
     return math.ceil(_CACHE_VOLUME_FACTOR * checkpoint_bytes / 2**30) + 1
 
 

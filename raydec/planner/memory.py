@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from raydec.models.capacity import PAGE_SIZE, CacheConfig, Residency
+from raydec.models.cache_config import PAGE_SIZE, CacheConfig, Residency
 from raydec.models.sharding import Shard
 from raydec.models.sizes import kv_bytes_per_token, page_bytes, state_bytes, weight_bytes
 from raydec.planner.assumptions import Assumptions
@@ -62,12 +62,12 @@ def single_stream_cache_config(model: PlannedModel, on_gpu: bool) -> CacheConfig
     """Returns the target's cache config for one stream and no pages, from which per-stream sizes are counted."""
     settings = model.settings
     return CacheConfig(
-        pages=0,
-        step_tokens=settings.max_batch_tokens,
-        depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
+        num_pages=0,
+        max_step_tokens=settings.max_batch_tokens,
+        max_depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
         fp8=settings.kv_cache_dtype == "fp8",
         on_gpu=on_gpu,
-        residency=Residency.of(settings.resident_tokens) if settings.resident_tokens else None,
+        residency=Residency.from_tokens(settings.resident_tokens) if settings.resident_tokens else None,
     )
 
 
@@ -85,16 +85,16 @@ def _device_memory(model: PlannedModel, shard: Shard, assumptions: Assumptions) 
     drafter = model.drafter
     drafter_weight_bytes = 0
     if drafter and shard.is_last_stage and shard.tp_rank == 0:  # the drafter is unsharded, on rank 0's device
-        step_tokens = max(drafter.block, cache_config.depth) + 1
-        drafter_cache_config = CacheConfig(pages=0, step_tokens=step_tokens, on_gpu=assumptions.on_gpu)
+        step_tokens = max(drafter.block_size, cache_config.max_depth) + 1
+        drafter_cache_config = CacheConfig(num_pages=0, max_step_tokens=step_tokens, on_gpu=assumptions.on_gpu)
         drafter_weight_bytes = weight_bytes(drafter.spec, Shard())
         bytes_per_stream += state_bytes(drafter.spec, Shard(), drafter_cache_config)
         bytes_per_token += kv_bytes_per_token(drafter.spec, Shard(), drafter_cache_config.element_bytes)
-        if drafter.learned and not cache_on_host:  # one row of hidden states per cached token
+        if drafter.reads_hidden_states and not cache_on_host:  # one row of hidden states per cached token
             bytes_per_token += drafter.spec.hidden_size * drafter_cache_config.element_bytes
 
     num_snapshots = model.settings.state_snapshots if model.settings.prefix_cache else 0
-    snapshot_bytes = state_bytes(spec, shard, replace(cache_config, streams=0, snapshots=num_snapshots))
+    snapshot_bytes = state_bytes(spec, shard, replace(cache_config, max_running=0, num_snapshots=num_snapshots))
     usable_bytes = 1e9 * (assumptions.memory_gb - assumptions.reserve_gb)
     return DeviceMemory(
         target_weight_bytes=target_weight_bytes,

@@ -82,7 +82,7 @@ def _model_data(
     model: PlannedModel, gpus: list[Assumptions], load: SteadyLoad, given_layout: LayoutEstimate | None = None
 ) -> JsonObject:
     """Describes a model's layouts on each GPU. `given_layout` is preselected on its own GPU."""
-    load = load._replace(context=min(load.context, model.longest))
+    load = load._replace(context=min(load.context, model.max_context))
     layouts_by_gpu = {}
     for gpu in gpus:
         candidates = candidate_layouts(model, gpu, load)
@@ -96,7 +96,7 @@ def _model_data(
         "name": model.settings.model,
         "drafter": describe_drafter(model.settings.drafter),
         "depth": None if model.settings.depth == "auto" else model.settings.depth,
-        "longest": model.longest,
+        "longest": model.max_context,
         "layouts": layouts_by_gpu,
     }
 
@@ -132,7 +132,7 @@ def served_page_data(resolved: ResolvedConfig, name: str) -> JsonObject:
     drafter = resolved.draft_models.get(DEFAULT_DRAFTER)
     shape = DrafterShape.of(drafter.spec, drafter.learned) if drafter else None
     model = PlannedModel(replace(resolved.settings, model=name), resolved.target.spec, shape)
-    load = DEFAULT_LOAD._replace(context=min(DEFAULT_LOAD.context, model.longest))
+    load = DEFAULT_LOAD._replace(context=min(DEFAULT_LOAD.context, model.max_context))
     return page_data(model, load=load)
 
 

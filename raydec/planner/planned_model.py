@@ -20,16 +20,18 @@ class DrafterShape:
     """What the planner needs to know about a drafter that has a model."""
 
     spec: ModelSpec  # with the vocabulary size of the drafter's own LM head
-    block: int = 1  # rows per request in one pass; with 1, each draft token takes a pass
-    most_drafts: int | None = None  # the deepest draft that it can make, if it has a limit
-    learned: bool = False  # whether it reads the target's hidden states, which take memory beside the KV pages
+    block_size: int = 1  # rows per request in one pass; with 1, each draft token takes a pass
+    max_drafts: int | None = None  # the deepest draft that it can make, if it has a limit
+    reads_hidden_states: bool = (
+        False  # whether it reads the target's hidden states, which take memory beside the KV pages
+    )
 
     @classmethod
     def of(cls, spec: ModelSpec, learned: LearnedDrafterSpec | None) -> "DrafterShape":
         if learned is None:
             return cls(spec)
         spec = replace(spec, vocab_size=learned.draft_vocab_size)
-        return cls(spec, learned.block_size, learned.max_drafts, learned=True)
+        return cls(spec, learned.block_size, learned.max_drafts, reads_hidden_states=True)
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,16 @@ class PlannedModel:
     drafter: DrafterShape | None  # None if there is no drafter, or it has no model
 
     @property
-    def longest(self) -> int:
+    def max_context(self) -> int:
         """The longest context, in tokens, that the settings and the model allow."""
-        return self.settings.max_model_len or self.spec.max_positions
+        return self.settings.max_model_len or self.spec.max_position_embeddings
 
     @property
-    def stored(self) -> ModelSpec:
+    def checkpoint_spec(self) -> ModelSpec:
         """The model as its checkpoint stores it, before any quantisation at load time."""
         return replace(self.spec, quantization=replace(self.spec.quantization, on_load=False))
 
-    def laid_out(self, tp: int, pp: int) -> "PlannedModel":
+    def with_layout(self, tp: int, pp: int) -> "PlannedModel":
         """The same model with other tensor-parallel and pipeline-parallel sizes."""
         return replace(self, settings=replace(self.settings, tp=tp, pp=pp))
 
@@ -64,12 +66,12 @@ def assumed_drafter(target: ModelSpec, num_layers: int, window: int) -> DrafterS
     """The shape of a typical block drafter for `target`: dense layers of the same hidden size."""
     heads = max(target.hidden_size // _ASSUMED_HEAD_DIM, 1)
     attention = AttentionSpec(
-        heads=heads,
-        kv_heads=min(heads, _ASSUMED_KV_HEADS),
+        num_heads=heads,
+        num_kv_heads=min(heads, _ASSUMED_KV_HEADS),
         head_dim=_ASSUMED_HEAD_DIM,
         rope=RopeSpec((), 1.0),
         scale=1.0,
-        window=window,
+        sliding_window=window,
     )
     layer = LayerSpec(attention, MlpSpec(_ASSUMED_MLP_RATIO * target.hidden_size))
     spec = ModelSpec(
@@ -77,9 +79,11 @@ def assumed_drafter(target: ModelSpec, num_layers: int, window: int) -> DrafterS
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
         layers=(layer,) * num_layers,
-        max_positions=target.max_positions,
-        norm_eps=target.norm_eps,
-        tied_head=target.tied_head,
+        max_position_embeddings=target.max_position_embeddings,
+        rms_norm_eps=target.rms_norm_eps,
+        tie_word_embeddings=target.tie_word_embeddings,
         float_bytes=2,
     )
-    return DrafterShape(spec, block=_ASSUMED_BLOCK_SIZE, most_drafts=_ASSUMED_BLOCK_SIZE - 1, learned=True)
+    return DrafterShape(
+        spec, block_size=_ASSUMED_BLOCK_SIZE, max_drafts=_ASSUMED_BLOCK_SIZE - 1, reads_hidden_states=True
+    )

@@ -30,7 +30,7 @@ def _random_weights(kernels: Kernels, shape: tuple[int, int]) -> list[PackedWeig
 
 
 def _matmul_seconds(kernels: Kernels, weights: list[PackedWeight], rows: int) -> float:
-    x = torch.ones(rows, weights[0].inputs)
+    x = torch.ones(rows, weights[0].in_features)
     start = time.perf_counter()
     for weight in weights:
         kernels.matmul(x, weight)

@@ -26,7 +26,7 @@ def _speed_fields(layout: LayoutEstimate, load: SteadyLoad, speed: SpeedEstimate
     """`price` is per device-hour."""
     cost_per_million_tokens = None
     if price is not None:
-        replica_price = price * layout.settings.ranks
+        replica_price = price * layout.settings.num_ranks
         cost_per_million_tokens = 1e6 * replica_price / 3600 / speed.tokens_per_second
     return {
         "batch": load.batch,

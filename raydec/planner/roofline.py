@@ -96,11 +96,11 @@ class Roofline:
         assert self.drafter
         rows = streams * self.draft_block_size + prefill_rows
         shape = BatchShape(
-            sequences=streams,
-            tokens=rows,
-            sampled=streams * drafts_per_stream,
-            context=streams * context,
-            pairs=rows * context,
+            num_sequences=streams,
+            num_tokens=rows,
+            num_sampled=streams * drafts_per_stream,
+            context_tokens=streams * context,
+            attention_pairs=rows * context,
         )
         return self._pass_time(self.drafter, shape, host_us=0).total
 
@@ -134,15 +134,15 @@ class Roofline:
         return max(latency_bound_us, bandwidth_bound_us) / 1e6
 
     def _collective_seconds(self, cost: ForwardPassCost, shape: BatchShape) -> float:
-        residual_bytes = shape.tokens * cost.residual_bytes_per_token
+        residual_bytes = shape.num_tokens * cost.residual_bytes_per_token
         seconds = 0.0
         if cost.pp > 1:  # each stage sends the residual to the next
             seconds += (cost.pp - 1) * self._transfer_seconds(residual_bytes, peers=1, ranks=cost.tp * cost.pp)
         if cost.tp > 1:
             num_all_reduces = 2 * cost.num_layers + 1  # after each attention and MLP, and after the embedding
             seconds += num_all_reduces * self._transfer_seconds(residual_bytes, peers=cost.tp - 1, ranks=cost.tp)
-            if shape.sampled:
-                logit_bytes = shape.sampled * cost.logit_bytes_per_row
+            if shape.num_sampled:
+                logit_bytes = shape.num_sampled * cost.logit_bytes_per_row
                 seconds += self._transfer_seconds(logit_bytes, peers=cost.tp - 1, ranks=cost.tp)
         return seconds
 
@@ -167,8 +167,8 @@ class Roofline:
         parts = self._bytes_and_flops(cost.work, shape)
         dense, head, experts, *attention = [size / bytes_per_second for size, _ in parts]
         compute = sum([max(flops / flops_per_second - size / bytes_per_second, 0.0) for size, flops in parts])
-        overhead_us = host_us + cost.num_kernels * assumptions.kernel_us + shape.sequences * assumptions.stream_us
-        overhead_us += shape.sampled * assumptions.row_us
+        overhead_us = host_us + cost.num_kernels * assumptions.kernel_us + shape.num_sequences * assumptions.stream_us
+        overhead_us += shape.num_sampled * assumptions.row_us
         return StepTimeBreakdown(
             dense=dense + head,
             experts=experts,
@@ -183,7 +183,11 @@ def decode_shape(streams: int, tokens_per_stream: int, context: int) -> BatchSha
     """Returns the shape of a decode step in which every stream has `context` tokens, and every row is sampled."""
     tokens = streams * tokens_per_stream
     return BatchShape(
-        sequences=streams, tokens=tokens, sampled=tokens, context=streams * context, pairs=tokens * context
+        num_sequences=streams,
+        num_tokens=tokens,
+        num_sampled=tokens,
+        context_tokens=streams * context,
+        attention_pairs=tokens * context,
     )
 
 
@@ -200,7 +204,7 @@ def _count_kernels(layer: LayerSpec) -> int:
     if not isinstance(layer.mlp, MoeSpec):
         return count + _MLP_KERNELS
     count += _MOE_KERNELS
-    if layer.mlp.shared_width:
+    if layer.mlp.shared_intermediate_size:
         count += _SHARED_EXPERT_KERNELS
     if layer.mlp.shared_gate:
         count += _SHARED_EXPERT_GATE_KERNELS
@@ -236,4 +240,4 @@ def build_roofline(model: PlannedModel, assumptions: Assumptions) -> Roofline:
         return Roofline(assumptions, target, drafter=None, draft_block_size=1)
     drafter_element_bytes = replace(cache_config, fp8=False).element_bytes  # a drafter's cache is never FP8
     drafter = _forward_pass_cost(model.drafter.spec, (Shard(),), drafter_element_bytes, settings.draft_context)
-    return Roofline(assumptions, target, drafter, draft_block_size=model.drafter.block)
+    return Roofline(assumptions, target, drafter, draft_block_size=model.drafter.block_size)

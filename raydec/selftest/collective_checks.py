@@ -13,7 +13,7 @@ from raydec.models.decoder import ProcessGroup
 from raydec.models.sharding import Shard, all_shards
 from raydec.selftest.findings import Check, Figures
 from raydec.selftest.timing import capture_graph, median_seconds
-from raydec.worker.collectives import GlooGroup, join_store
+from raydec.worker.collectives import GlooGroup, join_rendezvous_store
 from raydec.worker.nccl import NcclGroup
 
 HOST = "127.0.0.1"
@@ -52,7 +52,7 @@ def collective_checks(on_gpu: bool, rank: int, world_size: int, store_port: int)
     local_input = inputs[rank].clone()
 
     def join_group(shard: Shard) -> ProcessGroup:
-        store = torch.distributed.PrefixStore(f"{shard.pp_size} stages", join_store(HOST, store_port))
+        store = torch.distributed.PrefixStore(f"{shard.pp_size} stages", join_rendezvous_store(HOST, store_port))
         return NcclGroup(store, shard, device) if on_gpu else GlooGroup(store, shard, HOST)
 
     # The same processes form one tensor-parallel group, and also a pipeline with one rank per stage.

@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from raydec.core.scheduling.step_plan import Segment
-from raydec.models.capacity import CacheConfig
+from raydec.models.cache_config import CacheConfig
 from raydec.models.sharding import Shard
 from raydec.selftest.findings import Check, Figures
 from raydec.selftest.generated import generated_decoder
@@ -54,7 +54,7 @@ def _record_launches(tiles: TileTable, shapes: list[str]) -> dict[str, list[_Ker
         distinct_layers = tuple(dict.fromkeys(spec.layers))
         decoder = generated_decoder(replace(spec, layers=distinct_layers), kernels, _MAX_MODEL_LEN, Shard(0, TP_SIZE))
         for fp8 in (False, True):
-            runner = GpuModelRunner(decoder, CacheConfig(pages=64, fp8=fp8), _MAX_MODEL_LEN, None)
+            runner = GpuModelRunner(decoder, CacheConfig(num_pages=64, fp8=fp8), _MAX_MODEL_LEN, None)
             for num_tokens in (_PREFILL_TOKENS, 1):
                 logits, _ = runner.run([Segment("a", [0] * num_tokens, start=0, pages=pages, num_sampled=num_tokens)])
         assert logits is not None

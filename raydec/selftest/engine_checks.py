@@ -17,7 +17,7 @@ from raydec.core.scheduling.step_plan import SamplingInput, Segment, StepPlan
 from raydec.core.speculation.gate import FixedGate
 from raydec.drafters.ngram import NgramDrafter
 from raydec.engine.engine import Engine
-from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
+from raydec.models.cache_config import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.decoder import Decoder
 from raydec.models.sharding import Shard
 from raydec.selftest.findings import Check, Figures
@@ -25,7 +25,7 @@ from raydec.selftest.generated import generated_decoder
 from raydec.selftest.kernel_checks import open_kernels
 from raydec.selftest.shapes import SHAPES, TP_SIZE, at_full_depth, at_toy_size
 from raydec.selftest.timing import median_seconds, synchronize
-from raydec.worker.cuda_graphs import cuda_graphs
+from raydec.worker.cuda_graphs import new_capture_function
 from raydec.worker.executor import RankExecutor
 from raydec.worker.gpu_model_runner import GpuModelRunner
 from raydec.worker.model_runner import ModelRunner
@@ -34,7 +34,7 @@ _MAX_MODEL_LEN = 16384
 _CHUNK_TOKENS = 512  # per step of a prefill; also the length of the short context in the timings
 _CPU_PREFILL_TOKENS = 1024  # a GPU's timed prefill is nearly _MAX_MODEL_LEN
 _MAX_HOST_FRACTION = 0.1  # the goal for the part of a GPU step's time that is spent on the host
-_CACHE_CONFIG = CacheConfig(pages=pages_for(_MAX_MODEL_LEN), streams=4, snapshots=2)
+_CACHE_CONFIG = CacheConfig(num_pages=pages_for(_MAX_MODEL_LEN), max_running=4, num_snapshots=2)
 _GREEDY = SamplingParams(temperature=0, seed=0)
 
 
@@ -54,15 +54,19 @@ def _random_tokens(count: int, seed: int = 0) -> list[int]:
 def _new_runner(decoder: Decoder, use_graphs: bool = True) -> ModelRunner:
     if not decoder.kernels.name.startswith("gpu"):
         return ModelRunner(decoder, _CACHE_CONFIG)
-    capture = cuda_graphs() if use_graphs and decoder.kernels.device.type == "cuda" else None
+    capture = new_capture_function() if use_graphs and decoder.kernels.device.type == "cuda" else None
     return GpuModelRunner(decoder, _CACHE_CONFIG, _MAX_MODEL_LEN, capture)
 
 
 def _new_engine(runner: ModelRunner, depth: int, max_running: int, max_batch_tokens: int) -> Engine:
     """Builds an engine with n-gram drafts of a fixed depth. A depth of 0 also turns the prefix cache off."""
     prefix_caching = depth > 0
-    state_slots = StateSlotPool(_CACHE_CONFIG.streams, _CACHE_CONFIG.snapshots) if runner.model.spec.stateful else None
-    page_pool = PagePool(_CACHE_CONFIG.pages, PAGE_SIZE, prefix_caching, state_slots)
+    state_slots = (
+        StateSlotPool(_CACHE_CONFIG.max_running, _CACHE_CONFIG.num_snapshots)
+        if runner.model.spec.needs_state_slots
+        else None
+    )
+    page_pool = PagePool(_CACHE_CONFIG.num_pages, PAGE_SIZE, prefix_caching, state_slots)
     scheduler = Scheduler(page_pool, max_batch_tokens, max_running)
     return Engine(scheduler, RankExecutor(runner), FixedGate(depth), NgramDrafter())
 

@@ -12,8 +12,8 @@ from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.checkpoint import Checkpoint
 from raydec.models.weights.loader import load_decoder
-from raydec.models.weights.tensor_files import DTYPES, Entry
-from raydec.models.weights.tensor_slice import stored_as
+from raydec.models.weights.tensor_files import DTYPES, TensorEntry
+from raydec.models.weights.tensor_slice import stored_tensors_of
 from raydec.models.weights.weight_map import all_slices
 from raydec_kernels import Kernels
 
@@ -26,14 +26,14 @@ class GeneratedTensors:
     """Stands in for a checkpoint's tensor files. The same read always returns the same values."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorEntry] = {}
         self.largest_read = 0  # in bytes
         self._device = device
         self._weight_std = spec.hidden_size**-0.5
         for tensor_slice in all_slices(spec, Shard()):
             scheme = spec.quantization.scheme_of(tensor_slice.name_of(0)) if tensor_slice.linear else None
-            for stored in stored_as(tensor_slice, scheme):
-                entry = Entry(Path(), 0, stored.shape, stored.types[0])
+            for stored in stored_tensors_of(tensor_slice, scheme):
+                entry = TensorEntry(Path(), 0, stored.shape, stored.types[0])
                 for expert in tensor_slice.experts or [0]:
                     self.entries[tensor_slice.name_of(expert) + stored.suffix] = entry
 

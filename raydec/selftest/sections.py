@@ -12,7 +12,7 @@ from raydec.selftest.engine_checks import engine_checks
 from raydec.selftest.findings import Finding, run_in_parallel
 from raydec.selftest.kernel_checks import accuracy_checks, bandwidth_checks
 from raydec.selftest.shapes import SHAPES
-from raydec.worker.collectives import open_store
+from raydec.worker.collectives import open_rendezvous_store
 
 _DEFAULT_SHAPES = ["kimi int4", "qwen3.5"]
 _MAX_COMPILE_PROCESSES = 8  # Triton compiles on one core, so checks that compile are divided among processes
@@ -50,7 +50,7 @@ def on_this_machine(kernels: str, tp: int, shapes: list[str], tune: bool) -> Ite
     yield from run_in_parallel(
         [partial(accuracy_checks, backend, index, num_processes) for index in range(num_processes)]
     )
-    store = open_store(HOST)
+    store = open_rendezvous_store(HOST)
     yield from run_in_parallel([partial(collective_checks, on_gpu, rank, tp, store.port) for rank in range(tp)])
     for shape in shapes or _DEFAULT_SHAPES:
         if tune:

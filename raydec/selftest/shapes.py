@@ -4,9 +4,10 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
-from raydec.models.decoder import Decoder, Moe
+from raydec.models.decoder import Decoder
 from raydec.models.families.common import EXPERT_NAMES
 from raydec.models.families.gpt_oss import EXPERT_NAMES as GPT_OSS_EXPERT_NAMES
+from raydec.models.layers.moe import Moe
 from raydec.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec
 from raydec.models.weights.quantization_config import read_quantization
 
@@ -34,7 +35,7 @@ def _rope(rotary_dim: int) -> RopeSpec:
 
 def _attention(num_heads: int, num_kv_heads: int, head_dim: int, rotary_dim: int) -> AttentionSpec:
     return AttentionSpec(
-        heads=num_heads, kv_heads=num_kv_heads, head_dim=head_dim, rope=_rope(rotary_dim), scale=head_dim**-0.5
+        num_heads=num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim, rope=_rope(rotary_dim), scale=head_dim**-0.5
     )
 
 
@@ -44,9 +45,9 @@ def _model(name: str, layers: list[LayerSpec], vocab_size: int, hidden_size: int
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         layers=tuple(layers),
-        max_positions=1 << 18,
-        norm_eps=1e-5,
-        tied_head=False,
+        max_position_embeddings=1 << 18,
+        rms_norm_eps=1e-5,
+        tie_word_embeddings=False,
         float_bytes=2,
         quantization=read_quantization(_QUANTIZATION_CONFIGS.get(quantization)),
     )
@@ -54,7 +55,7 @@ def _model(name: str, layers: list[LayerSpec], vocab_size: int, hidden_size: int
 
 def _kimi(quantization: str) -> ModelSpec:
     mla = MlaSpec(
-        heads=64,
+        num_heads=64,
         q_lora_rank=1536,
         kv_lora_rank=512,
         qk_nope_head_dim=128,
@@ -62,17 +63,17 @@ def _kimi(quantization: str) -> ModelSpec:
         v_head_dim=128,
         rope=_rope(64),
         scale=0.145,
-        interleaved=True,
+        rope_interleave=True,
         bias=False,
     )
     moe = MoeSpec(
-        count=384,
+        num_experts=384,
         top_k=8,
-        width=2048,
+        intermediate_size=2048,
         names=EXPERT_NAMES,
-        corrections=("mlp.gate.e_score_correction_bias",),
-        scale=2.827,
-        shared_width=2048,
+        correction_bias_names=("mlp.gate.e_score_correction_bias",),
+        routed_scaling_factor=2.827,
+        shared_intermediate_size=2048,
         shared_names=("shared_experts",),
     )
     layers = [LayerSpec(mla, MlpSpec(18432)), *[LayerSpec(mla, moe)] * 3]
@@ -80,25 +81,43 @@ def _kimi(quantization: str) -> ModelSpec:
 
 
 def _qwen() -> ModelSpec:
-    moe = MoeSpec(count=256, top_k=8, width=1024, names=EXPERT_NAMES, shared_width=1024, shared_gate=True)
-    delta_net = DeltaNetSpec(key_heads=16, heads=64, key_dim=128, value_dim=128, conv_kernel_size=4)
+    moe = MoeSpec(
+        num_experts=256,
+        top_k=8,
+        intermediate_size=1024,
+        names=EXPERT_NAMES,
+        shared_intermediate_size=1024,
+        shared_gate=True,
+    )
+    delta_net = DeltaNetSpec(num_key_heads=16, num_heads=64, key_head_dim=128, value_head_dim=128, conv_kernel_size=4)
     full = replace(_attention(32, 2, head_dim=256, rotary_dim=64), qk_norm=True, gate="sigmoid", gate_width=256)
     layers = [*[LayerSpec(delta_net, moe)] * 3, LayerSpec(full, moe)]
     return _model("qwen3.5", layers, vocab_size=248320, hidden_size=3072)
 
 
 def _gpt_oss() -> ModelSpec:
-    moe = MoeSpec(count=128, top_k=4, width=2880, names=(GPT_OSS_EXPERT_NAMES,), bias=True, clamp=(1.702, 7.0))
+    moe = MoeSpec(
+        num_experts=128, top_k=4, intermediate_size=2880, names=(GPT_OSS_EXPERT_NAMES,), bias=True, clamp=(1.702, 7.0)
+    )
     full = replace(_attention(64, 8, head_dim=64, rotary_dim=64), sinks=True, qkv_bias=True, output_bias=True)
-    layers = [LayerSpec(replace(full, window=128), moe), LayerSpec(full, moe)]
+    layers = [LayerSpec(replace(full, sliding_window=128), moe), LayerSpec(full, moe)]
     return _model("gpt-oss", layers, vocab_size=201088, hidden_size=2880, quantization="mxfp4")
 
 
 def _laguna() -> ModelSpec:
     bias_names = ("mlp.experts.e_score_correction_bias",)
-    moe = MoeSpec(count=256, top_k=8, width=512, names=EXPERT_NAMES, corrections=bias_names, shared_width=512)
+    moe = MoeSpec(
+        num_experts=256,
+        top_k=8,
+        intermediate_size=512,
+        names=EXPERT_NAMES,
+        correction_bias_names=bias_names,
+        shared_intermediate_size=512,
+    )
     full = replace(_attention(48, 8, head_dim=128, rotary_dim=64), qk_norm=True, gate="softplus")
-    sliding = replace(_attention(64, 8, head_dim=128, rotary_dim=128), qk_norm=True, gate="softplus", window=512)
+    sliding = replace(
+        _attention(64, 8, head_dim=128, rotary_dim=128), qk_norm=True, gate="softplus", sliding_window=512
+    )
     layers = [LayerSpec(full, MlpSpec(8192)), LayerSpec(sliding, moe)]
     return _model("laguna", layers, vocab_size=100352, hidden_size=2048)
 
@@ -124,7 +143,13 @@ def at_toy_size(spec: ModelSpec) -> ModelSpec:
     def shrink(mlp: MlpSpec | MoeSpec) -> MlpSpec | MoeSpec:
         if isinstance(mlp, MlpSpec):
             return MlpSpec(512)
-        return replace(mlp, count=16, top_k=4, width=256, shared_width=min(mlp.shared_width, 256))
+        return replace(
+            mlp,
+            num_experts=16,
+            top_k=4,
+            intermediate_size=256,
+            shared_intermediate_size=min(mlp.shared_intermediate_size, 256),
+        )
 
     layers = tuple(LayerSpec(layer.attention, shrink(layer.mlp)) for layer in (spec.layers[0], spec.layers[-1]))
     return replace(spec, vocab_size=4096, hidden_size=256, layers=layers)

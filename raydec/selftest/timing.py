@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from raydec.worker.cuda_graphs import cuda_graphs
+from raydec.worker.cuda_graphs import new_capture_function
 
 _NUM_SAMPLES = 5
 _GPU_CALLS_PER_SAMPLE = 20  # queued back to back, so that the synchronisation around them hardly counts
@@ -20,7 +20,7 @@ def synchronize(device: torch.device) -> None:
 
 def capture_graph(work: Callable[[], Any]) -> Callable[[], Any]:
     """Captures `work` in a CUDA graph, and returns a function that replays it."""
-    return cuda_graphs()(work)
+    return new_capture_function()(work)
 
 
 def median_seconds(work: Callable[[], Any], device: torch.device, use_graph: bool = True) -> float:

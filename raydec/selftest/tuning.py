@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from triton.runtime.errors import OutOfResources
 
-from raydec.models.decoder import Moe, weights_of
+from raydec.models.decoder import packed_weights
+from raydec.models.layers.moe import Moe
 from raydec.models.sharding import Shard
 from raydec.selftest.findings import Check, Figures
 from raydec.selftest.generated import generated_decoder
@@ -61,11 +62,11 @@ def tuning_checks(shape: str) -> Iterator[Check]:
     device = kernels.device
     decoder = generated_decoder(SHAPES[shape], kernels, _MAX_POSITIONS, Shard(0, TP_SIZE))
     runs: dict[str, Callable[[], Figures]] = {}  # by key in the tile table, so that equal shapes are tuned once
-    for weight in weights_of(decoder):
-        if weight.count > _MAX_BATCHED_MATRICES or weight is decoder.embedding:
+    for weight in packed_weights(decoder):
+        if weight.num_matrices > _MAX_BATCHED_MATRICES or weight is decoder.embedding:
             continue
         for num_tokens in (_DECODE_TOKENS, _PREFILL_TOKENS):
-            x = torch.randn(weight.count, num_tokens, weight.inputs, device=device)
+            x = torch.randn(weight.num_matrices, num_tokens, weight.in_features, device=device)
             key = kernels.tiles.key(weight, kernels.tiles.tile(weight, num_tokens).block_m)
             runs[key] = partial(tune, kernels, weight, num_tokens, partial(kernels.matmul, x, weight))
     moe = decoder.layers[-1].mlp

@@ -3,18 +3,27 @@
 from opentelemetry.context import Context
 from opentelemetry.trace import Tracer
 
-from raydec.core.timeline import DecodeWindow, Timeline
+from raydec.core.timeline import DecodeWindow, RequestTimeline
 from raydec.telemetry.tracing import record_span
 
 
 def record_timeline(
-    replica_tracer: Tracer, drafter_tracer: Tracer, parent: Context, timeline: Timeline, now: float
+    replica_tracer: Tracer, drafter_tracer: Tracer, parent: Context, timeline: RequestTimeline, now: float
 ) -> None:
     """Records an ended request's queue, prefill, draft and verify spans. A phase that was cut short ends at `now`."""
-    record_span(replica_tracer, "queue", parent, timeline.arrived, timeline.started or now, queue="replica")
-    if timeline.started:
-        prefill_end = timeline.prefilled or now
-        record_span(replica_tracer, "prefill", parent, timeline.started, prefill_end, tokens=timeline.prefill_tokens)
+    record_span(
+        replica_tracer, "queue", parent, timeline.arrival_time, timeline.first_scheduled_time or now, queue="replica"
+    )
+    if timeline.first_scheduled_time:
+        prefill_end = timeline.first_token_time or now
+        record_span(
+            replica_tracer,
+            "prefill",
+            parent,
+            timeline.first_scheduled_time,
+            prefill_end,
+            tokens=timeline.prefill_tokens,
+        )
     for window in timeline.windows:
         _record_window(replica_tracer, drafter_tracer, parent, window)
 

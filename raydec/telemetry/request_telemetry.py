@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from opentelemetry import trace
 
-from raydec.core.request import Speculation
+from raydec.core.request import SpeculationStats
 from raydec.core.sampling import SamplingParams
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics
@@ -58,19 +58,19 @@ class RequestTelemetry:
         )
         self._context = trace.set_span_in_context(self._span)
         # The trace context that a replica needs to add its spans. It is empty unless this request is being traced.
-        self.carrier = inject(self._span)
+        self.trace_carrier = inject(self._span)
         span_context = self._span.get_span_context()
         self._trace_id = trace.format_trace_id(span_context.trace_id) if span_context.is_valid else None
 
-    def placed(self, choice: int, replica: str, max_depth: int) -> None:
+    def on_dispatch(self, choice: int, replica: str, max_depth: int) -> None:
         """Records the end of a choice's wait in the router's queue. It isn't called again after a failover."""
         now = time.time()
         self.metrics.queue_time.observe(now - self._arrived_at)
-        if self.carrier:
+        if self.trace_carrier:
             attributes = {"queue": "router", "choice": choice, "replica": replica, "depth_cap": max_depth}
             record_span(self._tracer, "queue", self._context, self._arrived_at, now, **attributes)
 
-    def first_token(self, prompt_tokens: int, cached_tokens: int, counts_prompt: bool) -> None:
+    def on_first_token(self, prompt_tokens: int, cached_tokens: int, counts_prompt: bool) -> None:
         """Records a choice's first token. `counts_prompt` is true for just one of the choices that share a prompt."""
         if self._first_token_at is None:
             self._first_token_at = time.time()
@@ -80,7 +80,7 @@ class RequestTelemetry:
         self.metrics.prefix_queries.inc(prompt_tokens)
         self.metrics.prefix_hits.inc(cached_tokens)
 
-    def failover(
+    def on_failover(
         self, since: float, choice: int, lost_replica: str, cause: str, num_output_tokens: int, resumed_on: str | None
     ) -> None:
         """Records a failover that has just ended.
@@ -99,13 +99,13 @@ class RequestTelemetry:
         }
         record_span(self._tracer, "failover", self._context, since, time.time(), **attributes)
 
-    def finish(
+    def on_finish(
         self,
         finish_reasons: Sequence[str],
         prompt_tokens: int,
         cached_tokens: int,
         output_tokens: int,
-        speculation: Speculation,
+        speculation: SpeculationStats,
         error: str | None,
     ) -> None:
         """Records the end of the request, closes its span and writes its log line.

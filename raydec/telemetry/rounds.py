@@ -13,21 +13,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raydec.core.scheduling.sequence import Sequence
-from raydec.core.speculation.gate import StepRecord
+from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.speculation.proposal import COPIED, MODELLED, Proposal
 from raydec.telemetry.logs import log
 
 ROUNDS_VERSION = 1
-MOST_BYTES = 32 << 20  # a replica stops recording when its file would grow past this
+MAX_FILE_BYTES = 32 << 20  # a replica stops recording when its file would grow past this
 
 
 class RecordedRound(NamedTuple):
     """One draft. It is stored as a JSON array, so the order of these fields is part of the file format."""
 
-    at: int  # how many output tokens came before the draft
+    position: int  # how many output tokens came before the draft
     source: str  # MODELLED or COPIED
     from_prompt: bool  # whether it was copied from the prompt, and not from the output
-    right: int  # how many of its leading tokens match the output
+    num_correct: int  # how many of its leading tokens match the output
     confidences: list[float]  # the drafter's, for each draft token that lies within the output
 
 
@@ -43,11 +43,11 @@ class _RequestRecord:
         actual_tokens = self.sequence.tokens[proposal.sequence_length :]
         matches = [drafted == actual for drafted, actual in zip(proposal.tokens, actual_tokens, strict=False)]
         return RecordedRound(
-            at=proposal.sequence_length - self.output_start,
+            position=proposal.sequence_length - self.output_start,
             # Drafts from a predicted output or a grammar count as n-gram copies, since they cost as little.
             source=MODELLED if proposal.source == MODELLED else COPIED,
             from_prompt=proposal.from_prompt,
-            right=len(matches) if all(matches) else matches.index(False),
+            num_correct=len(matches) if all(matches) else matches.index(False),
             confidences=[round(confidence, 3) for confidence in proposal.confidences[: len(matches)]],
         )
 
@@ -59,7 +59,7 @@ class RoundRecorder:
         name = f"rounds-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
         self._path = Path(folder).expanduser() / name
         self._records: dict[str, _RequestRecord] = {}  # by request id
-        self._remaining_bytes = MOST_BYTES  # zero once recording has stopped
+        self._remaining_bytes = MAX_FILE_BYTES  # zero once recording has stopped
         self._write("")  # so that a folder that can't be written is reported at start-up
 
     def observe(self, step_record: StepRecord) -> None:
@@ -90,7 +90,7 @@ class RoundRecorder:
 
     def _write(self, text: str) -> None:
         if len(text) > self._remaining_bytes:
-            self._stop(f"the record has reached its limit of {MOST_BYTES >> 20} MiB")
+            self._stop(f"the record has reached its limit of {MAX_FILE_BYTES >> 20} MiB")
             return
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)

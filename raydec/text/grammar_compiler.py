@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from raydec.core.errors import RequestError
-from raydec.core.request import Limits
+from raydec.core.request import RequestLimits
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -69,7 +69,7 @@ class GrammarCompiler:
     llguidance releases the GIL while it compiles or computes a mask, so the engine keeps stepping meanwhile.
     """
 
-    def __init__(self, vocabulary: bytes, limits: Limits) -> None:
+    def __init__(self, vocabulary: bytes, limits: RequestLimits) -> None:
         """`vocabulary` is the result of `serialize_vocabulary`."""
         from llguidance import LLTokenizer
 

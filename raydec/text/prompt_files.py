@@ -15,7 +15,7 @@ from raydec.text.files import MAX_FILE_BYTES, read_text
 
 # The names under which common datasets keep a prompt: as text, or (all of `FIELDS`) as text or a list of messages.
 TEXT_FIELDS = ("prompt", "question", "turns", "instruction", "text")
-FIELDS = ("messages", "conversations", "conversation", *TEXT_FIELDS)
+PROMPT_FIELDS = ("messages", "conversations", "conversation", *TEXT_FIELDS)
 
 Row = tuple[int, Any]  # the line that the row starts on, counted from 1, and its value or a ValueError
 
@@ -27,14 +27,14 @@ _CSV_PREAMBLE = re.compile(r"(\s*\n)?(sep=.\n)?(\s*\n)?")  # blank lines, and Ex
 _CSV_DELIMITERS = ",;\t|"
 
 
-def by_name(row: dict[Any, Any]) -> dict[str, Any]:
+def normalize_keys(row: dict[Any, Any]) -> dict[str, Any]:
     """The row with its keys stripped and in lower case."""
     return {str(key).strip().lower(): value for key, value in row.items()}
 
 
 def _wrapped_rows(value: Any) -> list[Any] | None:
     """The list in an object such as {"data": [...]}, which has exactly one list and no prompt field of its own."""
-    if not isinstance(value, dict) or by_name(value).keys() & set(FIELDS):
+    if not isinstance(value, dict) or normalize_keys(value).keys() & set(PROMPT_FIELDS):
         return None
     lists = [each for each in value.values() if isinstance(each, list)]
     return lists[0] if len(lists) == 1 else None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raydec.core.request import Logprob, RequestUpdate, Speculation
+from raydec.core.request import Logprob, RequestUpdate, SpeculationStats
 from raydec.core.sampling import SamplingParams
 from raydec.text.parsers.chat_format import ParserOptions, ParserState
 from raydec.text.parsers.parser import OutputParser, ParsedText
@@ -153,7 +153,7 @@ class TextStream:
         self._stop_scanner = StopScanner(list(stops))
 
         self.tokens: list[int] = []  # all output tokens so far, from which a failover resumes
-        self.speculation = Speculation()
+        self.speculation = SpeculationStats()
         self.cached_tokens = 0
         self.reasoning_tokens = 0
         self.finish_reason: str | None = None
@@ -176,7 +176,9 @@ class TextStream:
         delta.logprobs = update.logprobs[:num_kept]
         delta.steps = [StepDetail(update.speculation.drafted, token_texts)]
         delta.finish_reason = self.finish_reason
-        self.speculation += Speculation(update.speculation.steps, update.speculation.drafted, accepted=num_kept - 1)
+        self.speculation += SpeculationStats(
+            update.speculation.steps, update.speculation.drafted, accepted=num_kept - 1
+        )
         return delta
 
     def _push_token(self, token: int, engine_finish_reason: str | None) -> ParsedText:

@@ -135,7 +135,7 @@ class Tokenizer:
         """Builds the lazily cached state. That holds the GIL, so during a request it would stall every stream."""
         self.encode_plain("a" * self.max_token_chars, "prompt")
 
-    def packed(self) -> bytes:
+    def serialize_for_grammars(self) -> bytes:
         """Serialises the vocabulary, so that a process can build a `GrammarCompiler` without loading the tokenizer."""
         return serialize_vocabulary(self._backend.to_str(), self._backend.get_vocab_size(), self._control_tokens)
 

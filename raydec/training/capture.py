@@ -12,10 +12,10 @@ from raydec.drafters.suffix_index import SuffixIndex
 from raydec.engine.startup.build import build_engine
 from raydec.engine.startup.model_runner import build_runner
 from raydec.engine.startup.resolved_config import ResolvedConfig
-from raydec.models.capacity import PAGE_SIZE
+from raydec.models.cache_config import PAGE_SIZE
 from raydec.training.workspace import Example
 from raydec.worker.executor import RankExecutor
-from raydec.worker.hidden_states import HiddenStateStore, ProjectedStates, slots_of
+from raydec.worker.hidden_states import HiddenStateStore, ProjectedStates, slot_mapping_of
 from raydec.worker.shared_table import SharedTable
 from raydec_kernels import Kernels
 
@@ -52,13 +52,15 @@ class ExampleGenerator:
         tap_indices = [output_taps.index(tap) for tap in captured_taps]
         runner = build_runner(resolved, resolved.target, kernels, taps=output_taps)
 
-        num_slots = runner.cache_config.pages * PAGE_SIZE
+        num_slots = runner.cache_config.num_pages * PAGE_SIZE
         table = SharedTable(num_slots, len(captured_taps) * spec.hidden_size, torch.bfloat16, torch.device("cpu"))
         unprojected = ProjectedStates(lambda states: states[:, tap_indices].flatten(1), table)
         runner.hidden_states = HiddenStateStore({"": unprojected}, kernels.device)
         self._hidden_states = table.rows.view(num_slots, len(captured_taps), -1)
 
-        self._engine = build_engine(resolved, RankExecutor(runner), drafter=None, num_pages=runner.cache_config.pages)
+        self._engine = build_engine(
+            resolved, RankExecutor(runner), drafter=None, num_pages=runner.cache_config.num_pages
+        )
         self._limits = resolved.limits
         self._max_tokens = max_tokens
         self._sampling = SamplingParams(max_tokens=max_tokens, temperature=0)
@@ -95,7 +97,7 @@ class ExampleGenerator:
             if update.finish_reason or is_last:
                 del self._unfinished[update.request_id]
                 # A finished request's pages are free, but nothing overwrites their hidden states until the next step.
-                self._engine.executor.publish_states()
-                states = self._hidden_states[slots_of(pages[update.request_id], range(len(tokens) - 1))]
+                self._engine.executor.publish_hidden_states()
+                states = self._hidden_states[slot_mapping_of(pages[update.request_id], range(len(tokens) - 1))]
                 anchors = torch.tensor(_find_anchors(tokens, prompt_length), dtype=torch.int64)
                 yield int(update.request_id), Example(torch.tensor(tokens), states, anchors)

@@ -9,7 +9,7 @@ from raydec.models.learned.config import ConfigJson, is_speculators_format, read
 from raydec.models.learned.dflash import DFlashSpec
 from raydec.models.learned.spec import TRAINING_RECORD_KEY, LearnedDrafterSpec
 from raydec.models.spec import AttentionSpec, ModelSpec
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from raydec.training.job import TrainingJob
 
 
@@ -60,7 +60,7 @@ def _new_config(job: TrainingJob, target: ResolvedModel) -> ConfigJson:
         "num_key_value_heads": _GROUPED_KV_HEADS if groups_heads else num_heads,
         "head_dim": head_dim,
         "vocab_size": spec.vocab_size,
-        "max_position_embeddings": spec.max_positions,
+        "max_position_embeddings": spec.max_position_embeddings,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e5,
         "tie_word_embeddings": False,
@@ -93,7 +93,7 @@ def starting_config(job: TrainingJob, target: ResolvedModel) -> ConfigJson:
         return _new_config(job, target)
     if job.layers or job.block_size:
         raise SetupError("--layers and --block-size can't be given with --init, whose drafter has its own")
-    source = locate(job.init)
+    source = locate_model(job.init)
     config = read_config_json(source)
     specs = read_learned_config(source, target.spec)
     if specs is None or not _is_trainable(*specs, config):

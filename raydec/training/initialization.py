@@ -45,7 +45,7 @@ def initialize(student: Student, examples: list[Example]) -> None:
     layers: list[Any] = list(student.layers)
     attention = layers[0].self_attn
     bias_direction = _bias_direction(student, examples)
-    frequencies = bias_direction.new_tensor(attention.spec.rope.frequencies)
+    frequencies = bias_direction.new_tensor(attention.spec.rope.inv_freq)
     strengths = _POSITIONAL_STRENGTH * (frequencies > _MIN_RADIANS_PER_TOKEN)
 
     def add_constant(head_weight: Tensor, look_back: int) -> None:

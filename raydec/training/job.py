@@ -23,7 +23,7 @@ class TrainingJob:
     prompts: list[Prompt] = field(repr=False)
     out: Path
     minutes: float
-    began: float  # when this attempt at the job started, by time.time()
+    started_at: float  # when this attempt at the job started, by time.time()
     init: str | None = None
     layers: int | None = None
     block_size: int | None = None
@@ -31,7 +31,7 @@ class TrainingJob:
     disk_gb: float = 8.0
 
     @property
-    def work(self) -> Path:
+    def working_folder(self) -> Path:
         """The working folder, from which an interrupted job resumes."""
         return self.out.with_name(f"{self.out.name}.work")
 
@@ -40,7 +40,7 @@ class TimeBudget:
     """A job's clock and deadlines, in seconds of running time. Earlier attempts at the job count towards them."""
 
     def __init__(self, job: TrainingJob, seconds_spent_before: float) -> None:
-        self._origin = job.began - seconds_spent_before
+        self._origin = job.started_at - seconds_spent_before
         self.deadline = 60 * job.minutes
         evaluation_seconds = max(_EVALUATION_SHARE * self.deadline, _MIN_EVALUATION_SECONDS)
         evaluation_seconds = min(evaluation_seconds, _MAX_EVALUATION_SECONDS, self.deadline / _MAX_EVALUATION_PART)

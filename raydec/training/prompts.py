@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raydec.core.errors import SetupError
-from raydec.text.prompt_files import FIELDS, by_name, read_rows
+from raydec.text.prompt_files import PROMPT_FIELDS, normalize_keys, read_rows
 
 _ROLES = ("system", "user", "assistant", "tool")
 _ROLE_ALIASES = {
@@ -33,7 +33,7 @@ def _read_message(turn: Any) -> dict[str, Any]:
     """Takes OpenAI's keys, `role` and `content`, or ShareGPT's, `from` and `value`."""
     if not isinstance(turn, dict):
         raise ValueError("a message is not an object")
-    turn = by_name(turn)
+    turn = normalize_keys(turn)
     role = str(turn.get("role", turn.get("from"))).strip().lower()
     role = _ROLE_ALIASES.get(role, role)
     if role not in _ROLES:
@@ -50,14 +50,14 @@ def _read_message(turn: Any) -> dict[str, Any]:
 
 def _prompt_field(row: dict[Any, Any]) -> Any:
     """The value of the first of `FIELDS` that the row has. An Alpaca `instruction` is joined to its `input`."""
-    row = by_name(row)
-    for name in FIELDS:
+    row = normalize_keys(row)
+    for name in PROMPT_FIELDS:
         value = row.get(name)
         if name == "instruction" and isinstance(value, str) and value and row.get("input"):
             return f"{value}\n\n{row['input']}"
         if value not in (None, "", []):
             return value
-    raise ValueError(f"it has none of these fields, or an empty one: {', '.join(FIELDS)}")
+    raise ValueError(f"it has none of these fields, or an empty one: {', '.join(PROMPT_FIELDS)}")
 
 
 def _read_conversation(row: Any) -> list[dict[str, Any]]:

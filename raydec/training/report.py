@@ -8,7 +8,7 @@ REPORT_VERSION = 1
 CHART_FILE = "report.png"
 
 
-def in_words(report: dict[str, Any]) -> str:
+def summarize_report(report: dict[str, Any]) -> str:
     """Summarises the contents of `REPORT_FILE` in a few sentences."""
     head = report["calibration"]["head"]
     probability = report["calibration"]["probability"]

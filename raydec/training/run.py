@@ -16,8 +16,8 @@ from raydec.engine.startup.model_runner import build_kernels
 from raydec.models.learned.dflash import DFlashSpec
 from raydec.models.learned.spec import EXTRAS_FILE, TRAINING_RECORD_KEY, TRAINING_RECORD_VERSION
 from raydec.models.sharding import Shard
-from raydec.models.weights.parameters import Parameters
-from raydec.models.weights.source import SINGLE_FILE, locate, read_json
+from raydec.models.weights.parameters import ParameterLoader
+from raydec.models.weights.source import SINGLE_FILE, locate_model, read_json
 from raydec.models.weights.weight_map import outer_weight_map
 from raydec.training.capture import ExampleGenerator
 from raydec.training.evaluate import (
@@ -30,13 +30,15 @@ from raydec.training.evaluate import (
 from raydec.training.initialization import initialize
 from raydec.training.job import TimeBudget, TrainingJob
 from raydec.training.report import CHART_FILE, REPORT_FILE, REPORT_VERSION, write_chart
-from raydec.training.setup import Setup
+from raydec.training.setup import TrainingSetup
 from raydec.training.speed import measure_speed
 from raydec.training.student import Student
 from raydec.training.trainer import Trainer, mean_over_workers, reduced_vocabulary, shuffled_epochs
 from raydec.training.workspace import DataSplit, Workspace, split_examples
 
-Show = Callable[[float, str], None]  # takes the share of the job's time that has passed, and a line of status
+ProgressCallback = Callable[
+    [float, str], None
+]  # takes the share of the job's time that has passed, and a line of status
 
 _MIN_ANSWERS_PER_WORKER = 4  # generated even if the deadline has passed
 _TAP_SCALE_EXAMPLES = 64  # over which the scale of each input channel is measured
@@ -60,18 +62,20 @@ class TrainingRun:
     With several workers, torch.distributed must be initialised. `workers_here` of them share this machine's cores.
     """
 
-    def __init__(self, job: TrainingJob, setup: Setup, show: Show, workers_here: int = 1) -> None:
+    def __init__(self, job: TrainingJob, setup: TrainingSetup, show: ProgressCallback, workers_here: int = 1) -> None:
         self._job = job
         self._setup = setup
         self._show_progress = show
-        self._workspace = Workspace(job.work)
+        self._workspace = Workspace(job.working_folder)
         self._worker_index = dist.get_rank() if dist.is_initialized() else 0
         self._num_workers = dist.get_world_size() if dist.is_initialized() else 1
         self._clock = TimeBudget(job, self._workspace.read_progress().get("spent", 0.0))
         self._kernels = build_kernels(setup.resolved, workers_here)
         self._device = self._kernels.device
         self._target = setup.resolved.target
-        self._spec, self._learned = DFlashSpec.read(locate(str(self._workspace.drafter_folder)), self._target.spec)
+        self._spec, self._learned = DFlashSpec.read(
+            locate_model(str(self._workspace.drafter_folder)), self._target.spec
+        )
 
     def run(self) -> None:
         if not self._workspace.read_progress().get("answered"):
@@ -159,7 +163,7 @@ class TrainingRun:
 
         if self._job.init:
             tensors: dict[str, Tensor] = {}
-            for path in locate(self._job.init).weight_files():
+            for path in locate_model(self._job.init).weight_files():
                 tensors |= load_file(path)
             student.load_weights({name: tensors[name] for name, _ in student.named_parameters()})
         else:
@@ -170,9 +174,9 @@ class TrainingRun:
     def _load_target_embedding_and_head(self) -> tuple[Tensor, Tensor]:
         checkpoint = open_checkpoint(self._target)
         weight_map = outer_weight_map(checkpoint.spec, Shard(), checkpoint.entries)
-        parameters = Parameters(checkpoint, weight_map, self._kernels)
-        embedding = parameters.floats("embedding").to(self._device)
-        lm_head = parameters.floats("head").to(self._device) if "head" in parameters else embedding
+        parameters = ParameterLoader(checkpoint, weight_map, self._kernels)
+        embedding = parameters.read_floats("embedding").to(self._device)
+        lm_head = parameters.read_floats("head").to(self._device) if "head" in parameters else embedding
         return embedding, lm_head
 
     def _train(self, student: Student, vocabulary: Tensor, training: list[int]) -> dict[str, Any]:

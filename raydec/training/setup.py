@@ -15,7 +15,7 @@ from raydec.engine.startup.resolve import resolve_config
 from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.models.learned.dflash import DFlashSpec
 from raydec.models.learned.loader import LearnedCheckpoint
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from raydec.text.tokenizer import Tokenizer
 from raydec.training.drafter_config import starting_config
 from raydec.training.job import TrainingJob
@@ -29,22 +29,22 @@ _WORKSPACE_VERSION = 1  # part of a job's digest
 
 
 @dataclass(frozen=True)
-class Setup:
+class TrainingSetup:
     """What every worker needs to know about a job that has passed its checks."""
 
     resolved: ResolvedConfig
     prompts: list[list[int]]  # tokenised and shuffled; an example is numbered by its prompt's index here
-    too_long: int  # how many prompts were left out for their length
+    num_too_long: int  # how many prompts were left out for their length
     target_fingerprint: str
 
 
 @contextmanager
-def set_up(job: TrainingJob) -> Iterator[Setup]:
+def set_up(job: TrainingJob) -> Iterator[TrainingSetup]:
     """Checks the job, and locks its working folder for the length of the `with` block.
 
     The folder is then deleted, unless it has examples that a later attempt could resume from.
     """
-    workspace = Workspace(job.work)
+    workspace = Workspace(job.working_folder)
     with ExitStack() as stack:
         _lock_working_folder(job, stack)
         try:
@@ -52,18 +52,18 @@ def set_up(job: TrainingJob) -> Iterator[Setup]:
         finally:
             is_finished = not workspace.drafter_folder.exists()  # it has been moved to `--out`
             if is_finished or not workspace.example_indices():
-                shutil.rmtree(job.work)
+                shutil.rmtree(job.working_folder)
 
 
 def _lock_working_folder(job: TrainingJob, stack: ExitStack) -> None:
     """Creates the folder, and locks it until `stack` closes. A folder of other files is never taken over."""
-    lock_path = job.work / "lock"
+    lock_path = job.working_folder / "lock"
     try:
         if job.out.exists() and any(job.out.iterdir()):
             raise SetupError(f"{job.out} is not empty; name a new folder for --out")
-        if job.work.exists() and any(job.work.iterdir()) and not lock_path.exists():
-            raise SetupError(f"{job.work} is in the way: training needs that name for its working folder")
-        job.work.mkdir(parents=True, exist_ok=True)
+        if job.working_folder.exists() and any(job.working_folder.iterdir()) and not lock_path.exists():
+            raise SetupError(f"{job.working_folder} is in the way: training needs that name for its working folder")
+        job.working_folder.mkdir(parents=True, exist_ok=True)
         lock_file = stack.enter_context(lock_path.open("w"))
         fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError as error:
@@ -72,12 +72,12 @@ def _lock_working_folder(job: TrainingJob, stack: ExitStack) -> None:
         raise SetupError(f"can't write to {job.out}: {error.strerror}") from error
 
 
-def _prepare(job: TrainingJob, workspace: Workspace) -> Setup:
+def _prepare(job: TrainingJob, workspace: Workspace) -> TrainingSetup:
     resolved, tokenizer = resolve_config(job.engine)
     target = open_checkpoint(resolved.target)
     config = starting_config(job, resolved.target)
     if job.init:
-        source = locate(job.init)
+        source = locate_model(job.init)
         spec, learned = DFlashSpec.read(source, target.spec)
         LearnedCheckpoint(source, spec, learned, target)  # opening it checks its tensors
     prompts = _tokenize_prompts(job.prompts, tokenizer, min(resolved.limits.max_model_len, _MAX_PROMPT_TOKENS))
@@ -88,13 +88,15 @@ def _prepare(job: TrainingJob, workspace: Workspace) -> Setup:
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     if workspace.read_progress().get("digest", digest) != digest:
         raise SetupError(
-            f"{job.work} holds a run with another target, prompts or options; repeat that one, or delete the folder"
+            f"{job.working_folder} holds a run with another target, prompts or options; repeat that one, or delete the folder"
         )
     workspace.create()
     config_text = json.dumps(config, indent=1)
     write_atomically(workspace.drafter_folder / "config.json", lambda path: path.write_text(config_text))
     workspace.update_progress(digest=digest)
-    return Setup(resolved, prompts, too_long=len(job.prompts) - len(prompts), target_fingerprint=fingerprint)
+    return TrainingSetup(
+        resolved, prompts, num_too_long=len(job.prompts) - len(prompts), target_fingerprint=fingerprint
+    )
 
 
 def _tokenize_prompts(prompts: list[Prompt], tokenizer: Tokenizer, max_length: int) -> list[list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from raydec.core.request import Speculation
+from raydec.core.request import SpeculationStats
 from raydec.core.sampling import SamplingParams
 from raydec.engine.llm import LLM
 from raydec.training.job import TimeBudget, TrainingJob
@@ -28,7 +28,7 @@ def measure_speed(
     full_length = min(job.max_tokens, _MAX_ANSWER_TOKENS)
     seconds_with = 0.0
     seconds_without = 0.0
-    speculation = Speculation()
+    speculation = SpeculationStats()
     num_prompts = 0
     num_tokens = 0
     max_prompt_seconds = 0.0  # the most that one prompt has taken, scaled to an answer of full length

@@ -24,8 +24,8 @@ class _StudentAttention(nn.Module):
     def __init__(self, spec: AttentionSpec, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.spec = spec
-        q_size = spec.heads * spec.head_dim
-        kv_size = spec.kv_heads * spec.head_dim
+        q_size = spec.num_heads * spec.head_dim
+        kv_size = spec.num_kv_heads * spec.head_dim
         self.q_proj = nn.Linear(hidden_size, q_size, bias=spec.qkv_bias)
         self.k_proj = nn.Linear(hidden_size, kv_size, bias=spec.qkv_bias)
         self.v_proj = nn.Linear(hidden_size, kv_size, bias=spec.qkv_bias)
@@ -46,11 +46,11 @@ class _StudentAttention(nn.Module):
         q = self._split_heads(self.q_proj(x))
         k = self._split_heads(self.k_proj(context_and_x))
         v = self._split_heads(self.v_proj(context_and_x))
-        angles = positions[:, None] * x.new_tensor(spec.rope.frequencies, dtype=torch.float32)
-        q = _apply_rope(self.q_norm(q), angles[len(context) :], spec.rope.amplitude)
-        k = _apply_rope(self.k_norm(k), angles, spec.rope.amplitude)
-        if spec.window:
-            mask = mask & (positions[len(context) :, None] - positions < spec.window)
+        angles = positions[:, None] * x.new_tensor(spec.rope.inv_freq, dtype=torch.float32)
+        q = _apply_rope(self.q_norm(q), angles[len(context) :], spec.rope.attention_factor)
+        k = _apply_rope(self.k_norm(k), angles, spec.rope.attention_factor)
+        if spec.sliding_window:
+            mask = mask & (positions[len(context) :, None] - positions < spec.sliding_window)
         output = scaled_dot_product_attention(q[None], k[None], v[None], mask, enable_gqa=True)
         return self.o_proj(output[0].transpose(0, 1).flatten(1))
 
@@ -71,7 +71,7 @@ class _StudentLayer(nn.Module):
         super().__init__()
         assert isinstance(spec.attention, AttentionSpec)
         self.self_attn = _StudentAttention(spec.attention, hidden_size, eps)
-        self.mlp = _StudentMlp(hidden_size, spec.mlp.width)
+        self.mlp = _StudentMlp(hidden_size, spec.mlp.intermediate_size)
         self.input_layernorm = nn.RMSNorm(hidden_size, eps)
         self.post_attention_layernorm = nn.RMSNorm(hidden_size, eps)
 
@@ -94,9 +94,9 @@ class Student(nn.Module):
         self.lm_head = lm_head.detach()
         hidden_size = spec.hidden_size
         self.fc = nn.Linear(len(learned.taps) * hidden_size, hidden_size, bias=False)
-        self.layers = nn.ModuleList(_StudentLayer(layer, hidden_size, spec.norm_eps) for layer in spec.layers)
-        self.hidden_norm = nn.RMSNorm(hidden_size, spec.norm_eps)
-        self.norm = nn.RMSNorm(hidden_size, spec.norm_eps)
+        self.layers = nn.ModuleList(_StudentLayer(layer, hidden_size, spec.rms_norm_eps) for layer in spec.layers)
+        self.hidden_norm = nn.RMSNorm(hidden_size, spec.rms_norm_eps)
+        self.norm = nn.RMSNorm(hidden_size, spec.rms_norm_eps)
         self.register_buffer("tap_scales", torch.ones(self.fc.in_features))
 
     def forward(self, tokens: Tensor, tap_states: Tensor, anchors: Tensor) -> Tensor:

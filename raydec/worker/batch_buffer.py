@@ -60,9 +60,9 @@ class BatchBufferFormat(NamedTuple):
         # A real row is routed to its own experts. A padding row takes those of row 0, and so activates no others.
         _fill_start(padded.padding_rows, np.arange(num_real_tokens))
         _fill_start(padded.tokens, batch.tokens.numpy())
-        _fill_start(padded.sampled, batch.sampled.numpy())
-        if batch.spans is not None:
-            _fill_start(padded.spans, batch.spans.numpy())
+        _fill_start(padded.logits_indices, batch.logits_indices.numpy())
+        if batch.state_spans is not None:
+            _fill_start(padded.state_spans, batch.state_spans.numpy())
         _fill_start(padded.paged.positions, batch.paged.positions.numpy())
         _fill_start(padded.paged.cache_positions, batch.paged.cache_positions.numpy())
         padded.paged.query_start_loc[:] = num_real_tokens

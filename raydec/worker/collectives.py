@@ -19,7 +19,7 @@ _TIMEOUT = timedelta(minutes=30)
 _TAG = 0  # messages between two ranks are matched by their order alone
 
 
-def open_store(host: str) -> dist.TCPStore:
+def open_rendezvous_store(host: str) -> dist.TCPStore:
     """Starts rank 0's rendezvous store, on a free port of `host`.
 
     The socket is bound here because a TCPStore that binds its own would listen on every interface.
@@ -31,7 +31,7 @@ def open_store(host: str) -> dist.TCPStore:
     )
 
 
-def join_store(host: str, port: int) -> dist.TCPStore:
+def join_rendezvous_store(host: str, port: int) -> dist.TCPStore:
     """Connects to rank 0's rendezvous store."""
     return dist.TCPStore(host, port, timeout=_TIMEOUT)
 
@@ -53,7 +53,7 @@ def min_across_ranks(store: dist.Store, rank: int, size: int) -> Callable[[int],
 
 def shard_widths(shard: Shard, width: int) -> list[int]:
     """Returns how many of `width` columns each tensor-parallel rank holds."""
-    return [len(replace(shard, tp_rank=tp_rank).part(width)) for tp_rank in range(shard.tp_size)]
+    return [len(replace(shard, tp_rank=tp_rank).local_range(width)) for tp_rank in range(shard.tp_size)]
 
 
 class GlooGroup:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from raydec.core.scheduling.graph_buckets import BUCKETS, bucket_of
+from raydec.core.scheduling.graph_buckets import GRAPH_BUCKETS, round_up_to_bucket
 from raydec.models.batch import ForwardBatch
 from raydec.worker.batch_buffer import BatchBufferFormat
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 CaptureFunction = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
-def cuda_graphs() -> CaptureFunction:
+def new_capture_function() -> CaptureFunction:
     """Returns a function that captures CUDA graphs.
 
     The graphs share one memory pool, so a replay's outputs must be used before any of them is replayed again.
@@ -65,10 +65,10 @@ class GraphRunner(Generic[T]):
         """Runs a batch whose index tensors are on the host. The first batch of a bucket captures its graph."""
         num_tokens = len(batch.tokens)
         ring_pages = batch.ring.page_table.shape[1] if batch.ring else 0
-        if self._capture is None or num_tokens > BUCKETS[-1]:
+        if self._capture is None or num_tokens > GRAPH_BUCKETS[-1]:
             return self._run_eagerly(batch, token_inputs, ring_pages)
 
-        bucket = bucket_of(num_tokens)
+        bucket = round_up_to_bucket(num_tokens)
         buffer_format = BatchBufferFormat(bucket, min(bucket, self._max_sequences), ring_pages)
         inputs = (buffer_format.pack(batch, self._pin_memory), *token_inputs)
         if bucket in self.graphs:
@@ -79,7 +79,7 @@ class GraphRunner(Generic[T]):
         static_inputs = self._allocate_static_inputs(buffer_format, token_inputs)
         _copy_inputs(static_inputs, inputs)
         static_batch = buffer_format.view(static_inputs[0], [])
-        if bucket == 1 or bucket - 1 in BUCKETS:  # no smaller batch is rounded up to this bucket
+        if bucket == 1 or bucket - 1 in GRAPH_BUCKETS:  # no smaller batch is rounded up to this bucket
             static_batch = static_batch._replace(padding_rows=None)
 
         def run() -> T:

@@ -27,18 +27,21 @@ class RankExecutor:
     """
 
     def __init__(
-        self, runner: ModelRunner, broadcast: Callable[[list[Segment]], None] | None = None, early: bool = False
+        self,
+        runner: ModelRunner,
+        broadcast: Callable[[list[Segment]], None] | None = None,
+        start_on_submit: bool = False,
     ) -> None:
         self.runner = runner
         self._broadcast = broadcast
-        self._early = early
+        self._start_on_submit = start_on_submit
         self._submitted: deque[_SubmittedPlan] = deque()
 
     def submit(self, plan: StepPlan) -> None:
         if self._broadcast:
             self._broadcast(plan.segments)
         outputs = None
-        if self._early:
+        if self._start_on_submit:
             with torch.inference_mode():
                 outputs = self.runner.run(plan.segments)
         self._submitted.append(_SubmittedPlan(plan, outputs))
@@ -66,6 +69,6 @@ class RankExecutor:
         sampler_outputs = verify(self.runner.model.kernels, logits, plan.sampling_inputs, download)
         return StepResult(sampler_outputs, num_active_experts / self.runner.num_moe_layers, prompt_logprobs)
 
-    def publish_states(self) -> None:
+    def publish_hidden_states(self) -> None:
         if self.runner.hidden_states:
             self.runner.hidden_states.publish()

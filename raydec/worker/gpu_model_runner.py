@@ -1,8 +1,8 @@
 """The model runner for a GPU, which replays small steps from CUDA graphs."""
 
-from raydec.core.scheduling.graph_buckets import BUCKETS, bucket_of
+from raydec.core.scheduling.graph_buckets import GRAPH_BUCKETS, round_up_to_bucket
 from raydec.core.scheduling.step_plan import Segment
-from raydec.models.capacity import CacheConfig, pages_for
+from raydec.models.cache_config import CacheConfig, pages_for
 from raydec.models.decoder import Decoder
 from raydec.worker.cuda_graphs import CaptureFunction, GraphRunner
 from raydec.worker.model_runner import ModelRunner
@@ -20,13 +20,15 @@ class GpuModelRunner(ModelRunner):
         if cache_config.residency:
             capture = None  # the host chooses the resident pages layer by layer, which a graph cannot capture
         self.forward = GraphRunner(
-            self.forward, model.kernels.device, capture, cache_config.streams, pages_for(max_length)
+            self.forward, model.kernels.device, capture, cache_config.max_running, pages_for(max_length)
         )
         self._max_length = max_length
 
     def warm_up(self, max_step_tokens: int) -> None:
         """Runs a dummy step of every size, to compile the kernels and capture the graphs. Every rank must call it."""
-        sizes = {bucket for bucket in BUCKETS if bucket <= bucket_of(max_step_tokens)} | {max_step_tokens}
+        sizes = {bucket for bucket in GRAPH_BUCKETS if bucket <= round_up_to_bucket(max_step_tokens)} | {
+            max_step_tokens
+        }
         for num_tokens in sorted(sizes, reverse=True):
             self.run(self._dummy_segments(num_tokens))
         # Each capture empties torch's allocator cache, so the largest step runs again to reserve its memory.
@@ -34,7 +36,7 @@ class GpuModelRunner(ModelRunner):
 
     def _dummy_segments(self, num_tokens: int) -> list[Segment]:
         """Spreads `num_tokens` over several sequences if one may not be that long. All of them write to page 0."""
-        max_length = min(self.cache_config.step_tokens, self._max_length)
+        max_length = min(self.cache_config.max_step_tokens, self._max_length)
         lengths = [min(max_length, num_tokens - start) for start in range(0, num_tokens, max_length)]
         return [
             Segment(
@@ -44,5 +46,5 @@ class GpuModelRunner(ModelRunner):
                 pages=[0] * pages_for(length),
                 num_sampled=min(length, _WARM_UP_SAMPLED_ROWS),
             )
-            for length in lengths[: self.cache_config.streams]
+            for length in lengths[: self.cache_config.max_running]
         ]

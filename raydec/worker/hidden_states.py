@@ -30,8 +30,8 @@ class HiddenStateStore:
     The projection is put off until a drafter is about to read, so steps that draft nothing seldom pay for it.
     """
 
-    def __init__(self, readers: Mapping[str, ProjectedStates], device: torch.device) -> None:
-        self.readers = readers  # by the drafter's name
+    def __init__(self, projections: Mapping[str, ProjectedStates], device: torch.device) -> None:
+        self.projections = projections  # by the drafter's name
         self._device = device
         self._pending_slots: list[int] = []
         self._pending_states: list[Tensor] = []
@@ -57,18 +57,18 @@ class HiddenStateStore:
         tapped = torch.cat(self._pending_states)
         if len(row_by_slot) < len(tapped):
             tapped = tapped.index_select(0, upload(torch.tensor(list(row_by_slot.values())), self._device))
-        for project, table in self.readers.values():
+        for project, table in self.projections.values():
             slots = upload(torch.tensor(list(row_by_slot)), table.rows.device)
             table.rows.index_copy_(0, slots, project(tapped).to(table.rows))
         self._pending_slots = []
         self._pending_states = []
 
 
-def slots_of(pages: list[int], positions: range) -> list[int]:
+def slot_mapping_of(pages: list[int], positions: range) -> list[int]:
     """Returns the KV cache slot of each position of a sequence that has these pages."""
     return [pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in positions]
 
 
-def read_states(rows: Tensor, slots: list[int], device: torch.device) -> Tensor:
+def read_hidden_states(rows: Tensor, slots: list[int], device: torch.device) -> Tensor:
     """Returns the given slots' rows of a table of hidden states, as float32 on `device`."""
     return rows.index_select(0, upload(torch.tensor(slots), rows.device)).to(device, torch.float32)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from raydec.core.scheduling.step_plan import Segment
 from raydec.models.batch import ForwardBatch, build_batch
-from raydec.models.capacity import CacheConfig
-from raydec.models.decoder import Decoder, Moe
+from raydec.models.cache_config import CacheConfig
+from raydec.models.decoder import Decoder
+from raydec.models.layers.moe import Moe
 from raydec.worker.hidden_states import HiddenStateStore
 
 
@@ -29,7 +30,7 @@ def _forward(model: Decoder, caches: list[Any], batch: ForwardBatch) -> ForwardO
     taps: list[Tensor] = []
     hidden = model.forward(batch, caches, active_experts, taps)
     tapped = torch.stack(taps, 1) if taps and hidden is not None else None
-    return ForwardOutput(hidden, batch.sampled, active_experts, tapped)
+    return ForwardOutput(hidden, batch.logits_indices, active_experts, tapped)
 
 
 class ModelRunner:
@@ -38,7 +39,7 @@ class ModelRunner:
     def __init__(self, model: Decoder, cache_config: CacheConfig) -> None:
         self.model = model
         self.cache_config = cache_config
-        self.ring_pages = cache_config.ring_pages(model.spec.window) if model.spec.window else 0
+        self.ring_pages = cache_config.ring_pages(model.spec.sliding_window) if model.spec.sliding_window else 0
         self.caches = [
             layer.attention.new_cache(model.kernels, cache_config, self.ring_pages) for layer in model.layers
         ]
@@ -46,7 +47,7 @@ class ModelRunner:
         self.num_moe_layers = max(sum(1 for layer in model.layers if isinstance(layer.mlp, Moe)), 1)
         self.forward: Callable[[ForwardBatch], ForwardOutput] = partial(_forward, model, self.caches)
         self.hidden_states: HiddenStateStore | None = None  # set on rank 0 if anything reads the hidden states
-        self._recurrent = model.spec.recurrent
+        self._recurrent = model.spec.has_recurrent_layers
 
     def run(self, segments: list[Segment]) -> tuple[Tensor | None, Tensor]:
         """Runs one forward pass, as vLLM's `execute_model` does, but without sampling.
@@ -68,7 +69,7 @@ class ModelRunner:
             if update.save_to is not None:
                 self._copy_state_slot(update.state_slot, update.save_to)
 
-        num_logits = len(batch.sampled)
+        num_logits = len(batch.logits_indices)
         if hidden is None or num_logits == 0:
             return None, active_experts
         if num_logits != len(hidden):
@@ -77,4 +78,4 @@ class ModelRunner:
 
     def _copy_state_slot(self, source: int, destination: int) -> None:
         for cache in self.caches:
-            cache.copy_slot(source, destination)
+            cache.copy_state_slot(source, destination)

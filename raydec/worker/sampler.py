@@ -82,7 +82,7 @@ def _apply_grammar_masks(logits: Tensor, masks: list[bytes]) -> None:
     logits.masked_fill_(upload(torch.from_numpy(forbidden), logits.device), -torch.inf)
 
 
-def filters(sampling_inputs: list[SamplingInput], greedy: tuple[float, ...] = _GREEDY_FILTERS) -> Tensor:
+def sampling_filters(sampling_inputs: list[SamplingInput], greedy: tuple[float, ...] = _GREEDY_FILTERS) -> Tensor:
     """Returns each row's (temperature, top-k, top-p, min-p) as [R, 4], for the `probabilities` kernel.
 
     The rows of a greedy request get `greedy`. A drafter overrides it, since it needs a real distribution's confidence.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raydec.core.request import Logprob
 from raydec.core.scheduling.step_plan import SamplerOutput, SamplingInput, StepPlan
-from raydec.worker.sampler import apply_logits_processors, filters, row_noise_key, row_spans, upload
+from raydec.worker.sampler import apply_logits_processors, row_noise_key, row_spans, sampling_filters, upload
 from raydec_kernels import Kernels
 
 _ACCEPTANCE_RNG_STREAM = -1  # for rejection sampling's accept test, which must be independent of every sample
@@ -34,7 +34,7 @@ def verify(
     raw_logits = torch.cat(logprob_rows) if logprob_rows else None
 
     apply_logits_processors(logits, sampling_inputs)
-    probabilities = kernels.probabilities(logits, upload(filters(sampling_inputs), kernels.device))
+    probabilities = kernels.probabilities(logits, upload(sampling_filters(sampling_inputs), kernels.device))
     noise_keys = [row_noise_key(each, row) for each in sampling_inputs for row in range(len(each.drafts) + 1)]
     device_samples, _ = kernels.sample(probabilities, upload(torch.tensor(noise_keys), kernels.device))
     samples = download(device_samples)
@@ -44,7 +44,7 @@ def verify(
     for sampling_input, rows in spans:
         # For drafts that were not sampled, such as n-gram drafts, the two rules give the same distribution.
         if sampling_input.draft_probabilities is None:
-            tokens = coupled(sampling_input.drafts, samples[rows])
+            tokens = verify_coupled(sampling_input.drafts, samples[rows])
         else:
             tokens = verify_by_rejection(kernels, sampling_input, probabilities[rows], bonus_token=samples[rows][-1])
         num_top_logprobs = sampling_input.sampling.logprobs
@@ -53,7 +53,7 @@ def verify(
     return outputs
 
 
-def coupled(drafts: list[int], samples: list[int]) -> list[int]:
+def verify_coupled(drafts: list[int], samples: list[int]) -> list[int]:
     """Accepts drafts while they equal the target's own samples, so the output is the same as with no drafts.
 
     For drafts [7, 8, 9] and samples [7, 8, 4, 5], it returns [7, 8, 4].

@@ -4,7 +4,7 @@ import functools
 import pytest
 import torch
 
-from raydec.core.request import Limits
+from raydec.core.request import RequestLimits
 from raydec.core.scheduling.page_pool import PagePool
 from raydec.core.scheduling.scheduler import Scheduler
 from raydec.core.scheduling.step_plan import StepResult
@@ -64,7 +64,7 @@ class ScriptedModel:
             proposals.append(Proposal(request.request_id, len(request.tokens), MODELLED, drafts, [0.9] * len(drafts)))
         return DraftResult(proposals)
 
-    def publish_states(self):
+    def publish_hidden_states(self):
         pass
 
     def release(self, request_id):
@@ -89,9 +89,9 @@ def scripted_server(tmp_path_factory):
     def make(name):
         tokenizer = make_tokenizer(tmp_path_factory.mktemp("tokenizer"), name)
         vocab_size = len(tokenizer.vocabulary()) + 5  # real models pad theirs too
-        limits = Limits(vocab_size, CONTEXT_TOKENS, tuple(sorted(tokenizer.stop_tokens(set()))))
+        limits = RequestLimits(vocab_size, CONTEXT_TOKENS, tuple(sorted(tokenizer.stop_tokens(set()))))
         model = ScriptedModel(limits)
-        structured_output = StructuredOutputManager(GrammarCompiler(tokenizer.packed(), limits))
+        structured_output = StructuredOutputManager(GrammarCompiler(tokenizer.serialize_for_grammars(), limits))
         scheduler = Scheduler(PagePool(2048, 16, prefix_cache=False), CONTEXT_TOKENS, 8)
         engine = Engine(scheduler, model, FixedGate(DRAFT_DEPTH), model, structured_output=structured_output)
         settings = ServeSettings(model=name, depth=DRAFT_DEPTH)

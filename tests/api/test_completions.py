@@ -11,7 +11,7 @@ from raydec import SetupError
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.resolve import resolve_config
 from tests.checkpoints import VOCAB, oracle
-from tests.clients import client_of, gather, post_ok, refusal
+from tests.clients import client_of, merge_completion_chunks, post_ok, refusal
 from tests.local_server import LocalServer
 
 PATH = "/v1/completions"
@@ -35,7 +35,7 @@ def test_prompt_logprobs_equal_transformers_through_chunks_cached_prefixes_and_p
         body = {"prompt": prompts, "echo": True, "logprobs": 2, "max_tokens": 30, "seed": 1, "ignore_eos": True}
         first = post_ok(running, PATH, **body)
         again = post_ok(running, PATH, **body)
-        assert running.engine.scheduler.preemptions
+        assert running.engine.scheduler.num_preemptions
     assert first["choices"] == again["choices"]
     with torch.no_grad():
         expected = oracle(tiny(family), family)(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
@@ -53,7 +53,7 @@ def test_echo_works_streamed_across_a_failover_and_with_max_tokens_zero(server):
     request = {"model": "alias", "prompt": "say é", "echo": True, "logprobs": 0, "seed": 2}
     whole = create(**request, max_tokens=9)
     server.lose_after = 3
-    assert gather(create(**request, max_tokens=9, stream=True)) == gather([whole])
+    assert merge_completion_chunks(create(**request, max_tokens=9, stream=True)) == merge_completion_chunks([whole])
     assert whole.choices[0].text == "say é" + create(**request | {"echo": False}, max_tokens=9).choices[0].text
     echo_only = create(**request, max_tokens=0)
     assert (echo_only.choices[0].text, echo_only.choices[0].finish_reason, echo_only.usage.completion_tokens) == (

@@ -12,7 +12,7 @@ import pytest
 
 from raydec.engine import structured_output
 from raydec.text.grammar_compiler import GrammarCompiler
-from tests.clients import client_of, gather, post, post_ok, refusal
+from tests.clients import client_of, merge_completion_chunks, post, post_ok, refusal
 from tests.local_server import LocalServer
 
 SCHEMA = {
@@ -68,7 +68,7 @@ def test_a_schema_holds_at_every_drafted_position(tiny, family, settings):
         running.lose_after = 9
         assert texts(got) == texts(expected) == texts(complete(running, n=6, **AS_SCHEMA))
         assert running.failovers == 1
-        assert bool(running.engine.scheduler.preemptions) == ("kv_cache_tokens" in settings)
+        assert bool(running.engine.scheduler.num_preemptions) == ("kv_cache_tokens" in settings)
     assert got["speculation"]["accepted"] > 100
     assert len(set(texts(got))) == 6
     for choice in got["choices"]:
@@ -151,7 +151,7 @@ def test_a_slow_grammar_stalls_no_other_request(server, monkeypatch, stuck):
     entered = threading.Event()
     released = threading.Event()
     body = {"guided_regex": f"{stuck} [a-z]{{9}}", "n": 6}
-    owner, name = (structured_output._Guide, "advance") if stuck == "masking" else (GrammarCompiler, "_compile")
+    owner, name = (structured_output._GrammarState, "advance") if stuck == "masking" else (GrammarCompiler, "_compile")
     real = getattr(owner, name)
 
     def blocking(self, argument):
@@ -175,9 +175,9 @@ def test_a_slow_grammar_stalls_no_other_request(server, monkeypatch, stuck):
 
 
 def test_a_grammar_that_fails_midway_fails_only_its_request_and_frees_its_pages(server, monkeypatch):
-    real = structured_output._Guide.advance
+    real = structured_output._GrammarState.advance
     # The matcher is given token 1, which the grammar forbids, in place of every real token.
-    monkeypatch.setattr(structured_output._Guide, "advance", lambda self, tokens: real(self, tokens and [1]))
+    monkeypatch.setattr(structured_output._GrammarState, "advance", lambda self, tokens: real(self, tokens and [1]))
     status, _, text = post(server, PATH, {"prompt": "a"} | AS_SCHEMA)
     assert (status, json.loads(text)["error"]["code"]) == (400, "grammar_failed")
     complete(server, max_tokens=2)
@@ -199,7 +199,7 @@ def test_a_prediction_drafts_across_an_edit_and_changes_no_token(server):
     request = {"model": server.model, "prompt": "abc", "max_tokens": 200, "seed": 1, "stream": True}
     extra = body | {"prediction": {"content": edited}, "stream_options": {"include_usage": True}}
     chunks = list(client_of(server).completions.create(**request, extra_body=extra))
-    assert gather(chunks)[0][0] == text
+    assert merge_completion_chunks(chunks)[0][0] == text
     assert chunks[-1].usage.completion_tokens_details.accepted_prediction_tokens == 150
 
 

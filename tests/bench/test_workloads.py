@@ -5,7 +5,7 @@ import json
 import pytest
 
 from raydec import SetupError
-from raydec.bench.workloads import BUILT_IN, read_workloads, select
+from raydec.bench.workloads import BUILT_IN_PROMPTS, read_workloads, select_workloads
 
 TEXTS = ["Où est la gare ?", 'Say "yes"']
 EXPECTED = [[{"role": "user", "content": text}] for text in TEXTS]
@@ -46,8 +46,8 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
 
 
 def test_mixed_interleaves_the_workloads():
-    workloads = read_workloads(BUILT_IN)
-    assert list(select(workloads, [])) == ["editing", "code", "maths", "chat"]
-    assert select(workloads, ["Mixed"])["mixed"][:4] == [prompts[0] for prompts in workloads.values()]
+    workloads = read_workloads(BUILT_IN_PROMPTS)
+    assert list(select_workloads(workloads, [])) == ["editing", "code", "maths", "chat"]
+    assert select_workloads(workloads, ["Mixed"])["mixed"][:4] == [prompts[0] for prompts in workloads.values()]
     with pytest.raises(SetupError, match="no workload 'poetry'"):
-        select(workloads, ["poetry"])
+        select_workloads(workloads, ["poetry"])

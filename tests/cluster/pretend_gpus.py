@@ -101,7 +101,7 @@ class GroupOwner:
             (first_drafter,) = status.drafters
 
             # Its replacement is placed after all of the ranks.
-            supervisor = asyncio.create_task(group.keep_drafter(lambda: None))
+            supervisor = asyncio.create_task(group.supervise_drafter(lambda: None))
             os.kill(first_drafter.pid, signal.SIGKILL)
             await wait_until(lambda: status.drafters not in ([], [first_drafter]))
             supervisor.cancel()

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loadtests.census import Census
-from loadtests.clients import listen_to_all
+from loadtests.clients import stream_completions
+from loadtests.replica_watcher import ReplicaWatcher
 from loadtests.server import Server, wait_for
 from tests.checkpoints import EOS
 from tests.clients import client_of
@@ -62,12 +62,12 @@ def test_replicas_follow_the_load_from_zero_and_back_and_no_stream_is_cut(tiny):
             assert server.get("/health") and server.metric("replicas") == 0
             time.sleep(0.1)
 
-        with Census(server) as census:
+        with ReplicaWatcher(server) as watcher:
             burst = [{"prompt": "a", "seed": seed, "max_tokens": 400, "min_tokens": 400} for seed in range(120)]
-            outcomes = Counter(result.ending for result in listen_to_all(server, burst, len(burst)))
+            outcomes = Counter(result.outcome for result in stream_completions(server, burst, len(burst)))
         assert outcomes.keys() == {"complete", "refused"}
-        assert max(len(replicas) for _, replicas in census.looks) == 2
-        assert any(replica["state"] == "starting" for _, replicas in census.looks for replica in replicas)
+        assert max(len(replicas) for _, replicas in watcher.polls) == 2
+        assert any(replica["state"] == "starting" for _, replicas in watcher.polls for replica in replicas)
 
         moved = stream_through_a_scale_down(server)
         create = client_of(server).completions.create

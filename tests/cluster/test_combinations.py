@@ -11,7 +11,7 @@ import pytest
 from loadtests.server import Server, wait_for
 from raydec.models.config import read_spec
 from raydec.models.spec import MoeSpec
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from tests.combinations import check_output_survives, draw_deployment, draw_request, seeds
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,7 @@ def test_output_survives_a_killed_process_under_any_mix_of_features(tiny, tmp_pa
     rng = random.Random(1000 + seed)
     model, settings = draw_deployment(rng, tiny, tmp_path)
     layout = rng.choice([{"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2}, {"tp": 2, "drafter_mode": "inline"}])
-    is_moe = any(isinstance(layer.mlp, MoeSpec) for layer in read_spec(locate(model)).layers)
+    is_moe = any(isinstance(layer.mlp, MoeSpec) for layer in read_spec(locate_model(model)).layers)
     if is_moe and rng.random() < 0.5:
         layout["expert_parallel"] = True
     with Server(model, stream_interval_ms=0, **settings, **layout) as server:

@@ -8,7 +8,7 @@ import pytest
 
 from loadtests.collector import Collector
 from loadtests.server import Server, wait_for
-from tests.clients import PROMPT_EXPORT, client_of, gather, new_trace
+from tests.clients import FAST_SPAN_EXPORT, client_of, merge_completion_chunks, new_trace
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def collector():
 @pytest.fixture(scope="module")
 def server(tiny, collector):
     model = tiny(max_position_embeddings=32768)
-    environment = collector.environment("grpc") | PROMPT_EXPORT
+    environment = collector.environment("grpc") | FAST_SPAN_EXPORT
     with Server(model, environment=environment, drafter=model, depth=3, min_replicas=2) as running:
         yield running
     assert running.survivors == []
@@ -47,7 +47,7 @@ def wait_for_both_replicas(server):
 @pytest.fixture(scope="module")
 def reference(server):
     """The output of REQUEST when nothing fails."""
-    return gather(stream(server))
+    return merge_completion_chunks(stream(server))
 
 
 def test_a_poison_request_fails_once_its_retries_are_spent(server):
@@ -69,7 +69,7 @@ def test_a_poison_request_fails_once_its_retries_are_spent(server):
         poison.result()
     assert len(killed) == 4
     assert not server.events("drafter_lost")  # a drafter that only lost its rank 0 isn't reported as lost
-    assert len(gather(stream(server, max_tokens=5))) == 2
+    assert len(merge_completion_chunks(stream(server, max_tokens=5))) == 2
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_stream_resumes_with_the_same_tokens(server, collector, reference, vic
     for replica in replicas if on_every_replica else replicas[:1]:
         process = replica if victim == "replica" else replica["ranks"][0]
         server.signal(process["pid"], signal_number)
-    assert gather([*received, *chunks]) == reference
+    assert merge_completion_chunks([*received, *chunks]) == reference
 
     def failover_spans():
         return [span for span in collector.trace(trace_id) if span.name == "failover"]
@@ -113,7 +113,7 @@ def test_a_lost_drafter_costs_no_token_and_is_restarted(server, reference, signa
     victims = {replica["drafters"][0]["pid"] for replica in replicas}
     for pid in victims:
         server.signal(pid, signal_number)
-    assert gather([*received, *chunks]) == reference
+    assert merge_completion_chunks([*received, *chunks]) == reference
 
     def replaced():
         drafters = {drafter["pid"] for replica in server.replicas("ready") for drafter in replica["drafters"]}

@@ -7,10 +7,10 @@ import pytest
 
 from loadtests.server import wait_for
 from tests.deploy.chart import GPU_PROFILES, render
-from tests.deploy.pods import INSIDE, Pods, isolated
+from tests.deploy.pods import IS_ISOLATED, Pods, isolated
 
 # `isolated` runs this file again in a pytest of its own, which would deselect a slow test.
-pytestmark = [] if INSIDE else pytest.mark.slow
+pytestmark = [] if IS_ISOLATED else pytest.mark.slow
 
 
 @isolated

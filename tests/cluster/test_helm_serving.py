@@ -13,18 +13,18 @@ from typer.testing import CliRunner
 from loadtests.collector import Collector
 from loadtests.server import wait_for
 from raydec.cli.main import app
-from tests.clients import PROMPT_EXPORT, client_of, gather
+from tests.clients import FAST_SPAN_EXPORT, client_of, merge_completion_chunks
 from tests.deploy.chart import render
-from tests.deploy.pods import HEAD, INSIDE, Pods, fetch, isolated
+from tests.deploy.pods import HEAD_ADDRESS, IS_ISOLATED, Pods, http_request, isolated
 from tests.deploy.tools import run
 
 # `isolated` runs this file again in a pytest of its own, which would deselect a slow test.
-pytestmark = [] if INSIDE else pytest.mark.slow
+pytestmark = [] if IS_ISOLATED else pytest.mark.slow
 
 KEY = "a key"
 
 
-@pytest.fixture(scope="module", autouse=not INSIDE)
+@pytest.fixture(scope="module", autouse=not IS_ISOLATED)
 def downloaded_model():
     """Downloads the model with the chart's own fetch command, before the test is cut off from the network."""
     done = CliRunner().invoke(app, render(cache={"size": "1Gi", "fetch": True}).command("fetch")[1:])
@@ -43,7 +43,7 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
     pods = Pods(tmp_path, {("keys", "RAYDEC_API_KEY"): KEY})
     with Collector() as collector:
         tracing = {"endpoint": collector.environment()["OTEL_EXPORTER_OTLP_ENDPOINT"]}
-        values = {"secrets": {"apiKey": "keys"}, "tracing": tracing, "env": PROMPT_EXPORT}
+        values = {"secrets": {"apiKey": "keys"}, "tracing": tracing, "env": FAST_SPAN_EXPORT}
         values |= {"upgrade": {"strategy": "InPlace"}}
         release = render(**values)
         assert release.spec["serveConfigV2"] == render().spec["serveConfigV2"]
@@ -51,7 +51,7 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
         router = pods.start(release, "router")
         assert pods.submit(release, token=None) == 401
         assert pods.submit(release, pods.token) == 200
-        wait_for(lambda: fetch(f"http://{router.address}:8000/health")[0] == 503, "the router")
+        wait_for(lambda: http_request(f"http://{router.address}:8000/health")[0] == 503, "the router")
         assert not router.passes("startupProbe")
         worker = pods.start(release, "worker")  # any sooner, and the model might load before the 503 is seen
         wait_for(lambda: pods.application() and router.passes("startupProbe"), "the model to load")
@@ -64,8 +64,8 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
         url = url.replace("chat-raydec.llm.svc", router.address)
         answer = json.loads(run(sys.executable, *script, url, body, env=pods.environment(release, "test")))
         assert "blue" in answer["choices"][0]["message"]["content"]
-        assert fetch(url, json.loads(body))[0] == 401
-        assert "raydec:generation_tokens_total" in fetch(f"http://{HEAD}:8000/metrics", token=KEY)[1]
+        assert http_request(url, json.loads(body))[0] == 401
+        assert "raydec:generation_tokens_total" in http_request(f"http://{HEAD_ADDRESS}:8000/metrics", token=KEY)[1]
         assert '"event": "request"' in wait_for(lambda: router.log().partition("replica_ready")[2], "the log")
         roles = {"raydec-router", "raydec-replica"}
         wait_for(lambda: roles <= {span.resource["service.name"] for span in collector.spans}, "the trace", 10)
@@ -76,12 +76,12 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
             options = {"max_tokens": 100, "seed": 1, "logprobs": 0, "extra_body": {"ignore_eos": True}}
             return client.completions.create(model=release.settings["model"], prompt="A", stream=True, **options)
 
-        reference = gather(stream())
+        reference = merge_completion_chunks(stream())
         ((_, logprobs, reasons),) = reference
         assert (len(logprobs), reasons) == (100, ["length"])
 
         def replaced_under_load():
-            assert gather(stream()) == reference
+            assert merge_completion_chunks(stream()) == reference
             after = serving_replicas(pods)
             return after and all(after[name][0]["replica_id"] != before[name][0]["replica_id"] for name in before)
 
@@ -92,4 +92,4 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
         first = next(rest)
         for pod in pods.all:  # as when KubeRay deletes the old cluster
             pod.stop()
-        assert gather([first, *rest]) == reference
+        assert merge_completion_chunks([first, *rest]) == reference

@@ -7,8 +7,8 @@ from loadtests.server import Server, wait_for
 from raydec import LLM, SamplingParams
 from tests.checkpoints import edit_config
 from tests.clients import client_of
-from tests.drafters import makers
-from tests.drafters.test_against_makers import MAKERS
+from tests.drafters import upstream
+from tests.drafters.upstream import DRAFTER_FORMATS
 from tests.models.passes import TOKENS
 
 pytestmark = pytest.mark.slow
@@ -17,11 +17,11 @@ LOGIT_BIAS = dict.fromkeys(range(2, 30, 3), 12)  # favours a few tokens, so that
 
 
 def test_they_draft_as_they_do_inline_even_after_a_drafter_restart_and_a_failover(tiny, tmp_path_factory):
-    target = tiny(**makers.TARGET)
+    target = tiny(**upstream.TARGET)
     block = tmp_path_factory.mktemp("block")
     chain = tmp_path_factory.mktemp("chain")
-    MAKERS["dflash"](block, target)
-    MAKERS["eagle"](chain, target)
+    DRAFTER_FORMATS["dflash"](block, target)
+    DRAFTER_FORMATS["eagle"](chain, target)
     edit_config(block, raydec={"version": 1, "target_fingerprint": "another", "acceptance": [0.1]})
     settings = {"drafter": str(block), "drafters": f"chain={chain}", "depth": 3, "max_batch_tokens": 16}
     with pytest.warns(UserWarning, match="drafter default: it was trained for other weights"):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from loadtests.server import Server
-from tests.clients import client_of, gather
+from tests.clients import client_of, merge_completion_chunks
 
 pytestmark = pytest.mark.slow
 
@@ -20,14 +20,14 @@ def test_a_stream_resumes_with_the_same_tokens_after_its_first_stage_is_killed(t
         )
 
     with Server(tiny(family), pp=pp, depth=4, max_batch_tokens=32, stream_interval_ms=0) as server:
-        reference = gather(stream(server))
+        reference = merge_completion_chunks(stream(server))
         first_stage = server.replicas()[0]["ranks"][-1]  # ranks are numbered from the last stage to the first
         chunks = []
         for chunk in stream(server):
             chunks.append(chunk)
             if len(chunks) == 20:
                 server.signal(first_stage["pid"], signal.SIGKILL)
-        assert gather(chunks) == reference
+        assert merge_completion_chunks(chunks) == reference
         assert server.metric("failovers_total") > 0
         accepted = server.metric("spec_decode_num_accepted_tokens_total")
         drafted = server.metric("spec_decode_num_draft_tokens_total")

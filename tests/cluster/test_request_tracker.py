@@ -7,13 +7,14 @@ import pytest
 from opentelemetry.trace import NoOpTracer
 
 from raydec import SamplingParams
-from raydec.api.backend import ApiError, ProcessedRequest
+from raydec.api.backend import ApiError
 from raydec.cluster.router import request_tracker
 from raydec.cluster.router.request_tracker import RequestTracker
-from raydec.core.request import RequestUpdate, Speculation
+from raydec.core.request import RequestUpdate, SpeculationStats
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.build import build_local_engine
 from raydec.engine.startup.resolve import resolve_config
+from raydec.inputs.request import ProcessedRequest
 from raydec.telemetry.metrics import RouterMetrics
 from raydec.telemetry.request_telemetry import RequestTelemetry
 from raydec.text.stream import Delta
@@ -34,7 +35,8 @@ def start(parts, sampling, send, has_unread_tokens=lambda: False):
     tracker = RequestTracker(resolved.settings, tokenizer, send, has_unread_tokens)
     sampling = resolved.limits.resolve_sampling([5], sampling)
     telemetry = RequestTelemetry(NoOpTracer(), RouterMetrics(), "id", "chat", "model", sampling, {})
-    return tracker, tracker.start(ProcessedRequest("id", False, [([5, 6], sampling)], 2, None, 0, None, {}), telemetry)
+    request = ProcessedRequest("id", "text_completion", [([5, 6], sampling)], 2, None, 0, None, {})
+    return tracker, tracker.start(request, telemetry)
 
 
 async def serve(parts, sampling, lose_at=None):
@@ -124,7 +126,7 @@ def test_only_its_last_token_completes_a_stream_whose_handle_call_has_returned(p
         await turn_the_loop()
         assert tracker.streams.running.keys() == calls.keys()
         if tokens_arrive:
-            tracker.on_tokens([RequestUpdate(name, [70], [], Speculation(), 0, "length") for name in calls])
+            tracker.on_tokens([RequestUpdate(name, [70], [], SpeculationStats(), 0, "length") for name in calls])
         router_is_behind = False
         await turn_the_loop()
         tracker.set_replicas({"b": (10_000, 0)}, {"b"})

@@ -6,7 +6,7 @@ import pytest
 
 from loadtests.server import Server, wait_for
 from raydec import LLM, SamplingParams
-from tests.clients import client_of, gather
+from tests.clients import client_of, merge_completion_chunks
 
 pytestmark = pytest.mark.slow
 
@@ -38,10 +38,10 @@ def test_an_moe_on_four_ranks_gives_the_same_tokens_at_any_depth_and_in_any_batc
     jobs = [(prompt, temperature) for temperature in (0, 1) for prompt in PROMPTS]
     with Server(model, drafter=model, depth=5, max_batch_tokens=29, kv_cache_tokens=192, **layout) as server:
         assert len({rank["pid"] for rank in server.replicas()[0]["ranks"]}) == 4
-        plain = [gather([complete(server, *job, 0)])[0] for job in jobs]
+        plain = [merge_completion_chunks([complete(server, *job, 0)])[0] for job in jobs]
         with ThreadPoolExecutor(12) as threads:
             mixed = list(threads.map(lambda job, depth: complete(server, *job, depth), jobs * 2, [5, 1, 3, 2] * 3))
-        assert [gather([done])[0] for done in mixed] == plain * 2
+        assert [merge_completion_chunks([done])[0] for done in mixed] == plain * 2
         assert all(done.speculation["accepted"] for done in mixed)
         assert any(done.usage.prompt_tokens_details.cached_tokens for done in mixed)
         assert_like_one_rank(server, plain[:3])
@@ -54,6 +54,8 @@ def test_two_ranks_and_two_routers_with_the_rejection_verifier(tiny, mode):
     model = tiny("granitemoe")
     with Server(model, tp=2, drafter=model, drafter_mode=mode, depth=3, verifier="rejection", routers=2) as server:
         assert len(server.replicas()[0]["drafters"]) == (1 if mode == "actor" else 0)
-        assert_like_one_rank(server, [gather([complete(server, prompt, 0, 3)])[0] for prompt in PROMPTS])
+        assert_like_one_rank(
+            server, [merge_completion_chunks([complete(server, prompt, 0, 3)])[0] for prompt in PROMPTS]
+        )
         assert complete(server, PROMPTS[1], 1, 3).speculation["acceptance_length"] > 3
         wait_for(lambda: server.metric("request_success_total") == 4, "both routers' counts", 20)

@@ -20,9 +20,9 @@ from raydec.core.speculation.gate import FixedGate
 from raydec.core.speculation.proposal import COPIED, MODELLED, DraftResult, Proposal, worth_another_pass
 from raydec.engine.engine import Engine
 from raydec.engine.request_drafts import RequestDrafts
-from raydec.worker.verify import coupled
+from raydec.worker.verify import verify_coupled
 
-TARGET = ModelCost(2.5e8, 7.5e8, 1e8, 1e5, 1e5, expert_bytes=7.5e7, experts=32, top_k=8)
+TARGET = ModelCost(2.5e8, 7.5e8, 1e8, 1e5, 1e5, expert_bytes=7.5e7, num_experts=32, top_k=8)
 DRAFT_MODEL = ModelCost(5e7, 4e7, 1e7, 1e4, 1e4)
 MAX_DEPTH = 16
 FIXED_DEPTHS = (0, 1, 2, 4, 8)
@@ -122,10 +122,10 @@ class World:
         outputs = []
         for sampling_input in self.plan.sampling_inputs:
             samples = self.output[sampling_input.position - 1 :] or [RIGHT] * 70
-            outputs.append(SamplerOutput(coupled(sampling_input.drafts, samples), []))
+            outputs.append(SamplerOutput(verify_coupled(sampling_input.drafts, samples), []))
         return StepResult(outputs, active_experts(num_tokens))
 
-    def publish_states(self):
+    def publish_hidden_states(self):
         pass
 
 

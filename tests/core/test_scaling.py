@@ -39,7 +39,7 @@ def test_the_service_rate_includes_acceptance():
 
 
 def test_the_estimate_of_a_new_replica_does_not_cause_more_scaling():
-    kimi = ModelCost(24e9, 64e9, 2e9, 7e4, 8e6, expert_bytes=1.5e9, experts=384, top_k=8, on_gpu=True)
+    kimi = ModelCost(24e9, 64e9, 2e9, 7e4, 8e6, expert_bytes=1.5e9, num_experts=384, top_k=8, on_gpu=True)
     guess = ServiceRateMeter(kimi, 64).read()
     measured = ServiceRate(seconds_per_prompt_token=5e-5, seconds_per_output_token=3e-4)
     assert mean_service_rate([guess, measured, guess]) == measured

@@ -21,7 +21,7 @@ from raydec.core.scheduling.scheduler import Scheduler
 from raydec.core.scheduling.state_slots import StateSlotPool
 from raydec.core.scheduling.step_plan import SamplerOutput, StepResult
 from raydec.core.speculation.proposal import COPIED, Proposal
-from raydec.worker.verify import coupled
+from raydec.worker.verify import verify_coupled
 
 PAGE_SIZE = 2
 MAX_DEPTH = 4
@@ -113,7 +113,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             if segment.num_sampled:
                 ends = range(len(context) - segment.num_sampled + 1, len(context) + 1)
                 samples = [next_token(context[:end]) for end in ends]
-                outputs.append(SamplerOutput(coupled(next(sampling_inputs).drafts, samples), []))
+                outputs.append(SamplerOutput(verify_coupled(next(sampling_inputs).drafts, samples), []))
         for update in self.scheduler.commit(plan, StepResult(outputs)):
             expected = self.expected_outputs.pop(update.request_id)
             assert update.tokens == expected[: len(update.tokens)]

@@ -1,10 +1,10 @@
 """A request's timeline stays small however many steps it takes."""
 
-from raydec.core.timeline import MAX_WINDOWS, DecodeWindow, Timeline
+from raydec.core.timeline import MAX_WINDOWS, DecodeWindow, RequestTimeline
 
 
 def test_merging_windows_keeps_the_totals_and_leaves_no_gap():
-    timeline = Timeline(0.0)
+    timeline = RequestTimeline(0.0)
     for step in range(100):
         timeline.add(DecodeWindow(step, step + 1, proposed=4, drafted=3, accepted=2, max_depth=step))
     windows = timeline.windows

@@ -22,13 +22,13 @@ from loadtests.server import wait_for
 from tests.deploy.tools import ROOT, run, tool
 from tests.programs import need
 
-INSIDE = "RAYDEC_TEST_ISOLATED" in os.environ  # true in the inner pytest that `isolated` starts
+IS_ISOLATED = "RAYDEC_TEST_ISOLATED" in os.environ  # true in the inner pytest that `isolated` starts
 _NEW_PID_NAMESPACE = "--pid", "--fork", "--kill-child", "--mount-proc"
 _SIOCSIFFLAGS = 0x8914  # the ioctl that sets a network interface's flags
 _IFF_UP = 1
 _RAY_AGENT_PORT = 52365
 _REQUEST_TIMEOUT_SECONDS = 90
-HEAD = "127.0.0.2"
+HEAD_ADDRESS = "127.0.0.2"
 
 
 def isolated(test):
@@ -36,7 +36,7 @@ def isolated(test):
 
     There the only interface is loopback, the chart's fixed ports are free, and no process outlives the test.
     """
-    if INSIDE:
+    if IS_ISOLATED:
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         return test
@@ -70,7 +70,7 @@ def isolated(test):
     return outside
 
 
-def fetch(url, body=None, token=None, method=None):
+def http_request(url, body=None, token=None, method=None):
     """Sends an HTTP request, and returns the response's status and text. The status is 0 if nothing is listening."""
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
     request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
@@ -97,7 +97,7 @@ class Pod:
             "node-ip-address": self.address,
             "dashboard-agent-listen-port": self._ports[_RAY_AGENT_PORT],
             "metrics-export-port": 8080 + number,
-            **({"dashboard-host": HEAD} if group == "head" else {"address": f"{HEAD}:6379"}),
+            **({"dashboard-host": HEAD_ADDRESS} if group == "head" else {"address": f"{HEAD_ADDRESS}:6379"}),
         }
         words = [f"--{name}={value}" for name, value in (parameters | flags).items()]
         words += ["--head", "--no-monitor"] if group == "head" else []
@@ -114,7 +114,7 @@ class Pod:
         """Returns whether one of the container's HTTP probes, such as `readinessProbe`, succeeds."""
         assert self.process.poll() is None, self.log()
         http_get = self._container[probe]["httpGet"]
-        return fetch(f"http://{self.address}:{self._ports[http_get['port']]}{http_get['path']}")[0] == 200
+        return http_request(f"http://{self.address}:{self._ports[http_get['port']]}{http_get['path']}")[0] == 200
 
     def log(self):
         return self._log.read_text()
@@ -130,7 +130,7 @@ class Pods:
     """The pods of one Ray cluster. `secret_values` maps (Secret name, key) to the value that a pod would read."""
 
     def __init__(self, folder, secret_values=None):
-        assert INSIDE, "only for an isolated test"
+        assert IS_ISOLATED, "only for an isolated test"
         self._folder = folder
         self._secrets = secret_values
         self.token = secrets.token_hex(16)
@@ -165,17 +165,17 @@ class Pods:
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
         import ray  # only now, because Ray reads those variables on import
 
-        ray.init(f"{HEAD}:6379", _node_ip_address=HEAD)
+        ray.init(f"{HEAD_ADDRESS}:6379", _node_ip_address=HEAD_ADDRESS)
         return ray
 
     def submit(self, release, token):
         """Submits the Serve config through the dashboard's port, as KubeRay's operator does. Returns the status."""
         config = yaml.safe_load(release.spec["serveConfigV2"])
-        return fetch(f"http://{HEAD}:8265/api/serve/applications/", config, token, "PUT")[0]
+        return http_request(f"http://{HEAD_ADDRESS}:8265/api/serve/applications/", config, token, "PUT")[0]
 
     def application(self):
         """Returns Serve's description of the application, and asserts that it hasn't failed to deploy."""
-        status, text = fetch(f"http://{HEAD}:8265/api/serve/applications/", token=self.token)
+        status, text = http_request(f"http://{HEAD_ADDRESS}:8265/api/serve/applications/", token=self.token)
         assert status == 200, text
         application = json.loads(text)["applications"]["raydec"]
         assert application["status"] != "DEPLOY_FAILED", application["message"]

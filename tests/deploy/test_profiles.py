@@ -8,7 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from deploy.generate import DEPLOY
-from loadtests.full_size import build, spec_of
+from loadtests.full_size import load_on_meta_device, read_spec_from_config
 from raydec.cli.main import app
 from raydec.cli.options import merge_settings
 from raydec.cluster import ray_environment
@@ -16,24 +16,23 @@ from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 from raydec.models.sharding import Shard, all_shards, check_layout
 from raydec.models.sizes import weight_bytes
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from raydec.planner.assumptions import GPUS
 from tests.deploy.chart import CHART, GPU_PROFILES, PROFILES, render
-from tests.models.test_full_size import CONFIGS, save_laguna_config
+from tests.models.published_configs import save_config, save_laguna_config
 
 MODELS = yaml.safe_load((CHART / "files" / "models.yaml").read_text())
 
 
 def config_of(model, folder):
-    """Returns the path of a model's config.json. Skips the test if it is one that this machine doesn't have."""
+    """Returns the path of a model's config.json."""
+    if "SmolLM" in model:
+        return locate_model(model).small_files() / "config.json"
     if "Laguna" in model:
         save_laguna_config(folder)
-        return folder / "config.json"
-    if "SmolLM" in model:
-        return locate(model).small_files() / "config.json"
-    if not CONFIGS.is_dir():
-        pytest.skip("the real configs are not part of the project")
-    return CONFIGS / f"{model.replace('/', '--')}_config.json"
+    else:
+        save_config(model, folder)
+    return folder / "config.json"
 
 
 def quantized(spec, method):
@@ -51,7 +50,7 @@ def test_a_profile_runs_the_same_engine_without_kubernetes(profile):
     from_chart = ServeSettings.from_mapping(render(profile).settings)
     differing = {name for name, value in vars(plain).items() if getattr(from_chart, name) != value}
     assert differing <= {"routers", "router_resource", "ranks_per_host", "threads", "drain_seconds"}
-    assert (plain.ranks_per_host or plain.ranks) == from_chart.ranks_per_host
+    assert (plain.ranks_per_host or plain.num_ranks) == from_chart.ranks_per_host
     assert plain.model in MODELS
 
 
@@ -73,7 +72,7 @@ def test_a_profile_fits_its_gpus(profile, tmp_path):
     busiest = plan(batch=settings.max_running, context=2048)
     assert longest["fits"] and busiest["fits"]
     assert busiest["max_context"] == settings.max_model_len  # even with a state slot for every request
-    spec = quantized(spec_of(config), settings.quantize)
+    spec = quantized(read_spec_from_config(config), settings.quantize)
     largest_shard_bytes = max(weight_bytes(spec, shard) for shard in all_shards(settings.tp, settings.pp, False))
     assert longest["weights_gb_per_rank"] == pytest.approx(largest_shard_bytes / 1e9)
 
@@ -81,21 +80,25 @@ def test_a_profile_fits_its_gpus(profile, tmp_path):
 @pytest.mark.slow
 def test_the_counted_size_of_int4_weights_matches_a_build_on_the_meta_device(tmp_path):
     """test_full_size covers checkpoints that come quantised. Quantising is slow even here, so this keeps 4 experts."""
-    spec = quantized(spec_of(config_of("poolside/Laguna-XS-2.1", tmp_path)), "int4")
-    layer = replace(spec.layers[1], mlp=replace(spec.layers[1].mlp, count=4, top_k=2))
+    spec = quantized(read_spec_from_config(config_of("poolside/Laguna-XS-2.1", tmp_path)), "int4")
+    layer = replace(spec.layers[1], mlp=replace(spec.layers[1].mlp, num_experts=4, top_k=2))
     spec = replace(spec, layers=(spec.layers[0], layer), vocab_size=64)
-    assert build(spec, Shard())[0] == pytest.approx(weight_bytes(spec, Shard()), rel=0.01)
+    assert load_on_meta_device(spec, Shard())[0] == pytest.approx(weight_bytes(spec, Shard()), rel=0.01)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_the_charts_model_table_matches_the_models_config(model, tmp_path):
-    spec = spec_of(config_of(model, tmp_path))
+    spec = read_spec_from_config(config_of(model, tmp_path))
     with pytest.raises(SetupError, match=f"sizes that do: {', '.join(map(str, MODELS[model]['tp']))}$"):
         check_layout(spec, 1000, 1, False)
     weights = {method: weight_bytes(quantized(spec, method), Shard()) // 10**9 for method in ("none", "int4")}
     known = MODELS[model]
-    assert (known["layers"], known["context"], known["weights"]) == (len(spec.layers), spec.max_positions, weights)
+    assert (known["layers"], known["context"], known["weights"]) == (
+        len(spec.layers),
+        spec.max_position_embeddings,
+        weights,
+    )
 
 
 def test_the_chart_and_the_planner_know_the_same_gpus():

@@ -12,7 +12,9 @@ from tests.models.passes import TOKENS
 
 
 @torch.no_grad()
-def compare(monkeypatch, target, drafter, reference, num_drafts=5, prompt=TOKENS[:37], tolerance=2e-3, **settings):
+def assert_logits_match(
+    monkeypatch, target, drafter, reference, num_drafts=5, prompt=TOKENS[:37], tolerance=2e-3, **settings
+):
     """Generates enough tokens for up to `num_drafts` drafts, and checks the logits of every one."""
     llm = LLM(target, drafter=str(drafter), depth=4, max_batch_tokens=16, **settings)
     drafts_by_length = {}  # by the length of the sequence that the draft extends

@@ -13,7 +13,7 @@ from raydec.drafters.ngram import NgramDrafter
 from raydec.engine.startup.drafter_kinds import DRAFTER_KINDS, find_model_kind
 from raydec.engine.startup.drafter_kinds.base import ModelFreeDrafterKind
 from raydec.engine.startup.resolve import resolve_config
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 
 BUILD_THE_DRAFTER = """
 import pickle, sys
@@ -25,7 +25,7 @@ print(type(drafter).__name__, "torch" in sys.modules)
 
 def kind_of(config, folder):
     (folder / "config.json").write_text(json.dumps(config))
-    key, _ = find_model_kind(str(folder), locate(str(folder)))
+    key, _ = find_model_kind(str(folder), locate_model(str(folder)))
     return key
 
 

@@ -16,10 +16,10 @@ from raydec.core.errors import RequestError, SetupError
 from raydec.drafters.learned import LearnedDrafter
 from raydec.engine.startup.drafters import build_inline_drafter
 from tests.checkpoints import edit_config
-from tests.drafters import makers
-from tests.drafters.logit_comparison import compare
-from tests.drafters.makers import MAKERS
-from tests.engine.test_same_tokens import JOBS, essence, together
+from tests.drafters import upstream
+from tests.drafters.logit_comparison import assert_logits_match
+from tests.drafters.upstream import DRAFTER_FORMATS
+from tests.engine.workload import JOBS, generate_together, output_of
 from tests.models.passes import TOKENS, our_pass
 
 slow = pytest.mark.slow
@@ -34,10 +34,10 @@ def target_and_drafter(tiny, tmp_path_factory):
     def make(name):
         folder = tmp_path_factory.mktemp("drafter")
         if name == "mtp":
-            makers.make_mtp(folder, "deepseek_v3")
+            upstream.make_mtp(folder, "deepseek_v3")
             return str(folder), "mtp"
-        target = tiny(**makers.TARGET)
-        MAKERS[name](folder, target)
+        target = tiny(**upstream.TARGET)
+        DRAFTER_FORMATS[name](folder, target)
         return target, str(folder)
 
     return make
@@ -62,7 +62,7 @@ def proposals_by_input(monkeypatch):
 
 
 def outputs(answers):
-    return [essence(answer) for answer in answers]
+    return [output_of(answer) for answer in answers]
 
 
 def restart_drafter_mid_run(llm, num_waiting):
@@ -89,7 +89,7 @@ def test_drafts_are_the_same_alone_batched_after_a_prefix_hit_and_after_a_restar
 ):
     target, drafter = target_and_drafter(name)
     jobs = [(prompt, replace(sampling, max_tokens=24)) for prompt, sampling in JOBS]
-    expected = outputs(together(LLM(target, drafter="none"), jobs))
+    expected = outputs(generate_together(LLM(target, drafter="none"), jobs))
 
     llm = LLM(target, drafter=drafter, prefix_cache=False, **SMALL_RINGS)
     alone = [llm.generate(*job) for job in jobs]
@@ -98,15 +98,15 @@ def test_drafts_are_the_same_alone_batched_after_a_prefix_hit_and_after_a_restar
 
     llm = LLM(target, drafter=drafter, max_batch_tokens=200, **SMALL_RINGS)
     for _ in range(2):  # the second time, the prompts are in the prefix cache
-        batched = together(llm, jobs)
+        batched = generate_together(llm, jobs)
         assert [answer.speculation for answer in batched] == [answer.speculation for answer in alone]
     assert any(answer.cached_tokens for answer in batched)
 
     llm = LLM(target, drafter=drafter, kv_cache_tokens=176, max_batch_tokens=23, max_running=5, **SMALL_RINGS)
     restarts = restart_drafter_mid_run(llm, num_waiting=6)
-    assert outputs(together(llm, jobs)) == expected
+    assert outputs(generate_together(llm, jobs)) == expected
     assert restarts
-    assert llm._engine.scheduler.preemptions
+    assert llm._engine.scheduler.num_preemptions
 
     assert sum(len(proposals) > 3 for proposals in proposals_by_input.values()) > 100
     for first, *repeats in proposals_by_input.values():
@@ -124,7 +124,7 @@ def test_the_stored_hidden_states_are_the_same_with_sharding_or_offloading(targe
     def stored_states(**settings):
         _, runner = our_pass(target, chunk=40, drafter=drafter, threads=1, **settings)
         runner.hidden_states.publish()
-        return runner.hidden_states.readers["default"].table.rows
+        return runner.hidden_states.projections["default"].table.rows
 
     expected = stored_states()
     assert expected.any(1).sum() == len(TOKENS)
@@ -134,11 +134,13 @@ def test_the_stored_hidden_states_are_the_same_with_sharding_or_offloading(targe
 @slow
 def test_logits_match_upstream_on_the_gpu_kernels(tiny, tmp_path, monkeypatch):
     pytest.importorskip("triton")
-    target = tiny(**makers.TARGET | {"num_attention_heads": 2})
-    reference = MAKERS["dflash"](tmp_path, target)
+    target = tiny(**upstream.TARGET | {"num_attention_heads": 2})
+    reference = DRAFTER_FORMATS["dflash"](tmp_path, target)
     tolerance = 0.3 if torch.cuda.is_available() else 2e-3  # a GPU computes in bf16, and the interpreter in float32
     settings = {"kernels": "gpu", "max_running": 1, "kv_cache_tokens": 32}
-    compare(monkeypatch, target, tmp_path, reference, num_drafts=1, prompt=TOKENS[:3], tolerance=tolerance, **settings)
+    assert_logits_match(
+        monkeypatch, target, tmp_path, reference, num_drafts=1, prompt=TOKENS[:3], tolerance=tolerance, **settings
+    )
 
 
 @pytest.mark.parametrize("name", [pytest.param("dflash2", marks=slow), "eagle"])

@@ -10,12 +10,12 @@ from raydec import LLM, SamplingParams
 from raydec.core.scheduling.step_plan import Segment
 from raydec.core.speculation.proposal import MAX_DRAFTER_PREFILL_TOKENS, DraftBudget, DraftRequest
 from raydec.models.batch import build_batch
-from raydec.models.capacity import CacheConfig, Residency
+from raydec.models.cache_config import CacheConfig, Residency
 from raydec.models.layers.kv_cache import RingCache
 from raydec.models.layers.resident_cache import ResidentCache
 from raydec_kernels import PAGE_SIZE, load_kernels
 from tests.checkpoints import VOCAB
-from tests.engine.workload import essence, outputs_of
+from tests.engine.workload import output_of, outputs_of
 
 PROMPT = random.Random(0).choices(range(3, VOCAB), k=900)
 SAMPLING = SamplingParams(max_tokens=100, seed=1, ignore_eos=True, logprobs=0)
@@ -52,7 +52,7 @@ def test_a_draft_model_holds_a_bounded_cache_and_computes_each_token_once(tiny, 
     drafter._runner.run = run_and_record
     completion = llm.generate(PROMPT, SAMPLING)
     plain = LLM(tiny(family), drafter="none", max_running=1).generate(PROMPT, SAMPLING)
-    assert essence(completion) == essence(plain)
+    assert output_of(completion) == output_of(plain)
     assert completion.speculation.drafted > 2 * completion.speculation.steps  # it drafts to the end
     assert drafter.pool.num_pages * PAGE_SIZE < 512
     assert max(pages_in_use[-50:]) <= 64 // PAGE_SIZE + 3
@@ -99,9 +99,9 @@ def test_resident_tokens_changes_nothing_until_a_sequence_is_longer(tiny, family
 def test_each_head_recalls_the_page_that_matches_its_query(name):
     kernels = load_kernels(name, 1)
     pages = list(reversed(range(40)))
-    cache_config = CacheConfig(pages=40, step_tokens=32, residency=Residency(recent=1, chosen=3))
+    cache_config = CacheConfig(num_pages=40, max_step_tokens=32, residency=Residency(recent_pages=1, selected_pages=3))
     cache = ResidentCache(kernels, kernels.new_cache(40, 2, 16), cache_config)
-    assert len(cache.device.keys) == 6
+    assert len(cache.device_pages.keys) == 6
 
     # [position, (query, key, value), head, dimension]. A needle's key points along one axis; its value is its position.
     qkv = torch.randn(640, 3, 2, 16, generator=torch.Generator().manual_seed(0)) / 10
@@ -118,6 +118,6 @@ def test_each_head_recalls_the_page_that_matches_its_query(name):
         batch = build_batch([Segment("a", [0] * 32, start, pages, 0)], 0, False)
         chunk = qkv[start : start + 32].flatten(1)
         queries = kernels.rope_store(chunk, batch.paged, no_rotation, None, 0.0, cache.pages)
-        outputs.append(kernels.attend(queries, *cache.visible(batch, queries, 0.5), 0.5)[-1, ::16])
+        outputs.append(kernels.attend(queries, *cache.prepare_attention(batch, queries, 0.5), 0.5)[-1, ::16])
     assert outputs[17].round().tolist() == [100, 200]
     assert outputs[19].round().tolist() == [300, 70]

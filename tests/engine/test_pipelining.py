@@ -27,7 +27,7 @@ class PipelineExecutor:
         plan = self.in_flight.popleft()
         return StepResult([SamplerOutput([1] * (len(each.drafts) + 1), []) for each in plan.sampling_inputs])
 
-    def publish_states(self):
+    def publish_hidden_states(self):
         pass
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from raydec import LLM
 from tests.checkpoints import VOCAB
-from tests.engine.workload import BASE, FILTERED, JOBS, PROMPTS, draft_totals, essence, outputs_of, together
+from tests.engine.workload import BASE, FILTERED, JOBS, PROMPTS, draft_totals, generate_together, output_of, outputs_of
 
 # Each takes the `tiny` fixture, and returns a value for the `drafter` setting.
 DRAFTERS = {
@@ -24,7 +24,7 @@ ALL_DRAFTERS = [(drafter, depth) for drafter in DRAFTERS for depth in (1, 3, 16,
 def reference(tiny):
     """The output of each job when it runs alone, with no speculation and no prefix cache."""
     llm = LLM(tiny(), drafter="none", prefix_cache=False)
-    return [essence(llm.generate(*job)) for job in JOBS]
+    return [output_of(llm.generate(*job)) for job in JOBS]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def reference(tiny):
     [case if case in EVERYDAY_DRAFTERS else pytest.param(*case, marks=pytest.mark.slow) for case in ALL_DRAFTERS],
 )
 def test_any_drafter_at_any_depth(tiny, reference, drafter, depth):
-    completions = together(LLM(tiny(), drafter=DRAFTERS[drafter](tiny), depth=depth))
+    completions = generate_together(LLM(tiny(), drafter=DRAFTERS[drafter](tiny), depth=depth))
     assert outputs_of(completions) == reference
     if depth != "auto":
         num_verified, num_accepted = draft_totals(completions)
@@ -43,7 +43,7 @@ def test_any_drafter_at_any_depth(tiny, reference, drafter, depth):
 
 def test_the_target_as_its_own_drafter_is_always_right(tiny):
     llm = LLM(tiny(), drafter=tiny(), depth=5)
-    for completion in together(llm, [(prompt, FILTERED) for prompt in PROMPTS]):
+    for completion in generate_together(llm, [(prompt, FILTERED) for prompt in PROMPTS]):
         assert completion.speculation.accepted == completion.speculation.drafted > 40
 
 
@@ -51,12 +51,12 @@ def test_the_target_as_its_own_drafter_is_always_right(tiny):
     "max_batch_tokens", [pytest.param(1, marks=pytest.mark.slow), pytest.param(7, marks=pytest.mark.slow), 33]
 )
 def test_any_prefill_chunk_size(tiny, reference, max_batch_tokens):
-    assert outputs_of(together(LLM(tiny(), depth=4, max_batch_tokens=max_batch_tokens))) == reference
+    assert outputs_of(generate_together(LLM(tiny(), depth=4, max_batch_tokens=max_batch_tokens))) == reference
 
 
 @pytest.mark.parametrize("threads", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_any_thread_count(tiny, reference, threads):
-    assert outputs_of(together(LLM(tiny(), threads=threads))) == reference
+    assert outputs_of(generate_together(LLM(tiny(), threads=threads))) == reference
 
 
 def test_prefix_cache_hits(tiny, reference):
@@ -65,16 +65,16 @@ def test_prefix_cache_hits(tiny, reference):
     warm = llm.generate(PROMPTS[2], FILTERED)
     assert (cold.cached_tokens, warm.cached_tokens) == (0, 96)
     assert warm.speculation == cold.speculation
-    together(llm)
-    repeated = together(llm)
+    generate_together(llm)
+    repeated = generate_together(llm)
     assert outputs_of(repeated) == reference
     assert [each.cached_tokens for each in repeated] == [(len(prompt) - 1) // 16 * 16 for prompt, _ in JOBS]
 
 
 def test_preemption(tiny, reference):
     llm = LLM(tiny(), drafter=tiny(), depth=4, kv_cache_tokens=256)
-    assert outputs_of(together(llm)) == reference
-    assert llm._engine.scheduler.preemptions > 3
+    assert outputs_of(generate_together(llm)) == reference
+    assert llm._engine.scheduler.num_preemptions > 3
     for pool in (llm._engine.scheduler.pool, llm._engine.drafter.pool):
         assert pool.num_free == pool.num_pages
 
@@ -92,9 +92,11 @@ def test_the_reference_kernels_are_batch_invariant_too(tiny):
     jobs = [(prompt, replace(sampling, max_tokens=12)) for prompt, sampling in JOBS[2:7]]
     plain = LLM(tiny(), kernels="reference", drafter="none")
     speculative = LLM(tiny(), kernels="reference", drafter=tiny(), depth=3, max_batch_tokens=19)
-    assert outputs_of(together(speculative, jobs)) == [essence(plain.generate(*job)) for job in jobs]
+    assert outputs_of(generate_together(speculative, jobs)) == [output_of(plain.generate(*job)) for job in jobs]
 
 
 def test_seeds_matter_and_an_unseeded_request_gets_a_fresh_one(tiny):
-    completions = together(LLM(tiny()), [(PROMPTS[1], replace(BASE, seed=seed)) for seed in (1, 2, None, None)])
+    completions = generate_together(
+        LLM(tiny()), [(PROMPTS[1], replace(BASE, seed=seed)) for seed in (1, 2, None, None)]
+    )
     assert len({tuple(completion.tokens) for completion in completions}) == 4

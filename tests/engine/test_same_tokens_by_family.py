@@ -7,7 +7,16 @@ import pytest
 
 from raydec import LLM
 from tests.checkpoints import FRONTIER
-from tests.engine.workload import FILTERED, JOBS, PENALIZED, PROMPTS, draft_totals, essence, outputs_of, together
+from tests.engine.workload import (
+    FILTERED,
+    JOBS,
+    PENALIZED,
+    PROMPTS,
+    draft_totals,
+    generate_together,
+    output_of,
+    outputs_of,
+)
 
 SMALL_RINGS = {"max_running": 8, "max_batch_tokens": 20}  # a ring is then 48 tokens, so every output wraps around it
 QUANTIZED = {"kv_cache_dtype": "fp8", "quantize": "int4"}
@@ -23,13 +32,13 @@ def for_each_family(everyday=()):
 def reference(model, **settings):
     """The output of each job when it runs alone, with no speculation and no prefix cache."""
     llm = LLM(model, drafter="none", prefix_cache=False, max_running=1, **settings)
-    return [essence(llm.generate(*job)) for job in JOBS]
+    return [output_of(llm.generate(*job)) for job in JOBS]
 
 
 @for_each_family(everyday=["qwen3_5_moe_text"])
 @pytest.mark.parametrize("settings", [{}, pytest.param(QUANTIZED, marks=pytest.mark.slow)], ids=["float", "quantized"])
 def test_accepted_and_rejected_drafts(tiny, family, settings):
-    completions = together(LLM(tiny(family), depth=7, **SMALL_RINGS, **settings))
+    completions = generate_together(LLM(tiny(family), depth=7, **SMALL_RINGS, **settings))
     assert outputs_of(completions) == reference(tiny(family), **settings)
     num_verified, num_accepted = draft_totals(completions)
     assert 20 < num_accepted < num_verified - 20
@@ -41,7 +50,7 @@ def test_accepted_and_rejected_drafts(tiny, family, settings):
 def test_the_target_as_its_own_drafter_is_always_right_even_after_cache_hits(tiny, family):
     llm = LLM(tiny(family), drafter=tiny(family), depth=16, max_running=8)
     for cached_tokens in ([0, 0, 0, 0], [0, 32, 96, 16]):
-        completions = together(llm, JOBS[2::4])
+        completions = generate_together(llm, JOBS[2::4])
         assert outputs_of(completions) == reference(tiny(family))[2::4]
         num_verified, num_accepted = draft_totals(completions)
         assert num_accepted == num_verified > 200
@@ -78,7 +87,7 @@ def test_a_shared_prefix_is_resumed_from_where_the_prompts_diverge(tiny, family)
     uncached = LLM(tiny(family), prefix_cache=False, max_running=1)
     prompts = [PROMPTS[2][:70] + [token] * 50 for token in (3, 4, 5)]
     completions = [llm.generate(prompt, PENALIZED) for prompt in prompts]
-    assert outputs_of(completions) == [essence(uncached.generate(prompt, PENALIZED)) for prompt in prompts]
+    assert outputs_of(completions) == [output_of(uncached.generate(prompt, PENALIZED)) for prompt in prompts]
     # A family with state slots needs a snapshot to resume from, and the second prompt is the one that takes it.
     second_hit = 64 if family == "deepseek_v3" else 0
     assert [completion.cached_tokens for completion in completions] == [0, second_hit, 64]
@@ -88,6 +97,6 @@ def test_a_shared_prefix_is_resumed_from_where_the_prompts_diverge(tiny, family)
 def test_preemption_with_few_snapshots(tiny, family):
     llm = LLM(tiny(family), drafter=tiny("llama"), depth=3, kv_cache_tokens=256, state_snapshots=2, **SMALL_RINGS)
     for _ in range(2):
-        assert outputs_of(together(llm)) == reference(tiny(family))
-    assert llm._engine.scheduler.preemptions > 3
+        assert outputs_of(generate_together(llm)) == reference(tiny(family))
+    assert llm._engine.scheduler.num_preemptions > 3
     llm._engine.scheduler.pool.audit([])

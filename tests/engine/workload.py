@@ -24,16 +24,16 @@ PENALIZED = replace(BASE, logit_bias=_FEW_TOKENS, presence_penalty=0.5, frequenc
 JOBS = [(prompt, sampling) for prompt in PROMPTS for sampling in (GREEDY, GREEDY_REPETITIVE, FILTERED, PENALIZED)]
 
 
-def essence(completion):
+def output_of(completion):
     """The parts of a completion that must not depend on speculation, batching or caching."""
     return completion.tokens, completion.logprobs, completion.text, completion.finish_reason
 
 
 def outputs_of(completions):
-    return [essence(completion) for completion in completions]
+    return [output_of(completion) for completion in completions]
 
 
-def together(llm, jobs=JOBS, **options):
+def generate_together(llm, jobs=JOBS, **options):
     """Generates (prompt, sampling) pairs in one batch."""
     return llm.generate_batch([prompt for prompt, _ in jobs], [sampling for _, sampling in jobs], **options)
 

@@ -5,7 +5,7 @@ import torch
 
 from raydec import LLM, SamplingParams
 from tests.checkpoints import FAMILIES
-from tests.engine.test_same_tokens import essence
+from tests.engine.workload import output_of
 from tests.models.passes import TOKENS, our_logits, their_logits
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")]
@@ -42,13 +42,17 @@ def test_a_draft_model_changes_no_token(tiny, family):
     speculative = LLM(tiny(family), drafter=tiny(family, seed=1), depth=3, **SMALL_BATCHES)
     outputs = speculative.generate_batch(PROMPTS, SAMPLING)
     expected = [plain.generate(prompt, SAMPLING) for prompt in PROMPTS]
-    assert list(map(essence, outputs)) == list(map(essence, expected))
+    assert list(map(output_of, outputs)) == list(map(output_of, expected))
     assert sum(output.speculation.accepted for output in outputs) > 0
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "eagle"])
 def test_a_learned_drafter_matches_its_original_implementation(tiny, tmp_path, monkeypatch, kind):
-    from tests.drafters.test_against_makers import MAKERS, compare, makers
+    from tests.drafters import upstream
+    from tests.drafters.logit_comparison import assert_logits_match
+    from tests.drafters.upstream import DRAFTER_FORMATS
 
-    target = tiny(**makers.TARGET)
-    compare(monkeypatch, target, tmp_path, MAKERS[kind](tmp_path, target), tolerance=0.3, max_running=4)
+    target = tiny(**upstream.TARGET)
+    assert_logits_match(
+        monkeypatch, target, tmp_path, DRAFTER_FORMATS[kind](tmp_path, target), tolerance=0.3, max_running=4
+    )

@@ -13,7 +13,7 @@ from raydec.selftest.collective_checks import HOST, collective_checks
 from raydec.selftest.engine_checks import engine_checks
 from raydec.selftest.findings import run_in_parallel
 from raydec.selftest.kernel_checks import accuracy_checks
-from raydec.worker.collectives import open_store
+from raydec.worker.collectives import open_rendezvous_store
 
 
 def run_selftest(tmp_path, *flags, **environment):
@@ -56,7 +56,7 @@ def test_a_failed_check_or_a_dead_process_stops_no_other_check():
 
 @torch.inference_mode()
 def test_the_quick_checks_pass_in_this_process():
-    store = open_store(HOST)
+    store = open_rendezvous_store(HOST)
     checks = dict(accuracy_checks("cpu", process_index=0, num_processes=1))
     checks |= collective_checks(on_gpu=False, rank=0, world_size=1, store_port=store.port)
     checks |= engine_checks("cpu", "gpt-oss")

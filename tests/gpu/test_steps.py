@@ -12,16 +12,16 @@ from raydec import LLM, SamplingParams
 from raydec.core.scheduling.step_plan import Segment, StateUpdate
 from raydec.core.settings import EngineSettings
 from raydec.core.speculation.cost_model import BatchShape, ModelCost, StepCostModel
-from raydec.engine.startup.build import build_kernels, build_runner
-from raydec.engine.startup.gpu import cases_for
+from raydec.engine.startup.gpu import kernel_checks_for
+from raydec.engine.startup.model_runner import build_kernels, build_runner
 from raydec.engine.startup.resolve import resolve_config
 from raydec.models.sharding import all_shards
-from raydec.worker.collectives import join_store, min_across_ranks, open_store
+from raydec.worker.collectives import join_rendezvous_store, min_across_ranks, open_rendezvous_store
 from raydec.worker.gpu_model_runner import GpuModelRunner
 from raydec.worker.nccl import NcclGroup
 from raydec_kernels import load_kernels
 from tests.checkpoints import FAMILIES, save_model
-from tests.engine.test_same_tokens import essence
+from tests.engine.workload import output_of
 from tests.gpu.fake_cuda_graph import FakeCudaGraph
 from tests.gpu.marks import slow_except
 from tests.models.passes import TOKENS, assert_same_logits, our_logits, their_logits
@@ -69,7 +69,7 @@ def test_tokens_are_the_same_with_speculation_and_on_the_cpu(few_heads, family):
     plain = LLM(few_heads(family), kernels="gpu", drafter="none", **settings).generate(prompt, sampling)
     speculative = LLM(few_heads(family), kernels="gpu", depth=3, **settings).generate(prompt, sampling)
     on_cpu = LLM(few_heads(family), **settings).generate(prompt, sampling)
-    assert essence(speculative) == essence(plain)
+    assert output_of(speculative) == output_of(plain)
     assert 0 < speculative.speculation.accepted < speculative.speculation.drafted
     assert plain.tokens == on_cpu.tokens
 
@@ -117,7 +117,7 @@ def test_a_resident_token_budget_matches_the_cpu(few_heads):
 def test_the_nccl_group_gives_the_same_logits_over_gloo(tiny):
     """torch's NCCL and gloo process groups have the same methods, so NcclGroup's own logic can run without a GPU."""
     resolved, _ = resolve_config(EngineSettings(model=tiny("gpt_oss"), kv_cache_tokens=64, max_running=1, threads=1))
-    store_server = open_store("127.0.0.1")
+    store_server = open_rendezvous_store("127.0.0.1")
     shards = all_shards(4, 2, False)
 
     def gloo_group(store, rank, world_size):
@@ -126,7 +126,7 @@ def test_the_nccl_group_gives_the_same_logits_over_gloo(tiny):
         return dist.ProcessGroupGloo(store, rank, world_size, options)
 
     def run_rank(rank, shard):
-        store = join_store("127.0.0.1", store_server.port)
+        store = join_rendezvous_store("127.0.0.1", store_server.port)
         group = NcclGroup(store, shard, torch.device("cpu"), gloo_group)
         runner = build_runner(resolved, resolved.target, build_kernels(resolved), shard, group)
         logits, _ = runner.run([Segment("a", TOKENS[:20], start=0, pages=[0, 1], num_sampled=20)])
@@ -142,7 +142,7 @@ def test_the_nccl_group_gives_the_same_logits_over_gloo(tiny):
 def test_start_up_checks_the_kernels_that_a_model_uses(tiny):
     def extra_cases(family, **settings):
         resolved, _ = resolve_config(EngineSettings(model=tiny(family), **settings))
-        return set(cases_for(resolved.target)) - {"matmul", "norm", "sampling"}
+        return set(kernel_checks_for(resolved.target)) - {"matmul", "norm", "sampling"}
 
     assert extra_cases("llama") == {"attention"}
     quantized = extra_cases("deepseek_v3", kv_cache_dtype="fp8", quantize="int4")

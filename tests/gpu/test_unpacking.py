@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from raydec_kernels.gpu.unpacking import _unpack_ptx
-from raydec_kernels.quantized import FP4, Quantized, dequantize
+from raydec_kernels.quantized import FP4, QuantizedMatrix, dequantize
 
 INSTRUCTIONS = {
     "shr.b32": lambda a, b: a >> b,
@@ -38,7 +38,7 @@ def test_every_field_of_every_16_bit_word_unpacks_correctly(kind, bits):
             assert torch.equal(unpacked - 128, codes.double())
         elif kind == "fp4":
             ones = torch.ones(len(codes))
-            expected = dequantize(Quantized(FP4, codes[:, :1] | (codes[:, 1:] << 4), ones[:, None], ones))
+            expected = dequantize(QuantizedMatrix(FP4, codes[:, :1] | (codes[:, 1:] << 4), ones[:, None], ones))
             assert torch.equal(unpacked * 2.0**126, expected.double())
         else:
             expected = codes.view(torch.float8_e4m3fn).double()

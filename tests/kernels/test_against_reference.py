@@ -9,11 +9,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from raydec.models import capacity
+from raydec.models import cache_config
 from raydec_kernels import PAGE_SIZE, ExpertRouter, WeightMatrix
 from raydec_kernels.checks import KernelMismatch, check
 from raydec_kernels.interface import GATE_FUNCTIONS
-from raydec_kernels.quantized import FP4, FP8, INT4, Quantized
+from raydec_kernels.quantized import FP4, FP8, INT4, QuantizedMatrix
 from tests.kernels.comparison import (
     CPU,
     REFERENCE,
@@ -28,7 +28,7 @@ FLOAT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 def test_the_scheduler_and_the_kernels_agree_on_the_page_size():
-    assert capacity.PAGE_SIZE == PAGE_SIZE
+    assert cache_config.PAGE_SIZE == PAGE_SIZE
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def random_quantized(kind, scale_dtype, with_zero_points, out_features=75, in_fe
     scales = torch.randint(123, 128, scales_shape) if scale_dtype == torch.uint8 else torch.randn(scales_shape)
     zero_points = torch.randint(16, scales_shape, dtype=torch.uint8) if with_zero_points else None
     row_scales = torch.rand(out_features) / (1000 if kind == FP8 else 40)
-    return Quantized(kind, codes, scales.to(scale_dtype), row_scales, zero_points)
+    return QuantizedMatrix(kind, codes, scales.to(scale_dtype), row_scales, zero_points)
 
 
 @pytest.mark.parametrize(
@@ -168,9 +168,9 @@ def test_sigmoid_routing(normalize, num_groups, topk_groups, softcap):
             pack_one(kernels, router_matrix),
             top_k=3,
             normalize=normalize,
-            corrections=correction_bias,
-            groups=num_groups,
-            top_groups=topk_groups,
+            correction_bias=correction_bias,
+            num_groups=num_groups,
+            topk_groups=topk_groups,
             scale=2.5,
             softcap=softcap,
         )

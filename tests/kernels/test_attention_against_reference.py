@@ -139,7 +139,7 @@ def test_the_delta_rule_does_not_depend_on_chunking_or_on_rejected_drafts(kernel
     conv_dim = 2 * 2 * 6 + 4 * 19  # 2 key heads of size 6, and 4 value heads of size 19
     x = torch.randn(60, conv_dim + 2 * 4)
     rule = DeltaRule(
-        key_heads=2, convolution=torch.randn(4, conv_dim), decay_rates=torch.rand(4) / 4, step_biases=torch.randn(4)
+        num_key_heads=2, conv_weight=torch.randn(4, conv_dim), decay_rates=torch.rand(4) / 4, dt_bias=torch.randn(4)
     )
     in_one_step = run_gated_delta(kernels, x, rule, [(60, 0, 0)])
     assert_close(in_one_step, run_gated_delta(REFERENCE, x, rule, [(60, 0, 0)]))

@@ -6,9 +6,9 @@ import torch
 
 from raydec.core.scheduling.step_plan import Segment
 from raydec.core.settings import EngineSettings
-from raydec.engine.startup.build import build_kernels, build_runner
+from raydec.engine.startup.model_runner import build_kernels, build_runner
 from raydec.engine.startup.resolve import resolve_config
-from raydec.worker.collectives import GlooGroup, join_store, open_store
+from raydec.worker.collectives import GlooGroup, join_rendezvous_store, open_rendezvous_store
 from tests.checkpoints import VOCAB, oracle
 
 TOKENS = torch.randint(3, VOCAB, (150,), generator=torch.Generator().manual_seed(0)).tolist()  # no special tokens
@@ -25,12 +25,12 @@ def our_pass(folder, tokens=TOKENS, chunk=150, **settings):
     engine_settings = EngineSettings(
         model=str(folder), kv_cache_tokens=256, max_running=1, state_snapshots=0, **settings
     )
-    num_ranks = engine_settings.ranks
+    num_ranks = engine_settings.num_ranks
     resolved = resolve_config(engine_settings)[0]
-    store = open_store(_LOOPBACK)
+    store = open_rendezvous_store(_LOOPBACK)
 
     def run_rank(shard):
-        group = GlooGroup(join_store(_LOOPBACK, store.port), shard, _LOOPBACK) if num_ranks > 1 else None
+        group = GlooGroup(join_rendezvous_store(_LOOPBACK, store.port), shard, _LOOPBACK) if num_ranks > 1 else None
         runner = build_runner(resolved, resolved.target, build_kernels(resolved, num_ranks), shard, group)
         pages = list(reversed(range(16)))  # out of order, so that a kernel must follow the page table
         logits = []

@@ -7,11 +7,11 @@ import pytest
 
 from loadtests.models import SMALL_MODEL
 from raydec import SetupError
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 
 
 def test_a_replica_with_an_empty_cache_fetches_the_commit_resolved_at_deploy_time(monkeypatch):
-    source = locate(SMALL_MODEL)
+    source = locate_model(SMALL_MODEL)
     folder = source.weight_files()[0].parent
     assert re.fullmatch("[0-9a-f]{40}", source.commit)
     requested_revisions = set()
@@ -32,4 +32,4 @@ def test_a_failed_download_is_reported_in_one_line(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(SetupError, match=r"org/nothing is not a folder here.*: 404 Client Error$"):
-        locate("org/nothing")
+        locate_model("org/nothing")

@@ -15,10 +15,10 @@ from raydec.models.sizes import kv_bytes_per_token, rank_work, weight_bytes
 from raydec.planner import probe
 from raydec.planner.assumptions import GPUS
 from raydec.planner.catalog import CATALOG
-from raydec.planner.configs import read_subject
+from raydec.planner.configs import read_planned_model
 from tests.deploy.chart import CHART, Release, helm
-from tests.drafters.makers import TARGET, make_dflash
-from tests.models.test_full_size import CONFIGS, needs_configs
+from tests.drafters.upstream import TARGET, make_dflash
+from tests.models.published_configs import CONFIGS, needs_configs
 
 PUBLISHED_VERIFY_MS_PER_TOKEN = 0.397  # for Kimi on four B200s
 # Assumptions under which a step costs only its memory reads and its compute, at the device's peak rates.
@@ -61,11 +61,11 @@ def test_kimis_real_configs_give_the_same_predictions(plan, name):
     ("name", "catalog_spec"), [*zip(CATALOG_CONFIGS, CATALOG.values(), strict=True)], ids=CATALOG_CONFIGS
 )
 def test_the_catalog_has_the_sizes_of_the_real_configs(name, catalog_spec):
-    spec = read_subject(EngineSettings(model=str(real_config(name))), 1).spec
+    spec = read_planned_model(EngineSettings(model=str(real_config(name))), 1).spec
     shard = Shard(0, 4)
     assert weight_bytes(catalog_spec, shard) == weight_bytes(spec, shard)
     assert rank_work(catalog_spec, (shard,), 2) == rank_work(spec, (shard,), 2)
-    assert catalog_spec.max_positions == spec.max_positions
+    assert catalog_spec.max_position_embeddings == spec.max_position_embeddings
 
 
 def test_kv_bytes_count_only_full_attention_and_stop_shrinking_at_one_kv_head_per_rank():

@@ -15,7 +15,7 @@ from raydec.core.speculation.proposal import COPIED, DraftResult, Proposal
 from raydec.engine.engine import Engine
 from raydec.planner.simulator.acceptance import read_recording
 from raydec.telemetry import rounds
-from raydec.worker.verify import coupled
+from raydec.worker.verify import verify_coupled
 
 PROMPT = [777] * 3
 WRONG_AT = 4  # the only output position at which the drafter is wrong
@@ -32,14 +32,14 @@ class CountingFakes(FixedGate):
     def submit(self, plan):
         self.plan = plan
 
-    def publish_states(self):
+    def publish_hidden_states(self):
         pass
 
     def collect(self):
         outputs = []
         for sampling_input in self.plan.sampling_inputs:
             target_tokens = list(range(1000 + sampling_input.position, 1100))
-            outputs.append(SamplerOutput(coupled(sampling_input.drafts, target_tokens), []))
+            outputs.append(SamplerOutput(verify_coupled(sampling_input.drafts, target_tokens), []))
         return StepResult(outputs)
 
     def propose(self, draft_requests, timeout):
@@ -76,11 +76,11 @@ def test_a_recording_scores_unverified_draft_tokens_too_and_holds_no_tokens_or_i
         [5, "copied", False, 3, [0.5] * 3],
     ]
     assert json.loads(file.read_text()) == {"version": 1, "tokens": 8, "rounds": expected}
-    assert [each.right for each in read_recording(tmp_path / "new").rounds] == [3, 1, 3]
+    assert [each.num_correct for each in read_recording(tmp_path / "new").rounds] == [3, 1, 3]
 
 
 def test_a_full_or_unwritable_recording_stops_with_one_warning(tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(rounds, "MOST_BYTES", 400)
+    monkeypatch.setattr(rounds, "MAX_FILE_BYTES", 400)
     record(tmp_path, num_requests=5)
     (file,) = tmp_path.iterdir()
     assert file.read_text().count("\n") == 2
@@ -91,7 +91,7 @@ def test_a_full_or_unwritable_recording_stops_with_one_warning(tmp_path, monkeyp
 def test_a_shallower_policy_gets_the_rest_of_a_recorded_draft(tmp_path):
     path = tmp_path / "rounds.jsonl"
     path.write_text(f"{LINE}\r\n\r\n{LINE[:40]}", "utf-8-sig")  # the last line is incomplete
-    draft_at = read_recording(path).offers(0, 10)
+    draft_at = read_recording(path).drafts_for(0, 10)
     correct_and_length = [draft and (draft.num_correct, len(draft.confidences)) for draft in map(draft_at, range(10))]
     assert correct_and_length == [None, (2, 4), (1, 3), (0, 2), None, (1, 1), None, None, None, (2, 4)]
 

@@ -5,7 +5,7 @@ import pytest
 from raydec.core.errors import SetupError
 from raydec.planner.simulator.arrivals import BurstPattern, generate_arrivals, scale_arrivals
 from raydec.planner.simulator.trace import read_trace
-from tests.models.test_full_size import CONFIGS, needs_configs
+from tests.models.published_configs import CONFIGS, needs_configs
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CLEAN = HEADER + "2024-03-04 23:59:58.5000000,1200,10\n2024-03-05 00:00:01.0000000,7,1\n"
@@ -64,7 +64,7 @@ def test_generated_and_scaled_traffic_has_the_requested_rates_and_lengths():
     arrivals = generate_arrivals(BurstPattern(rate=2, peak=50, every=100, length=20, prompt=300, output=40), 1000)
     num_in_bursts = sum(40 <= arrival.seconds % 100 < 60 for arrival in arrivals)
     assert (num_in_bursts, len(arrivals) - num_in_bursts) == pytest.approx((50 * 200, 2 * 800), rel=0.06)
-    assert sum(arrival.prompt for arrival in arrivals) / len(arrivals) == pytest.approx(300, rel=0.02)
+    assert sum(arrival.prompt_tokens for arrival in arrivals) / len(arrivals) == pytest.approx(300, rel=0.02)
     assert scale_arrivals(arrivals, 1) == arrivals
     for factor in (0.3, 2.5):
         assert len(scale_arrivals(arrivals, factor)) == pytest.approx(factor * len(arrivals), rel=0.04)

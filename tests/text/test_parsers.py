@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydec import SamplingParams
-from raydec.core.request import RequestUpdate, Speculation
+from raydec.core.request import RequestUpdate, SpeculationStats
 from raydec.text.parsers.chat_format import ParserOptions, Tool
 from raydec.text.parsers.unquoted_arguments import argument_to_json, argument_types
 from raydec.text.stream import Delta, TextStream
@@ -45,7 +45,7 @@ def parse(tokenizer, tokens, sizes, stops=(), ending="stop"):
         size = sizes[len(whole.steps) % len(sizes)]
         step = remaining[:size]
         remaining = remaining[size:]
-        whole.extend(stream.push(RequestUpdate("a", step, [], Speculation(), 0, None if remaining else ending)))
+        whole.extend(stream.push(RequestUpdate("a", step, [], SpeculationStats(), 0, None if remaining else ending)))
     return whole
 
 

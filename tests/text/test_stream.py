@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raydec import SamplingParams
-from raydec.core.request import RequestUpdate, Speculation
+from raydec.core.request import RequestUpdate, SpeculationStats
 from raydec.core.sampling import MAX_STOPS
 from raydec.text.stream import TextStream
 from tests.checkpoints import VOCAB
@@ -16,7 +16,9 @@ def chunks(tokenizer, tokens, size, stops=()):
     pieces = []
     for first in range(0, len(tokens), size):
         ending = "length" if first + size >= len(tokens) else None
-        pieces.append(stream.push(RequestUpdate("a", tokens[first : first + size], [], Speculation(), 0, ending)).text)
+        pieces.append(
+            stream.push(RequestUpdate("a", tokens[first : first + size], [], SpeculationStats(), 0, ending)).text
+        )
         if stream.finish_reason:
             break
     return pieces

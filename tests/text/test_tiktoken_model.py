@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from loadtests.models import SMALL_MODEL
 from raydec import SetupError
 from raydec.engine.startup.resolve import load_tokenizer
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from raydec.text.tiktoken_model import SPLIT_PATTERN
 from raydec.text.tokenizer import Tokenizer
 
@@ -20,7 +20,7 @@ TEMPLATE = "{% for m in messages %}<|im_user|>{{ m.content }}<|im_end|>{% endfor
 
 @pytest.fixture(scope="module")
 def token_ids():
-    source = load_tokenizer(locate(SMALL_MODEL))
+    source = load_tokenizer(locate_model(SMALL_MODEL))
     tokens = [bytes([byte]) for byte in range(256)] + [source.token_bytes(token) for token in range(17, 20000)]
     return {token: index for index, token in enumerate(dict.fromkeys(tokens))}
 

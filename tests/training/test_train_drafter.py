@@ -28,17 +28,17 @@ from raydec.drafters.learned import LearnedDrafter
 from raydec.engine.startup.model_runner import build_kernels
 from raydec.engine.startup.resolve import resolve_config
 from raydec.models.learned.dflash import DFlashSpec
-from raydec.models.weights.source import locate
+from raydec.models.weights.source import locate_model
 from raydec.training.capture import ExampleGenerator
 from raydec.training.job import TrainingJob
 from raydec.training.prompts import read_prompts
-from raydec.training.report import in_words
+from raydec.training.report import summarize_report
 from raydec.training.run import TrainingRun
 from raydec.training.setup import set_up
 from raydec.training.student import Student
 from tests.checkpoints import oracle, save_model
-from tests.drafters.logit_comparison import compare
-from tests.drafters.makers import dflash_reference
+from tests.drafters.logit_comparison import assert_logits_match
+from tests.drafters.upstream import dflash_reference
 from tests.models.passes import TOKENS
 
 TARGET_SIZES = {"num_hidden_layers": 5, "hidden_size": 64}
@@ -77,7 +77,7 @@ def new_job(target, prompts, out, num_prompts=20, began=None, **options):
         prompts=read_prompts(prompts)[:num_prompts],
         out=out,
         minutes=1,
-        began=time.time() if began is None else began,
+        started_at=time.time() if began is None else began,
         **options,
     )
 
@@ -130,7 +130,7 @@ def test_a_brief_job_raises_acceptance_and_measures_speed(briefly_trained):
     report = briefly_trained.report
     assert "Answering prompts: 48 of 48" in briefly_trained.output
     assert report["tokens_a_step"] > report["tokens_a_step_before"]
-    assert "a speed-up of" in in_words(report)
+    assert "a speed-up of" in summarize_report(report)
 
 
 @pytest.mark.slow
@@ -179,7 +179,7 @@ def test_the_dflash_package_loads_it_and_agrees_with_serving_and_training(
     upstream, loading_problems = DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading_problems.values())
     reference = dflash_reference(upstream, oracle(target))
-    compare(monkeypatch, target, folder, reference)
+    assert_logits_match(monkeypatch, target, folder, reference)
     assert_training_matches(reference, target, folder)
 
 
@@ -187,7 +187,7 @@ def test_the_dflash_package_loads_it_and_agrees_with_serving_and_training(
 def assert_training_matches(reference, target, drafter_folder):
     """Checks the captured hidden states against transformers, and the student's logits against the reference."""
     resolved, _ = resolve_config(EngineSettings(model=target, drafter="none"))
-    spec, learned = DFlashSpec.read(locate(str(drafter_folder)), resolved.target.spec)
+    spec, learned = DFlashSpec.read(locate_model(str(drafter_folder)), resolved.target.spec)
     generator = ExampleGenerator(resolved, build_kernels(resolved), learned.taps, max_tokens=6)
     generator.add(0, TOKENS[:20])
     examples = []

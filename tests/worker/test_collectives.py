@@ -7,7 +7,13 @@ import torch
 import torch.distributed as dist
 
 from raydec.models.sharding import all_shards
-from raydec.worker.collectives import GlooGroup, join_store, min_across_ranks, open_store, shard_widths
+from raydec.worker.collectives import (
+    GlooGroup,
+    join_rendezvous_store,
+    min_across_ranks,
+    open_rendezvous_store,
+    shard_widths,
+)
 from raydec.worker.nccl import NcclGroup
 
 HOST = "127.0.0.1"
@@ -29,11 +35,11 @@ def connect_gloo(store, rank, size):
     ids=["gloo", "nccl over gloo"],
 )
 def test_rank_0_gets_what_every_rank_contributed(make_group):
-    master = open_store(HOST)
+    master = open_rendezvous_store(HOST)
     shards = all_shards(2, 2, False)
 
     def run_rank(rank, shard):
-        store = join_store(HOST, master.port)
+        store = join_rendezvous_store(HOST, master.port)
         group = make_group(store, shard)
         gathered = None
         if shard.is_first_stage:

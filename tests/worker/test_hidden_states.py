@@ -4,7 +4,7 @@ import pickle
 
 import torch
 
-from raydec.worker.hidden_states import HiddenStateStore, ProjectedStates, read_states, slots_of
+from raydec.worker.hidden_states import HiddenStateStore, ProjectedStates, read_hidden_states, slot_mapping_of
 from raydec.worker.shared_table import SharedTable
 
 CPU = torch.device("cpu")
@@ -15,7 +15,12 @@ def test_a_reader_sees_the_last_state_written_to_each_slot():
     store = HiddenStateStore({"default": ProjectedStates(lambda tapped: tapped.sum(1), table)}, CPU)
     readers_rows = pickle.loads(pickle.dumps(table.opener()))()
     pages = [3, 1]
-    store.add(slots_of(pages, range(15, 18)), torch.full((3, 2, 1), 1.0))
-    store.add(slots_of(pages, range(17, 19)), torch.full((2, 2, 1), 5.0))  # position 17 was a rejected draft
+    store.add(slot_mapping_of(pages, range(15, 18)), torch.full((3, 2, 1), 1.0))
+    store.add(slot_mapping_of(pages, range(17, 19)), torch.full((2, 2, 1), 5.0))  # position 17 was a rejected draft
     store.publish()
-    assert read_states(readers_rows, slots_of(pages, range(15, 19)), CPU).flatten().tolist() == [2, 2, 10, 10]
+    assert read_hidden_states(readers_rows, slot_mapping_of(pages, range(15, 19)), CPU).flatten().tolist() == [
+        2,
+        2,
+        10,
+        10,
+    ]

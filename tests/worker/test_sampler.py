@@ -8,7 +8,7 @@ from transformers import generation
 
 from raydec import RequestError, SamplingParams
 from raydec.core.scheduling.step_plan import SamplingInput
-from raydec.worker.sampler import apply_logits_processors, filters
+from raydec.worker.sampler import apply_logits_processors, sampling_filters
 from raydec.worker.verify import verify
 from raydec_kernels import load_kernels
 
@@ -81,7 +81,7 @@ def test_an_option_applies_at_every_draft_position(options):
     expected = [expected_distribution(row, OUTPUT + DRAFTS[:index], sampling) for index, row in enumerate(logits)]
     sampling_inputs = [sampling_input(sampling, DRAFTS)]
     apply_logits_processors(logits, sampling_inputs)
-    torch.testing.assert_close(KERNELS.probabilities(logits, filters(sampling_inputs)), torch.stack(expected))
+    torch.testing.assert_close(KERNELS.probabilities(logits, sampling_filters(sampling_inputs)), torch.stack(expected))
 
 
 def test_logprobs_come_from_the_raw_logits():

@@ -21,12 +21,12 @@ from raydec_kernels.interface import (
     GATE_FUNCTIONS,
     PAGE_SIZE,
     AttentionMetadata,
-    Clamp,
     DeltaRule,
     DeltaState,
     ExpertRouter,
     KVCache,
     PackedWeight,
+    SwigluClamp,
     WeightMatrix,
 )
 from raydec_kernels.reference.kernels import copy_pages
@@ -77,7 +77,9 @@ class CpuKernels:
         for entry_point in ENTRY_POINTS:
             compile_entry_point(entry_point)
 
-    def pack(self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: Clamp | None = None) -> PackedWeight:
+    def pack(
+        self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None
+    ) -> PackedWeight:
         return packing.pack(self._pool_ptr, self._weight_arena, matrices, num_matrices, clamp)
 
     def new_cache(
@@ -108,28 +110,28 @@ class CpuKernels:
         if table.data.quantized:
             raise TypeError("an embedding table can't be quantised")
         tokens = _contiguous(tokens, int64)
-        out = empty(len(tokens), table.inputs, dtype=float32)
+        out = empty(len(tokens), table.in_features, dtype=float32)
         all_in_range = embedding.embed(
             tokens.data_ptr(),
             table.data.strips.data_ptr(),
             out.data_ptr(),
             len(tokens),
-            table.outputs,
-            table.inputs,
+            table.out_features,
+            table.in_features,
             table.data.encoding,
             float(scale),
         )
         if not all_in_range:
-            raise IndexError(f"a token is outside the vocabulary of {table.outputs}")
+            raise IndexError(f"a token is outside the vocabulary of {table.out_features}")
         return out
 
     def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if x.dim() == 3:
             return self.matmul(x.flatten(0, 1), weight).unflatten(0, x.shape[:2])
         x = _contiguous(x)
-        num_rows = _num_rows(x, weight.inputs)
+        num_rows = _num_rows(x, weight.in_features)
         data = weight.data
-        out = x.new_empty(num_rows, weight.outputs)
+        out = x.new_empty(num_rows, weight.out_features)
         job_ptr = self._scratch(matmul.job_bytes(num_rows))
         run = matmul.matmul_quantized if data.quantized else matmul.matmul_float
         run(self._pool_ptr, data.header_ptr, job_ptr, x.data_ptr(), num_rows, out.data_ptr())
@@ -189,7 +191,7 @@ class CpuKernels:
         head_dim = cache.head_dim
         keys = cache.keys
         values = cache.values
-        num_heads = width // head_dim - (1 if keys is values else 2) * cache.heads
+        num_heads = width // head_dim - (1 if keys is values else 2) * cache.num_kv_heads
         padded_dim = head_dim + -head_dim % VEC_SIZE
         rotary_dim = cos_sin_cache.shape[1]
         fp8 = keys.dtype is not float32
@@ -206,7 +208,7 @@ class CpuKernels:
             out.data_ptr(),
             num_tokens,
             num_heads,
-            cache.heads,
+            cache.num_kv_heads,
             head_dim,
             padded_dim,
             rotary_dim,
@@ -247,7 +249,7 @@ class CpuKernels:
             num_sequences,
             page_table_width,
             num_heads,
-            cache.heads,
+            cache.num_kv_heads,
             head_dim,
             padded_dim,
             window,
@@ -259,9 +261,9 @@ class CpuKernels:
     def gated_delta(
         self, x: Tensor, metadata: AttentionMetadata, state_updates: Tensor, rule: DeltaRule, state: DeltaState
     ) -> Tensor:
-        _, num_v_heads, head_k_dim, head_v_dim = state.matrices.shape
-        _, log_rows, width = state.log.shape
-        conv_kernel_size = len(rule.convolution)
+        _, num_v_heads, head_k_dim, head_v_dim = state.recurrent.shape
+        _, log_rows, width = state.input_log.shape
+        conv_kernel_size = len(rule.conv_weight)
         if max(head_k_dim, head_v_dim) > delta_net.MAX_HEAD_DIM or conv_kernel_size > delta_net.MAX_CONV_KERNEL_SIZE:
             raise ValueError(
                 f"the cpu kernels take DeltaNet heads of up to {delta_net.MAX_HEAD_DIM} values, "
@@ -269,7 +271,7 @@ class CpuKernels:
             )
         x = _contiguous(x)
         state_updates = _contiguous(state_updates, int64)
-        conv_weight = _contiguous(rule.convolution)
+        conv_weight = _contiguous(rule.conv_weight)
         out = x.new_empty(_num_rows(x, width), num_v_heads * head_v_dim)
         delta_net.gated_delta(
             self._pool_ptr,
@@ -279,12 +281,12 @@ class CpuKernels:
             state_updates.data_ptr(),
             conv_weight.data_ptr(),
             rule.decay_rates.data_ptr(),
-            rule.step_biases.data_ptr(),
-            state.matrices.data_ptr(),
-            state.log.data_ptr(),
+            rule.dt_bias.data_ptr(),
+            state.recurrent.data_ptr(),
+            state.input_log.data_ptr(),
             out.data_ptr(),
             len(state_updates),
-            rule.key_heads,
+            rule.num_key_heads,
             num_v_heads,
             head_k_dim,
             head_v_dim,
@@ -304,14 +306,14 @@ class CpuKernels:
         experts.select_experts(
             self._scratch(2 * F32_BYTES * num_experts),
             logits.data_ptr(),
-            0 if router.corrections is None else router.corrections.data_ptr(),
+            0 if router.correction_bias is None else router.correction_bias.data_ptr(),
             topk_ids.data_ptr(),
             topk_weights.data_ptr(),
             num_tokens,
             num_experts,
             top_k,
-            router.groups,
-            router.top_groups,
+            router.num_groups,
+            router.topk_groups,
             router.normalize,
             router.scale,
             router.softcap,
@@ -332,11 +334,11 @@ class CpuKernels:
         x = _contiguous(x)
         topk_ids = _contiguous(topk_ids, int64)
         topk_weights = _contiguous(topk_weights)
-        num_tokens = _num_rows(x, gate_up.inputs)
+        num_tokens = _num_rows(x, gate_up.in_features)
         top_k = topk_ids.shape[1]
         num_pairs = num_tokens * top_k
-        hidden_size = down.outputs
-        intermediate_size = down.inputs
+        hidden_size = down.out_features
+        intermediate_size = down.in_features
         pool_ptr = self._pool_ptr
         out = torch.empty_like(x)
 
@@ -362,7 +364,7 @@ class CpuKernels:
             num_pairs,
             top_k,
             local_experts.start,
-            down.count,
+            down.num_matrices,
             hidden_size,
             intermediate_size,
         )

@@ -28,8 +28,8 @@ from raydec_kernels.cpu.microkernels import BFLOAT16, FLOAT16, FLOAT32, PANELS_P
 from raydec_kernels.cpu.quantized_microkernels import CODECS, SCALE_DTYPES, encoding_of
 from raydec_kernels.cpu.simd import VEC_SIZE
 from raydec_kernels.cpu.threads import parallel_for
-from raydec_kernels.interface import Clamp, PackedWeight, WeightMatrix
-from raydec_kernels.quantized import Quantized, form_of
+from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
+from raydec_kernels.quantized import QuantizedMatrix, format_of
 
 # Compiled code reads a weight's description from its header, an array of int64. These are indices into the header.
 DATA_PTR = 0
@@ -121,14 +121,16 @@ def _to_strip_bytes(projections: list[Any], word_bytes: int) -> Tensor:
     return _to_strips(words).contiguous().view(torch.uint8).flatten(1)
 
 
-def _pack_quantized(out: Tensor, projections: list[Quantized], encoding: int) -> None:
+def _pack_quantized(out: Tensor, projections: list[QuantizedMatrix], encoding: int) -> None:
     """Fills `out`, which is uint8 [strips, bytes per strip]."""
     codec = CODECS[encoding]
     first = projections[0]
-    out[:, :ROW_SCALES_BYTES] = _to_strip_bytes([each.factors / codec.decode_scale for each in projections], F32_BYTES)
+    out[:, :ROW_SCALES_BYTES] = _to_strip_bytes(
+        [each.row_scales / codec.decode_scale for each in projections], F32_BYTES
+    )
     sections = [_to_strip_bytes([each.scales for each in projections], first.scales.itemsize)]
-    if first.zeros is not None:
-        sections.append(_to_strip_bytes([each.zeros for each in projections], 1))
+    if first.zero_points is not None:
+        sections.append(_to_strip_bytes([each.zero_points for each in projections], 1))
     sections.append(_to_strip_bytes([each.codes for each in projections], codec.word_bytes) ^ codec.xor_mask)
     num_groups = first.scales.shape[1]
     by_group = [section.view(len(out), num_groups, -1) for section in sections]
@@ -148,7 +150,7 @@ def _storage_dtype(projections: list[Tensor]) -> torch.dtype:
 
 
 def pack(
-    pool_ptr: int, arena: Arena, matrices: Iterable[WeightMatrix], num_matrices: int, clamp: Clamp | None
+    pool_ptr: int, arena: Arena, matrices: Iterable[WeightMatrix], num_matrices: int, clamp: SwigluClamp | None
 ) -> PackedWeight:
     """Implements `Kernels.pack`. The first matrix determines the shape and format of the whole stack."""
     matrices = iter(matrices)
@@ -159,7 +161,7 @@ def pack(
     outputs_per_strip = VEC_SIZE if is_swiglu else STRIP_COLS
     num_strips = (out_features + outputs_per_strip - 1) // outputs_per_strip
     fields = [0] * _HEADER_WORDS
-    if isinstance(template, Quantized):
+    if isinstance(template, QuantizedMatrix):
         encoding = encoding_of(template)
         strip_bytes = STRIP_COLS * template.nbytes // out_features
         fields[NUM_GROUPS] = template.scales.shape[1]
@@ -174,9 +176,9 @@ def pack(
     biases = None if first.bias is None else torch.zeros(num_matrices, num_strips, STRIP_COLS)
     for index, weights in zip(range(num_matrices), itertools.chain([first], matrices), strict=True):
         projections = _projections(weights)
-        if any((each.shape, form_of(each)) != (template.shape, form_of(template)) for each in projections):
+        if any((each.shape, format_of(each)) != (template.shape, format_of(template)) for each in projections):
             raise ValueError("matrices that are packed together differ in shape or in format")
-        if isinstance(template, Quantized):
+        if isinstance(template, QuantizedMatrix):
             _pack_quantized(strips[index], projections, encoding)
         else:
             projections = [each.to(dtype).contiguous() for each in projections]
@@ -200,7 +202,7 @@ def pack(
     fields[ENCODING] = encoding
     header = torch.tensor(fields)
     data = CpuWeightData(
-        quantized=isinstance(template, Quantized),
+        quantized=isinstance(template, QuantizedMatrix),
         header_ptr=header.data_ptr(),
         strips=strips,
         encoding=encoding,

@@ -34,7 +34,7 @@ from raydec_kernels.cpu.simd import (
     emit_load_fp8_over_256,
     emit_store,
 )
-from raydec_kernels.quantized import FP4, FP8, Quantized
+from raydec_kernels.quantized import FP4, FP8, QuantizedMatrix
 
 SYMMETRIC_INT4, ASYMMETRIC_INT4, E2M1, E4M3 = range(4)  # the encodings of quantised weights
 SCALE_DTYPES = (torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.uint8)  # kernels take an index into this
@@ -87,12 +87,12 @@ CODECS = {
 }
 
 
-def encoding_of(matrix: Quantized) -> int:
+def encoding_of(matrix: QuantizedMatrix) -> int:
     if matrix.kind == FP4:
         return E2M1
     if matrix.kind == FP8:
         return E4M3
-    return SYMMETRIC_INT4 if matrix.zeros is None else ASYMMETRIC_INT4
+    return SYMMETRIC_INT4 if matrix.zero_points is None else ASYMMETRIC_INT4
 
 
 def _emit_load_scales(builder: Any, group_ptr: Any, column: Any, scale_dtype_index: Any, lanes: int) -> Any:

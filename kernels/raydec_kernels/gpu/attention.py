@@ -216,12 +216,12 @@ def attend(
     page_table = metadata.page_table
     num_tokens = len(queries)
     num_heads = queries.shape[1] // head_dim
-    queries_per_kv = num_heads // cache.heads
+    queries_per_kv = num_heads // cache.num_kv_heads
     pe_dim = head_dim - (1 << (head_dim.bit_length() - 1)) if latent else 0  # the excess over a power of two
     tile = launcher.tiles.attention_tile(head_dim)
 
     # The number of splits decides the order of the sums, so it must not depend on the batch.
-    wanted_splits = launcher.tiles.limits.num_sms // _SMS_PER_PROGRAM // cache.heads
+    wanted_splits = launcher.tiles.limits.num_sms // _SMS_PER_PROGRAM // cache.num_kv_heads
     num_splits = next_power_of_2(min(max(wanted_splits, _MIN_KV_SPLITS), _MAX_KV_SPLITS))
     if window:
         num_splits = min(num_splits, next_power_of_2(cdiv(window, _KEYS_PER_CHUNK.value)))
@@ -236,7 +236,7 @@ def attend(
     launcher.run(
         "mla" if latent else "attention",
         split_kv_attention_kernel,
-        (num_row_tiles, cache.heads, num_splits),
+        (num_row_tiles, cache.num_kv_heads, num_splits),
         queries.contiguous(),
         metadata.cache_positions,
         metadata.query_start_loc,
@@ -250,7 +250,7 @@ def attend(
         *page_table.stride(),
         float(scale),
         QUERIES_PER_KV=queries_per_kv,
-        NUM_KV_HEADS=cache.heads,
+        NUM_KV_HEADS=cache.num_kv_heads,
         HEAD_DIM=head_dim,
         WINDOW=window,
         NUM_KV_SPLITS=num_splits,

@@ -193,15 +193,15 @@ def gated_delta(
     rule: DeltaRule,
     state: DeltaState,
 ) -> Tensor:
-    _, num_v_heads, head_k_dim, head_v_dim = state.matrices.shape
-    _, log_rows, width = state.log.shape
+    _, num_v_heads, head_k_dim, head_v_dim = state.recurrent.shape
+    _, log_rows, width = state.input_log.shape
     num_tokens = len(x)
     num_sequences = len(state_updates)
     out = launcher.empty(num_tokens, num_v_heads * head_v_dim)
     prepared = launcher.empty(num_tokens + num_sequences * log_rows, width)
     batch = x.contiguous(), metadata.positions, metadata.query_start_loc, state_updates
     sizes = {
-        "NUM_K_HEADS": rule.key_heads,
+        "NUM_K_HEADS": rule.num_key_heads,
         "NUM_V_HEADS": num_v_heads,
         "HEAD_K_DIM": head_k_dim,
         "HEAD_V_DIM": head_v_dim,
@@ -211,15 +211,15 @@ def gated_delta(
     launcher.run(
         "delta",
         conv_kernel,
-        (num_sequences, 2 * rule.key_heads + num_v_heads, num_conv_programs),
+        (num_sequences, 2 * rule.num_key_heads + num_v_heads, num_conv_programs),
         *batch,
-        rule.convolution,
+        rule.conv_weight,
         rule.decay_rates,
-        rule.step_biases,
-        state.log,
+        rule.dt_bias,
+        state.input_log,
         prepared,
         **sizes,
-        CONV_KERNEL_SIZE=len(rule.convolution),
+        CONV_KERNEL_SIZE=len(rule.conv_weight),
         BLOCK_T=_CONV_BLOCK_T,
         BLOCK_D=block_size_for(max(head_k_dim, head_v_dim)),
         num_warps=8,
@@ -232,8 +232,8 @@ def gated_delta(
         (num_v_blocks, num_v_heads, num_sequences),
         *batch,
         prepared,
-        state.matrices,
-        state.log,
+        state.recurrent,
+        state.input_log,
         out,
         **sizes,
         BLOCK_LOG=block_size_for(cdiv(width, num_v_blocks * num_v_heads)),

@@ -166,8 +166,8 @@ def experts(
         )
         assignment = ExpertAssignment(pairs_per_input=top_k, sorted_pairs=sorted_pairs, expert_tiles=expert_tiles)
 
-    intermediate = launcher.empty(num_pairs, down.inputs, dtype=down.data.dot_dtype)
-    expert_outputs = launcher.empty(num_pairs, down.outputs)
+    intermediate = launcher.empty(num_pairs, down.in_features, dtype=down.data.dot_dtype)
+    expert_outputs = launcher.empty(num_pairs, down.out_features)
     launch_matmul(launcher, x[None], gate_up, intermediate, gate_up_tile, max_tiles, assignment)
     assignment = assignment._replace(pairs_per_input=1)
     launch_matmul(launcher, intermediate[None], down, expert_outputs, down_tile, max_tiles, assignment)
@@ -175,14 +175,14 @@ def experts(
     launcher.run(
         "combine",
         combine_kernel,
-        (len(x), cdiv(down.outputs, _COMBINE_BLOCK_SIZE)),
+        (len(x), cdiv(down.out_features, _COMBINE_BLOCK_SIZE)),
         expert_outputs,
         topk_ids,
         topk_weights.contiguous(),
         None if shared_output is None else shared_output.contiguous(),
         out,
         num_active_experts if fits_one_tile else None,
-        down.outputs,
+        down.out_features,
         local_experts.start,
         len(local_experts),
         TOP_K=top_k,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from raydec_kernels.gpu import attention, delta, experts, kv_cache, matmul, packing, rope, routing, rowwise, sampling
 from raydec_kernels.gpu.launcher import Launcher
-from raydec_kernels.interface import Clamp, PackedWeight, WeightMatrix
+from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
 
 
 class GpuKernels(Launcher):
@@ -28,5 +28,7 @@ class GpuKernels(Launcher):
     def compile(self) -> None:
         """Does nothing: every kernel is specialised for the model's shapes, and compiles on first use."""
 
-    def pack(self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: Clamp | None = None) -> PackedWeight:
+    def pack(
+        self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None
+    ) -> PackedWeight:
         return packing.pack(matrices, num_matrices, clamp, self.device, self.dtype)

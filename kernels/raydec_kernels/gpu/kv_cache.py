@@ -75,6 +75,6 @@ def copy_pages(launcher: Launcher, src: KVCache, dst: KVCache, src_indices: Tens
 
 def page_keys(launcher: Launcher, cache: KVCache, pages: Tensor) -> Tensor:
     keys = launcher.empty(len(pages), *cache.keys.shape[1:], dtype=cache.keys.dtype)
-    indices = (pages[:, None] * cache.heads + torch.arange(cache.heads, device=pages.device)).flatten()
+    indices = (pages[:, None] * cache.num_kv_heads + torch.arange(cache.num_kv_heads, device=pages.device)).flatten()
     _copy_heads(launcher, cache.keys, keys, indices, torch.arange(len(indices)))
     return keys.float()

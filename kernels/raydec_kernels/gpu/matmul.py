@@ -292,13 +292,13 @@ def launch_matmul(
         launcher.split_k_counters,
         out,
         assignment.first_local_expert,
-        weight.count,
+        weight.num_matrices,
         split_k,
         x.shape[1],
         assignment.pairs_per_input,
         len(out),
         num_columns,
-        weight.inputs,
+        weight.in_features,
         x.stride(1),
         x.stride(0) if len(x) > 1 else 0,
         *data.clamp,
@@ -316,11 +316,11 @@ def launch_matmul(
 
 
 def matmul(launcher: Launcher, x: Tensor, weight: PackedWeight) -> Tensor:
-    if x.shape[-1] != weight.inputs:
-        raise ValueError(f"expected rows of {weight.inputs} values, not {x.shape[-1]}")
+    if x.shape[-1] != weight.in_features:
+        raise ValueError(f"expected rows of {weight.in_features} values, not {x.shape[-1]}")
     num_tokens = x.shape[-2]
-    out = launcher.empty(num_tokens * weight.count, weight.outputs)
+    out = launcher.empty(num_tokens * weight.num_matrices, weight.out_features)
     tile = launcher.tiles.tile(weight, num_tokens)
-    num_m_tiles = weight.count * cdiv(num_tokens, tile.block_m)
+    num_m_tiles = weight.num_matrices * cdiv(num_tokens, tile.block_m)
     launch_matmul(launcher, x if x.dim() == 3 else x[None], weight, out, tile, num_m_tiles)
-    return out if x.dim() == 2 else out.view(num_tokens, weight.count, -1).transpose(0, 1)
+    return out if x.dim() == 2 else out.view(num_tokens, weight.num_matrices, -1).transpose(0, 1)

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from raydec_kernels.gpu.matmul import BLOCK_K
-from raydec_kernels.interface import Clamp, PackedWeight, WeightMatrix
-from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, Quantized, decode_scales, form_of
+from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
+from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, QuantizedMatrix, decode_scales, format_of
 
 _BLOCK_K: int = BLOCK_K.value
 _FLOAT32_EXPONENT_MASK = 0x7F800000
 _MIN_ROW_SCALE = 2**-100  # so that a row whose scales are all 0 isn't divided by 0
-_PLAIN_SWIGLU: Clamp = (1.0, 0.0)  # an alpha of 1 gives SiLU, and the limit is not used
+_PLAIN_SWIGLU: SwigluClamp = (1.0, 0.0)  # an alpha of 1 gives SiLU, and the limit is not used
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class GpuWeightData:
     group_size: int  # inputs per group scale, or 0 if there are no group scales
     dot_dtype: torch.dtype  # both operands of the matmul are rounded to this
     activation: str  # "none", "silu" or "clamped"
-    clamp: Clamp
+    clamp: SwigluClamp
     codes: Tensor  # [matrices, K blocks, N, BLOCK_K floats, or the int16 words that hold BLOCK_K codes]
     scales: Tensor | None = None  # [matrices, K blocks, N, BLOCK_K / group_size]
     zero_points: Tensor | None = None  # the same shape
@@ -72,11 +72,13 @@ def _encode_fp4_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return (grouped_codes * (encoded >= 0)[..., None]).flatten(1), encoded.clamp(min=0).to(torch.uint8)
 
 
-def _pack_quantized(matrix: Quantized, group_size: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def _pack_quantized(
+    matrix: QuantizedMatrix, group_size: int, device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
     """Returns one matrix's tensors, keyed by the fields of `GpuWeightData`."""
     codes = matrix.codes.to(device)
     scales = decode_scales(matrix.scales.to(device))
-    row_scales = matrix.factors.to(device)
+    row_scales = matrix.row_scales.to(device)
     if not group_size:
         return {"codes": _to_words(codes, 8), "row_scales": row_scales * scales[:, 0]}
     if matrix.kind != INT4:
@@ -95,13 +97,19 @@ def _pack_quantized(matrix: Quantized, group_size: int, device: torch.device, dt
     repeats = matrix.shape[1] // scales.shape[1] // group_size
     groups_per_block = _BLOCK_K // group_size
     tensors = {"scales": _to_blocks(scales.repeat_interleave(repeats, 1), groups_per_block)}
-    if matrix.zeros is not None:
-        tensors["zero_points"] = _to_blocks(matrix.zeros.to(device).repeat_interleave(repeats, 1), groups_per_block)
+    if matrix.zero_points is not None:
+        tensors["zero_points"] = _to_blocks(
+            matrix.zero_points.to(device).repeat_interleave(repeats, 1), groups_per_block
+        )
     return tensors | {"codes": _to_words(codes, 8 if matrix.kind == FP8 else 4), "row_scales": row_scales}
 
 
 def pack(
-    matrices: Iterable[WeightMatrix], num_matrices: int, clamp: Clamp | None, device: torch.device, dtype: torch.dtype
+    matrices: Iterable[WeightMatrix],
+    num_matrices: int,
+    clamp: SwigluClamp | None,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> PackedWeight:
     """Implements `Kernels.pack`. The first matrix determines the shape and format of the whole stack."""
     matrices = iter(matrices)
@@ -116,7 +124,7 @@ def pack(
     for index, (matrix, up, bias) in zip(range(num_matrices), itertools.chain([first], matrices), strict=True):
         projections = [matrix] if up is None else [matrix, up]
         for half, projection in enumerate(projections):
-            if (projection.shape, form_of(projection)) != (template.shape, form_of(template)):
+            if (projection.shape, format_of(projection)) != (template.shape, format_of(template)):
                 raise ValueError("matrices that are packed together differ in shape or in format")
             if isinstance(projection, Tensor):
                 tensors = {"codes": _to_blocks(projection.to(device, dot_dtype))}

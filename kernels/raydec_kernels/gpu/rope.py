@@ -84,12 +84,12 @@ def rope_store(
     num_tokens, qkv_width = qkv.shape
     head_dim = cache.head_dim
     latent = cache.keys is cache.values
-    num_heads = qkv_width // head_dim - (1 if latent else 2) * cache.heads
+    num_heads = qkv_width // head_dim - (1 if latent else 2) * cache.num_kv_heads
     out = launcher.empty(num_tokens, num_heads * head_dim)
     launcher.run(
         "rope",
         rope_store_kernel,
-        (num_tokens, num_heads + cache.heads),
+        (num_tokens, num_heads + cache.num_kv_heads),
         qkv.contiguous(),
         metadata.positions,
         metadata.slot_mapping,
@@ -101,7 +101,7 @@ def rope_store(
         qkv_width,
         eps,
         NUM_HEADS=num_heads,
-        NUM_KV_HEADS=cache.heads,
+        NUM_KV_HEADS=cache.num_kv_heads,
         HEAD_DIM=head_dim,
         HALF_ROTARY_DIM=cos_sin_cache.shape[1] // 2,
         BLOCK_D=block_size_for(head_dim),

@@ -86,7 +86,7 @@ def select_experts_kernel(
 
 def route(launcher: Launcher, x: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
     logits = matmul(launcher, x, router.weight)
-    num_experts = router.weight.outputs
+    num_experts = router.weight.out_features
     if num_experts > MAX_EXPERTS:
         raise ValueError(f"the gpu kernels take up to {MAX_EXPERTS} experts, not {num_experts}")
     topk_ids = launcher.empty(len(x), router.top_k, dtype=torch.int64)
@@ -96,14 +96,14 @@ def route(launcher: Launcher, x: Tensor, router: ExpertRouter) -> tuple[Tensor, 
         select_experts_kernel,
         (len(x),),
         logits,
-        router.corrections,
+        router.correction_bias,
         topk_ids,
         topk_weights,
         router.scale,
         NUM_EXPERTS=num_experts,
         TOP_K=router.top_k,
-        NUM_GROUPS=router.groups,
-        TOPK_GROUPS=router.top_groups,
+        NUM_GROUPS=router.num_groups,
+        TOPK_GROUPS=router.topk_groups,
         NORMALIZE=router.normalize,
         SOFTCAP=router.softcap,
         BLOCK_E=block_size_for(num_experts),

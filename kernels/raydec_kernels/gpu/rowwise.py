@@ -37,17 +37,17 @@ def embed_kernel(
 
 
 def embed(launcher: Launcher, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
-    out = launcher.empty(len(tokens), table.inputs)
+    out = launcher.empty(len(tokens), table.in_features)
     codes = table.data.codes
     launcher.run(
         "embed",
         embed_kernel,
-        (len(tokens), cdiv(table.inputs, _BLOCK_SIZE)),
+        (len(tokens), cdiv(table.in_features, _BLOCK_SIZE)),
         tokens.contiguous(),
         codes,
         out,
-        table.outputs,
-        table.inputs,
+        table.out_features,
+        table.in_features,
         float(scale),
         BLOCK_K=codes.shape[-1],
         BLOCK_SIZE=_BLOCK_SIZE,

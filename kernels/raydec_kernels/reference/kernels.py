@@ -13,15 +13,15 @@ from torch.nn.functional import silu, softplus
 from raydec_kernels.interface import (
     PAGE_SIZE,
     AttentionMetadata,
-    Clamp,
     DeltaRule,
     DeltaState,
     ExpertRouter,
     KVCache,
     PackedWeight,
+    SwigluClamp,
     WeightMatrix,
 )
-from raydec_kernels.quantized import FP8_MAX, dequantize, join
+from raydec_kernels.quantized import FP8_MAX, concat_rows, dequantize
 from raydec_kernels.reference.delta import gated_delta
 from raydec_kernels.reference.noise import exponential_noise
 
@@ -34,7 +34,7 @@ def _map_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return torch.stack([function(*(row.clone() for row in rows)) for rows in zip(*tensors, strict=True)])
 
 
-def _swiglu(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
+def _swiglu(gate: Tensor, up: Tensor, clamp: SwigluClamp | None) -> Tensor:
     if clamp is None:
         return silu(gate) * up
     alpha, limit = clamp
@@ -46,11 +46,11 @@ def _linear(x: Tensor, weight: PackedWeight, index: int) -> Tensor:
     """Applies matrix `index` of the stack `weight`, with its bias and any fused SwiGLU."""
     matrices, clamp = weight.data
     matrix, up, bias = matrices[index]
-    dense = dequantize(join([matrix] if up is None else [matrix, up]))
+    dense = dequantize(concat_rows([matrix] if up is None else [matrix, up]))
 
     def apply(row: Tensor) -> Tensor:
         y = dense @ row if bias is None else dense @ row + bias
-        return y if up is None else _swiglu(y[: weight.outputs], y[weight.outputs :], clamp)
+        return y if up is None else _swiglu(y[: weight.out_features], y[weight.out_features :], clamp)
 
     return _map_rows(apply, x)
 
@@ -68,16 +68,16 @@ def _select_experts(logits: Tensor, router: ExpertRouter) -> tuple[Tensor, Tenso
     """Returns one token's topk_ids and topk_weights, given its router logits [E]."""
     if router.softcap:
         logits = (logits / router.softcap).tanh() * router.softcap
-    if router.corrections is None:
+    if router.correction_bias is None:
         scores = logits.softmax(0)
         selection_scores = logits
     else:
         scores = logits.sigmoid()
-        selection_scores = scores + router.corrections
-    if router.top_groups < router.groups:
-        grouped = selection_scores.view(router.groups, -1)
+        selection_scores = scores + router.correction_bias
+    if router.topk_groups < router.num_groups:
+        grouped = selection_scores.view(router.num_groups, -1)
         group_scores = grouped.topk(2).values.sum(1)
-        grouped[_argsort_descending(group_scores)[router.top_groups :]] = -torch.inf
+        grouped[_argsort_descending(group_scores)[router.topk_groups :]] = -torch.inf
     topk_ids = _argsort_descending(selection_scores)[: router.top_k]
     topk_weights = scores[topk_ids]
     if router.normalize:
@@ -119,7 +119,9 @@ class ReferenceKernels:
     def compile(self) -> None:
         pass
 
-    def pack(self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: Clamp | None = None) -> PackedWeight:
+    def pack(
+        self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None
+    ) -> PackedWeight:
         stack = list(matrices)
         out_features, in_features = stack[0].matrix.shape
         nbytes = sum(part.nbytes for matrix in stack for part in matrix if part is not None)
@@ -172,9 +174,9 @@ class ReferenceKernels:
         cache: KVCache,
     ) -> Tensor:
         all_heads = qkv.reshape(len(qkv), -1, cache.head_dim)
-        num_v_heads = 0 if cache.keys is cache.values else cache.heads
-        num_q_heads = all_heads.shape[1] - cache.heads - num_v_heads
-        q, k, v = all_heads.split([num_q_heads, cache.heads, num_v_heads], dim=1)
+        num_v_heads = 0 if cache.keys is cache.values else cache.num_kv_heads
+        num_q_heads = all_heads.shape[1] - cache.num_kv_heads - num_v_heads
+        q, k, v = all_heads.split([num_q_heads, cache.num_kv_heads, num_v_heads], dim=1)
         if qk_norm_weights is not None:
             q = _map_rows(lambda row: _rms_norm(row, qk_norm_weights[0], eps), q)
             k = _map_rows(lambda row: _rms_norm(row, qk_norm_weights[1], eps), k)
@@ -205,10 +207,10 @@ class ReferenceKernels:
         def attend_one_token(query: Tensor, cache_position: Tensor, pages: Tensor) -> Tensor:
             visible = torch.arange(int(cache_position) + 1)[-window:]  # a window of 0 keeps them all
             index = pages[visible // PAGE_SIZE % len(pages)], slice(None), visible % PAGE_SIZE
-            grouped = query.view(cache.heads, -1, cache.head_dim)  # [KV heads, queries per KV head, D]
+            grouped = query.view(cache.num_kv_heads, -1, cache.head_dim)  # [KV heads, queries per KV head, D]
             scores = torch.einsum("hgd,thd->hgt", grouped, cache.keys[index].float()) * scale
             if sinks is not None:
-                scores = torch.cat([scores, sinks.view(cache.heads, -1, 1)], dim=-1)
+                scores = torch.cat([scores, sinks.view(cache.num_kv_heads, -1, 1)], dim=-1)
             weights = scores.softmax(-1)[..., : len(visible)]
             return torch.einsum("hgt,thd->hgd", weights, cache.values[index].float()).flatten()
 
@@ -239,7 +241,7 @@ class ReferenceKernels:
         num_active_experts: Tensor,
         shared_output: Tensor | None = None,
     ) -> Tensor:
-        expert_outputs = x.new_zeros(*topk_ids.shape, down.outputs)  # [T, top_k, H]
+        expert_outputs = x.new_zeros(*topk_ids.shape, down.out_features)  # [T, top_k, H]
         for expert in topk_ids.unique().tolist():
             num_active_experts += 1
             if expert in local_experts:

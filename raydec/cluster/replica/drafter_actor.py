@@ -17,7 +17,7 @@ from raydec.cluster.replica.health_probe import HealthProbe, HealthStatus
 from raydec.cluster.transport.channel import Address, Sender
 from raydec.cluster.transport.messages import DrafterReady, DraftRpcReply, DraftRpcRequest
 from raydec.cluster.transport.rpc import RpcConnection
-from raydec.engine.startup.build import attach_states, build_drafter
+from raydec.engine.startup.drafters import attach_hidden_states, build_drafter
 from raydec.engine.startup.read_ahead import read_ahead
 
 _HANDSHAKE_TIMEOUT_SECONDS = 10  # a new connection is closed unless a signed message arrives within this time
@@ -53,7 +53,7 @@ class DrafterActor:
         `hidden_state_openers` is the result of `Rank.hidden_state_openers`.
         """
         assert self._drafter
-        attach_states(self._drafter, {name: open_table() for name, open_table in hidden_state_openers.items()})
+        attach_hidden_states(self._drafter, {name: open_table() for name, open_table in hidden_state_openers.items()})
         set_wakeup_preemption(True)  # this call may be on another thread than `load` was
         call: DraftRpcRequest | None
         connection, call = self._accept_engine(engine_address)

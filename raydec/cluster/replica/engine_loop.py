@@ -9,10 +9,10 @@ from raydec.cluster.replica.health_probe import HealthProbe
 from raydec.cluster.replica.remote_drafter import RemoteDrafter
 from raydec.cluster.replica.token_sender import TokenSender
 from raydec.cluster.transport.channel import Receiver, Sender
-from raydec.cluster.transport.messages import Cancel, DrafterLost, Ended, EngineCommand, Submit
+from raydec.cluster.transport.messages import Cancel, DrafterLost, EngineCommand, RequestEnded, Submit
 from raydec.core.request import RequestUpdate
 from raydec.core.routing.pacing import replica_interval_seconds
-from raydec.core.speculation.gate import StepRecord
+from raydec.core.scheduling.step_plan import StepRecord
 from raydec.engine.engine import Engine
 
 _REPORT_INTERVAL_SECONDS = 0.25
@@ -113,7 +113,7 @@ class EngineLoop:
     def _end_request(self, request_id: str) -> None:
         self._token_sender.remove_request(request_id)
         timeline = self._stats.end_request(request_id)
-        self._replica.send(Ended(request_id, timeline))
+        self._replica.send(RequestEnded(request_id, timeline))
 
     def _report_if_due(self) -> None:
         now = time.monotonic()

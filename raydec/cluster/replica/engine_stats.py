@@ -7,9 +7,9 @@ from raydec.cluster.replica.remote_drafter import RemoteDrafter
 from raydec.cluster.transport.messages import EngineReport
 from raydec.core.request import RequestUpdate
 from raydec.core.routing.service_rate import ServiceRateMeter
+from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.settings import ServeSettings
-from raydec.core.speculation.gate import StepRecord
-from raydec.core.timeline import DecodeWindow, Timeline
+from raydec.core.timeline import DecodeWindow, RequestTimeline
 from raydec.engine.engine import Engine
 from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.telemetry.rounds import RoundRecorder
@@ -32,15 +32,15 @@ class EngineStats:
         self._draft_model_names = list(resolved.draft_models)
         self._service_rate_meter = ServiceRateMeter(resolved.target.cost, engine.scheduler.max_running)
         self._counters = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _GATE_DECISIONS})
-        self._timelines: dict[str, Timeline] = {}  # of traced requests only
+        self._timelines: dict[str, RequestTimeline] = {}  # of traced requests only
         folder = resolved.settings.record_rounds if isinstance(resolved.settings, ServeSettings) else None
         self._round_recorder = RoundRecorder(folder) if folder else None
 
     def start_request(self, request_id: str, traced: bool) -> None:
         if traced:
-            self._timelines[request_id] = Timeline(time.time())
+            self._timelines[request_id] = RequestTimeline(time.time())
 
-    def end_request(self, request_id: str) -> Timeline | None:
+    def end_request(self, request_id: str) -> RequestTimeline | None:
         """Returns the request's timeline, if it was traced."""
         if self._round_recorder:
             self._round_recorder.end(request_id)
@@ -70,7 +70,7 @@ class EngineStats:
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),
             "kv_cache_usage_perc": 1 - pool.num_free / pool.num_pages,
-            "num_preemptions_total": scheduler.preemptions,
+            "num_preemptions_total": scheduler.num_preemptions,
             "service_seconds/prompt": service_rate.seconds_per_prompt_token,
             "service_seconds/output": service_rate.seconds_per_output_token,
         }
@@ -84,7 +84,7 @@ class EngineStats:
             metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in self._draft_model_names}
         drafter = self._engine.drafter
         if isinstance(drafter, RemoteDrafter):
-            metrics |= {"drafter_up": float(drafter.connected), "drafter_requests": drafter.holding}
+            metrics |= {"drafter_up": float(drafter.connected), "drafter_requests": drafter.num_requests}
         return metrics
 
     def _extend_timelines(
@@ -95,14 +95,14 @@ class EngineStats:
         for segment in step.plan.segments:
             timeline = self._timelines.get(segment.request_id)
             if timeline and segment.request_id not in decoding:
-                timeline.started = timeline.started or start
+                timeline.first_scheduled_time = timeline.first_scheduled_time or start
                 timeline.prefill_tokens += len(segment.tokens)
         for update in updates:
             timeline = self._timelines.get(update.request_id)
             if timeline is None:
                 continue
-            if timeline.prefilled is None:  # this is its first token
-                timeline.prefilled = end
+            if timeline.first_token_time is None:  # this is its first token
+                timeline.first_token_time = end
                 continue
             proposed = num_proposed[update.request_id]
             window = DecodeWindow(

@@ -17,7 +17,9 @@ from raydec.cluster.transport.messages import Cancel, DrafterLost, Submit
 from raydec.core.scheduling.step_plan import Segment
 from raydec.core.speculation.proposal import Drafter
 from raydec.engine.protocols import Executor
-from raydec.engine.startup.build import build_engine, build_inline_drafter, build_kernels, build_runner
+from raydec.engine.startup.build import build_engine
+from raydec.engine.startup.drafters import build_inline_drafter
+from raydec.engine.startup.model_runner import build_kernels, build_runner
 from raydec.engine.startup.read_ahead import read_ahead
 from raydec.telemetry.logs import log
 
@@ -72,14 +74,14 @@ class Rank:
                 read_ahead(self._resolved.target)
             import torch
 
-            from raydec.worker.collectives import open_store
+            from raydec.worker.collectives import open_rendezvous_store
 
             self._kernels = build_kernels(self._resolved, self._deployment.ranks_per_host)
             if self._kernels.name != "reference":
                 torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels use
-        if self._rank != 0 or self._deployment.settings.ranks == 1:
+        if self._rank != 0 or self._deployment.settings.num_ranks == 1:
             return None
-        self._rendezvous_store = open_store(self._probe.host)
+        self._rendezvous_store = open_rendezvous_store(self._probe.host)
         return self._probe.host, self._rendezvous_store.port
 
     def load(self, rendezvous: tuple[str, int] | None) -> None:
@@ -92,7 +94,7 @@ class Rank:
             self._runner = build_runner(
                 resolved, resolved.target, self._kernels, self._shard, group, self._probe.set_progress, min_across_ranks
             )
-            self._num_pages = self._runner.cache_config.pages
+            self._num_pages = self._runner.cache_config.num_pages
         freeze_heap()
 
     def _join_process_group(
@@ -102,18 +104,18 @@ class Rank:
         if rendezvous is None:  # this is the only rank
             return None, lambda value: value
 
-        from raydec.worker.collectives import GlooGroup, join_store, min_across_ranks
+        from raydec.worker.collectives import GlooGroup, join_rendezvous_store, min_across_ranks
         from raydec.worker.nccl import NcclGroup
 
-        store = join_store(*rendezvous)
-        minimum = min_across_ranks(store, self._rank, self._deployment.settings.ranks)
+        store = join_rendezvous_store(*rendezvous)
+        minimum = min_across_ranks(store, self._rank, self._deployment.settings.num_ranks)
         if self._resolved.on_gpu:
             return NcclGroup(store, self._shard, self._kernels.device), minimum
         return GlooGroup(store, self._shard, self._probe.host), minimum
 
     def hidden_state_openers(self) -> dict[str, Callable[[], Any]]:
         """Returns, per learned drafter, a function that maps its table of hidden states in another local process."""
-        readers = self._runner.hidden_states.readers if self._runner.hidden_states else {}
+        readers = self._runner.hidden_states.projections if self._runner.hidden_states else {}
         return {name: reader.table.opener() for name, reader in readers.items()}
 
     def run_engine(self, follower_addresses: list[Address], replica_address: Address) -> None:
@@ -122,12 +124,12 @@ class Rank:
             drafter: Drafter | None = self._remote_drafter
             if drafter is None and self._resolved.settings.drafter != "none":
                 drafter = build_inline_drafter(self._resolved, self._runner)
-            executor = self._executor(follower_addresses)
+            executor = self._build_executor(follower_addresses)
             engine = build_engine(self._resolved, executor, drafter, self._num_pages, _log_suspect_drafter)
         set_wakeup_preemption(True)  # this call may be on another thread than `import_modules` was
         EngineLoop(self._deployment, engine, self._receiver, Sender(replica_address), self._probe).run()
 
-    def _executor(self, follower_addresses: list[Address]) -> Executor:
+    def _build_executor(self, follower_addresses: list[Address]) -> Executor:
         """Returns the executor that runs each step on this rank, and sends it to the followers."""
         from raydec.worker.executor import RankExecutor
 

@@ -26,7 +26,7 @@ class RemoteDrafter:
         self._awaiting_reply = False
         self._num_sent_tokens: dict[str, int] = {}  # by request id, how many of its tokens the drafter has
         self._unsent_releases: list[str] = []  # the ids of ended requests, which go out with the next call
-        self.holding = 0  # the number of requests that the drafter has state for, as of its last reply
+        self.num_requests = 0  # the number of requests that the drafter has state for, as of its last reply
 
     @property
     def connected(self) -> bool:
@@ -40,7 +40,7 @@ class RemoteDrafter:
         self._awaiting_reply = False
         self._num_sent_tokens = {}
         self._unsent_releases = []
-        self.holding = 0
+        self.num_requests = 0
 
     def propose(self, draft_requests: list[DraftRequest], timeout: float) -> DraftResult:
         """Returns the drafter's proposals, or an unanswered result if they don't come within `timeout` seconds."""
@@ -96,5 +96,5 @@ class RemoteDrafter:
         if reply is None:
             return DraftResult(answered=False)
         self._awaiting_reply = False
-        self.holding = reply.holding
-        return reply.drafted
+        self.num_requests = reply.num_requests
+        return reply.result

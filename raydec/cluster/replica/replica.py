@@ -12,15 +12,15 @@ from ray import serve
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.replica.health_probe import HealthProbe
 from raydec.cluster.replica.rank import Rank
-from raydec.cluster.replica.worker_group import WorkerGroup, describe
+from raydec.cluster.replica.worker_group import WorkerGroup, describe_failure
 from raydec.cluster.transport.channel import Address, Receiver, Sender, new_secret
 from raydec.cluster.transport.messages import (
     MISDIRECTED,
     Cancel,
     DrafterLost,
-    Ended,
     EngineReport,
     ReplicaStatus,
+    RequestEnded,
     Submit,
 )
 from raydec.cluster.transport.status_store import StatusStore
@@ -58,7 +58,9 @@ class Replica:
         self._failure: str | None = None  # set once a rank is lost
         self._engine_ready = asyncio.Event()
         secret = new_secret()
-        receiver: Receiver[Ended | EngineReport] = Receiver(HealthProbe().host, secret, Ended | EngineReport)
+        receiver: Receiver[RequestEnded | EngineReport] = Receiver(
+            HealthProbe().host, secret, RequestEnded | EngineReport
+        )
         receiver.listen(self._on_engine_message)
         self._tasks = [asyncio.create_task(self._publish_status())]
         self._workers = WorkerGroup(deployment, rank_class, secret, self._status)
@@ -67,7 +69,7 @@ class Replica:
         try:
             engine_address = await self._workers.start(receiver.address, self._engine_ready)
         except Exception as error:
-            self._status.error = describe(error)
+            self._status.error = describe_failure(error)
             self._status_store.publish(self._name, self._status)
             log("replica_failed_to_start", "error", replica=self._name, cause=self._status.error)
             raise
@@ -75,7 +77,9 @@ class Replica:
         self._status.ready = True
         self._status_store.publish(self._name, self._status)
         self._tasks.append(asyncio.create_task(self._exit_when_a_rank_is_lost()))
-        self._tasks.append(asyncio.create_task(self._workers.keep_drafter(lambda: self._engine.send(DrafterLost()))))
+        self._tasks.append(
+            asyncio.create_task(self._workers.supervise_drafter(lambda: self._engine.send(DrafterLost())))
+        )
 
     async def generate(self, attempt: Attempt, replica: str) -> str | None:
         """Runs an attempt. Returns None once the engine has ended it, or else the reason that it must fail over.
@@ -93,7 +97,7 @@ class Replica:
             self._engine.send(Cancel(attempt.request.id))
             raise
 
-    def _on_engine_message(self, message: Ended | EngineReport) -> None:
+    def _on_engine_message(self, message: RequestEnded | EngineReport) -> None:
         if isinstance(message, EngineReport):
             self._status.report = message
             self._engine_ready.set()
@@ -118,7 +122,7 @@ class Replica:
         try:
             await self._workers.watch_ranks()
         except Exception as error:
-            self._failure = describe(error)
+            self._failure = describe_failure(error)
         log("replica_lost", "error", replica=self._name, cause=self._failure, streams=len(self._open_calls))
         for _, result in self._open_calls.values():
             if not result.done():

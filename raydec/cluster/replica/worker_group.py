@@ -34,7 +34,7 @@ class ActorLost(Exception):
     """A rank or drafter actor has died, frozen, or got stuck in a step."""
 
 
-def describe(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Returns a short cause for an actor's failure, without Ray's traceback, for logs and error responses."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, SetupError | ActorLost):
@@ -74,7 +74,7 @@ class WorkerGroup:
         self._deployment = deployment
         self._status = status
         self._placement_group = ray.util.get_current_placement_group()
-        self._ranks = [self._spawn_rank(rank_class, rank, secret) for rank in range(deployment.settings.ranks)]
+        self._ranks = [self._spawn_rank(rank_class, rank, secret) for rank in range(deployment.settings.num_ranks)]
         self._drafter = self._spawn_drafter() if deployment.has_drafter_actor else None
 
     def _spawn_rank(self, rank_class: type[Rank], rank: int, secret: bytes) -> Any:
@@ -164,7 +164,7 @@ class WorkerGroup:
         try:
             await _race(loop_call, self._check_health_forever(actor))
         except Exception as error:
-            raise ActorLost(f"{name}: {describe(error)}") from error
+            raise ActorLost(f"{name}: {describe_failure(error)}") from error
 
     async def _check_health_forever(self, actor: Any) -> None:
         hang_seconds = self._deployment.settings.hang_seconds
@@ -179,7 +179,7 @@ class WorkerGroup:
             if health.result().busy_seconds > hang_seconds:
                 raise ActorLost(f"a step took over {hang_seconds} s")
 
-    async def keep_drafter(self, on_loss: Callable[[], None]) -> None:
+    async def supervise_drafter(self, on_loss: Callable[[], None]) -> None:
         """Replaces the drafter actor each time that it is lost, after calling `on_loss`.
 
         Returns if the replica has no drafter actor, or once rank 0 has died.
@@ -193,7 +193,7 @@ class WorkerGroup:
                     await self._start_drafter_loop()
                 await self._watch("drafter", self._drafter, self._drafter_loop)
             except Exception as error:
-                cause = describe(error)
+                cause = describe_failure(error)
             on_loss()
             try:
                 await self._ranks[0].health.remote()

@@ -1,15 +1,17 @@
 """One request's output in a router. This is the only place that merges a request's deltas into chunks."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from raydec.api.backend import ApiError, ProcessedRequest, Usage
-from raydec.core.request import RequestUpdate, Speculation
+from raydec.api.backend import ApiError, Usage
+from raydec.core.request import RequestUpdate, SpeculationStats
 from raydec.core.routing.stream_table import RoutedStream
 from raydec.core.speculation.prediction_matcher import PredictionMatcher
+from raydec.inputs.request import ProcessedRequest
 from raydec.telemetry.request_telemetry import RequestTelemetry
 from raydec.text.stream import Delta, TextStream
 
@@ -78,7 +80,7 @@ class RoutedOutputStream:
         is_first = not stream.text.tokens
         if is_first:
             counts_prompt = stream.request.choice == 0
-            self.telemetry.first_token(len(stream.request.prompt), update.cached_tokens, counts_prompt)
+            self.telemetry.on_first_token(len(stream.request.prompt), update.cached_tokens, counts_prompt)
         delta = stream.text.push(update)
         if stream.prediction_matcher:
             stream.prediction_matcher.extend(delta.tokens)
@@ -110,6 +112,16 @@ class RoutedOutputStream:
         self._unsent = {}
         return deltas
 
+    async def complete(self) -> dict[int, Delta]:
+        """Waits until every choice has finished, and returns all of the output as one chunk."""
+        self._next_chunk_at = math.inf
+        while not self._finished and not self._closed:
+            await self._chunk_ready.wait()
+            self._chunk_ready.clear()
+        if self._error:
+            raise self._error
+        return self._unsent
+
     def usage(self) -> Usage:
         one_per_prompt = [stream for stream in self.choices if stream.request.choice == 0]
         matchers = [stream.prediction_matcher for stream in self.choices if stream.prediction_matcher]
@@ -118,7 +130,7 @@ class RoutedOutputStream:
             prompt_tokens=sum(len(stream.request.prompt) for stream in one_per_prompt),
             cached_tokens=sum(stream.text.cached_tokens for stream in one_per_prompt),
             completion_tokens=sum(len(stream.text.tokens) for stream in self.choices),
-            speculation=sum((stream.text.speculation for stream in self.choices), Speculation()),
+            speculation=sum((stream.text.speculation for stream in self.choices), SpeculationStats()),
             reasoning_tokens=sum(stream.text.reasoning_tokens for stream in self.choices),
             accepted_prediction_tokens=accepted_prediction_tokens,
             rejected_prediction_tokens=len(self.request.prediction) * len(self.choices) - accepted_prediction_tokens,
@@ -136,7 +148,7 @@ class RoutedOutputStream:
             self._remove_stream(stream)
         usage = self.usage()
         finish_reasons = [stream.text.finish_reason for stream in self.choices if stream.text.finish_reason]
-        self.telemetry.finish(
+        self.telemetry.on_finish(
             finish_reasons,
             usage.prompt_tokens,
             usage.cached_tokens,

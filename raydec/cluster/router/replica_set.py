@@ -15,7 +15,7 @@ from raydec.cluster.ray_internals import ControllerClient
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import ReplicaStatus
 from raydec.cluster.transport.status_store import StatusStore
-from raydec.core.routing.scaling import ServiceRate, mean_service_rate
+from raydec.core.routing.service_rate import ServiceRate, mean_service_rate
 from raydec.telemetry.logs import log
 
 # Only a ready replica is given requests. "draining" covers every replica that is past starting but isn't ready.
@@ -36,7 +36,7 @@ class ReplicaInfo:
     def status(self, name: str) -> dict[str, Any]:
         """Returns this replica's entry in the `/status` response."""
         published = self.published
-        num_running = published.report.running if published.report else 0
+        num_running = published.report.num_running if published.report else 0
         # The engine reports only between steps, so during a long step the count of open handle calls is fresher.
         num_open_calls = sum(published.streams.values())
         entry = {
@@ -111,7 +111,7 @@ class ReplicaSet:
 
     def _update_service_rate(self) -> None:
         reports = [replica.published.report for replica in self.replicas.values() if replica.state == "ready"]
-        rates = [report.service for report in reports if report]
+        rates = [report.service_rate for report in reports if report]
         if rates:
             self.service_rate = mean_service_rate(rates)
 
@@ -129,7 +129,7 @@ class ReplicaSet:
             published = replica.published
             if replica.state == "ready" and published.report:
                 num_other_streams = sum(published.streams.values()) - published.streams.get(router_name, 0)
-                loads[name] = (published.report.free_tokens, num_other_streams)
+                loads[name] = (published.report.free_cache_tokens, num_other_streams)
         return loads
 
     def speedups(self) -> dict[str, float]:

@@ -9,15 +9,16 @@ import itertools
 import time
 from collections.abc import Callable
 
-from raydec.api.backend import ApiError, ProcessedRequest
+from raydec.api.backend import ApiError
 from raydec.cluster.router.output_stream import ChoiceStream, Failover, HandleCall, RoutedOutputStream
 from raydec.cluster.transport.messages import MISDIRECTED, Tokens
-from raydec.core.request import EngineRequest, Speculation
+from raydec.core.request import EngineRequest, SpeculationStats
 from raydec.core.routing.demand import Demand
 from raydec.core.routing.pacing import router_interval_seconds
 from raydec.core.routing.stream_table import StreamTable
 from raydec.core.settings import ServeSettings
 from raydec.core.speculation.prediction_matcher import PredictionMatcher
+from raydec.inputs.request import ProcessedRequest
 from raydec.telemetry.request_telemetry import RequestTelemetry
 from raydec.text.stream import TextStream
 from raydec.text.tokenizer import Tokenizer
@@ -47,30 +48,12 @@ class RequestTracker:
         self._watch_tasks: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
         self._dispatch_scheduled = False
 
-    # TEMPORARY begin
-    @property
-    def full(self) -> bool:
-        return self.streams.queue_full
-
-    @property
-    def dispatcher(self):  # type: ignore[no-untyped-def]
-        return self.streams.dispatcher
-
-    @property
-    def speedups(self) -> dict[str, float]:
-        return self.streams.drafter_speedups
-
-    @speedups.setter
-    def speedups(self, value: dict[str, float]) -> None:
-        self.streams.drafter_speedups = value
-
-    # TEMPORARY end
     def start(self, request: ProcessedRequest, telemetry: RequestTelemetry) -> RoutedOutputStream:
         """Queues a stream for each choice, and returns the request's output. Raises a 429 if the queue is full."""
         if not self.streams.admit(time.monotonic(), request.prompts * request.n):
             message = f"{self._settings.max_queue} requests are waiting already; try again soon"
             error = ApiError(429, "queue_full", message)
-            telemetry.finish([], 0, 0, 0, Speculation(), error.code)
+            telemetry.on_finish([], 0, 0, 0, SpeculationStats(), error.code)
             raise error
         output = RoutedOutputStream(request, telemetry, self._remove, self._chunk_interval_seconds)
         output.choices = self._create_choices(request, output)
@@ -130,7 +113,7 @@ class RequestTracker:
                 priority=request.priority,
                 grammar=request.grammar,
                 prediction=request.prediction,
-                score_prompt=request.score_prompt,
+                return_prompt_logprobs=request.score_prompt,
             )
             stream = ChoiceStream(
                 request=engine_request,
@@ -138,7 +121,7 @@ class RequestTracker:
                 requested_drafter=request.drafter,
                 output=output,
                 index=len(choices),
-                text=TextStream(self._tokenizer, sampling, [] if request.chat else prompt, request.parser_options),
+                text=TextStream(self._tokenizer, sampling, request.detokenizer_context(prompt), request.parser_options),
                 prediction_matcher=PredictionMatcher(request.prediction) if request.prediction else None,
             )
             choices.append(stream)
@@ -161,8 +144,8 @@ class RequestTracker:
             stream.last_activity_at = time.time()
             if not stream.was_dispatched:
                 stream.was_dispatched = True
-                telemetry.placed(stream.index, replica, request.max_depth)
-            stream.handle_call = self._call_replica(request, replica, telemetry.carrier)
+                telemetry.on_dispatch(stream.index, replica, request.max_depth)
+            stream.handle_call = self._call_replica(request, replica, telemetry.trace_carrier)
             task = asyncio.create_task(self._watch_for_failure(request.id, stream.handle_call))
             self._watch_tasks.add(task)
             task.add_done_callback(self._watch_tasks.discard)
@@ -226,7 +209,7 @@ class RequestTracker:
             since, lost_replica, cause = stream.failover
             stream.failover = None
             num_tokens = len(stream.output_tokens)
-            stream.output.telemetry.failover(since, stream.index, lost_replica, cause, num_tokens, resumed_on)
+            stream.output.telemetry.on_failover(since, stream.index, lost_replica, cause, num_tokens, resumed_on)
 
     def _cancel_attempt(self, stream: ChoiceStream) -> None:
         stream.clear_timeout()

@@ -17,9 +17,8 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from raydec.api.app import create_app
-from raydec.api.backend import ApiError, OutputStream, ProcessedRequest
+from raydec.api.backend import ApiError, OutputStream
 from raydec.api.console import add_roofline
-from raydec.api.input_processor import InputProcessor
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.process_tuning import freeze_heap
 from raydec.cluster.ray_internals import LateBoundIngress
@@ -33,6 +32,8 @@ from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import RequestError
 from raydec.core.request import EngineRequest
 from raydec.core.routing.drafter_choice import check_drafter
+from raydec.inputs.processor import InputProcessor
+from raydec.inputs.request import ProcessedRequest
 from raydec.planner.page import served_page_data
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics, render
@@ -71,7 +72,7 @@ class Router(LateBoundIngress):
         self._started = False  # whether start-up is over; losing replicas later doesn't reset it
 
         self._metrics = RouterMetrics()
-        self._metrics.num_waiting.set_function(lambda: self._tracker.dispatcher.queued)
+        self._metrics.num_waiting.set_function(lambda: self._tracker.streams.num_queued)
         self._tracing = Tracing("router", self._name)
         freeze_heap()
         self._poll_task = asyncio.create_task(self._poll_forever())
@@ -93,7 +94,7 @@ class Router(LateBoundIngress):
             self._tracing.tracer,
             self._metrics,
             request_id=request.id,
-            operation="chat" if request.chat else "text_completion",
+            operation=request.operation,
             model=self._settings.served_name,
             sampling=sampling,
             headers=request.headers,
@@ -102,11 +103,11 @@ class Router(LateBoundIngress):
 
     def accepting(self) -> bool:
         """Returns whether `/health` should succeed: start-up is over, and the queue has room."""
-        return self._started and not self._tracker.full
+        return self._started and not self._tracker.streams.queue_full
 
     def status(self) -> dict[str, Any]:
         """Returns the `/status` response, which covers every router."""
-        num_queued = self._tracker.dispatcher.queued + sum(peer.queued for peer in self._peers.values())
+        num_queued = self._tracker.streams.num_queued + sum(peer.queued for peer in self._peers.values())
         return {"model": self._settings.served_name, "queued": num_queued, "replicas": self._replica_set.status()}
 
     async def metrics(self) -> str:
@@ -142,9 +143,9 @@ class Router(LateBoundIngress):
 
     async def _poll_replicas(self) -> None:
         replica_set = self._replica_set
-        await replica_set.poll(queue_empty=not self._tracker.dispatcher.queued)
+        await replica_set.poll(queue_empty=not self._tracker.streams.num_queued)
         self._tracker.set_replicas(replica_set.loads(self._name), replica_set.alive())
-        self._tracker.speedups = replica_set.speedups() if self._settings.drafters else {}
+        self._tracker.streams.drafter_speedups = replica_set.speedups() if self._settings.drafters else {}
         if replica_set.count("ready") >= max(self._settings.min_replicas, 1):
             self._started = True
 
@@ -153,9 +154,9 @@ class Router(LateBoundIngress):
         has_peers = self._settings.routers > 1
         own_status = RouterStatus(
             heartbeat=heartbeat,
-            queued=self._tracker.dispatcher.queued,
+            queued=self._tracker.streams.num_queued,
             demand=self._tracker.demand(),
-            service=self._replica_set.service_rate,
+            service_rate=self._replica_set.service_rate,
             metrics=self._metrics.text() if has_peers else "",  # only other routers read it
         )
 

@@ -7,7 +7,7 @@ from raydec.core.request import EngineRequest, RequestUpdate
 from raydec.core.routing.demand import Demand
 from raydec.core.routing.service_rate import ServiceRate
 from raydec.core.speculation.proposal import DraftRequest, DraftResult
-from raydec.core.timeline import Timeline
+from raydec.core.timeline import RequestTimeline
 
 # The result of a handle call that reached the wrong replica, or one that is shutting down. The attempt never started.
 MISDIRECTED = "misdirected"
@@ -36,19 +36,19 @@ EngineCommand = Submit | Cancel | DrafterLost
 # From rank 0 to its replica actor
 
 
-class Ended(Struct, tag=True):
+class RequestEnded(Struct, tag=True):
     """A request has left the engine, finished or cancelled, so its handle call can be closed."""
 
     request_id: str
-    timeline: Timeline | None  # if it was traced
+    timeline: RequestTimeline | None  # if it was traced
 
 
 class EngineReport(Struct, tag=True):
     """The engine's load and metrics, sent a few times a second. The first one shows that the engine is ready."""
 
-    running: int
-    free_tokens: int  # in the KV cache
-    service: ServiceRate
+    num_running: int
+    free_cache_tokens: int  # in the KV cache
+    service_rate: ServiceRate
     metrics: dict[str, float]
 
 
@@ -71,8 +71,8 @@ class DraftRpcRequest(Struct):
 
 
 class DraftRpcReply(Struct):
-    drafted: DraftResult
-    holding: int  # requests that the drafter holds state for
+    result: DraftResult
+    num_requests: int  # requests that the drafter holds state for
 
 
 # In the status store
@@ -106,5 +106,5 @@ class RouterStatus(Struct):
     heartbeat: int
     queued: int
     demand: Demand
-    service: ServiceRate | None  # the mean over the replicas
+    service_rate: ServiceRate | None  # the mean over the replicas
     metrics: str  # in Prometheus' text format

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from raydec.core.routing.quarantine import HEALTHY_OUTPUT_TOKENS, FailureHistory, PoisonRequestDetector
-from raydec.core.scheduling.page_pool import extend_prefix_hashes
+from raydec.core.scheduling.prefix_index import extend_prefix_hashes
 
 _PREFIX_HASH_TOKENS = 32  # the granularity at which the router matches prompts against what it has sent before
 _STREAM_COST_TOKENS = 16  # a running stream weighs as much as this many tokens of prefill

@@ -6,7 +6,6 @@ from random import Random
 from raydec.core.errors import RequestError
 from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.settings import EngineSettings
-from raydec.core.speculation.drafter_speedups import DrafterSpeedups as DrafterSpeedups  # TEMPORARY
 
 _EXPLORATION_PROBABILITY = 0.1  # of a random choice, which keeps every drafter's measured speedup up to date
 

@@ -3,10 +3,8 @@
 import math
 from collections import deque
 
-from raydec.core.routing.demand import Demand as Demand  # TEMPORARY
-from raydec.core.routing.service_rate import ServiceRate as ServiceRate  # TEMPORARY
-from raydec.core.routing.service_rate import ServiceRateMeter as ServiceRateMeter  # TEMPORARY
-from raydec.core.routing.service_rate import mean_service_rate as mean_service_rate  # TEMPORARY
+from raydec.core.routing.demand import Demand
+from raydec.core.routing.service_rate import ServiceRate
 
 _BACKLOG_DRAIN_SECONDS = 8.0  # the replicas should be able to clear the backlog in this time
 _UTILISATION_GOAL = 0.8  # of a replica's streams, and of its time

@@ -5,8 +5,8 @@ from statistics import fmean
 
 from raydec.core.estimator import TimeEstimator
 from raydec.core.request import RequestUpdate
+from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.speculation.cost_model import ModelCost
-from raydec.core.speculation.gate import StepRecord
 
 # The first guess at a step's overheads, which measurements then correct.
 _STEP_OVERHEAD_SECONDS = 1e-3
@@ -45,7 +45,7 @@ class ServiceRateMeter:
     """
 
     def __init__(self, model: ModelCost, max_running: int) -> None:
-        bytes_per_second, flops, row_seconds = model.prior
+        bytes_per_second, flops, row_seconds = model.device_prior
         weight_read_seconds = (model.dense_bytes + model.top_k * model.expert_bytes) / bytes_per_second
         token_seconds = model.token_flops / flops
         self._estimator = TimeEstimator(
@@ -89,7 +89,7 @@ class ServiceRateMeter:
             self._estimator.observe([self._num_steps, self._num_prompt_tokens, self._num_decodes], self._seconds)
             self._measured = True
             self._start_interval()
-        step_seconds, prompt_token_seconds, decode_seconds = self._estimator.rates
+        step_seconds, prompt_token_seconds, decode_seconds = self._estimator.seconds_per_unit
         acceptance_length = max(self._recent_output_tokens / max(self._recent_decodes, 1e-9), 1.0)
         output_token_seconds = (step_seconds / self._max_running + decode_seconds) / acceptance_length
         return ServiceRate(prompt_token_seconds, output_token_seconds, self._measured)

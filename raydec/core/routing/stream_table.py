@@ -54,8 +54,12 @@ class StreamTable(Generic[StreamT]):
         return stream.entry in self._streams
 
     @property
+    def num_queued(self) -> int:
+        return self.dispatcher.queued
+
+    @property
     def queue_full(self) -> bool:
-        return self.dispatcher.queued >= self._settings.max_queue
+        return self.num_queued >= self._settings.max_queue
 
     def admit(self, now: float, prompts: Iterable[tuple[list[int], SamplingParams]]) -> bool:
         """Returns whether a request with these streams may be added. A refused one still counts as demand."""

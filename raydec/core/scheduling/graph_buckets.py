@@ -5,12 +5,12 @@ Each bucket has one CUDA graph, which serves any mix of sequences and draft dept
 
 from bisect import bisect_left
 
-BUCKETS = (*range(1, 9), 10, 12, 14, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128, 192, 256)
+GRAPH_BUCKETS = (*range(1, 9), 10, 12, 14, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128, 192, 256)
 
 
-def bucket_of(num_tokens: int) -> int:
+def round_up_to_bucket(num_tokens: int) -> int:
     """Rounds a step's token count up to its bucket.
 
     A step beyond the largest bucket is not padded. It runs long enough to hide its kernel launches without a graph.
     """
-    return BUCKETS[bisect_left(BUCKETS, num_tokens)] if num_tokens <= BUCKETS[-1] else num_tokens
+    return GRAPH_BUCKETS[bisect_left(GRAPH_BUCKETS, num_tokens)] if num_tokens <= GRAPH_BUCKETS[-1] else num_tokens

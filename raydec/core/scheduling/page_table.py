@@ -26,6 +26,6 @@ class PageTable:
     state_slot: int | None = None
     state_is_fresh: bool = True  # no forward pass has been scheduled since the state slot was assigned
     num_committed: int = 0  # tokens folded into the recurrent state, which can no longer be undone
-    restore: int | None = None  # the slot of a snapshot that the next forward pass must copy in first
+    restore_from: int | None = None  # the slot of a snapshot that the next forward pass must copy in first
     snapshot_boundaries: list[int] = field(default_factory=list)  # prefix lengths still to snapshot, ascending
     pending_snapshot: PendingSnapshot | None = None

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from raydec.core.request import EngineRequest, RequestUpdate, Speculation
+from raydec.core.request import EngineRequest, RequestUpdate, SpeculationStats
 from raydec.core.scheduling.page_pool import PagePool
 from raydec.core.scheduling.sequence import Sequence
 from raydec.core.scheduling.step_plan import (
@@ -34,7 +34,7 @@ class Scheduler:
         self.running: dict[str, Sequence] = {}
         self.waiting: dict[str, Sequence] = {}
         self.paused: set[str] = set()  # ids of sequences that must not decode yet; the engine sets this
-        self.preemptions = 0
+        self.num_preemptions = 0
         self._waiting_heap: list[Sequence] = []  # the waiting sequences, and cancelled ones that are dropped lazily
         self._num_waiting_tokens = 0
         self._arrival_counter = itertools.count()
@@ -85,11 +85,11 @@ class Scheduler:
     def schedule(self, drafts: Mapping[str, Proposal]) -> StepPlan:
         """Plans the next step. `drafts` has the proposals to verify, by request id, each within its `draft_limit`."""
         plan = StepPlan(segments=[], sampling_inputs=[])
-        preemptions_before = self.preemptions
+        preemptions_before = self.num_preemptions
         decodes = [sequence for sequence in sorted(self.next_decodes()) if self._reserve_next_token(sequence)]
         token_budget = self._schedule_decodes(plan, decodes, drafts)
         # A step that had to preempt is short of pages, so admitting a sequence would only cause another preemption.
-        self._schedule_prefills(plan, token_budget, may_admit=self.preemptions == preemptions_before)
+        self._schedule_prefills(plan, token_budget, may_admit=self.num_preemptions == preemptions_before)
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[RequestUpdate]:
@@ -178,7 +178,7 @@ class Scheduler:
         sequence.num_computed = 0
         sequence.is_decoding = False
         self._enqueue(sequence)
-        self.preemptions += 1
+        self.num_preemptions += 1
 
     def _reserve_next_token(self, sequence: Sequence) -> bool:
         """Preempts until a decode's token fits in the cache. Returns False if the sequence itself was preempted."""
@@ -252,7 +252,7 @@ class Scheduler:
             request_id=sequence.id,
             tokens=output.tokens[:num_kept],
             logprobs=output.logprobs[:num_kept],
-            speculation=Speculation(
+            speculation=SpeculationStats(
                 steps=0 if is_first_token else 1, drafted=len(sampling_input.drafts), accepted=num_kept - 1
             ),
             cached_tokens=sequence.cached_tokens or 0,

@@ -37,7 +37,7 @@ class Sequence:
     @property
     def needs_prompt_logprobs(self) -> bool:
         """Whether the request asked for its prompt's logprobs, and they have not been sent yet."""
-        return self.request.score_prompt and len(self.tokens) == len(self.request.prompt)
+        return self.request.return_prompt_logprobs and len(self.tokens) == len(self.request.prompt)
 
     @property
     def draft_limit(self) -> int:

@@ -47,7 +47,7 @@ class StateSlotPool:
         page_table.state_slot = self._free_slots.pop()
         page_table.state_is_fresh = True
         page_table.num_committed = num_cached_tokens
-        page_table.restore = snapshot_slot
+        page_table.restore_from = snapshot_slot
 
     def release(self, page_table: PageTable) -> None:
         """Frees a sequence's slot, and drops any snapshot of it that is still pending."""
@@ -80,12 +80,12 @@ class StateSlotPool:
             num_committed=page_table.num_committed,
             commit_until=commit_until,
             fresh=page_table.state_is_fresh,
-            restore_from=page_table.restore,
+            restore_from=page_table.restore_from,
             save_to=save_to,
         )
         page_table.num_committed = commit_until
         page_table.state_is_fresh = False
-        page_table.restore = None
+        page_table.restore_from = None
         return update
 
     def _reserve_snapshot_slot(self) -> int | None:

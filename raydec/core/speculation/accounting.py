@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from raydec.core.routing.drafter_choice import DrafterSpeedups
 from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.speculation import tuning
 from raydec.core.speculation.cost_model import BatchShape, DraftCostModel, StepCostModel
+from raydec.core.speculation.drafter_speedups import DrafterSpeedups
 from raydec.core.speculation.proposal import COPIED, COPY_SOURCES, MODELLED, DraftResult, Proposal
 from raydec.core.speculation.regret_budget import RegretBudget, RequestPriors
 
@@ -54,7 +54,9 @@ def split_draft_time(step_record: StepRecord, draft_models: Mapping[str, DraftMo
         names = {sequence.request.drafter for sequence in step_record.decoding}
         results = dict.fromkeys(names, step_record.draft_result)
     predicted_seconds = {
-        name: draft_models[name].cost.predict(result.passes, result.rows) if result.passes else _NO_PASS_SECONDS
+        name: draft_models[name].cost.predict(result.num_passes, result.num_rows)
+        if result.num_passes
+        else _NO_PASS_SECONDS
         for name, result in results.items()
     }
     total_seconds = sum(predicted_seconds.values())
@@ -95,7 +97,7 @@ class SpeculationAccounting:
         draft_costs = {}
         for name, (draft_result, seconds) in drafter_times.items():
             draft_costs[name] = self._defer_prefill(budget, name, draft_result, seconds, plain_seconds)
-            ran_model = name in self._draft_models and (draft_result.passes or not draft_result.answered)
+            ran_model = name in self._draft_models and (draft_result.num_passes or not draft_result.answered)
             net_gains[budget.draft_models[name] if ran_model else budget.ngram] -= draft_costs[name]
 
         # Each proposal earns its accepted tokens, less its share of the time that verification added.
@@ -131,9 +133,9 @@ class SpeculationAccounting:
         """
         cost = seconds / plain_seconds
         model = self._draft_models.get(name)
-        if model is None or model.probing or not draft_result.prefill_rows:
+        if model is None or model.probing or not draft_result.num_prefill_rows:
             return cost
-        prefill_cost = min(draft_result.prefill_rows * model.cost.row_seconds / plain_seconds, cost)
+        prefill_cost = min(draft_result.num_prefill_rows * model.cost.row_seconds / plain_seconds, cost)
         budget.draft_models[name].defer(prefill_cost)
         return cost - prefill_cost
 

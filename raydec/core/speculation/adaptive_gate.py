@@ -132,7 +132,9 @@ class AdaptiveGate:
 
         def step_seconds(depth: int) -> float:
             num_drafts = depth * num_drafting
-            return self.step_cost.predict(shape.with_drafts(num_drafts, num_drafts * shape.pairs // shape.sequences))
+            return self.step_cost.predict(
+                shape.with_drafts(num_drafts, num_drafts * shape.attention_pairs // shape.num_sequences)
+            )
 
         low, high = depths
         return (step_seconds(high) - step_seconds(low)) / ((high - low) * num_drafting)
@@ -210,21 +212,21 @@ class AdaptiveGate:
     # After the step: learning from it.
 
     def observe(self, step_record: StepRecord) -> None:
-        shape = BatchShape.of(step_record.plan)
+        shape = BatchShape.from_plan(step_record.plan)
         self._update_step_cost(step_record, shape)
         drafter_times = split_draft_time(step_record, self._draft_models)
         for name, model in self._draft_models.items():
             if name in drafter_times:
                 draft_result, seconds = drafter_times[name]
-                if draft_result.passes:
-                    model.cost.observe(draft_result.passes, draft_result.rows, seconds)
+                if draft_result.num_passes:
+                    model.cost.observe(draft_result.num_passes, draft_result.num_rows, seconds)
             model.acceptance += (tuning.PRIOR_ACCEPTANCE - model.acceptance) / tuning.ACCEPTANCE_DECAY_STEPS
         if step_record.decoding:
             outcomes = self._update_acceptance(step_record)
             self._accounting.record_step(step_record, shape, outcomes, drafter_times)
 
     def _update_step_cost(self, step_record: StepRecord, shape: BatchShape) -> None:
-        shape_without_context = (shape.sequences, shape.tokens, shape.sampled)
+        shape_without_context = (shape.num_sequences, shape.num_tokens, shape.num_sampled)
         self._num_shape_repeats = self._num_shape_repeats + 1 if shape_without_context == self._last_shape else 0
         self._last_shape = shape_without_context
         if self._num_shape_repeats % tuning.COST_UPDATE_EVERY_STEPS == 0:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raydec.core.estimator import TimeEstimator
-from raydec.core.scheduling.graph_buckets import bucket_of
+from raydec.core.scheduling.graph_buckets import round_up_to_bucket
 from raydec.core.scheduling.sequence import Sequence
 from raydec.core.scheduling.step_plan import StepPlan
 from raydec.core.speculation import tuning
@@ -21,13 +21,13 @@ class ModelCost:
     kv_bytes: float  # per token of context
     attention_flops: float  # per pair of a query token and a context token
     expert_bytes: float = 0.0  # per active expert, summed over the MoE layers
-    experts: int = 0  # routed experts per MoE layer
+    num_experts: int = 0  # routed experts per MoE layer
     top_k: int = 0
     on_gpu: bool = False  # steps on a GPU are padded to CUDA graph buckets
-    block: int = 1  # for a drafter, the rows per sequence in one pass; above 1 if it drafts a block at once
+    draft_block_size: int = 1  # for a drafter, the rows per sequence in one pass; above 1 if it drafts a block at once
 
     @property
-    def prior(self) -> tuning.DevicePrior:
+    def device_prior(self) -> tuning.DevicePrior:
         """The rough speed of the device that the model runs on."""
         return tuning.GPU_PRIOR if self.on_gpu else tuning.CPU_PRIOR
 
@@ -35,21 +35,23 @@ class ModelCost:
 class BatchShape(NamedTuple):
     """The sizes of a batch that its step time depends on."""
 
-    sequences: int
-    tokens: int  # rows in the forward pass
-    sampled: int  # rows that need logits
-    context: int  # tokens whose keys and values are read, summed over the sequences
-    pairs: int  # pairs of a query token and a context token, which attention computes
+    num_sequences: int
+    num_tokens: int  # rows in the forward pass
+    num_sampled: int  # rows that need logits
+    context_tokens: int  # tokens whose keys and values are read, summed over the sequences
+    attention_pairs: int  # pairs of a query token and a context token, which attention computes
 
     @classmethod
-    def of(cls, plan: StepPlan) -> "BatchShape":
+    def from_plan(cls, plan: StepPlan) -> "BatchShape":
         segments = plan.segments
         return cls(
-            sequences=len(segments),
-            tokens=sum(len(segment.tokens) for segment in segments),
-            sampled=sum(segment.num_sampled + segment.num_prompt_logprobs for segment in segments),
-            context=sum(segment.start + len(segment.tokens) for segment in segments),
-            pairs=sum(len(segment.tokens) * (segment.start + len(segment.tokens) // 2) for segment in segments),
+            num_sequences=len(segments),
+            num_tokens=sum(len(segment.tokens) for segment in segments),
+            num_sampled=sum(segment.num_sampled + segment.num_prompt_logprobs for segment in segments),
+            context_tokens=sum(segment.start + len(segment.tokens) for segment in segments),
+            attention_pairs=sum(
+                len(segment.tokens) * (segment.start + len(segment.tokens) // 2) for segment in segments
+            ),
         )
 
     @classmethod
@@ -58,11 +60,11 @@ class BatchShape(NamedTuple):
         num_decodes = len(decoding)
         decode_context = sum(len(sequence.tokens) for sequence in decoding)
         return cls(
-            sequences=num_decodes + 1 if num_prefill_tokens else num_decodes,
-            tokens=num_decodes + num_prefill_tokens,
-            sampled=num_decodes,
-            context=decode_context + num_prefill_tokens,
-            pairs=decode_context + num_prefill_tokens**2 // 2,
+            num_sequences=num_decodes + 1 if num_prefill_tokens else num_decodes,
+            num_tokens=num_decodes + num_prefill_tokens,
+            num_sampled=num_decodes,
+            context_tokens=decode_context + num_prefill_tokens,
+            attention_pairs=decode_context + num_prefill_tokens**2 // 2,
         )
 
     def with_drafts(self, num_drafts: int, draft_pairs: int) -> "BatchShape":
@@ -88,18 +90,18 @@ class ActiveExpertModel:
         self._depth_exponent = tuning.INITIAL_DEPTH_EXPONENT
 
     def predict(self, shape: BatchShape) -> float:
-        tokens_per_sequence = shape.tokens / shape.sequences
-        independent_tokens = shape.sequences**self._sequence_exponent * tokens_per_sequence**self._depth_exponent
+        tokens_per_sequence = shape.num_tokens / shape.num_sequences
+        independent_tokens = shape.num_sequences**self._sequence_exponent * tokens_per_sequence**self._depth_exponent
         return self._num_experts * (1 - self._miss_probability**independent_tokens)
 
     def observe(self, shape: BatchShape, active_experts: float) -> None:
         """Moves both exponents by one normalised least-mean-squares step, in log space."""
-        if not self._miss_probability or shape.tokens == 1:
+        if not self._miss_probability or shape.num_tokens == 1:
             return  # the exponents make no difference
         if not 0 < active_experts < tuning.SATURATED_EXPERT_FRACTION * self._num_experts:
             return
-        log_sequences = math.log(shape.sequences)
-        log_depth = math.log(shape.tokens / shape.sequences)
+        log_sequences = math.log(shape.num_sequences)
+        log_depth = math.log(shape.num_tokens / shape.num_sequences)
         independent_tokens = math.log(1 - active_experts / self._num_experts) / math.log(self._miss_probability)
         error = (
             math.log(independent_tokens) - self._sequence_exponent * log_sequences - self._depth_exponent * log_depth
@@ -113,9 +115,9 @@ class StepCostModel:
     """Predicts the seconds of one step of the target from the shape of its batch."""
 
     def __init__(self, model: ModelCost) -> None:
-        self._expert_model = ActiveExpertModel(model.experts, model.top_k)
+        self._expert_model = ActiveExpertModel(model.num_experts, model.top_k)
         self._pads_to_buckets = model.on_gpu
-        bandwidth, flops, sampled_row_seconds = model.prior
+        bandwidth, flops, sampled_row_seconds = model.device_prior
         # The seconds per unit of each term, in the order of `_amounts`.
         self._estimator = TimeEstimator(
             [
@@ -133,7 +135,7 @@ class StepCostModel:
     def _amounts(self, shape: BatchShape, active_experts: float) -> list[float]:
         sequences, tokens, sampled, context, pairs = shape
         if self._pads_to_buckets:
-            tokens = bucket_of(tokens)
+            tokens = round_up_to_bucket(tokens)
         head_rows = max(sampled - tuning.FREE_LM_HEAD_ROWS, 0)
         tokens_past_breakpoints = [max(tokens - start, 0) for start in tuning.BREAKPOINT_TOKENS]
         return [1, active_experts, sequences, sampled, head_rows, context, pairs, *tokens_past_breakpoints]
@@ -153,8 +155,8 @@ class DraftCostModel:
     """Predicts the seconds of one round of drafting from its forward passes and the total rows in them."""
 
     def __init__(self, model: ModelCost) -> None:
-        self.block_size = model.block
-        bandwidth, flops, _ = model.prior
+        self.block_size = model.draft_block_size
+        bandwidth, flops, _ = model.device_prior
         weight_bytes = model.dense_bytes + model.top_k * model.expert_bytes
         pass_seconds = tuning.PASS_OVERHEAD_SECONDS + weight_bytes / bandwidth
         row_seconds = (model.token_flops + model.head_flops) / flops
@@ -170,7 +172,7 @@ class DraftCostModel:
     @property
     def row_seconds(self) -> float:
         """The time of one compute-bound row, which is the cost of prefilling one token."""
-        return self._estimator.rates[2]
+        return self._estimator.seconds_per_unit[2]
 
     def predict(self, num_passes: float, num_rows: float) -> float:
         return self._estimator.predict(self._amounts(num_passes, num_rows))

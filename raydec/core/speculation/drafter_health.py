@@ -30,7 +30,7 @@ class DrafterHealth:
         """Whether a warning about this drafter still stands. This is the `drafter_suspect` metric."""
         return name in self._trained_for_other_target or name in self._underperforming
 
-    def note_foreign(self, name: str) -> None:
+    def report_target_mismatch(self, name: str) -> None:
         """Reports that a drafter's checkpoint names a different target from the one being served."""
         self._trained_for_other_target.add(name)
         self._warn(name, "it was trained for other weights than this target's, so it may gain little")

@@ -2,11 +2,10 @@
 
 from typing import Protocol
 
-from raydec.core.routing.drafter_choice import DrafterSpeedups
 from raydec.core.scheduling.sequence import Sequence
 from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.speculation import tuning
-from raydec.core.speculation.adaptive_gate import AdaptiveGate  # noqa: F401  # TEMPORARY
+from raydec.core.speculation.drafter_speedups import DrafterSpeedups
 from raydec.core.speculation.proposal import DraftBudget, DraftRequest, Proposal
 
 

@@ -88,9 +88,9 @@ class DraftResult:
     """A drafter's answer for one step: its proposals, and counts of its work for the gate's cost model."""
 
     proposals: list[Proposal] = field(default_factory=list)
-    passes: int = 0  # forward passes of a draft model
-    rows: int = 0  # tokens in those passes
-    prefill_rows: int = 0  # those of the rows that only caught the model up with its sequences
+    num_passes: int = 0  # forward passes of a draft model
+    num_rows: int = 0  # tokens in those passes
+    num_prefill_rows: int = 0  # those of the rows that only caught the model up with its sequences
     answered: bool = True  # False if the drafter timed out or is not connected
     by_drafter: dict[str, "DraftResult"] = field(default_factory=dict)  # each drafter's counts, if there are several
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from raydec.core.speculation import tuning
 
 
-class Account:
+class RegretAccount:
     """The time that one source of drafts has saved, less the time that it took. It may draft while in credit."""
 
     def __init__(self) -> None:
@@ -45,8 +45,8 @@ class RegretBudget:
     """How speculation has fared over one range of batch sizes: an account per source, and the overall speedup."""
 
     def __init__(self) -> None:
-        self.ngram = Account()
-        self.draft_models: defaultdict[str, Account] = defaultdict(Account)  # by the drafter's name
+        self.ngram = RegretAccount()
+        self.draft_models: defaultdict[str, RegretAccount] = defaultdict(RegretAccount)  # by the drafter's name
         self._mean_tokens = 1.0
         self._mean_plain_steps = 1.0
 

@@ -4,13 +4,12 @@ import warnings
 from typing import TYPE_CHECKING
 
 from raydec.core.scheduling.scheduler import Scheduler
-from raydec.core.speculation.gate import AdaptiveGate, FixedGate, Gate
+from raydec.core.speculation.adaptive_gate import AdaptiveGate
+from raydec.core.speculation.gate import FixedGate, Gate
 from raydec.core.speculation.proposal import Drafter
 from raydec.engine.engine import Engine
 from raydec.engine.protocols import Executor
 from raydec.engine.startup.drafters import WarnCallback, build_drafter_health, build_inline_drafter
-from raydec.engine.startup.drafters import attach_states as attach_states  # TEMPORARY
-from raydec.engine.startup.drafters import build_drafter as build_drafter  # TEMPORARY
 from raydec.engine.startup.model_runner import build_kernels, build_page_pool, build_runner
 from raydec.engine.startup.read_ahead import read_ahead
 from raydec.engine.startup.resolved_config import ResolvedConfig
@@ -69,4 +68,4 @@ def build_local_engine(resolved: ResolvedConfig, progress: "Progress | None" = N
     runner = build_runner(resolved, resolved.target, kernels, progress=progress)
     executor = RankExecutor(runner)
     drafter = build_inline_drafter(resolved, runner)
-    return build_engine(resolved, executor, drafter, runner.cache_config.pages)
+    return build_engine(resolved, executor, drafter, runner.cache_config.num_pages)

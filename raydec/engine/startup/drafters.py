@@ -42,7 +42,7 @@ def build_drafter(resolved: ResolvedConfig, kernels: "Kernels | None" = None) ->
     return MultiDrafter(drafters) if len(drafters) > 1 else drafters.get(DEFAULT_DRAFTER)
 
 
-def attach_states(drafter: Drafter | None, tables: Mapping[str, "Tensor"]) -> None:
+def attach_hidden_states(drafter: Drafter | None, tables: Mapping[str, "Tensor"]) -> None:
     """Gives each learned drafter, by name, the table in which the target stores hidden states for it."""
     for name, table in tables.items():
         learned = drafter.drafters[name] if isinstance(drafter, MultiDrafter) else drafter
@@ -53,7 +53,9 @@ def build_inline_drafter(resolved: ResolvedConfig, runner: "ModelRunner") -> Dra
     """Builds the drafters in the process of the target's `runner`, whose kernels and hidden states they share."""
     drafter = build_drafter(resolved, runner.model.kernels)
     if runner.hidden_states:
-        attach_states(drafter, {name: reader.table.rows for name, reader in runner.hidden_states.readers.items()})
+        attach_hidden_states(
+            drafter, {name: reader.table.rows for name, reader in runner.hidden_states.projections.items()}
+        )
     return drafter
 
 
@@ -73,5 +75,5 @@ def build_drafter_health(resolved: ResolvedConfig, warn: WarnCallback) -> Drafte
         from raydec.engine.startup.checkpoints import open_checkpoint
 
         if record.target_fingerprint != open_checkpoint(resolved.target).fingerprint():
-            health.note_foreign(name)
+            health.report_target_mismatch(name)
     return health

@@ -11,12 +11,12 @@ from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.engine.startup.memory_budget import hidden_state_bytes_per_page
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
-from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
+from raydec.models.cache_config import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.decoder import Decoder
 from raydec.models.sharding import Shard
 from raydec.models.sizes import page_bytes, state_bytes, weight_bytes
 from raydec.models.spec import AttentionSpec, MlaSpec, MoeSpec
-from raydec.worker.cuda_graphs import cuda_graphs
+from raydec.worker.cuda_graphs import new_capture_function
 from raydec.worker.gpu_model_runner import GpuModelRunner
 from raydec_kernels import Kernels
 from raydec_kernels.checks import KernelMismatch, check
@@ -39,7 +39,7 @@ def wants_gpu(kernels: str, runs_here: bool = True) -> bool:
 
 
 def check_gpu_count(settings: EngineSettings, replicas_here: int) -> None:
-    needed = settings.ranks * replicas_here
+    needed = settings.num_ranks * replicas_here
     found = torch.cuda.device_count()
     if needed > found:
         raise SetupError(
@@ -47,24 +47,24 @@ def check_gpu_count(settings: EngineSettings, replicas_here: int) -> None:
         )
 
 
-def cases_for(model: ResolvedModel) -> list[str]:
+def kernel_checks_for(model: ResolvedModel) -> list[str]:
     """The names of the checks in `raydec_kernels.checks` that cover the kernels that this model uses."""
     names = {"matmul", "norm", "sampling"}
     cache_suffix = " over fp8" if model.cache_config.fp8 else ""
     for layer in set(model.spec.layers):
         if isinstance(layer.attention, AttentionSpec):
             names.add(f"attention{cache_suffix}")
-            if layer.attention.window or layer.attention.sinks:
+            if layer.attention.sliding_window or layer.attention.sinks:
                 names.add("attention in a window, with sinks")
         elif isinstance(layer.attention, MlaSpec):
             names.add(f"mla{cache_suffix}")
         else:
             names.add("delta")
         if isinstance(layer.mlp, MoeSpec):
-            names.add("int4 experts, by sigmoid" if layer.mlp.corrections else "experts")
+            names.add("int4 experts, by sigmoid" if layer.mlp.correction_bias_names else "experts")
     for scheme in model.spec.quantization.schemes:
         names.add(_FP4_CHECK_BY_SCALE_TYPE.get(scheme.scale_type or "", scheme.kind))
-        if scheme.zeros:
+        if scheme.zero_points_suffix:
             names.add("int4 with zeros")
         elif not scheme.block[1]:  # one scale covers a whole row
             names.add("fp8 by channel")
@@ -76,7 +76,7 @@ def cases_for(model: ResolvedModel) -> list[str]:
 def check_kernels(kernels: Kernels, model: ResolvedModel) -> None:
     """Raises `SetupError` if a kernel that the model uses disagrees with its reference implementation."""
     try:
-        for name in cases_for(model):
+        for name in kernel_checks_for(model):
             check(kernels, name)
     except KernelMismatch as error:
         raise SetupError(f"{error}; run `raydec selftest` for details, or set kernels to cpu") from error
@@ -85,8 +85,8 @@ def check_kernels(kernels: Kernels, model: ResolvedModel) -> None:
 @torch.inference_mode()
 def _build_warm_runner(decoder: Decoder, cache_config: CacheConfig, max_positions: int) -> GpuModelRunner:
     torch.cuda.empty_cache()
-    runner = GpuModelRunner(decoder, cache_config, max_positions, cuda_graphs())
-    runner.warm_up(cache_config.step_tokens)
+    runner = GpuModelRunner(decoder, cache_config, max_positions, new_capture_function())
+    runner.warm_up(cache_config.max_step_tokens)
     torch.cuda.synchronize()
     return runner
 
@@ -99,7 +99,7 @@ def _pages_that_fit(resolved: ResolvedConfig, decoder: Decoder) -> int:
     target = resolved.target
     shard = decoder.shard
     profiling_runner = _build_warm_runner(
-        decoder, replace(target.cache_config, pages=1), resolved.max_positions(target)
+        decoder, replace(target.cache_config, num_pages=1), resolved.max_positions(target)
     )
     free_bytes = torch.cuda.mem_get_info()[0] - _RESERVED_BYTES
     del profiling_runner
@@ -114,9 +114,9 @@ def _pages_that_fit(resolved: ResolvedConfig, decoder: Decoder) -> int:
             free_bytes -= _BF16_BYTES * len(drafter.learned.taps) * spec.hidden_size * target.spec.hidden_size
         if drafters_are_inline:  # they load after this, whereas a drafter actor has loaded already
             free_bytes -= weight_bytes(spec, Shard()) + state_bytes(spec, Shard(), cache_config)
-            free_bytes -= cache_config.pages * page_bytes(spec, Shard(), cache_config)
+            free_bytes -= cache_config.num_pages * page_bytes(spec, Shard(), cache_config)
     bytes_per_page = page_bytes(target.spec, shard, target.cache_config) + hidden_state_bytes_per_page(drafters)
-    return min(free_bytes // max(bytes_per_page, 1), target.cache_config.pages)
+    return min(free_bytes // max(bytes_per_page, 1), target.cache_config.num_pages)
 
 
 def build_gpu_runner(
@@ -139,5 +139,5 @@ def build_gpu_runner(
                 f"the GPUs have room for {max(num_pages, 0) * PAGE_SIZE} tokens of KV cache, "
                 f"and one request may need {max_positions}; lower max_model_len"
             )
-        cache_config = replace(cache_config, pages=num_pages)
+        cache_config = replace(cache_config, num_pages=num_pages)
     return _build_warm_runner(decoder, cache_config, max_positions)

@@ -12,7 +12,7 @@ from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.engine.startup.machine import available_memory
 from raydec.engine.startup.resolved_config import ResolvedModel
-from raydec.models.capacity import PAGE_SIZE, CacheConfig, pages_for
+from raydec.models.cache_config import PAGE_SIZE, CacheConfig, pages_for
 from raydec.models.sharding import Shard, all_shards
 from raydec.models.sizes import page_bytes, state_bytes, weight_bytes
 from raydec.models.spec import ModelSpec
@@ -52,11 +52,11 @@ def cache_config_without_pages(
 ) -> CacheConfig:
     """A cache config for `size_caches` to complete. `step_tokens` is the most that one step writes for a request."""
     return CacheConfig(
-        pages=0,
-        streams=min(settings.max_running, settings.max_batch_tokens),
-        snapshots=settings.state_snapshots if spec.stateful and settings.prefix_cache else 0,
-        step_tokens=step_tokens,
-        depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
+        num_pages=0,
+        max_running=min(settings.max_running, settings.max_batch_tokens),
+        num_snapshots=settings.state_snapshots if spec.needs_state_slots and settings.prefix_cache else 0,
+        max_step_tokens=step_tokens,
+        max_depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
         on_gpu=on_gpu,
     )
 
@@ -109,7 +109,7 @@ def _memory_budget(
 
 def _default_cache_tokens(settings: EngineSettings, target: ResolvedModel, budget: _MemoryBudget) -> int:
     """Enough for every running request at full length, within the default limits on host memory."""
-    max_length = settings.max_model_len or target.spec.max_positions
+    max_length = settings.max_model_len or target.spec.max_position_embeddings
     tokens: float = max_length * settings.max_running
     pages_are_in_host_memory = not target.cache_config.on_gpu or target.cache_config.residency
     if pages_are_in_host_memory:
@@ -126,8 +126,8 @@ def _drafter_page_bytes(drafter: ResolvedModel) -> int:
 def _drafter_pages(settings: EngineSettings, drafter: ResolvedModel, target_pages: int) -> int:
     """A drafter keeps only each request's latest `draft_context` tokens, so it may need fewer pages than the target."""
     cache_config = drafter.cache_config
-    pages_per_request = pages_for(settings.draft_context + cache_config.step_tokens) + _EXTRA_DRAFTER_PAGES
-    pages = min(target_pages, pages_per_request * cache_config.streams)
+    pages_per_request = pages_for(settings.draft_context + cache_config.max_step_tokens) + _EXTRA_DRAFTER_PAGES
+    pages = min(target_pages, pages_per_request * cache_config.max_running)
     if cache_config.on_gpu:
         affordable_pages = int(_MAX_DEFAULT_CACHE_BYTES / _drafter_page_bytes(drafter))
         pages = min(pages, max(affordable_pages, pages_per_request))
@@ -135,7 +135,7 @@ def _drafter_pages(settings: EngineSettings, drafter: ResolvedModel, target_page
 
 
 def _with_pages(model: ResolvedModel, pages: int) -> ResolvedModel:
-    return replace(model, cache_config=replace(model.cache_config, pages=pages))
+    return replace(model, cache_config=replace(model.cache_config, num_pages=pages))
 
 
 def _too_little_memory(budget: _MemoryBudget, cache_tokens: int, cache_bytes: float) -> SetupError:

@@ -9,7 +9,7 @@ from raydec.core.scheduling.page_pool import PagePool
 from raydec.core.scheduling.state_slots import StateSlotPool
 from raydec.engine.startup.machine import usable_cores
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
-from raydec.models.capacity import PAGE_SIZE
+from raydec.models.cache_config import PAGE_SIZE
 from raydec.models.sharding import Shard
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def build_runner(
     else:
         runner = ModelRunner(decoder, model.cache_config)
     if decoder.taps and shard.is_last_stage and not taps:
-        runner.hidden_states = _build_hidden_state_store(resolved, kernels, runner.cache_config.pages)
+        runner.hidden_states = _build_hidden_state_store(resolved, kernels, runner.cache_config.num_pages)
     return runner
 
 
@@ -92,6 +92,6 @@ def build_page_pool(resolved: ResolvedConfig, model: ResolvedModel, num_pages: i
     """Builds the allocator for a model's caches. `num_pages` overrides the number in its cache config."""
     cache_config = model.cache_config
     state_slots = None
-    if model.spec.stateful or cache_config.residency:
-        state_slots = StateSlotPool(cache_config.streams, cache_config.snapshots, model.spec.stateful)
-    return PagePool(num_pages or cache_config.pages, PAGE_SIZE, resolved.settings.prefix_cache, state_slots)
+    if model.spec.needs_state_slots or cache_config.residency:
+        state_slots = StateSlotPool(cache_config.max_running, cache_config.num_snapshots, model.spec.needs_state_slots)
+    return PagePool(num_pages or cache_config.num_pages, PAGE_SIZE, resolved.settings.prefix_cache, state_slots)

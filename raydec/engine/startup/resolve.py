@@ -6,18 +6,18 @@ The cheapest checks come first, so that a mistake is reported before any long do
 from dataclasses import replace
 
 from raydec.core.errors import SetupError
-from raydec.core.request import Limits
+from raydec.core.request import RequestLimits
 from raydec.core.settings import EngineSettings, ServeSettings
 from raydec.engine.startup.checkpoints import check_weights
 from raydec.engine.startup.drafter_kinds import has_model, resolve_drafter
 from raydec.engine.startup.gpu import check_gpu_count, wants_gpu
 from raydec.engine.startup.memory_budget import cache_config_without_pages, size_caches
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
-from raydec.models.capacity import Residency
+from raydec.models.cache_config import Residency
 from raydec.models.config import read_config, read_eos_tokens, read_spec
 from raydec.models.sharding import check_layout
 from raydec.models.sizes import model_cost
-from raydec.models.weights.source import Source, locate
+from raydec.models.weights.source import ModelSource, locate_model
 from raydec.text.chat_template import read_template
 from raydec.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -35,8 +35,10 @@ def resolve_config(settings: EngineSettings, replicas_here: int = 1) -> tuple[Re
 
     target = _resolve_target(settings, on_gpu)
     check_layout(target.spec, settings.tp, settings.pp, settings.expert_parallel)
-    if settings.max_model_len and settings.max_model_len > target.spec.max_positions:
-        raise SetupError(f"max_model_len {settings.max_model_len} is past the model's {target.spec.max_positions}")
+    if settings.max_model_len and settings.max_model_len > target.spec.max_position_embeddings:
+        raise SetupError(
+            f"max_model_len {settings.max_model_len} is past the model's {target.spec.max_position_embeddings}"
+        )
     drafters = {
         name: resolve_drafter(settings, drafter, target)
         for name, drafter in settings.named_drafters.items()
@@ -54,30 +56,30 @@ def resolve_config(settings: EngineSettings, replicas_here: int = 1) -> tuple[Re
         for model in (target, *drafters.values()):
             check_weights(model, target)
 
-    max_model_len = settings.max_model_len or min(target.spec.max_positions, kv_cache_tokens)
+    max_model_len = settings.max_model_len or min(target.spec.max_position_embeddings, kv_cache_tokens)
     resolved = ResolvedConfig(
         settings=settings,
         target=target,
         draft_models=drafters,
-        limits=Limits(target.spec.vocab_size, max_model_len, _eos_token_ids(target, tokenizer)),
+        limits=RequestLimits(target.spec.vocab_size, max_model_len, _eos_token_ids(target, tokenizer)),
         chat_template=chat_template,
-        vocabulary=tokenizer.packed() if isinstance(settings, ServeSettings) else b"",
+        vocabulary=tokenizer.serialize_for_grammars() if isinstance(settings, ServeSettings) else b"",
     )
     return resolved, tokenizer
 
 
-def load_tokenizer(source: Source, chat_template: str | None = None) -> Tokenizer:
+def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Tokenizer:
     return Tokenizer(source.small_files(), read_config(source), chat_template)
 
 
 def _resolve_target(settings: EngineSettings, on_gpu: bool) -> ResolvedModel:
-    source = locate(settings.model, settings.revision)
+    source = locate_model(settings.model, settings.revision)
     spec = read_spec(source)
     spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
     cache_config = replace(
         cache_config_without_pages(settings, spec, settings.max_batch_tokens, on_gpu=on_gpu),
         fp8=settings.kv_cache_dtype == "fp8",
-        residency=Residency.of(settings.resident_tokens) if settings.resident_tokens else None,
+        residency=Residency.from_tokens(settings.resident_tokens) if settings.resident_tokens else None,
     )
     return ResolvedModel(source, spec, cache_config, model_cost(spec, cache_config))
 

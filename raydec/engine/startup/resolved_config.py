@@ -5,21 +5,21 @@ These are plain, picklable values. Every process of a deployment gets a copy, an
 
 from dataclasses import dataclass, field
 
-from raydec.core.request import Limits
+from raydec.core.request import RequestLimits
 from raydec.core.settings import EngineSettings
 from raydec.core.speculation.cost_model import ModelCost
-from raydec.models.capacity import CacheConfig
+from raydec.models.cache_config import CacheConfig
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.sharding import Shard, all_shards
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source
+from raydec.models.weights.source import ModelSource
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
     """The target, or a drafter's model: where its files are, its shape, its caches, and what a pass of it costs."""
 
-    source: Source
+    source: ModelSource
     spec: ModelSpec
     cache_config: CacheConfig
     cost: ModelCost
@@ -34,7 +34,7 @@ class ResolvedConfig:
     settings: EngineSettings
     target: ResolvedModel
     draft_models: dict[str, ResolvedModel]  # by drafter name, for the drafters that have a model
-    limits: Limits
+    limits: RequestLimits
     # The text of the `chat_template` setting, since other nodes may not have the file that it names.
     chat_template: str | None = field(default=None, repr=False)
     # The serialised vocabulary, with which a server's ranks compile grammars without loading a tokenizer.
@@ -58,5 +58,5 @@ class ResolvedConfig:
     def max_positions(self, model: ResolvedModel) -> int:
         """How many positions a model's passes can reach. A learned drafter's rows run past the end of a sequence."""
         if model.learned:
-            return self.limits.max_model_len + model.cache_config.step_tokens
-        return min(self.limits.max_model_len, model.spec.max_positions)
+            return self.limits.max_model_len + model.cache_config.max_step_tokens
+        return min(self.limits.max_model_len, model.spec.max_position_embeddings)

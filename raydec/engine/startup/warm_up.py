@@ -3,17 +3,18 @@
 import random
 from time import perf_counter
 
-from raydec.core.request import Limits
+from raydec.core.request import RequestLimits
 from raydec.core.sampling import SamplingParams
 from raydec.core.scheduling.step_plan import SamplingInput, Segment, StepPlan
+from raydec.core.speculation.adaptive_gate import AdaptiveGate
 from raydec.core.speculation.cost_model import BatchShape
-from raydec.core.speculation.gate import AdaptiveGate, Gate
+from raydec.core.speculation.gate import Gate
 from raydec.engine.protocols import Executor
 
 _TIMED_STEP_TOKENS = (1, 4, 8, 2, 16, 1)  # the size of each step that is timed for the cost model
 
 
-def _verification_step(num_tokens: int, limits: Limits, rng: random.Random) -> StepPlan:
+def _verification_step(num_tokens: int, limits: RequestLimits, rng: random.Random) -> StepPlan:
     """Plans one random token followed by drafts. It writes to page 0, which no request holds yet."""
     tokens = rng.choices(range(limits.vocab_size), k=min(num_tokens, limits.max_model_len))
     segment = Segment("warm-up", tokens, start=0, pages=[0], num_sampled=len(tokens))
@@ -23,7 +24,7 @@ def _verification_step(num_tokens: int, limits: Limits, rng: random.Random) -> S
     return StepPlan([segment], [sampling_input])
 
 
-def warm_up(executor: Executor, gate: Gate, limits: Limits) -> None:
+def warm_up(executor: Executor, gate: Gate, limits: RequestLimits) -> None:
     """Runs one untimed step, which compiles. If the gate has a cost model, it then times a few more."""
     rng = random.Random(0)
     executor.submit(_verification_step(1, limits, rng))
@@ -35,4 +36,4 @@ def warm_up(executor: Executor, gate: Gate, limits: Limits) -> None:
         start = perf_counter()
         executor.submit(plan)
         result = executor.collect()
-        gate.step_cost.observe(BatchShape.of(plan), result.active_experts, perf_counter() - start)
+        gate.step_cost.observe(BatchShape.from_plan(plan), result.active_experts, perf_counter() - start)

@@ -4,7 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from raydec.models.families.common import EXPERT_NAMES, FULL, decoder_spec, layer_types, read_rope, require
+from raydec.models.families.common import (
+    EXPERT_NAMES,
+    FULL_ATTENTION,
+    decoder_spec,
+    layer_types,
+    read_rope,
+    require_values,
+)
 from raydec.models.spec import LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 
 _KIMI_K25_NAMES = TensorNames(
@@ -26,10 +33,10 @@ def _softmax_scale(config: Any) -> float:
 
 
 def build_spec(config: Any) -> ModelSpec:
-    require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,), index_topk=())
-    require(config, num_key_value_heads=(config.num_attention_heads,))
+    require_values(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,), index_topk=())
+    require_values(config, num_key_value_heads=(config.num_attention_heads,))
     mla = MlaSpec(
-        heads=config.num_attention_heads,
+        num_heads=config.num_attention_heads,
         q_lora_rank=config.q_lora_rank,
         kv_lora_rank=config.kv_lora_rank,
         qk_nope_head_dim=config.qk_nope_head_dim,
@@ -37,24 +44,24 @@ def build_spec(config: Any) -> ModelSpec:
         v_head_dim=config.v_head_dim,
         rope=read_rope(config, config.qk_rope_head_dim),
         scale=_softmax_scale(config),
-        interleaved=bool(config.rope_interleave),
+        rope_interleave=bool(config.rope_interleave),
         bias=config.attention_bias,
     )
     moe = MoeSpec(
-        count=config.n_routed_experts,
+        num_experts=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
-        width=config.moe_intermediate_size,
+        intermediate_size=config.moe_intermediate_size,
         names=EXPERT_NAMES,
-        normalize=bool(config.norm_topk_prob),
-        corrections=("mlp.gate.e_score_correction_bias",),
-        groups=config.n_group or 1,
-        top_groups=config.topk_group or 1,
-        scale=float(config.routed_scaling_factor),
-        shared_width=config.moe_intermediate_size * config.n_shared_experts,
+        norm_topk_prob=bool(config.norm_topk_prob),
+        correction_bias_names=("mlp.gate.e_score_correction_bias",),
+        num_expert_groups=config.n_group or 1,
+        topk_groups=config.topk_group or 1,
+        routed_scaling_factor=float(config.routed_scaling_factor),
+        shared_intermediate_size=config.moe_intermediate_size * config.n_shared_experts,
         shared_names=("shared_experts",),
     )
     dense = MlpSpec(config.intermediate_size)
-    num_layers = len(layer_types(config, FULL))
+    num_layers = len(layer_types(config, FULL_ATTENTION))
     num_dense_layers = config.first_k_dense_replace or 0
     layers = (LayerSpec(mla, dense if index < num_dense_layers else moe) for index in range(num_layers))
     # The checkpoint numbers its multi-token prediction (MTP) layers after the model's own. Only a drafter loads them.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raydec.models.families.common import FULL, attention, decoder_spec, layer_types
+from raydec.models.families.common import FULL_ATTENTION, attention_spec, decoder_spec, layer_types
 from raydec.models.spec import ExpertNames, LayerSpec, ModelSpec, MoeSpec
 
 # As published, and as transformers holds them.
@@ -22,15 +22,15 @@ _EXPERT_NAMES = (
 
 def build_spec(config: Any) -> ModelSpec:
     moe = MoeSpec(
-        count=config.num_local_experts,
+        num_experts=config.num_local_experts,
         top_k=config.num_experts_per_tok,
-        width=config.intermediate_size,
+        intermediate_size=config.intermediate_size,
         names=_EXPERT_NAMES,
     )
-    layer = LayerSpec(attention(config, scale=float(config.attention_multiplier)), moe)
+    layer = LayerSpec(attention_spec(config, scale=float(config.attention_multiplier)), moe)
     return decoder_spec(
         config,
-        (layer for _ in layer_types(config, FULL)),
+        (layer for _ in layer_types(config, FULL_ATTENTION)),
         embedding_scale=float(config.embedding_multiplier),
         residual_scale=float(config.residual_multiplier),
         logit_scale=1 / config.logits_scaling,

@@ -5,30 +5,30 @@ from typing import Any
 from raydec.core.errors import SetupError
 from raydec.models.families.common import (
     EXPERT_NAMES,
-    FULL,
-    SLIDING,
-    attention,
+    FULL_ATTENTION,
+    SLIDING_ATTENTION,
+    attention_spec,
     decoder_spec,
     layer_types,
     read_rope,
-    require,
+    require_values,
 )
 from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
 
 def build_spec(config: Any) -> ModelSpec:
-    require(
+    require_values(
         config, gating=(True, "per-head", "per-element"), norm_topk_prob=(True,), swa_attention_sink_enabled=(False,)
     )
     moe = MoeSpec(
-        count=config.num_experts,
+        num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
-        width=config.moe_intermediate_size,
+        intermediate_size=config.moe_intermediate_size,
         names=EXPERT_NAMES,
-        corrections=("mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"),
-        scale=float(config.moe_routed_scaling_factor),
+        correction_bias_names=("mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"),
+        routed_scaling_factor=float(config.moe_routed_scaling_factor),
         softcap=max(float(config.moe_router_logit_softcapping), 0.0),
-        shared_width=config.shared_expert_intermediate_size,
+        shared_intermediate_size=config.shared_expert_intermediate_size,
     )
     mlps: dict[str, MlpSpec | MoeSpec] = {"sparse": moe, "dense": MlpSpec(config.intermediate_size)}
     if unknown := set(config.mlp_layer_types) - set(mlps):
@@ -37,10 +37,10 @@ def build_spec(config: Any) -> ModelSpec:
 
     def layer(layer_type: str, num_heads: int, mlp_type: str) -> LayerSpec:
         rope = read_rope(config, config.head_dim, partial=True, layer_type=layer_type)
-        gated_attention = attention(
+        gated_attention = attention_spec(
             config, layer_type, num_heads=num_heads, rope=rope, qk_norm=True, gate="softplus", gate_width=gate_width
         )
         return LayerSpec(gated_attention, mlps[mlp_type])
 
-    types = layer_types(config, FULL, SLIDING)
+    types = layer_types(config, FULL_ATTENTION, SLIDING_ATTENTION)
     return decoder_spec(config, map(layer, types, config.num_attention_heads_per_layer, config.mlp_layer_types))

@@ -2,14 +2,21 @@
 
 from typing import Any
 
-from raydec.models.families.common import EXPERT_NAMES, FULL, SLIDING, attention, decoder_spec, layer_types
+from raydec.models.families.common import (
+    EXPERT_NAMES,
+    FULL_ATTENTION,
+    SLIDING_ATTENTION,
+    attention_spec,
+    decoder_spec,
+    layer_types,
+)
 from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
 
 def _build_dense_spec(config: Any, **attention_overrides: Any) -> ModelSpec:
     mlp = MlpSpec(config.intermediate_size)
-    types = layer_types(config, FULL, SLIDING)
-    layers = (LayerSpec(attention(config, layer_type, **attention_overrides), mlp) for layer_type in types)
+    types = layer_types(config, FULL_ATTENTION, SLIDING_ATTENTION)
+    layers = (LayerSpec(attention_spec(config, layer_type, **attention_overrides), mlp) for layer_type in types)
     return decoder_spec(config, layers)
 
 
@@ -23,17 +30,19 @@ def build_qwen3_spec(config: Any) -> ModelSpec:
 
 def build_qwen3_moe_spec(config: Any) -> ModelSpec:
     moe = MoeSpec(
-        count=config.num_experts,
+        num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
-        width=config.moe_intermediate_size,
-        normalize=config.norm_topk_prob,
+        intermediate_size=config.moe_intermediate_size,
+        norm_topk_prob=config.norm_topk_prob,
         names=EXPERT_NAMES,
     )
 
     def layer(index: int, layer_type: str) -> LayerSpec:
-        is_moe = moe.count and index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+        is_moe = (
+            moe.num_experts and index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+        )
         mlp = moe if is_moe else MlpSpec(config.intermediate_size)
-        return LayerSpec(attention(config, layer_type, qk_norm=True), mlp)
+        return LayerSpec(attention_spec(config, layer_type, qk_norm=True), mlp)
 
-    types = layer_types(config, SLIDING if config.sliding_window else FULL)
+    types = layer_types(config, SLIDING_ATTENTION if config.sliding_window else FULL_ATTENTION)
     return decoder_spec(config, (layer(index, layer_type) for index, layer_type in enumerate(types)))

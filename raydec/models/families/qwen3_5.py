@@ -5,13 +5,13 @@ from typing import Any
 from raydec.core.errors import SetupError
 from raydec.models.families.common import (
     EXPERT_NAMES,
-    FULL,
-    LINEAR,
-    attention,
+    FULL_ATTENTION,
+    LINEAR_ATTENTION,
+    attention_spec,
     decoder_spec,
     layer_types,
     read_rope,
-    require,
+    require_values,
 )
 from raydec.models.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 
@@ -19,21 +19,23 @@ _NAMES = TensorNames(prefixes=("model.language_model.", "model."), ignored_prefi
 
 
 def _build_spec(config: Any, mlp: MlpSpec | MoeSpec) -> ModelSpec:
-    require(config, attn_output_gate=(True,), output_gate_type=("silu", "swish"))
+    require_values(config, attn_output_gate=(True,), output_gate_type=("silu", "swish"))
     # The config asks for multimodal RoPE. A text token's three positions are equal, which makes that ordinary RoPE.
     rope = read_rope(config, config.head_dim, partial=True)
-    full = attention(config, rope=rope, qk_norm=True, gate="sigmoid", gate_width=config.head_dim)
+    full = attention_spec(config, rope=rope, qk_norm=True, gate="sigmoid", gate_width=config.head_dim)
     delta_net = DeltaNetSpec(
-        key_heads=config.linear_num_key_heads,
-        heads=config.linear_num_value_heads,
-        key_dim=config.linear_key_head_dim,
-        value_dim=config.linear_value_head_dim,
+        num_key_heads=config.linear_num_key_heads,
+        num_heads=config.linear_num_value_heads,
+        key_head_dim=config.linear_key_head_dim,
+        value_head_dim=config.linear_value_head_dim,
         conv_kernel_size=config.linear_conv_kernel_dim,
     )
-    if delta_net.key_heads < 1 or delta_net.heads % delta_net.key_heads:
-        raise SetupError(f"its {delta_net.heads} linear value heads don't divide among {delta_net.key_heads} key heads")
-    types = layer_types(config, FULL, LINEAR)
-    layers = (LayerSpec(full if layer_type == FULL else delta_net, mlp) for layer_type in types)
+    if delta_net.num_key_heads < 1 or delta_net.num_heads % delta_net.num_key_heads:
+        raise SetupError(
+            f"its {delta_net.num_heads} linear value heads don't divide among {delta_net.num_key_heads} key heads"
+        )
+    types = layer_types(config, FULL_ATTENTION, LINEAR_ATTENTION)
+    layers = (LayerSpec(full if layer_type == FULL_ATTENTION else delta_net, mlp) for layer_type in types)
     return decoder_spec(config, layers, names=_NAMES, norm_weight_offset=1.0)
 
 
@@ -42,13 +44,13 @@ def build_dense_spec(config: Any) -> ModelSpec:
 
 
 def build_moe_spec(config: Any) -> ModelSpec:
-    require(config, mlp_only_layers=([],), decoder_sparse_step=(1,), norm_topk_prob=(True,))
+    require_values(config, mlp_only_layers=([],), decoder_sparse_step=(1,), norm_topk_prob=(True,))
     moe = MoeSpec(
-        count=config.num_experts,
+        num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
-        width=config.moe_intermediate_size,
+        intermediate_size=config.moe_intermediate_size,
         names=EXPERT_NAMES,
-        shared_width=config.shared_expert_intermediate_size,
+        shared_intermediate_size=config.shared_expert_intermediate_size,
         shared_gate=True,
     )
     return _build_spec(config, moe)

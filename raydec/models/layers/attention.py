@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from raydec.models.batch import ForwardBatch
-from raydec.models.capacity import CacheConfig
-from raydec.models.layers.gated_delta_net import GatedDeltaNet, RecurrentCache  # noqa: F401  # TEMPORARY
+from raydec.models.cache_config import CacheConfig
 from raydec.models.layers.kv_cache import PagedCache, RingCache
 from raydec.models.layers.linear import Linear, project
 from raydec.models.layers.resident_cache import ResidentCache
 from raydec.models.spec import AttentionSpec, MlaSpec
 from raydec_kernels import Kernels
-
-DeltaNet = GatedDeltaNet  # TEMPORARY
 
 
 def new_kv_cache(
@@ -21,13 +18,13 @@ def new_kv_cache(
 ) -> PagedCache:
     """Allocates one layer's KV cache: rings for a sliding window, and otherwise pages, with or without a budget."""
     is_mla = isinstance(spec, MlaSpec)
-    if spec.window:
-        num_ring_pages = cache_config.slots * ring_pages
+    if spec.sliding_window:
+        num_ring_pages = cache_config.num_state_slots * ring_pages
         rings = kernels.new_cache(num_ring_pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla)
-        return RingCache(rings, cache_config.slots)
+        return RingCache(rings, cache_config.num_state_slots)
     has_budget = cache_config.residency is not None
     pages = kernels.new_cache(
-        cache_config.pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla, on_host=has_budget
+        cache_config.num_pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla, on_host=has_budget
     )
     return ResidentCache(kernels, pages, cache_config) if has_budget else PagedCache(pages)
 
@@ -39,7 +36,7 @@ class Attention:
     spec: AttentionSpec
     eps: float  # of the query and key norms
     num_local_kv_heads: int
-    rotations: Tensor  # [positions, rotary size] RoPE's cosines, then its sines
+    cos_sin_cache: Tensor  # [positions, rotary size] RoPE's cosines, then its sines
     qkv_proj: Linear
     o_proj: Linear
     output_gate: Linear  # empty if the spec has no gate
@@ -49,18 +46,18 @@ class Attention:
     def new_cache(self, kernels: Kernels, cache_config: CacheConfig, ring_pages: int) -> PagedCache:
         return new_kv_cache(kernels, cache_config, ring_pages, self.num_local_kv_heads, self.spec)
 
-    def store(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+    def store_kv(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         """Writes the rows' keys and values to the cache, and returns their rotated queries [T, heads * head_dim]."""
         qkv = project(kernels, x, self.qkv_proj)
         metadata = cache.attention_metadata(batch)
-        return kernels.rope_store(qkv, metadata, self.rotations, self.qk_norm_weights, self.eps, cache.pages)
+        return kernels.rope_store(qkv, metadata, self.cos_sin_cache, self.qk_norm_weights, self.eps, cache.pages)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         """[T, H] to [T, H]."""
         spec = self.spec
-        queries = self.store(kernels, x, batch, cache)
-        metadata, pages = cache.visible(batch, queries, spec.scale)
-        output = kernels.attend(queries, metadata, pages, spec.scale, spec.window, self.sinks)
+        queries = self.store_kv(kernels, x, batch, cache)
+        metadata, pages = cache.prepare_attention(batch, queries, spec.scale)
+        output = kernels.attend(queries, metadata, pages, spec.scale, spec.sliding_window, self.sinks)
         if spec.gate:
             output = kernels.gate(output, project(kernels, x, self.output_gate), spec.gate)
         return project(kernels, output, self.o_proj)

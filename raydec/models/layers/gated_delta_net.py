@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raydec.models.batch import ForwardBatch
-from raydec.models.capacity import CacheConfig
+from raydec.models.cache_config import CacheConfig
 from raydec.models.layers.linear import Linear, project
 from raydec.models.spec import DeltaNetSpec
 from raydec_kernels import DeltaRule, DeltaState, Kernels
@@ -23,9 +23,9 @@ class RecurrentCache:
 
     state: DeltaState
 
-    def copy_slot(self, source: int, destination: int) -> None:
+    def copy_state_slot(self, source: int, destination: int) -> None:
         """Copies one state slot to another, to take or restore a snapshot."""
-        for tensor in (self.state.matrices, self.state.log):
+        for tensor in (self.state.recurrent, self.state.input_log):
             tensor[destination] = tensor[source]
 
 
@@ -43,19 +43,21 @@ class GatedDeltaNet:
 
     def new_cache(self, kernels: Kernels, cache_config: CacheConfig, ring_pages: int) -> RecurrentCache:
         spec = self.spec
-        num_slots = cache_config.slots
+        num_slots = cache_config.num_state_slots
         num_local_heads = len(self.rule.decay_rates)
         log_rows = cache_config.log_rows(spec.conv_kernel_size)
-        log_width = sum(weight.outputs for weight in self.in_proj)
-        matrices = torch.empty(num_slots, num_local_heads, spec.key_dim, spec.value_dim, device=kernels.device)
+        log_width = sum(weight.out_features for weight in self.in_proj)
+        matrices = torch.empty(
+            num_slots, num_local_heads, spec.key_head_dim, spec.value_head_dim, device=kernels.device
+        )
         log = torch.empty(num_slots, log_rows, log_width, device=kernels.device)
         return RecurrentCache(DeltaState(matrices, log))
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: RecurrentCache) -> Tensor:
         """[T, H] to [T, H]."""
-        assert batch.spans is not None
+        assert batch.state_spans is not None
         inputs = project(kernels, x, self.in_proj)
-        output = kernels.gated_delta(inputs, batch.paged, batch.spans, self.rule, cache.state)
-        normed = kernels.add_rms_norm(output.view(-1, self.spec.value_dim), None, 0.0, self.output_norm, self.eps)
+        output = kernels.gated_delta(inputs, batch.paged, batch.state_spans, self.rule, cache.state)
+        normed = kernels.add_rms_norm(output.view(-1, self.spec.value_head_dim), None, 0.0, self.output_norm, self.eps)
         gated = kernels.gate(normed.view(len(x), -1), project(kernels, x, self.output_gate), "silu")
         return project(kernels, gated, self.out_proj)

@@ -16,14 +16,16 @@ class PagedCache:
         """The metadata that maps the batch's rows to slots in `self.pages`."""
         return batch.paged
 
-    def visible(self, batch: ForwardBatch, queries: Tensor, scale: float) -> tuple[AttentionMetadata, KVCache]:
+    def prepare_attention(
+        self, batch: ForwardBatch, queries: Tensor, scale: float
+    ) -> tuple[AttentionMetadata, KVCache]:
         """Returns the metadata and the pages for the attention kernel. Call it after the batch's keys are stored.
 
         Only `ResidentCache` uses the queries and the softmax scale, to select the pages that it keeps on the device.
         """
         return self.attention_metadata(batch), self.pages
 
-    def copy_slot(self, source: int, destination: int) -> None:
+    def copy_state_slot(self, source: int, destination: int) -> None:
         """Copies one state slot to another, to take or restore a snapshot. A paged cache keeps nothing in them."""
 
 
@@ -41,7 +43,7 @@ class RingCache(PagedCache):
         assert batch.ring
         return batch.ring
 
-    def copy_slot(self, source: int, destination: int) -> None:
+    def copy_state_slot(self, source: int, destination: int) -> None:
         for tensor in (self.pages.keys, self.pages.values):
             rings = tensor.view(self._num_state_slots, -1)
             rings[destination] = rings[source]

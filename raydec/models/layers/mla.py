@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raydec.models.batch import ForwardBatch
-from raydec.models.capacity import CacheConfig
+from raydec.models.cache_config import CacheConfig
 from raydec.models.layers.attention import new_kv_cache
 from raydec.models.layers.kv_cache import PagedCache
 from raydec.models.layers.linear import Linear, project
@@ -33,7 +33,7 @@ class MlaAttention:
     """
 
     spec: MlaSpec
-    rotations: Tensor  # [positions, qk_rope_head_dim] RoPE's cosines, then its sines
+    cos_sin_cache: Tensor  # [positions, qk_rope_head_dim] RoPE's cosines, then its sines
     fused_qkv_a_proj: Linear  # to the latent, the key's RoPE part, and the compressed query if there is a q_lora_rank
     kv_a_norm: Tensor
     q_a_norm: Tensor | None
@@ -45,7 +45,7 @@ class MlaAttention:
     def new_cache(self, kernels: Kernels, cache_config: CacheConfig, ring_pages: int) -> PagedCache:
         return new_kv_cache(kernels, cache_config, ring_pages, num_kv_heads=1, spec=self.spec)
 
-    def store(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+    def store_kv(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         """Writes the rows' cache entries, and returns their queries in the same form: [T, heads * spec.head_dim]."""
         spec = self.spec
         compressed = project(kernels, x, self.fused_qkv_a_proj)
@@ -54,24 +54,24 @@ class MlaAttention:
         q_input = x
         if self.q_a_norm is not None:
             q_input = kernels.add_rms_norm(q_compressed, None, 0.0, self.q_a_norm, _LORA_NORM_EPS)
-        num_heads = self.w_uk.count
+        num_heads = self.w_uk.num_matrices
         q = project(kernels, q_input, self.q_proj).view(len(x), num_heads, -1)
 
         # `rope_store` takes the query heads followed by the key, so both parts are [T, heads + 1, ...].
         rope_parts = torch.cat([q[..., spec.qk_nope_head_dim :], k_rope[:, None]], dim=1)
-        if spec.interleaved:  # the kernel pairs the two halves, so reorder a0 b0 a1 b1 into a0 a1 b0 b1
+        if spec.rope_interleave:  # the kernel pairs the two halves, so reorder a0 b0 a1 b1 into a0 a1 b0 b1
             rope_parts = rope_parts.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
         q_latent = _matmul_per_head(kernels, q[..., : spec.qk_nope_head_dim], self.w_uk)
         latent_parts = torch.cat([q_latent, latent[:, None]], dim=1)
         qk = torch.cat([rope_parts, latent_parts], dim=-1).flatten(1)
-        return kernels.rope_store(qk, cache.attention_metadata(batch), self.rotations, None, 0.0, cache.pages)
+        return kernels.rope_store(qk, cache.attention_metadata(batch), self.cos_sin_cache, None, 0.0, cache.pages)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         """[T, H] to [T, H]."""
         spec = self.spec
-        queries = self.store(kernels, x, batch, cache)
-        metadata, pages = cache.visible(batch, queries, spec.scale)
-        output = kernels.attend(queries, metadata, pages, spec.scale, spec.window)
+        queries = self.store_kv(kernels, x, batch, cache)
+        metadata, pages = cache.prepare_attention(batch, queries, spec.scale)
+        output = kernels.attend(queries, metadata, pages, spec.scale, spec.sliding_window)
         # The kernel used whole cache entries as values. Only their latent part is one.
         latent_output = output.view(len(x), -1, spec.head_dim)[..., spec.qk_rope_head_dim :]
         values = _matmul_per_head(kernels, latent_output, self.w_uv)

@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 
 from raydec.core.scheduling.step_plan import Segment
 from raydec.models.batch import ForwardBatch, build_attention_metadata, state_update_of
-from raydec.models.capacity import CacheConfig, pages_for
+from raydec.models.cache_config import CacheConfig, pages_for
 from raydec.models.layers.kv_cache import PagedCache
 from raydec_kernels import PAGE_SIZE, AttentionMetadata, Kernels, KVCache
 
@@ -46,23 +46,24 @@ class ResidentCache(PagedCache):
         assert cache_config.residency
         self._kernels = kernels
         self._pages_per_sequence = cache_config.resident_pages
-        self._num_recent = cache_config.residency.recent
-        self._num_selected = cache_config.residency.chosen
+        self._num_recent = cache_config.residency.recent_pages
+        self._num_selected = cache_config.residency.selected_pages
         is_mla = host_pages.keys is host_pages.values
-        num_device_pages = cache_config.streams * self._pages_per_sequence
+        num_device_pages = cache_config.max_running * self._pages_per_sequence
         self.device_pages = kernels.new_cache(
-            num_device_pages, host_pages.heads, host_pages.head_dim, cache_config.fp8, is_mla
+            num_device_pages, host_pages.num_kv_heads, host_pages.head_dim, cache_config.fp8, is_mla
         )
         # [KV heads, host pages, 2 * head_dim]: the element-wise maximum of each page's keys, then their minimum.
         # bf16 represents the values of a bf16 or FP8 cache exactly.
         dtype = torch.float32 if cache_config.element_bytes == 4 else torch.bfloat16
         self._key_bounds = torch.empty(
-            host_pages.heads, cache_config.pages, 2 * host_pages.head_dim, dtype=dtype, device=kernels.device
+            host_pages.num_kv_heads, cache_config.num_pages, 2 * host_pages.head_dim, dtype=dtype, device=kernels.device
         )
-        self.device = self.device_pages  # TEMPORARY
         self._selections: dict[int, _PageSelection] = {}  # by state slot
 
-    def visible(self, batch: ForwardBatch, queries: Tensor, scale: float) -> tuple[AttentionMetadata, KVCache]:
+    def prepare_attention(
+        self, batch: ForwardBatch, queries: Tensor, scale: float
+    ) -> tuple[AttentionMetadata, KVCache]:
         """Brings each sequence's device pages up to date, and returns them with metadata that addresses them."""
         page_tables = []
         num_evicted = []
@@ -75,17 +76,17 @@ class ResidentCache(PagedCache):
             num_pages = pages_for(end)
             logical_pages = [*range(min(self._num_selected, num_pages)), *range(first_recent, num_pages)]
             device_pages = [self._device_page(update.state_slot, page) for page in logical_pages]
-            self.bound(segment.pages[first_written : end // PAGE_SIZE])
+            self.update_key_bounds(segment.pages[first_written : end // PAGE_SIZE])
 
             # A sequence that is new to its state slot needs all of its pages; any other, those that this step wrote.
             num_stale = len(logical_pages) if update.fresh else num_pages - first_written
             host_pages = [segment.pages[page] for page in logical_pages[-num_stale:]]
             copies = torch.tensor([device_pages[-num_stale:], host_pages])
-            self._copy_to_device(copies[0, :, None], copies[1, :, None], torch.arange(self.pages.heads))
+            self._copy_to_device(copies[0, :, None], copies[1, :, None], torch.arange(self.pages.num_kv_heads))
             if update.fresh:
                 self._selections[update.state_slot] = _PageSelection(
-                    logical_pages=torch.arange(self._num_selected).repeat(self.pages.heads, 1),
-                    scores=torch.zeros(self.pages.heads, 0),
+                    logical_pages=torch.arange(self._num_selected).repeat(self.pages.num_kv_heads, 1),
+                    scores=torch.zeros(self.pages.num_kv_heads, 0),
                 )
 
             selection = self._selections[update.state_slot]
@@ -105,7 +106,7 @@ class ResidentCache(PagedCache):
         ring_size = self._pages_per_sequence - self._num_selected
         return first_page + self._num_selected + logical_page % ring_size
 
-    def bound(self, filled_pages: list[int]) -> None:
+    def update_key_bounds(self, filled_pages: list[int]) -> None:
         """Records the element-wise maximum and minimum of the keys in host pages that have just been filled."""
         if filled_pages:
             pages = torch.tensor(filled_pages)
@@ -114,13 +115,13 @@ class ResidentCache(PagedCache):
 
     def _copy_to_device(self, device_pages: Tensor, host_pages: Tensor, heads: Tensor) -> None:
         """Copies single KV heads of pages. The three index tensors are broadcast against each other."""
-        sources = (host_pages * self.pages.heads + heads).flatten()
-        destinations = (device_pages * self.pages.heads + heads).flatten()
+        sources = (host_pages * self.pages.num_kv_heads + heads).flatten()
+        destinations = (device_pages * self.pages.num_kv_heads + heads).flatten()
         self._kernels.copy_pages(self.pages, self.device_pages, sources, destinations)
 
     def _score_pages(self, host_pages: Tensor, queries: Tensor) -> Tensor:
         """[KV heads, pages]: the largest softmax weight that any query gives each page, by its upper-bound logit."""
-        num_heads = self.pages.heads
+        num_heads = self.pages.num_kv_heads
         head_dim = self.pages.head_dim
         by_kv_head = (
             queries.view(len(queries), num_heads, -1, head_dim).transpose(0, 1).reshape(num_heads, -1, head_dim)
@@ -138,7 +139,7 @@ class ResidentCache(PagedCache):
         selection.scores = torch.maximum(new_scores, old_scores)
         selection.scores[:, 0] = torch.inf  # the first page holds the tokens that act as attention sinks
 
-        no_pages = torch.zeros(self.pages.heads, num_candidates, dtype=torch.bool)
+        no_pages = torch.zeros(self.pages.num_kv_heads, num_candidates, dtype=torch.bool)
         is_best = no_pages.scatter(1, selection.scores.topk(self._num_selected, sorted=False).indices, True)
         is_on_device = no_pages.scatter(1, selection.logical_pages, True)
         # Each head gains as many pages as it loses, and `where` lists both head by head, so the two lists pair up.

@@ -12,12 +12,12 @@ from typing import Any
 from raydec.core.errors import SetupError
 from raydec.models.spec import AttentionSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec
 from raydec.models.weights.quantization_config import read_quantization
-from raydec.models.weights.source import Source, read_json
+from raydec.models.weights.source import ModelSource, read_json
 
 ConfigJson = dict[str, Any]
 
 
-def read_config_json(source: Source) -> ConfigJson:
+def read_config_json(source: ModelSource) -> ConfigJson:
     return read_json(source.small_files() / "config.json")
 
 
@@ -31,7 +31,7 @@ def architecture_name(config: ConfigJson) -> str:
 
 
 @contextmanager
-def config_errors(source: Source) -> Iterator[None]:
+def config_errors(source: ModelSource) -> Iterator[None]:
     """Turns any fault found in a drafter's config into a `SetupError` that names the drafter."""
     try:
         yield
@@ -73,20 +73,20 @@ def read_layer_config(config: ConfigJson, target: ModelSpec) -> Any:
     """
     from transformers import CONFIG_MAPPING
 
-    from raydec.models.families.common import SLIDING, require
+    from raydec.models.families.common import SLIDING_ATTENTION, require_values
 
     values = dict(config.get("transformer_layer_config") or config)
     model_type = "llama" if values.get("model_type") == "llama" else "qwen3"
     rope_parameters = values.get("rope_parameters")
-    if isinstance(rope_parameters, dict) and SLIDING in rope_parameters:
-        values["rope_parameters"] = rope_parameters[SLIDING]
-    values["use_sliding_window"] = SLIDING in (values.get("layer_types") or ())
+    if isinstance(rope_parameters, dict) and SLIDING_ATTENTION in rope_parameters:
+        values["rope_parameters"] = rope_parameters[SLIDING_ATTENTION]
+    values["use_sliding_window"] = SLIDING_ATTENTION in (values.get("layer_types") or ())
     try:
         layer_config = CONFIG_MAPPING[model_type].from_dict(values | {"model_type": model_type})
     except Exception as error:  # transformers' validators raise many types
         raise SetupError(f"config.json is invalid: {' '.join(str(error).split())}") from error
 
-    require(layer_config, hidden_act=("silu", "swish"))
+    require_values(layer_config, hidden_act=("silu", "swish"))
     for size, expected, actual in (
         ("hidden size", config.get("target_hidden_size") or layer_config.hidden_size, target.hidden_size),
         ("vocabulary size", layer_config.vocab_size, target.vocab_size),
@@ -99,24 +99,24 @@ def read_layer_config(config: ConfigJson, target: ModelSpec) -> Any:
 
 def drafter_model_spec(layer_config: Any, config: ConfigJson, target: ModelSpec, **attention_options: Any) -> ModelSpec:
     """Describes the drafter's decoder layers. `attention_options` override fields of their `AttentionSpec`."""
-    from raydec.models.families.common import FULL, SLIDING, attention, layer_types, read_rope
+    from raydec.models.families.common import FULL_ATTENTION, SLIDING_ATTENTION, attention_spec, layer_types, read_rope
 
     head_dim = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // layer_config.num_attention_heads
     rope = read_rope(layer_config, head_dim, partial=True)
     qk_norm = layer_config.model_type == "qwen3"
     mlp = MlpSpec(layer_config.intermediate_size, getattr(layer_config, "mlp_bias", False))
     layers = tuple(
-        LayerSpec(attention(layer_config, layer_type, rope=rope, qk_norm=qk_norm, **attention_options), mlp)
-        for layer_type in layer_types(layer_config, FULL, SLIDING)
+        LayerSpec(attention_spec(layer_config, layer_type, rope=rope, qk_norm=qk_norm, **attention_options), mlp)
+        for layer_type in layer_types(layer_config, FULL_ATTENTION, SLIDING_ATTENTION)
     )
     return ModelSpec(
         family="drafter",
         vocab_size=target.vocab_size,
         hidden_size=layer_config.hidden_size,
         layers=layers,
-        max_positions=target.max_positions,
-        norm_eps=float(layer_config.rms_norm_eps),
-        tied_head=False,
+        max_position_embeddings=target.max_position_embeddings,
+        rms_norm_eps=float(layer_config.rms_norm_eps),
+        tie_word_embeddings=False,
         float_bytes=2,
         quantization=read_quantization(config.get("quantization_config")),
     )
@@ -127,6 +127,6 @@ def with_sliding_window(spec: ModelSpec, max_window: int) -> ModelSpec:
     layers = []
     for layer in spec.layers:
         assert isinstance(layer.attention, AttentionSpec | MlaSpec)
-        window = min(layer.attention.window or max_window, max_window)
-        layers.append(replace(layer, attention=replace(layer.attention, window=window)))
+        window = min(layer.attention.sliding_window or max_window, max_window)
+        layers.append(replace(layer, attention=replace(layer.attention, sliding_window=window)))
     return replace(spec, layers=tuple(layers))

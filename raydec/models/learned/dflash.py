@@ -33,9 +33,9 @@ from raydec.models.learned.weight_map import (
 )
 from raydec.models.sharding import Shard
 from raydec.models.spec import AttentionSpec, ModelSpec
-from raydec.models.weights.source import Source
-from raydec.models.weights.tensor_slice import part
-from raydec.models.weights.weight_map import WeightMap, linear, weight_map_at
+from raydec.models.weights.source import ModelSource
+from raydec.models.weights.tensor_slice import slice_of
+from raydec.models.weights.weight_map import WeightMap, linear_slice, weight_map_at
 
 if TYPE_CHECKING:
     from raydec.models.learned.networks import BlockNetwork, NetworkParts
@@ -76,7 +76,7 @@ class DFlashSpec(LearnedDrafterSpec):
         return "dflash" in name or "dspark" in name
 
     @classmethod
-    def read(cls, source: Source, target: ModelSpec) -> tuple[ModelSpec, Self]:
+    def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
         config = read_config_json(source)
         name = architecture_name(config)
         with config_errors(source):
@@ -126,15 +126,15 @@ class DFlashSpec(LearnedDrafterSpec):
             for key in ("predecessor", "successor"):
                 codebook = f"candidate_selector.{key}_codebook"
                 name = codebook if codebook in present else f"{codebook}.weight"
-                weight_map[key] = [part(name, spec.vocab_size, head.selector_rank)]
-            projection = linear("candidate_selector.hidden_projection", head.selector_rank, spec.hidden_size)
+                weight_map[key] = [slice_of(name, spec.vocab_size, head.selector_rank)]
+            projection = linear_slice("candidate_selector.hidden_projection", head.selector_rank, spec.hidden_size)
             weight_map["selector"] = [projection]
         if head.markov_rank:
-            weight_map["markov_in"] = [part("markov_head.markov_w1.weight", spec.vocab_size, head.markov_rank)]
-            weight_map["markov_out"] = [linear("markov_head.markov_w2", self.draft_vocab_size, head.markov_rank)]
+            weight_map["markov_in"] = [slice_of("markov_head.markov_w1.weight", spec.vocab_size, head.markov_rank)]
+            weight_map["markov_out"] = [linear_slice("markov_head.markov_w2", self.draft_vocab_size, head.markov_rank)]
         if head.confidence_inputs:
-            weight_map["confidence"] = [part("confidence_head.proj.weight", 1, head.confidence_inputs)]
-            weight_map["confidence_bias"] = [part("confidence_head.proj.bias", 1)]
+            weight_map["confidence"] = [slice_of("confidence_head.proj.weight", 1, head.confidence_inputs)]
+            weight_map["confidence_bias"] = [slice_of("confidence_head.proj.bias", 1)]
         return weight_map
 
     def _layer_weight_map(self, spec: ModelSpec, index: int, present: Container[str]) -> WeightMap:
@@ -144,13 +144,15 @@ class DFlashSpec(LearnedDrafterSpec):
         if self.is_laguna:
             attention = spec.layers[index].attention
             assert isinstance(attention, AttentionSpec)
-            qkv_size = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
-            weight_map["qkv"] = [linear(f"{prefix}self_attn.qkv_proj", qkv_size, hidden_size)]
+            qkv_size = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
+            weight_map["qkv"] = [linear_slice(f"{prefix}self_attn.qkv_proj", qkv_size, hidden_size)]
         if self.conv_kernel_size:
             num_dynamic_weights = 2 * self.conv_kernel_size * (hidden_size // self.conv_group_size)
             for key in ("attention_conv", "mlp_conv"):
-                weight_map[f"{key}_base"] = [part(f"{prefix}{key}.base_kernel", 2, self.conv_kernel_size, hidden_size)]
-                weight_map[key] = [linear(f"{prefix}{key}.kernel_projection", num_dynamic_weights, hidden_size)]
+                weight_map[f"{key}_base"] = [
+                    slice_of(f"{prefix}{key}.base_kernel", 2, self.conv_kernel_size, hidden_size)
+                ]
+                weight_map[key] = [linear_slice(f"{prefix}{key}.kernel_projection", num_dynamic_weights, hidden_size)]
         return weight_map
 
     def build_network(self, parts: "NetworkParts") -> "BlockNetwork":
@@ -161,7 +163,7 @@ class DFlashSpec(LearnedDrafterSpec):
                 return [None] * len(parts.layers)
             base_shape = (2, self.conv_kernel_size, -1, self.conv_group_size)
             return [
-                BlockConvolution(parameters.vector(f"{key}_base").view(base_shape), parameters.linear(key))
+                BlockConvolution(parameters.read_vector(f"{key}_base").view(base_shape), parameters.pack_linear(key))
                 for parameters in parts.layer_parameters
             ]
 
@@ -230,15 +232,15 @@ def _read_block_size(config: ConfigJson) -> int:
 
 def _read_bidirectional(config: ConfigJson, name: str, layer_config: Any) -> tuple[bool, ...]:
     """Unless the config rules on all layers, full attention is bidirectional and sliding attention usually causal."""
-    from raydec.models.families.common import FULL, SLIDING, layer_types
+    from raydec.models.families.common import FULL_ATTENTION, SLIDING_ATTENTION, layer_types
 
-    types = layer_types(layer_config, FULL, SLIDING)
+    types = layer_types(layer_config, FULL_ATTENTION, SLIDING_ATTENTION)
     causal = config.get("is_causal", config.get("causal", True if "laguna" in name else None))
     if causal is not None:
         return (not causal,) * len(types)
     sliding_default = is_speculators_format(config) and "dflash2" in name
     sliding_is_bidirectional = bool(config.get("sliding_window_non_causal", sliding_default))
-    return tuple(layer_type == FULL or sliding_is_bidirectional for layer_type in types)
+    return tuple(layer_type == FULL_ATTENTION or sliding_is_bidirectional for layer_type in types)
 
 
 def _read_training_record(config: ConfigJson) -> TrainingRecord | None:

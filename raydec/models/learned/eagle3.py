@@ -25,7 +25,7 @@ from raydec.models.learned.weight_map import (
 )
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source
+from raydec.models.weights.source import ModelSource
 from raydec.models.weights.weight_map import weight_map_at
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Eagle3Spec(LearnedDrafterSpec):
         return "eagle3" in architecture_name(config)
 
     @classmethod
-    def read(cls, source: Source, target: ModelSpec) -> tuple[ModelSpec, Self]:
+    def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
         config = read_config_json(source)
         with config_errors(source):
             spec = drafter_model_spec(read_layer_config(config, target), config, target)
@@ -88,7 +88,7 @@ class Eagle3Spec(LearnedDrafterSpec):
             layers=parts.layers,
             final_norm=parts.final_norm,
             embedding_norm=parts.layers[0].input_norm,
-            hidden_norm=parts.layer_parameters[0].norm_weight("hidden_norm"),
+            hidden_norm=parts.layer_parameters[0].read_norm_weight("hidden_norm"),
             norm_before_residual=self.norm_before_residual,
             norm_output=self.norm_output,
         )

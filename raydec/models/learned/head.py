@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raydec.models.layers.attention import Linear, project
+from raydec.models.layers.linear import Linear, project
 from raydec_kernels import Kernels, PackedWeight
 
 LOGIT_EPS = 1e-4  # a probability is kept this far from 0 and 1 before its logit is taken

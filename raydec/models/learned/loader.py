@@ -15,9 +15,9 @@ from raydec.models.learned.spec import EXTRAS_FILE, LearnedDrafterSpec
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.checkpoint import Checkpoint
-from raydec.models.weights.loader import load_layer, rotation_tables
-from raydec.models.weights.parameters import Parameters
-from raydec.models.weights.source import Source
+from raydec.models.weights.loader import load_layer, rope_tables
+from raydec.models.weights.parameters import ParameterLoader
+from raydec.models.weights.source import ModelSource
 from raydec.models.weights.tensor_files import TensorFiles
 from raydec.models.weights.weight_map import WeightMap, outer_weight_map
 from raydec_kernels import Kernels, PackedWeight, WeightMatrix
@@ -50,7 +50,7 @@ class LearnedCheckpoint:
     The target's rank calls `load_projection`, and the drafter's process calls `load`.
     """
 
-    def __init__(self, source: Source, spec: ModelSpec, learned: LearnedDrafterSpec, target: Checkpoint) -> None:
+    def __init__(self, source: ModelSource, spec: ModelSpec, learned: LearnedDrafterSpec, target: Checkpoint) -> None:
         self._name = source.name
         self._spec = spec
         self._learned = learned
@@ -80,22 +80,22 @@ class LearnedCheckpoint:
 
     def load_projection(self, kernels: Kernels, all_taps: tuple[int, ...]) -> TapProjection:
         """`all_taps` are the taps that the target outputs, for all of its drafters together."""
-        parameters = Parameters(self._checkpoint, self._weight_maps.projection, kernels)
+        parameters = ParameterLoader(self._checkpoint, self._weight_maps.projection, kernels)
         return TapProjection(
             kernels=kernels,
-            eps=self._spec.norm_eps,
+            eps=self._spec.rms_norm_eps,
             tap_indices=[all_taps.index(tap) for tap in self._learned.taps],
-            tap_norms=parameters.optional("tap_norms"),
-            concat_norm=parameters.optional("concat_norm"),
-            fc=parameters.linear("fc"),
-            output_norm=parameters.optional("output_norm"),
+            tap_norms=parameters.read_optional_vector("tap_norms"),
+            concat_norm=parameters.read_optional_vector("concat_norm"),
+            fc=parameters.pack_linear("fc"),
+            output_norm=parameters.read_optional_vector("output_norm"),
         )
 
     def load(self, kernels: Kernels, max_positions: int) -> tuple[DraftNetwork, DraftHead]:
         """Loads the drafter itself, with RoPE tables for `max_positions`."""
-        outer = Parameters(self._checkpoint, self._weight_maps.outer, kernels)
+        outer = ParameterLoader(self._checkpoint, self._weight_maps.outer, kernels)
         embedding_owner = outer if "embedding" in outer else self._target_parameters(kernels)
-        embedding = embedding_owner.table("embedding")
+        embedding = embedding_owner.pack_embedding("embedding")
         head = self._load_head(kernels, outer, embedding)
         return self._load_network(kernels, outer, embedding, max_positions), head
 
@@ -105,21 +105,21 @@ class LearnedCheckpoint:
         weight_map = outer_weight_map(self._target.spec, Shard(), self._target.entries)
         return {"head": weight_map["embedding"]} | weight_map  # a tied head has no entry of its own
 
-    def _target_parameters(self, kernels: Kernels) -> Parameters:
-        return Parameters(self._target, self._target_weight_map, kernels)
+    def _target_parameters(self, kernels: Kernels) -> ParameterLoader:
+        return ParameterLoader(self._target, self._target_weight_map, kernels)
 
-    def _load_head(self, kernels: Kernels, outer: Parameters, embedding: PackedWeight) -> DraftHead:
+    def _load_head(self, kernels: Kernels, outer: ParameterLoader, embedding: PackedWeight) -> DraftHead:
         head_spec = self._learned.head
         markov = None
         if head_spec.markov_rank:
-            markov = MarkovHead(outer.table("markov_in"), outer.linear("markov_out"))
+            markov = MarkovHead(outer.pack_embedding("markov_in"), outer.pack_linear("markov_out"))
         selector = None
         if head_spec.selector_rank:
             selector = CandidateSelector(
                 top_k=head_spec.selector_top_k,
-                predecessor_codebook=outer.table("predecessor"),
-                successor_codebook=outer.table("successor"),
-                hidden_projection=outer.linear("selector"),
+                predecessor_codebook=outer.pack_embedding("predecessor"),
+                successor_codebook=outer.pack_embedding("successor"),
+                hidden_projection=outer.pack_linear("selector"),
             )
         return DraftHead(
             kernels=kernels,
@@ -132,19 +132,19 @@ class LearnedCheckpoint:
             confidence=self._load_confidence_head(kernels, outer),
         )
 
-    def _load_lm_head(self, kernels: Kernels, outer: Parameters, embedding: PackedWeight) -> PackedWeight:
+    def _load_lm_head(self, kernels: Kernels, outer: ParameterLoader, embedding: PackedWeight) -> PackedWeight:
         """The drafter's own LM head if it has one, or else the target's, cut to any reduced vocabulary."""
         if "head" in outer:
-            return outer.weight("head")
+            return outer.pack_weight("head")
         target = self._target_parameters(kernels)
         if self._target_ids is not None:
-            return kernels.pack([WeightMatrix(target.floats("head")[self._target_ids])])
+            return kernels.pack([WeightMatrix(target.read_floats("head")[self._target_ids])])
         target_is_tied = self._target_weight_map["head"] == self._target_weight_map["embedding"]
         if target_is_tied and "embedding" not in outer:
             return embedding  # the same matrix, already packed
-        return target.weight("head")
+        return target.pack_weight("head")
 
-    def _load_confidence_head(self, kernels: Kernels, outer: Parameters) -> ConfidenceHead | None:
+    def _load_confidence_head(self, kernels: Kernels, outer: ParameterLoader) -> ConfidenceHead | None:
         """The head that `raydec train-drafter` fitted, or else DSpark's, or else None."""
         hidden_size = self._spec.hidden_size
         if "confidence" in self._extras:
@@ -153,33 +153,33 @@ class LearnedCheckpoint:
             return ConfidenceHead(hidden_weight=hidden_weight, probability_weight=float(fitted[-2]))
         if "confidence" not in outer:
             return None
-        weight = outer.floats("confidence").float()
-        bias = outer.floats("confidence_bias").flatten().float()
+        weight = outer.read_floats("confidence").float()
+        bias = outer.read_floats("confidence_bias").flatten().float()
         previous_token_terms = None
         if weight.shape[1] > hidden_size:  # the other inputs are the previous token's Markov embedding
-            previous_token_terms = (outer.floats("markov_in").float() @ weight[0, hidden_size:]).tolist()
+            previous_token_terms = (outer.read_floats("markov_in").float() @ weight[0, hidden_size:]).tolist()
         hidden_weight = kernels.pack([WeightMatrix(weight[:, :hidden_size].contiguous(), None, bias)])
         return ConfidenceHead(hidden_weight=hidden_weight, previous_token_terms=previous_token_terms)
 
     def _load_network(
-        self, kernels: Kernels, outer: Parameters, embedding: PackedWeight, max_positions: int
+        self, kernels: Kernels, outer: ParameterLoader, embedding: PackedWeight, max_positions: int
     ) -> DraftNetwork:
         spec = self._spec
-        rope_tables = rotation_tables(max_positions, kernels)
+        cos_sin_of = rope_tables(max_positions, kernels)
         layer_parameters = [
-            Parameters(self._checkpoint, weight_map, kernels, spec.quantization.on_load)
+            ParameterLoader(self._checkpoint, weight_map, kernels, spec.quantization.on_load)
             for weight_map in self._weight_maps.layers
         ]
         layers = [
-            load_layer(spec, layer_spec, parameters, kernels, Shard(), rope_tables)
+            load_layer(spec, layer_spec, parameters, kernels, Shard(), cos_sin_of)
             for layer_spec, parameters in zip(spec.layers, layer_parameters, strict=True)
         ]
         parts = NetworkParts(
             kernels=kernels,
-            eps=spec.norm_eps,
+            eps=spec.rms_norm_eps,
             embedding=embedding,
             layers=layers,
-            final_norm=outer.norm_weight("final_gain"),
+            final_norm=outer.read_norm_weight("final_norm"),
             outer_parameters=outer,
             layer_parameters=layer_parameters,
         )

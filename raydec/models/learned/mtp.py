@@ -10,8 +10,8 @@ from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.learned.weight_map import DrafterWeightMaps, norm_weight
 from raydec.models.sharding import Shard
 from raydec.models.spec import DeltaNetSpec, LayerSpec, MlaSpec, ModelSpec
-from raydec.models.weights.source import Source
-from raydec.models.weights.weight_map import linear, weight_map_at
+from raydec.models.weights.source import ModelSource
+from raydec.models.weights.weight_map import linear_slice, weight_map_at
 
 if TYPE_CHECKING:
     from raydec.models.learned.networks import ChainNetwork, NetworkParts
@@ -26,7 +26,7 @@ class _MtpModuleNames(NamedTuple):
 
 
 def _module_names(target: ModelSpec) -> _MtpModuleNames:
-    if target.recurrent:  # Qwen3.5
+    if target.has_recurrent_layers:  # Qwen3.5
         return _MtpModuleNames(
             layer_prefix="mtp.layers.0.",
             embedding_norm="mtp.pre_fc_norm_embedding",
@@ -49,21 +49,21 @@ class MtpSpec(LearnedDrafterSpec):
     """The target's first MTP layer, which is used for every draft position. It reads the final hidden state."""
 
     @classmethod
-    def read(cls, source: Source, target: ModelSpec) -> tuple[ModelSpec, Self]:
-        from raydec.models.config import read_config, text_values
+    def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
+        from raydec.models.config import read_config, text_config_values
 
         # The MTP layer has the target's softmax attention, and the MLP of its last layer.
         attentions = (layer.attention for layer in target.layers if not isinstance(layer.attention, DeltaNetSpec))
         attention = next(attentions, None)
         if isinstance(attention, MlaSpec):
             num_mtp_layers = read_config(source).num_mtp_layers
-        elif target.recurrent:
-            num_mtp_layers = text_values(read_config_json(source)).get("mtp_num_hidden_layers")
+        elif target.has_recurrent_layers:
+            num_mtp_layers = text_config_values(read_config_json(source)).get("mtp_num_hidden_layers")
         else:
             num_mtp_layers = 0
         if attention is None or not num_mtp_layers:
             raise SetupError(f"drafter mtp: {source.name} has no MTP layer; DeepSeek's and Qwen3.5's checkpoints do")
-        spec = replace(target, layers=(LayerSpec(attention, target.layers[-1].mlp),), tied_head=False)
+        spec = replace(target, layers=(LayerSpec(attention, target.layers[-1].mlp),), tie_word_embeddings=False)
         return spec, cls(taps=(len(target.layers),), draft_vocab_size=target.vocab_size)
 
     def weight_maps(self, spec: ModelSpec, target: ModelSpec, present: Container[str]) -> DrafterWeightMaps:
@@ -74,8 +74,8 @@ class MtpSpec(LearnedDrafterSpec):
             outer={
                 "embedding_norm": [norm_weight(names.embedding_norm, hidden_size)],
                 "hidden_norm": [norm_weight(names.hidden_norm, hidden_size)],
-                "final_gain": [norm_weight(names.final_norm, hidden_size)],
-                "input_projection": [linear(names.input_projection, hidden_size, 2 * hidden_size)],
+                "final_norm": [norm_weight(names.final_norm, hidden_size)],
+                "input_projection": [linear_slice(names.input_projection, hidden_size, 2 * hidden_size)],
             },
             layers=[weight_map_at(spec, Shard(), 0, names.layer_prefix, present)],
             ignored_prefixes=("",),  # every other tensor in the checkpoint is the target's
@@ -90,8 +90,8 @@ class MtpSpec(LearnedDrafterSpec):
             embedding=parts.embedding,
             layers=parts.layers,
             final_norm=parts.final_norm,
-            embedding_norm=parts.outer_parameters.norm_weight("embedding_norm"),
-            hidden_norm=parts.outer_parameters.norm_weight("hidden_norm"),
-            input_projection=parts.outer_parameters.linear("input_projection"),
+            embedding_norm=parts.outer_parameters.read_norm_weight("embedding_norm"),
+            hidden_norm=parts.outer_parameters.read_norm_weight("hidden_norm"),
+            input_projection=parts.outer_parameters.pack_linear("input_projection"),
             norm_output=True,
         )

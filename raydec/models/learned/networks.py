@@ -13,8 +13,9 @@ from torch import Tensor
 
 from raydec.models.batch import ForwardBatch
 from raydec.models.decoder import DecoderLayer
-from raydec.models.layers.attention import DeltaNet, Linear, project
-from raydec.models.weights.parameters import Parameters
+from raydec.models.layers.gated_delta_net import GatedDeltaNet
+from raydec.models.layers.linear import Linear, project
+from raydec.models.weights.parameters import ParameterLoader
 from raydec_kernels import Kernels, PackedWeight
 
 _BEFORE_SUBLAYER = 0
@@ -26,8 +27,8 @@ def _rms_norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor
 
 
 def _store_kv(kernels: Kernels, layer: DecoderLayer, x: Tensor, batch: ForwardBatch, cache: Any) -> None:
-    assert not isinstance(layer.attention, DeltaNet)
-    layer.attention.store(kernels, x, batch, cache)
+    assert not isinstance(layer.attention, GatedDeltaNet)
+    layer.attention.store_kv(kernels, x, batch, cache)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +69,8 @@ class NetworkParts:
     layers: list[DecoderLayer]
     final_norm: Tensor
     # These read any further parameters that the architecture's weight maps name.
-    outer_parameters: Parameters
-    layer_parameters: list[Parameters]
+    outer_parameters: ParameterLoader
+    layer_parameters: list[ParameterLoader]
 
 
 @dataclass(frozen=True, kw_only=True)

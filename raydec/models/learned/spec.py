@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from raydec.models.learned.weight_map import DrafterWeightMaps
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source
+from raydec.models.weights.source import ModelSource
 
 if TYPE_CHECKING:
     from raydec.models.learned.networks import DraftNetwork, NetworkParts
@@ -64,7 +64,7 @@ class LearnedDrafterSpec(ABC):
 
     @classmethod
     @abstractmethod
-    def read(cls, source: Source, target: ModelSpec) -> tuple[ModelSpec, Self]:
+    def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
         """Reads the config at `source`, and raises `SetupError` unless it suits the target.
 
         The `ModelSpec` has the drafter's layers, and the target's vocabulary size.

@@ -4,8 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.tensor_slice import TensorSlice, part
-from raydec.models.weights.weight_map import WeightMap, linear
+from raydec.models.weights.tensor_slice import TensorSlice, slice_of
+from raydec.models.weights.weight_map import WeightMap, linear_slice
 
 # The maps between draft and target token ids, and copies of the target's tensors that training tools leave behind.
 _USUALLY_IGNORED = ("t2d", "d2t", "verifier_", "embed_tokens.", "lm_head.")
@@ -26,7 +26,7 @@ class DrafterWeightMaps:
 
 
 def norm_weight(module: str, size: int) -> TensorSlice:
-    return part(f"{module}.weight", size)
+    return slice_of(f"{module}.weight", size)
 
 
 def layer_prefix(index: int, present: Container[str]) -> str:
@@ -36,7 +36,7 @@ def layer_prefix(index: int, present: Container[str]) -> str:
 
 def projection_weight_map(spec: ModelSpec, target: ModelSpec, num_taps: int, tap_norms: str | None) -> WeightMap:
     """The `fc` matrix over the concatenated taps. `tap_norms` names a list of norms, one per tap, if there is one."""
-    weight_map = {"fc": [linear("fc", spec.hidden_size, num_taps * target.hidden_size)]}
+    weight_map = {"fc": [linear_slice("fc", spec.hidden_size, num_taps * target.hidden_size)]}
     if tap_norms:
         weight_map["tap_norms"] = [norm_weight(f"{tap_norms}.{tap}", target.hidden_size) for tap in range(num_taps)]
     return weight_map
@@ -47,9 +47,9 @@ def embedding_and_head_weight_map(
 ) -> WeightMap:
     """The final norm, the embedding and the LM head. The target's embedding or head stands in for a missing one."""
     can_borrow = spec.hidden_size == target.hidden_size
-    weight_map = {"final_gain": [norm_weight("norm", spec.hidden_size)]}
+    weight_map = {"final_norm": [norm_weight("norm", spec.hidden_size)]}
     if "embed_tokens.weight" in present or not can_borrow:
-        weight_map["embedding"] = [part("embed_tokens.weight", target.vocab_size, spec.hidden_size)]
+        weight_map["embedding"] = [slice_of("embed_tokens.weight", target.vocab_size, spec.hidden_size)]
     if "lm_head.weight" in present or not can_borrow:
-        weight_map["head"] = [linear("lm_head", draft_vocab_size, spec.hidden_size)]
+        weight_map["head"] = [linear_slice("lm_head", draft_vocab_size, spec.hidden_size)]
     return weight_map

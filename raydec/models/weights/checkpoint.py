@@ -10,10 +10,16 @@ from raydec.core.errors import SetupError
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.quantization_config import QuantScheme
-from raydec.models.weights.tensor_files import DTYPES, Entry
-from raydec.models.weights.tensor_slice import INT4_PER_WORD, WEIGHTS_PER_ELEMENT, StoredTensor, TensorSlice, stored_as
+from raydec.models.weights.tensor_files import DTYPES, TensorEntry
+from raydec.models.weights.tensor_slice import (
+    INT4_PER_WORD,
+    WEIGHTS_PER_ELEMENT,
+    StoredTensor,
+    TensorSlice,
+    stored_tensors_of,
+)
 from raydec.models.weights.weight_map import all_slices
-from raydec_kernels.quantized import Matrix, Quantized
+from raydec_kernels.quantized import Matrix, QuantizedMatrix
 
 # The endings of tensor names that a checkpoint may have and that we never read.
 _IGNORED_SUFFIXES = (
@@ -34,7 +40,7 @@ _FINGERPRINT_HEX_DIGITS = 32
 class TensorReader(Protocol):
     """Where a checkpoint's tensors come from: `TensorFiles`, or the self-test's generated weights."""
 
-    entries: dict[str, Entry]  # by tensor name
+    entries: dict[str, TensorEntry]  # by tensor name
 
     def read(self, name: str, index: int | None, rows: range, columns: range | None = None) -> Tensor: ...
 
@@ -77,7 +83,7 @@ class Checkpoint:
         configured = quantization.scheme_of(name) if tensor.linear else None
         others = quantization.schemes if len(tensor.shape) == 2 else []
         for scheme in [configured, None, *others]:
-            if not any(self._mismatch(name, expected) for expected in stored_as(tensor, scheme)):
+            if not any(self._mismatch(name, expected) for expected in stored_tensors_of(tensor, scheme)):
                 return scheme
         return configured
 
@@ -89,7 +95,7 @@ class Checkpoint:
         """
         expected_names = set()
         for tensor in slices or all_slices(self.spec, Shard(), self.entries):
-            stored_tensors = stored_as(tensor, self._stored_scheme(tensor))
+            stored_tensors = stored_tensors_of(tensor, self._stored_scheme(tensor))
             for name in dict.fromkeys(map(tensor.name_of, tensor.experts or [0])):
                 for expected in stored_tensors:
                     if mismatch := self._mismatch(name, expected):
@@ -122,7 +128,9 @@ class Checkpoint:
             return self.tensors.read(name, index, tensor.columns, tensor.rows).T
         return self.tensors.read(name, index, tensor.rows, tensor.columns)
 
-    def _read_quantized(self, tensor: TensorSlice, scheme: QuantScheme, name: str, index: int | None) -> Quantized:
+    def _read_quantized(
+        self, tensor: TensorSlice, scheme: QuantScheme, name: str, index: int | None
+    ) -> QuantizedMatrix:
         """Reads the slice's codes, and converts its scales and zero points to one per row and group of inputs."""
         read = self.tensors.read
         rows = tensor.rows
@@ -152,8 +160,8 @@ class Checkpoint:
             global_scale = read(name + scheme.global_scale_suffix, index, range(1)).float()[0]
             row_scales = row_scales / global_scale if scheme.divides_by_global_scale else row_scales * global_scale
         zero_points = None
-        if scheme.zeros:  # each int32 packs the 4-bit zero points of eight consecutive rows
-            words = read_per_group(scheme.zeros, INT4_PER_WORD)
+        if scheme.zero_points_suffix:  # each int32 packs the 4-bit zero points of eight consecutive rows
+            words = read_per_group(scheme.zero_points_suffix, INT4_PER_WORD)
             shifts = torch.arange(rows.start, rows.stop, rows.step) % INT4_PER_WORD * 4
             zero_points = ((words >> shifts[:, None]) & 0xF).to(torch.uint8)
-        return Quantized(scheme.kind, codes.view(torch.uint8), scales, row_scales, zero_points)
+        return QuantizedMatrix(scheme.kind, codes.view(torch.uint8), scales, row_scales, zero_points)

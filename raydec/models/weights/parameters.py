@@ -12,11 +12,11 @@ from raydec.models.weights.int4 import quantize
 from raydec.models.weights.tensor_slice import TensorSlice
 from raydec.models.weights.weight_map import WeightMap
 from raydec_kernels import Kernels, PackedWeight, WeightMatrix
-from raydec_kernels.interface import Clamp
-from raydec_kernels.quantized import Matrix, dequantize, form_of, join
+from raydec_kernels.interface import SwigluClamp
+from raydec_kernels.quantized import Matrix, concat_rows, dequantize, format_of
 
 
-class Parameters:
+class ParameterLoader:
     """Loads a checkpoint's parameters by their keys in one weight map. Nothing is cached: each call reads the files.
 
     With `to_int4`, the projections that the checkpoint stores as floats are quantised before they are packed.
@@ -37,40 +37,40 @@ class Parameters:
             return quantize(matrix)
         return matrix
 
-    def floats(self, key: str, expert: int | None = None) -> Tensor:
+    def read_floats(self, key: str, expert: int | None = None) -> Tensor:
         """Reads a parameter as [rows, columns], in the checkpoint's float type. A quantised one is dequantised."""
         matrices = [self._checkpoint.read(tensor, expert) for tensor in self._weight_map[key]]
         floats = [matrix if isinstance(matrix, Tensor) else dequantize(matrix) for matrix in matrices]
         return floats[0] if len(floats) == 1 else torch.cat(floats)
 
-    def vector(self, key: str, expert: int | None = None) -> Tensor:
+    def read_vector(self, key: str, expert: int | None = None) -> Tensor:
         """Reads a parameter as a flat float32 tensor on the kernels' device."""
-        return self.floats(key, expert).to(self._kernels.device, torch.float32).flatten()
+        return self.read_floats(key, expert).to(self._kernels.device, torch.float32).flatten()
 
-    def optional(self, key: str, expert: int | None = None) -> Tensor | None:
+    def read_optional_vector(self, key: str, expert: int | None = None) -> Tensor | None:
         """Reads a vector, or returns None if the weight map doesn't have the key."""
-        return self.vector(key, expert) if key in self else None
+        return self.read_vector(key, expert) if key in self else None
 
-    def norm_weight(self, key: str) -> Tensor:
+    def read_norm_weight(self, key: str) -> Tensor:
         """Reads an RMS norm's weight, and adds the family's `norm_weight_offset`."""
-        return self.vector(key) + self._checkpoint.spec.norm_weight_offset
+        return self.read_vector(key) + self._checkpoint.spec.norm_weight_offset
 
-    def table(self, key: str) -> PackedWeight:
+    def pack_embedding(self, key: str) -> PackedWeight:
         """Packs an embedding table for `Kernels.embed`, which needs it unquantised."""
-        return self._kernels.pack([WeightMatrix(self.floats(key))])
+        return self._kernels.pack([WeightMatrix(self.read_floats(key))])
 
-    def linear(self, key: str) -> Linear:
+    def pack_linear(self, key: str) -> Linear:
         """Packs a projection with its bias, if it has one. The result is empty if the weight map doesn't have the key.
 
         Consecutive slices in the same format are fused into one weight.
         """
         matrices = map(self._read_matrix, self._weight_map.get(key, []))
-        fused = [join(list(same_format)) for _, same_format in itertools.groupby(matrices, form_of)]
-        whole_bias = self.optional(f"{key}_bias")
+        fused = [concat_rows(list(same_format)) for _, same_format in itertools.groupby(matrices, format_of)]
+        whole_bias = self.read_optional_vector(f"{key}_bias")
         biases = [None] * len(fused) if whole_bias is None else whole_bias.split([each.shape[0] for each in fused])
         return [self._kernels.pack([WeightMatrix(each, None, bias)]) for each, bias in zip(fused, biases, strict=True)]
 
-    def weight(self, key: str, up: str | None = None, clamp: Clamp | None = None) -> PackedWeight:
+    def pack_weight(self, key: str, up: str | None = None, clamp: SwigluClamp | None = None) -> PackedWeight:
         """Packs a parameter that has a single slice, with its bias. Routed experts are read and packed one at a time.
 
         If `up` names an up projection, `key` is its gate projection, and the two are packed as a SwiGLU pair.
@@ -82,7 +82,7 @@ class Parameters:
             return WeightMatrix(
                 matrix=self._read_matrix(tensor, expert),
                 up=self._read_matrix(up_tensor, expert) if up_tensor else None,
-                bias=self.optional(f"{key}_bias", expert),
+                bias=self.read_optional_vector(f"{key}_bias", expert),
             )
 
         matrices = (read(expert) for expert in tensor.experts or [None])

@@ -25,7 +25,7 @@ class QuantScheme:
     scale_type: str | None = None  # the scales' safetensors type; None allows any ordinary float type
     global_scale_suffix: str | None = None  # of a second scale, which applies to the whole matrix
     divides_by_global_scale: bool = False  # instead of multiplying by it
-    zeros: str | None = None  # of the zero points, for asymmetric INT4
+    zero_points_suffix: str | None = None  # of the zero points, for asymmetric INT4
 
 
 # A regular expression for module names, and the scheme of those that match. None leaves them unquantised.
@@ -120,7 +120,7 @@ def _compressed_tensors_scheme(group: Mapping[str, Any], default_format: str) ->
         raise SetupError("compressed-tensors weights in activation order (actorder) are not supported")
     block = _compressed_tensors_block(weights, strategy)
     if storage_format == "pack-quantized" and number_type == "int4" and block[0] == 1:
-        return QuantScheme("int4", "_packed", "_scale", block, zeros=None if symmetric else "_zero_point")
+        return QuantScheme("int4", "_packed", "_scale", block, zero_points_suffix=None if symmetric else "_zero_point")
     if storage_format in ("float-quantized", "naive-quantized") and number_type == "float8" and symmetric:
         return QuantScheme("fp8", "", "_scale", block)
     if storage_format == "nvfp4-pack-quantized" and number_type == "float4":

@@ -15,7 +15,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Where a model's files are. It is resolved once and sent to every node, which downloads what it lacks."""
 
     name: str  # as the user gave it
@@ -75,18 +75,18 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
         raise SetupError(f"{repo} is not a folder here, and the hub did not supply it ({advice}): {cause}") from error
 
 
-def locate(name: str, revision: str | None = None) -> Source:
+def locate_model(name: str, revision: str | None = None) -> ModelSource:
     """Resolves a folder's path or a hub id. For a hub id, it downloads the small files and pins their commit."""
     path = Path(os.path.expanduser(name))
     if path.is_dir():
         if revision:
             raise SetupError(f"{name} is a folder, so it has no revision {revision!r}")
-        return Source(name, location=str(path.absolute()), commit=None)
+        return ModelSource(name, location=str(path.absolute()), commit=None)
     if path.exists():
         raise SetupError(f"{name} is a file; give the folder that holds config.json")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise SetupError(f"there is no folder {name}")
-    return Source(name, location=name, commit=_download(name, revision, _SMALL_FILES).name)
+    return ModelSource(name, location=name, commit=_download(name, revision, _SMALL_FILES).name)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _HEADER_LENGTH_BYTES = 8  # a file starts with the length of its JSON header, an
 _BUFFER_BYTES = 8 << 20  # a slice that isn't contiguous in its file is read through a buffer of about this size
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """Where a tensor is, as its file's header gives it."""
 
     path: Path
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     type: str  # safetensors' name for it, such as "BF16"
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def _read_header(path: Path) -> dict[str, TensorEntry]:
     try:
         with safe_open(path, "np"), path.open("rb") as file:  # safe_open validates the header against the file's size
             header_bytes = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
@@ -47,7 +47,9 @@ def _read_header(path: Path) -> dict[str, Entry]:
     header.pop("__metadata__", None)
     data_start = _HEADER_LENGTH_BYTES + header_bytes
     return {
-        name: Entry(path, offset=data_start + info["data_offsets"][0], shape=tuple(info["shape"]), type=info["dtype"])
+        name: TensorEntry(
+            path, offset=data_start + info["data_offsets"][0], shape=tuple(info["shape"]), type=info["dtype"]
+        )
         for name, info in header.items()
     }
 

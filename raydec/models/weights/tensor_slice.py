@@ -67,7 +67,7 @@ class TensorSlice:
             bytes_per_group = 4
         else:
             bytes_per_group = float_bytes
-        if scheme.zeros:
+        if scheme.zero_points_suffix:
             bytes_per_group += 1
         code_bytes = len(self.columns) if is_fp8 else len(self.columns) // 2
         num_groups = len(self.columns) // self.group_size(scheme)
@@ -75,7 +75,7 @@ class TensorSlice:
         return self.num_matrices * len(self.rows) * row_bytes
 
 
-def part(
+def slice_of(
     name: str, *shape: int, rows: range | None = None, columns: range | None = None, linear: bool = False
 ) -> TensorSlice:
     """A slice of the named tensor, which by default has all of its rows and columns."""
@@ -96,7 +96,7 @@ class StoredTensor(NamedTuple):
     types: tuple[str, ...]  # the safetensors types that it may have
 
 
-def stored_as(tensor: TensorSlice, scheme: QuantScheme | None) -> list[StoredTensor]:
+def stored_tensors_of(tensor: TensorSlice, scheme: QuantScheme | None) -> list[StoredTensor]:
     """The tensors that store the slice's whole parameter: one if it is unquantised, or else its codes and scales."""
     stack = (tensor.num_stacked,) if tensor.num_stacked else ()
     if scheme is None:
@@ -114,6 +114,8 @@ def stored_as(tensor: TensorSlice, scheme: QuantScheme | None) -> list[StoredTen
     ]
     if scheme.global_scale_suffix:
         stored.append(StoredTensor(scheme.global_scale_suffix, (*stack, 1, 1), _FLOAT_TYPES))
-    if scheme.zeros:
-        stored.append(StoredTensor(scheme.zeros, (*stack, -(-outputs // INT4_PER_WORD), scale_shape[1]), ("I32",)))
+    if scheme.zero_points_suffix:
+        stored.append(
+            StoredTensor(scheme.zero_points_suffix, (*stack, -(-outputs // INT4_PER_WORD), scale_shape[1]), ("I32",))
+        )
     return stored

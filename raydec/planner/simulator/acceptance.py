@@ -35,14 +35,14 @@ class AvailableDraft(NamedTuple):
 DraftLookup = Callable[[int], AvailableDraft | None]
 
 
-class Acceptance(Protocol):
+class AcceptanceModel(Protocol):
     """Decides which draft tokens are correct in a simulation."""
 
     @property
     def label(self) -> str:
         """Describes the acceptance, for reports."""
 
-    def offers(self, request_index: int, output_tokens: int) -> DraftLookup:
+    def drafts_for(self, request_index: int, output_tokens: int) -> DraftLookup:
         """Returns the drafts of one request. The index seeds them, so every run gets the same."""
 
 
@@ -71,7 +71,7 @@ class UniformAcceptance:
     def label(self) -> str:
         return f"{self.low:g}" if self.low == self.high else f"{self.low:g} to {self.high:g} by request"
 
-    def offers(self, request_index: int, output_tokens: int) -> DraftLookup:
+    def drafts_for(self, request_index: int, output_tokens: int) -> DraftLookup:
         rng = random.Random(request_index)
         probability = rng.uniform(self.low, self.high)
         # One byte per position, 1 where the drafter is correct. The final 0 ends the last run of correct tokens.
@@ -100,7 +100,7 @@ class RecordedAcceptance:
 
     def add_output(self, num_tokens: int, rounds: list[RecordedRound]) -> None:
         self._output_starts.append(self.num_tokens)
-        self._round_starts += [self.num_tokens + recorded.at for recorded in rounds]
+        self._round_starts += [self.num_tokens + recorded.position for recorded in rounds]
         self.rounds += rounds
         self.num_tokens += num_tokens
 
@@ -109,11 +109,11 @@ class RecordedAcceptance:
         return f"from {len(self.rounds):,} recorded rounds"
 
     @property
-    def modelled(self) -> bool:
+    def has_model_drafts(self) -> bool:
         """Whether any draft came from a model, rather than from n-gram copying."""
         return any(recorded.source == MODELLED for recorded in self.rounds)
 
-    def offers(self, request_index: int, output_tokens: int) -> DraftLookup:
+    def drafts_for(self, request_index: int, output_tokens: int) -> DraftLookup:
         start = random.Random(request_index).choice(self._output_starts)
 
         def draft_at(position: int) -> AvailableDraft | None:
@@ -124,12 +124,12 @@ class RecordedAcceptance:
             # A policy that verifies less than the recorded server did lands inside a draft, and gets the rest of it.
             recorded = self.rounds[index]
             num_used = loop_position - self._round_starts[index]
-            if num_used > recorded.right or num_used >= len(recorded.confidences):
+            if num_used > recorded.num_correct or num_used >= len(recorded.confidences):
                 return None
             return AvailableDraft(
                 source=recorded.source,
                 from_prompt=recorded.from_prompt,
-                num_correct=recorded.right - num_used,
+                num_correct=recorded.num_correct - num_used,
                 confidences=recorded.confidences[num_used:],
             )
 
@@ -138,12 +138,12 @@ class RecordedAcceptance:
 
 def _is_valid_round(recorded: RecordedRound, num_tokens: int) -> bool:
     return (
-        type(recorded.at) is int
-        and type(recorded.right) is int
+        type(recorded.position) is int
+        and type(recorded.num_correct) is int
         and recorded.source in (COPIED, MODELLED)
         and type(recorded.from_prompt) is bool
-        and 0 <= recorded.at < num_tokens
-        and 0 <= recorded.right <= len(recorded.confidences)
+        and 0 <= recorded.position < num_tokens
+        and 0 <= recorded.num_correct <= len(recorded.confidences)
         and all(-1 <= confidence <= 1 for confidence in recorded.confidences)
     )
 

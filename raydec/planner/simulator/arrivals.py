@@ -16,8 +16,8 @@ class Arrival(NamedTuple):
     """One request: when it arrives, and the lengths of its prompt and its output in tokens."""
 
     seconds: float  # since the start of the simulation
-    prompt: int
-    output: int
+    prompt_tokens: int
+    output_tokens: int
 
 
 @dataclass(frozen=True)

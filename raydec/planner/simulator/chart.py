@@ -15,10 +15,10 @@ _NUM_BINS = 120  # along the time axis
 def _first_token_p90_by_bin(result: SimulationResult, bin_seconds: float) -> list[float]:
     """Returns the p90 time to first token of the requests that arrived in each bin, or NaN for an empty bin."""
     binned = defaultdict(list)
-    for request in result.answers:
-        if request.first_token is not None:
+    for request in result.requests:
+        if request.first_token_at is not None:
             index = min(int(request.arrival.seconds / bin_seconds), _NUM_BINS - 1)
-            binned[index].append(request.first_token - request.arrival.seconds)
+            binned[index].append(request.first_token_at - request.arrival.seconds)
     return [float(np.percentile(binned[index], 90)) if index in binned else np.nan for index in range(_NUM_BINS)]
 
 
@@ -26,7 +26,7 @@ def draw_chart(results: list[SimulationResult], title: str, path: Path) -> None:
     """Saves four panels to `path`, with one colour per speculation policy."""
     figure = Figure((11, 6.2), layout="constrained")
     (traffic_axes, latency_axes), (replica_axes, speed_axes) = figure.subplots(2, 2)
-    arrival_times = [request.arrival.seconds for request in results[0].answers]
+    arrival_times = [request.arrival.seconds for request in results[0].requests]
     edges, bin_seconds = np.linspace(0, max(arrival_times[-1], 1), _NUM_BINS + 1, retstep=True)
     bin_centres = edges[:-1] + bin_seconds / 2
     arrival_rates = np.histogram(arrival_times, edges)[0] / bin_seconds
@@ -35,7 +35,7 @@ def draw_chart(results: list[SimulationResult], title: str, path: Path) -> None:
     for index, result in enumerate(results):
         name = policy_name(result.policy)
         colour = f"C{index}"
-        refusal_times = [request.arrival.seconds for request in result.answers if request.refusal]
+        refusal_times = [request.arrival.seconds for request in result.requests if request.refusal]
         if refusal_times:
             refusal_rates = np.histogram(refusal_times, edges)[0] / bin_seconds
             traffic_axes.stairs(refusal_rates, edges / 60, color=colour, label=f"refused, {name}")

@@ -19,7 +19,7 @@ from raydec.planner.roofline import Roofline
 from raydec.planner.simulator.acceptance import AvailableDraft, DraftLookup
 
 # The simulated vocabulary has two tokens. The target always samples the first, so a draft of the second is rejected.
-RIGHT = 1
+CORRECT_TOKEN = 1
 _WRONG_TOKEN = 0
 
 _USUAL_NEW_TOKENS = 2  # a draft model's first pass usually reads this many new tokens, which don't count as prefill
@@ -45,7 +45,7 @@ class SimulatedExecutor:
         self._in_flight: deque[tuple[float, StepResult]] = deque()  # each with the time at which it finishes
 
     def submit(self, plan: StepPlan) -> None:
-        shape = BatchShape.of(plan)
+        shape = BatchShape.from_plan(plan)
         stage_seconds = self._roofline.step_time(shape).total / len(self._stage_free_at)
         finish_time = self._clock.now
         for stage, free_at in enumerate(self._stage_free_at):
@@ -54,8 +54,8 @@ class SimulatedExecutor:
         sampler_outputs = []
         for sampling_input in plan.sampling_inputs:
             num_accepted = [*sampling_input.drafts, _WRONG_TOKEN].index(_WRONG_TOKEN)
-            sampler_outputs.append(SamplerOutput([RIGHT] * (1 + num_accepted), []))
-        active_experts = self._roofline.active_experts(shape.sequences, shape.tokens)
+            sampler_outputs.append(SamplerOutput([CORRECT_TOKEN] * (1 + num_accepted), []))
+        active_experts = self._roofline.active_experts(shape.num_sequences, shape.num_tokens)
         self._in_flight.append((finish_time, StepResult(sampler_outputs, active_experts)))
 
     def collect(self) -> StepResult:
@@ -63,7 +63,7 @@ class SimulatedExecutor:
         self._clock.now = max(self._clock.now, finish_time)
         return result
 
-    def publish_states(self) -> None:
+    def publish_hidden_states(self) -> None:
         pass
 
 
@@ -92,7 +92,7 @@ def _proposal(draft_request: DraftRequest, available: AvailableDraft, depth: int
         request_id=draft_request.request_id,
         sequence_length=len(draft_request.tokens),
         source=available.source,
-        tokens=[RIGHT] * num_correct + [_WRONG_TOKEN] * (depth - num_correct),
+        tokens=[CORRECT_TOKEN] * num_correct + [_WRONG_TOKEN] * (depth - num_correct),
         confidences=available.confidences[:depth],
         from_prompt=available.from_prompt,
     )
@@ -131,7 +131,7 @@ class SimulatedDrafter:
             self._num_computed[draft.draft_request.request_id] += min(draft.available.num_correct, draft.depth - 1)
         if proposals or not self._oracle:  # an oracle wouldn't make a round trip for nothing
             self._clock.now += self._layout.assumptions.draft_call_us / 1e6
-        return DraftResult(proposals, passes=passes, rows=rows + prefill_rows, prefill_rows=prefill_rows)
+        return DraftResult(proposals, num_passes=passes, num_rows=rows + prefill_rows, num_prefill_rows=prefill_rows)
 
     def _start_drafts(self, draft_requests: list[DraftRequest]) -> tuple[list[Proposal], list[_GrowingDraft], int]:
         """Returns the finished n-gram drafts, the drafts that the model must make, and the rows that it prefills."""
@@ -155,14 +155,14 @@ class SimulatedDrafter:
             if not drafter or not draft_request.budget:
                 continue
 
-            pending = 0 if drafter.learned else self._pending_prefill(draft_request)
+            pending = 0 if drafter.reads_hidden_states else self._pending_prefill(draft_request)
             if pending > draft_request.budget.max_prefill_tokens:
                 continue
             prefilled = min(pending, MAX_DRAFTER_PREFILL_TOKENS - prefill_rows)
             prefill_rows += prefilled
             self._num_computed[draft_request.request_id] = len(draft_request.tokens) - (pending - prefilled)
             if prefilled == pending:  # otherwise the prefill goes on in later steps, and nothing is drafted yet
-                max_depth = min(max_depth, drafter.most_drafts or max_depth)
+                max_depth = min(max_depth, drafter.max_drafts or max_depth)
                 model_drafts.append(_GrowingDraft(draft_request, available, draft_request.budget, max_depth))
         return ngram_proposals, model_drafts, prefill_rows
 

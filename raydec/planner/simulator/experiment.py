@@ -23,7 +23,7 @@ ProgressCallback = Callable[[float], None]  # takes the fraction that is done
 
 def mean_load(arrivals: list[Arrival], max_context: int) -> SteadyLoad:
     """Returns a load of one stream with the mean request's length, for choosing a layout."""
-    mean_tokens = round(fmean(arrival.prompt + arrival.output for arrival in arrivals))
+    mean_tokens = round(fmean(arrival.prompt_tokens + arrival.output_tokens for arrival in arrivals))
     return DEFAULT_LOAD._replace(context=min(mean_tokens, max_context))
 
 
@@ -41,14 +41,14 @@ def size_replica(
     max_running = layout.max_running(load.context)
     max_context = layout.max_context(load.context)
     fitting = [
-        Arrival(arrival.seconds, arrival.prompt, min(arrival.output, max_context - arrival.prompt))
+        Arrival(arrival.seconds, arrival.prompt_tokens, min(arrival.output_tokens, max_context - arrival.prompt_tokens))
         for arrival in arrivals
-        if arrival.prompt < max_context
+        if arrival.prompt_tokens < max_context
     ]
     if not fitting:
         raise SetupError(f"no prompt leaves room for any output in a context of {max_context} tokens")
     # Every simulated page costs real memory, so the cache is capped at twice what this traffic could ever fill.
-    longest_request = max(arrival.prompt + arrival.output for arrival in fitting)
+    longest_request = max(arrival.prompt_tokens + arrival.output_tokens for arrival in fitting)
     max_useful_tokens = 2 * max_running * (longest_request + layout.settings.max_batch_tokens)
     cache_tokens = min(layout.cache_tokens(load.context), max_useful_tokens)
     return ReplicaConfig(layout, max_running, cache_tokens), fitting
@@ -59,7 +59,7 @@ def with_replica_range(scenario: Scenario, min_replicas: int, max_replicas: int)
 
 
 def _simulate(scenario: Scenario, policy: Policy, progress: ProgressCallback) -> SimulationResult:
-    return FleetSimulator(scenario, policy).play(progress=progress)
+    return FleetSimulator(scenario, policy).run(progress=progress)
 
 
 def simulate_policies(scenario: Scenario, policies: Mapping[Policy, ProgressCallback]) -> list[SimulationResult]:
@@ -85,7 +85,7 @@ def find_replica_range(
 
     def meets_goal(min_replicas: int, max_replicas: int) -> bool:
         simulator = FleetSimulator(with_replica_range(scenario, min_replicas, max_replicas), policy, goal_seconds)
-        met = simulator.play(max_late).late <= max_late
+        met = simulator.run(max_late).num_late <= max_late
         say(f"{min_replicas} to {max_replicas} replicas: {'met' if met else 'missed'}")
         return met
 

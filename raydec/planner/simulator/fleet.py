@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from raydec.core.request import DEFAULT_DRAFTER, EngineRequest, RequestUpdate, Speculation
+from raydec.core.request import DEFAULT_DRAFTER, EngineRequest, RequestUpdate, SpeculationStats
 from raydec.core.routing.scaling import Scaler
 from raydec.core.routing.service_rate import ServiceRate, mean_service_rate
 from raydec.core.routing.stream_table import RoutedStream, StreamTable
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import ServeSettings
-from raydec.planner.simulator.acceptance import Acceptance
+from raydec.planner.simulator.acceptance import AcceptanceModel
 from raydec.planner.simulator.arrivals import Arrival
 from raydec.planner.simulator.replica import AUTO, OFF, Policy, ReplicaConfig, SimulatedReplica
 
@@ -25,11 +25,11 @@ _AUTOSCALER_INTERVAL_SECONDS = 0.4  # the same as the real autoscaler's
 class Scenario:
     """The deployment and the traffic to simulate."""
 
-    design: ReplicaConfig
+    replica_config: ReplicaConfig
     settings: ServeSettings
     arrivals: list[Arrival]
-    acceptance: Acceptance
-    cold_start: float  # seconds from asking for a replica until it is ready
+    acceptance: AcceptanceModel
+    cold_start_seconds: float  # seconds from asking for a replica until it is ready
 
 
 @dataclass(slots=True)
@@ -37,8 +37,8 @@ class RequestResult:
     """What happened to one request. Times are seconds on the simulated clock."""
 
     arrival: Arrival
-    first_token: float | None = None
-    last_token: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float | None = None
     refusal: str | None = None  # the API's error code
 
 
@@ -47,12 +47,12 @@ class SimulationResult:
     """What happened in one scenario under one speculation policy."""
 
     policy: Policy
-    answers: list[RequestResult] = field(default_factory=list)
+    requests: list[RequestResult] = field(default_factory=list)
     # An entry for each change: its time, the replicas that hold devices, and those of them that are ready.
     replicas: list[tuple[float, int, int]] = field(default_factory=list)
-    speculation: Speculation = field(default_factory=Speculation)
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
     seconds: float = 0.0
-    late: int = 0  # requests that were refused, or whose first token missed the goal
+    num_late: int = 0  # requests that were refused, or whose first token missed the goal
 
 
 @dataclass(eq=False, kw_only=True)
@@ -79,7 +79,7 @@ class FleetSimulator:
         self._settings = replace(
             scenario.settings,
             depth=_depth_setting(policy, scenario.settings.max_depth),
-            max_running=scenario.design.max_running,
+            max_running=scenario.replica_config.max_running,
             max_queue=scenario.settings.max_queue * scenario.settings.routers,  # one router stands for all of them
         )
         self._streams = StreamTable[_SimulatedStream](self._settings)
@@ -93,8 +93,8 @@ class FleetSimulator:
         self._counter = itertools.count()
         self._now = 0.0
 
-    def play(
-        self, most_late: float = math.inf, progress: Callable[[float], None] = lambda fraction: None
+    def run(
+        self, max_late: float = math.inf, progress: Callable[[float], None] = lambda fraction: None
     ) -> SimulationResult:
         """Runs the scenario from `min_replicas` ready replicas. Stops early once more than `most_late` are late."""
         arrivals = self._scenario.arrivals
@@ -104,12 +104,12 @@ class FleetSimulator:
         for index, arrival in enumerate(arrivals):
             while self._events[0][0] <= arrival.seconds:
                 self._run_next_event()
-            if self._result.late > most_late:
+            if self._result.num_late > max_late:
                 break
             self._now = arrival.seconds
             self._on_arrival(index, arrival)
             progress(index / len(arrivals))
-        while self._streams and self._result.late <= most_late:
+        while self._streams and self._result.num_late <= max_late:
             self._run_next_event()
         self._result.seconds = self._now
         return self._result
@@ -125,9 +125,9 @@ class FleetSimulator:
 
     def _on_arrival(self, index: int, arrival: Arrival) -> None:
         result = RequestResult(arrival)
-        self._result.answers.append(result)
-        prompt = [index] * arrival.prompt  # so that no two prompts share a prefix
-        sampling = SamplingParams(max_tokens=arrival.output, ignore_eos=True, temperature=0, seed=0)
+        self._result.requests.append(result)
+        prompt = [index] * arrival.prompt_tokens  # so that no two prompts share a prefix
+        sampling = SamplingParams(max_tokens=arrival.output_tokens, ignore_eos=True, temperature=0, seed=0)
         if not self._streams.admit(self._now, [(prompt, sampling)]):
             self._refuse(result, "queue_full")
             return
@@ -139,12 +139,14 @@ class FleetSimulator:
 
     def _refuse(self, result: RequestResult, code: str) -> None:
         result.refusal = code
-        self._result.late += 1
+        self._result.num_late += 1
 
     def _dispatch(self) -> None:
         for stream, name, request in self._streams.dispatch():
             replica = self._ready[name]
-            replica.add(request, self._scenario.acceptance.offers(stream.index, stream.result.arrival.output))
+            replica.add(
+                request, self._scenario.acceptance.drafts_for(stream.index, stream.result.arrival.output_tokens)
+            )
             if not replica.stepping:
                 replica.stepping = True
                 self._schedule(self._now, partial(self._on_step_end, replica, []))
@@ -166,12 +168,12 @@ class FleetSimulator:
         finished = update.finish_reason is not None
         self._streams.record_output(stream, update.tokens, finished)
         self._result.speculation += update.speculation
-        if stream.result.first_token is None:
-            stream.result.first_token = self._now
+        if stream.result.first_token_at is None:
+            stream.result.first_token_at = self._now
             if self._now - stream.result.arrival.seconds > self._goal_seconds:
-                self._result.late += 1
+                self._result.num_late += 1
         if finished:
-            stream.result.last_token = self._now
+            stream.result.last_token_at = self._now
             self._streams.remove(stream)
 
     def _expire_queued_streams(self) -> None:
@@ -212,7 +214,7 @@ class FleetSimulator:
         """Starts or stops replicas. The newest are stopped first."""
         while len(self._starting) + len(self._ready) < wanted:
             name = self._start_replica()
-            self._schedule(self._now + self._scenario.cold_start, partial(self._on_replica_ready, name))
+            self._schedule(self._now + self._scenario.cold_start_seconds, partial(self._on_replica_ready, name))
         while len(self._starting) + len(self._ready) > wanted:
             if self._starting:
                 self._starting.pop()
@@ -229,7 +231,7 @@ class FleetSimulator:
     def _on_replica_ready(self, name: str) -> None:
         if name in self._starting:  # otherwise it was stopped while it started
             self._starting.remove(name)
-            self._ready[name] = SimulatedReplica(self._scenario.design, self._result.policy, self._now)
+            self._ready[name] = SimulatedReplica(self._scenario.replica_config, self._result.policy, self._now)
 
     def _on_drain_timeout(self, name: str) -> None:
         """Fails over the streams that are still running on a draining replica."""

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raydec.core.request import DEFAULT_DRAFTER, EngineRequest, RequestUpdate
-from raydec.core.routing.scaling import ServiceRateMeter
+from raydec.core.routing.service_rate import ServiceRateMeter
 from raydec.core.scheduling.page_pool import PagePool
 from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.speculation.adaptive_gate import AdaptiveGate
 from raydec.core.speculation.cost_model import ModelCost
-from raydec.core.speculation.gate import AdaptiveGate, FixedGate, Gate
+from raydec.core.speculation.gate import FixedGate, Gate
 from raydec.engine.engine import Engine
-from raydec.models.capacity import PAGE_SIZE, pages_for
+from raydec.models.cache_config import PAGE_SIZE, pages_for
 from raydec.models.sizes import model_cost
 from raydec.planner.estimate import LayoutEstimate
 from raydec.planner.memory import single_stream_cache_config
@@ -46,7 +47,11 @@ class ReplicaConfig:
         if model.drafter is None:
             return {}
         cache_config = replace(single_stream_cache_config(model, self.layout.assumptions.on_gpu), fp8=False)
-        return {DEFAULT_DRAFTER: replace(model_cost(model.drafter.spec, cache_config), block=model.drafter.block)}
+        return {
+            DEFAULT_DRAFTER: replace(
+                model_cost(model.drafter.spec, cache_config), draft_block_size=model.drafter.block_size
+            )
+        }
 
     def build_gate(self, policy: Policy) -> Gate:
         """Builds the gate for a policy. An adaptive gate is warmed up, as at a real replica's start."""

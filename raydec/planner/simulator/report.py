@@ -18,18 +18,20 @@ def policy_name(policy: Policy) -> str:
 
 def _first_token_seconds(result: SimulationResult) -> list[float]:
     return [
-        request.first_token - request.arrival.seconds for request in result.answers if request.first_token is not None
+        request.first_token_at - request.arrival.seconds
+        for request in result.requests
+        if request.first_token_at is not None
     ]
 
 
 def _decode_phases(result: SimulationResult) -> list[tuple[int, float]]:
     """Returns (tokens, seconds) after the first token, for each request that had more than one step."""
     phases = []
-    for request in result.answers:
-        if request.first_token is None or request.last_token is None:
+    for request in result.requests:
+        if request.first_token_at is None or request.last_token_at is None:
             continue
-        if request.last_token > request.first_token:
-            phases.append((request.arrival.output - 1, request.last_token - request.first_token))
+        if request.last_token_at > request.first_token_at:
+            phases.append((request.arrival.output_tokens - 1, request.last_token_at - request.first_token_at))
     return phases
 
 
@@ -57,7 +59,7 @@ def _percentiles(values: list[float], *percents: int) -> dict[str, float | None]
 
 def _policy_summary(result: SimulationResult, gpus_per_replica: int, price: float | None) -> JsonObject:
     gpu_hours = gpus_per_replica * _replica_seconds(result) / 3600
-    refusals = Counter(request.refusal for request in result.answers)
+    refusals = Counter(request.refusal for request in result.requests)
     return {
         "policy": result.policy,
         "answered": refusals[None],
@@ -80,7 +82,7 @@ def simulation_report(
 
     `num_too_long` counts the requests that were left out for their length. `goal` is the outcome of `--goal`.
     """
-    layout = scenario.design.layout
+    layout = scenario.replica_config.layout
     settings = scenario.settings
     return {
         "version": REPORT_VERSION,
@@ -90,15 +92,15 @@ def simulation_report(
         "gpu": layout.assumptions.name,
         "tp": layout.settings.tp,
         "pp": layout.settings.pp,
-        "max_running": scenario.design.max_running,
+        "max_running": scenario.replica_config.max_running,
         "min_replicas": settings.min_replicas,
         "max_replicas": settings.replica_limit,
-        "cold_start_seconds": scenario.cold_start,
+        "cold_start_seconds": scenario.cold_start_seconds,
         "acceptance": scenario.acceptance.label,
         "requests": len(scenario.arrivals),
         "too_long": num_too_long,
         "minutes": scenario.arrivals[-1].seconds / 60,
         "goal": goal,
-        "policies": [_policy_summary(result, layout.settings.ranks, price) for result in results],
+        "policies": [_policy_summary(result, layout.settings.num_ranks, price) for result in results],
         "assumptions": layout.assumptions.numbers(),
     }

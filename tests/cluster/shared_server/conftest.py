@@ -8,7 +8,7 @@ import pytest
 
 from loadtests.collector import Collector
 from loadtests.server import Server
-from tests.clients import PROMPT_EXPORT, client_of
+from tests.clients import FAST_SPAN_EXPORT, client_of
 
 
 @pytest.fixture(scope="package")
@@ -25,7 +25,7 @@ def rounds_folder(tmp_path_factory):
 @pytest.fixture(scope="package")
 def server(tiny, collector, rounds_folder):
     model = tiny(max_position_embeddings=32768)
-    environment = collector.environment() | PROMPT_EXPORT | {"RAYDEC_API_KEY": "open-sesame"}
+    environment = collector.environment() | FAST_SPAN_EXPORT | {"RAYDEC_API_KEY": "open-sesame"}
     flags = {"drafter": model, "depth": 4, "max_running": 4, "max_queue": 6, "record_rounds": rounds_folder}
     with Server(model, environment=environment, **flags) as running:
         yield running

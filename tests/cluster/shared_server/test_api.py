@@ -11,8 +11,8 @@ import pytest
 from loadtests.server import wait_for
 from raydec import LLM, SamplingParams
 from tests.checkpoints import VOCAB
-from tests.clients import gather, post
-from tests.openai_schemas import check, check_stream, needs_schemas
+from tests.clients import merge_completion_chunks, post
+from tests.openai_schemas import check, check_stream
 
 CHAT = [{"role": "user", "content": "hello 🎉"}]
 NO_SPECULATION = {"speculation": {"max_depth": 0}}
@@ -61,7 +61,9 @@ def test_a_request_may_lower_its_depth(server, client):
 def test_seeded_choices_differ_from_each_other_are_reproducible_and_count_the_prompt_once(server, client):
     request = {"model": server.model, "prompt": "abc", "n": 4, "seed": 1, "stop": "d", "max_tokens": 60, "logprobs": 0}
     response = client.completions.create(**request, extra_body=NO_SPECULATION)
-    assert gather(client.completions.create(**request, stream=True)) == gather([response])
+    assert merge_completion_chunks(client.completions.create(**request, stream=True)) == merge_completion_chunks(
+        [response]
+    )
     assert len({choice.text for choice in response.choices}) == 4
     assert response.usage.prompt_tokens == 2
     assert response.usage.completion_tokens == sum(len(choice.logprobs.tokens) for choice in response.choices)
@@ -71,7 +73,7 @@ def test_several_prompts_in_one_request(server, client):
     request = {"model": server.model, "temperature": 0}
     both = client.completions.create(prompt=["one", "two"], **request)
     separate = [client.completions.create(prompt=text, **request) for text in ("one", "two")]
-    assert gather([both]) == [gather([response])[0] for response in separate]
+    assert merge_completion_chunks([both]) == [merge_completion_chunks([response])[0] for response in separate]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +163,6 @@ def test_the_status_command_shows_the_replica_once_or_repeatedly(server):
     assert [status["replicas"][0]["id"] for status in refreshes] == [replica["id"]] * 2
 
 
-@needs_schemas
 def test_responses_fit_openais_schemas(server):
     chat = {"messages": CHAT, "max_tokens": 9, "logprobs": True, "top_logprobs": 2}
     check("CreateChatCompletionResponse", post(server, "/v1/chat/completions", chat)[2])

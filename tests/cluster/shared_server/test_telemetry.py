@@ -79,7 +79,7 @@ def test_the_simulator_replays_the_rounds_that_the_server_records(server, client
 
     rounds = wait_for(recorded, "the request's record")["rounds"]
     assert rounds[0][:4] == [1, "modelled", False, 4]  # the drafter is the target itself
-    assert read_recording(rounds_folder).modelled
+    assert read_recording(rounds_folder).has_model_drafts
     flags = ["--drafter", server.model, "--rounds", str(rounds_folder), "--minutes=0.1", "--policy=4", "--json"]
     simulated = json.loads(CliRunner().invoke(app, ["simulate", server.model, *flags]).stdout)
     assert simulated["policies"][0]["acceptance_length"] > 1

@@ -18,7 +18,7 @@ from raydec.models.learned.eagle3 import Eagle3Spec
 from raydec.models.learned.mtp import MtpSpec
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source, locate
+from raydec.models.weights.source import ModelSource, locate_model
 
 # `--drafter` selects a built-in kind by its key. Anything else names a checkpoint, whose kind is the first of these
 # that matches its config.json.
@@ -41,7 +41,7 @@ def has_model(drafter: str) -> bool:
     return not is_built_in(drafter) or isinstance(DRAFTER_KINDS[drafter], ModelDrafterKind)
 
 
-def find_model_kind(drafter: str, source: Source) -> tuple[str, ModelDrafterKind]:
+def find_model_kind(drafter: str, source: ModelSource) -> tuple[str, ModelDrafterKind]:
     """Returns the key and the kind for a value of `--drafter` that has a model, whose files are at `source`."""
     if not is_built_in(drafter):
         return _match_checkpoint(source)
@@ -50,7 +50,7 @@ def find_model_kind(drafter: str, source: Source) -> tuple[str, ModelDrafterKind
     return drafter, kind
 
 
-def _match_checkpoint(source: Source) -> tuple[str, ModelDrafterKind]:
+def _match_checkpoint(source: ModelSource) -> tuple[str, ModelDrafterKind]:
     config = read_config_json(source)
     for key, kind in DRAFTER_KINDS.items():
         if isinstance(kind, ModelDrafterKind) and kind.matches(config):
@@ -61,12 +61,12 @@ def _match_checkpoint(source: Source) -> tuple[str, ModelDrafterKind]:
 
 def resolve_drafter(settings: EngineSettings, drafter: str, target: ResolvedModel) -> ResolvedModel:
     """Finds and describes the model for a value of `--drafter` that has one. Its cache has no pages yet."""
-    source = target.source if is_built_in(drafter) else locate(drafter)
+    source = target.source if is_built_in(drafter) else locate_model(drafter)
     key, kind = find_model_kind(drafter, source)
     return replace(kind.resolve(settings, source, target), drafter_kind=key)
 
 
-def read_learned_config(source: Source, target: ModelSpec) -> tuple[ModelSpec, LearnedDrafterSpec] | None:
+def read_learned_config(source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, LearnedDrafterSpec] | None:
     """Reads the config of the learned drafter at `source`. Returns None if the checkpoint is of another kind."""
     _, kind = _match_checkpoint(source)
     return kind.read_config(source, target) if isinstance(kind, LearnedKind) else None

@@ -8,7 +8,7 @@ from raydec.core.speculation.proposal import Drafter
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source
+from raydec.models.weights.source import ModelSource
 
 if TYPE_CHECKING:
     from raydec_kernels import Kernels
@@ -42,11 +42,11 @@ class ModelDrafterKind(DrafterKind, ABC):
         """Whether a checkpoint with this config.json is of this kind."""
 
     @abstractmethod
-    def read_config(self, source: Source, target: ModelSpec) -> tuple[ModelSpec, LearnedDrafterSpec | None]:
+    def read_config(self, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, LearnedDrafterSpec | None]:
         """Describes the model from its config alone. The second value is None unless it reads hidden states."""
 
     @abstractmethod
-    def resolve(self, settings: EngineSettings, source: Source, target: ResolvedModel) -> ResolvedModel:
+    def resolve(self, settings: EngineSettings, source: ModelSource, target: ResolvedModel) -> ResolvedModel:
         """Adds the model's cache config and cost to its description. The memory budget sets its pages afterwards."""
 
     @abstractmethod

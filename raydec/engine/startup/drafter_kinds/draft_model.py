@@ -12,7 +12,7 @@ from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
 from raydec.models.learned.config import architecture_name, is_speculators_format
 from raydec.models.sizes import model_cost
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source
+from raydec.models.weights.source import ModelSource
 
 if TYPE_CHECKING:
     from raydec_kernels import Kernels
@@ -25,16 +25,16 @@ class DraftModelKind(ModelDrafterKind):
         """Takes any checkpoint that doesn't look like a learned drafter, so it comes last in the registry."""
         return "eagle" not in architecture_name(config) and not is_speculators_format(config)
 
-    def read_config(self, source: Source, target: ModelSpec) -> tuple[ModelSpec, None]:
+    def read_config(self, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, None]:
         from raydec.models.config import read_spec
 
         return read_spec(source), None
 
-    def resolve(self, settings: EngineSettings, source: Source, target: ResolvedModel) -> ResolvedModel:
+    def resolve(self, settings: EngineSettings, source: ModelSource, target: ResolvedModel) -> ResolvedModel:
         from raydec.drafters.draft_model import MAX_NEW_TOKENS_PER_PASS
 
         spec, _ = self.read_config(source, target.spec)
-        step_tokens = MAX_NEW_TOKENS_PER_PASS + target.cache_config.depth
+        step_tokens = MAX_NEW_TOKENS_PER_PASS + target.cache_config.max_depth
         cache_config = cache_config_without_pages(settings, spec, step_tokens, on_gpu=target.cache_config.on_gpu)
         return ResolvedModel(source, spec, cache_config, model_cost(spec, cache_config))
 

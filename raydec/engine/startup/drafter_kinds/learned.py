@@ -12,7 +12,7 @@ from raydec.models.learned.config import with_sliding_window
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.sizes import model_cost
 from raydec.models.spec import ModelSpec
-from raydec.models.weights.source import Source
+from raydec.models.weights.source import ModelSource
 
 if TYPE_CHECKING:
     from raydec_kernels import Kernels
@@ -28,21 +28,21 @@ class LearnedKind(ModelDrafterKind):
     def matches(self, config: dict[str, Any]) -> bool:
         return self._architecture.matches(config)
 
-    def read_config(self, source: Source, target: ModelSpec) -> tuple[ModelSpec, LearnedDrafterSpec]:
+    def read_config(self, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, LearnedDrafterSpec]:
         return self._architecture.read(source, target)
 
-    def resolve(self, settings: EngineSettings, source: Source, target: ResolvedModel) -> ResolvedModel:
+    def resolve(self, settings: EngineSettings, source: ModelSource, target: ResolvedModel) -> ResolvedModel:
         spec, learned = self.read_config(source, target.spec)
         # The window holds at least two blocks, and no more positions than a pass can reach.
-        max_positions = learned.block_size + (settings.max_model_len or target.spec.max_positions)
+        max_positions = learned.block_size + (settings.max_model_len or target.spec.max_position_embeddings)
         window = min(max(settings.draft_context, 2 * learned.block_size), max_positions)
         spec = with_sliding_window(spec, window)
 
-        step_tokens = max(learned.block_size, target.cache_config.depth) + 1
+        step_tokens = max(learned.block_size, target.cache_config.max_depth) + 1
         cache_config = cache_config_without_pages(settings, spec, step_tokens, on_gpu=target.cache_config.on_gpu)
-        cache_config = replace(cache_config, snapshots=0)  # after a prefix hit it reads the target's hidden states
+        cache_config = replace(cache_config, num_snapshots=0)  # after a prefix hit it reads the target's hidden states
         cost = model_cost(replace(spec, vocab_size=learned.draft_vocab_size), cache_config)
-        return ResolvedModel(source, spec, cache_config, replace(cost, block=learned.block_size), learned)
+        return ResolvedModel(source, spec, cache_config, replace(cost, draft_block_size=learned.block_size), learned)
 
     def build(self, resolved: ResolvedConfig, model: ResolvedModel, kernels: "Kernels") -> Drafter:
         from raydec.drafters.block import BlockDrafter
@@ -50,7 +50,7 @@ class LearnedKind(ModelDrafterKind):
         from raydec.drafters.draft_sampler import DraftSampler
         from raydec.engine.startup.checkpoints import open_learned_checkpoint
         from raydec.models.learned.networks import ChainNetwork
-        from raydec.worker.cuda_graphs import cuda_graphs
+        from raydec.worker.cuda_graphs import new_capture_function
 
         assert model.learned
         network, head = open_learned_checkpoint(model, resolved.target).load(kernels, resolved.max_positions(model))
@@ -62,8 +62,8 @@ class LearnedKind(ModelDrafterKind):
             head=head,
             sampler=DraftSampler(kernels, resolved.limits.vocab_size, rejection, head.target_ids),
             cache_config=model.cache_config,
-            window=model.spec.window,
-            capture=cuda_graphs() if kernels.device.type == "cuda" else None,
+            window=model.spec.sliding_window,
+            capture=new_capture_function() if kernels.device.type == "cuda" else None,
         )
-        drafter.warm_up(model.spec.hidden_size, resolved.limits.max_model_len, model.cache_config.streams)
+        drafter.warm_up(model.spec.hidden_size, resolved.limits.max_model_len, model.cache_config.max_running)
         return drafter

@@ -9,24 +9,25 @@ import pytest
 
 from raydec.drafters import learned
 from raydec.engine.startup.drafter_kinds.learned import LearnedKind
-from tests.drafters import makers
-from tests.drafters.logit_comparison import compare
-from tests.drafters.makers import MAKERS
+from tests.drafters import upstream
+from tests.drafters.logit_comparison import assert_logits_match
+from tests.drafters.upstream import DRAFTER_FORMATS
 
 EVERYDAY_FORMATS = ("dflash", "dflash2", "dspark", "eagle")
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in EVERYDAY_FORMATS else pytest.param(name, marks=pytest.mark.slow) for name in MAKERS]
+    "name",
+    [name if name in EVERYDAY_FORMATS else pytest.param(name, marks=pytest.mark.slow) for name in DRAFTER_FORMATS],
 )
 def test_logits_match_upstream(tiny, tmp_path, monkeypatch, name):
-    target = tiny(**makers.TARGET)
-    compare(monkeypatch, target, tmp_path, MAKERS[name](tmp_path, target))
+    target = tiny(**upstream.TARGET)
+    assert_logits_match(monkeypatch, target, tmp_path, DRAFTER_FORMATS[name](tmp_path, target))
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)])
 def test_mtp_logits_match_transformers(tmp_path, monkeypatch, family):
-    compare(monkeypatch, str(tmp_path), "mtp", makers.make_mtp(tmp_path, family))
+    assert_logits_match(monkeypatch, str(tmp_path), "mtp", upstream.make_mtp(tmp_path, family))
 
 
 def read_the_layer_before(monkeypatch):
@@ -53,8 +54,8 @@ def read_the_position_before(monkeypatch):
 @pytest.mark.parametrize("name", ["dflash", "eagle"])
 @pytest.mark.parametrize("inject_fault", [read_the_layer_before, read_the_position_before])
 def test_the_comparison_catches_a_hidden_state_that_is_off_by_one(tiny, tmp_path, monkeypatch, name, inject_fault):
-    target = tiny(**makers.TARGET)
-    reference = MAKERS[name](tmp_path, target)
+    target = tiny(**upstream.TARGET)
+    reference = DRAFTER_FORMATS[name](tmp_path, target)
     inject_fault(monkeypatch)
     with pytest.raises(AssertionError, match="not close"):
-        compare(monkeypatch, target, tmp_path, reference)
+        assert_logits_match(monkeypatch, target, tmp_path, reference)

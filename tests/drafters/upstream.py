@@ -270,7 +270,7 @@ def make_mtp(folder, family):
 _DFLASH2_SIZES = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 6, "selector_top_k": 5}
 _SCALES = {"input_embedding_scale": 3.0, "output_multiplier": 0.7, "final_logit_softcapping": 2.0}
 # Each takes a folder to save into and the folder of a `TARGET`, and returns the reference.
-MAKERS = {
+DRAFTER_FORMATS = {
     "dflash": partial(make_dflash, target_layer_ids=[4, 0, 5]),
     "dflash, with default taps and a window": partial(make_dflash, layer_config=SLIDING_WINDOW, **_SCALES),
     "dflash, causal and with biases": partial(make_dflash, layer_config={"is_causal": True, "attention_bias": True}),

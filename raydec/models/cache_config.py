@@ -20,15 +20,15 @@ class Residency:
     The pages that the current step writes come on top of these. See `layers/resident_cache.py`.
     """
 
-    recent: int  # the latest pages
-    chosen: int  # the sequence's first page, and the older pages that score best
+    recent_pages: int  # the latest pages
+    selected_pages: int  # the sequence's first page, and the older pages that score best
 
     @classmethod
-    def of(cls, tokens: int) -> "Residency":
+    def from_tokens(cls, tokens: int) -> "Residency":
         """Splits a budget of tokens per sequence into recent and selected pages."""
         num_pages = pages_for(tokens)
         num_recent = num_pages // _RESIDENT_PAGES_PER_RECENT_PAGE
-        return cls(recent=num_recent, chosen=num_pages - num_recent)
+        return cls(recent_pages=num_recent, selected_pages=num_pages - num_recent)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +39,11 @@ class CacheConfig:
     and the recurrent state of each Gated DeltaNet layer.
     """
 
-    pages: int  # in each full-attention layer
-    streams: int = 1  # sequences that may run at once, each with a state slot
-    snapshots: int = 0  # further state slots, which hold snapshots for the prefix cache
-    step_tokens: int = 512  # the most tokens that one step writes for one sequence
-    depth: int = 16  # the most draft tokens that one step verifies for one sequence
+    num_pages: int  # in each full-attention layer
+    max_running: int = 1  # sequences that may run at once, each with a state slot
+    num_snapshots: int = 0  # further state slots, which hold snapshots for the prefix cache
+    max_step_tokens: int = 512  # the most tokens that one step writes for one sequence
+    max_depth: int = 16  # the most draft tokens that one step verifies for one sequence
     fp8: bool = False  # keys and values are stored as FP8
     on_gpu: bool = False
     residency: Residency | None = None  # None keeps all pages on the device, which is exact attention
@@ -56,12 +56,12 @@ class CacheConfig:
         return 2 if self.on_gpu else 4
 
     @property
-    def slots(self) -> int:
-        return self.streams + self.snapshots
+    def num_state_slots(self) -> int:
+        return self.max_running + self.num_snapshots
 
     def ring_pages(self, window: int) -> int:
         """The pages in a sliding-window ring: enough for one step's tokens and the window before the first of them."""
-        return pages_for(window - 1 + self.step_tokens)
+        return pages_for(window - 1 + self.max_step_tokens)
 
     def log_rows(self, conv_kernel_size: int) -> int:
         """The input rows that a Gated DeltaNet layer keeps in each state slot's log.
@@ -69,11 +69,11 @@ class CacheConfig:
         The recurrent state may wait up to a page behind the sequence, at a snapshot boundary. The draft tokens come
         after the sequence's end, and the convolution reads the rows before the first uncommitted one.
         """
-        return PAGE_SIZE + self.depth + conv_kernel_size
+        return PAGE_SIZE + self.max_depth + conv_kernel_size
 
     @property
     def resident_pages(self) -> int:
         """The device pages of one sequence in one full-attention layer, or 0 without a resident budget."""
         if self.residency is None:
             return 0
-        return self.residency.chosen + self.residency.recent + pages_for(self.step_tokens)
+        return self.residency.selected_pages + self.residency.recent_pages + pages_for(self.max_step_tokens)

@@ -1,1 +1,0 @@
-from raydec.inputs.processor import InputProcessor as InputProcessor  # TEMPORARY
