@@ -88,7 +88,8 @@ def _prepare(job: TrainingJob, workspace: Workspace) -> TrainingSetup:
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     if workspace.read_progress().get("digest", digest) != digest:
         raise SetupError(
-            f"{job.working_folder} holds a run with another target, prompts or options; repeat that one, or delete the folder"
+            f"{job.working_folder} holds a run with another target, prompts or options; "
+            "repeat that one, or delete the folder"
         )
     workspace.create()
     config_text = json.dumps(config, indent=1)

@@ -90,7 +90,8 @@ class TileTable:
     def key(self, weight: PackedWeight, block_m: int) -> str:
         """Returns a matmul's key in the tuning file, such as "sm_90 int4 96x4096x7168 by 16"."""
         num_columns = weight.data.codes.shape[2]
-        return f"sm_{self.architecture} {weight.data.kind} {weight.num_matrices}x{num_columns}x{weight.in_features} by {block_m}"
+        shape = f"{weight.num_matrices}x{num_columns}x{weight.in_features}"
+        return f"sm_{self.architecture} {weight.data.kind} {shape} by {block_m}"
 
     def tile(self, weight: PackedWeight, num_tokens: int) -> Tile:
         """Returns the tile for a matmul in which each matrix of `weight` gets `num_tokens` rows."""
