@@ -21,7 +21,7 @@ _QUANT_CONFIG_FILE = "hf_quant_config.json"  # ModelOpt describes its quantisati
 
 @contextmanager
 def _locate_config(name: str, revision: str | None = None) -> Iterator[ModelSource]:
-    """Like `locate`, which takes a hub id or a folder, but also takes a config.json file under any file name."""
+    """Like `locate_model`, which takes a hub id or a folder, but also takes a config.json file under any file name."""
     path = Path(name).expanduser()
     if not path.is_file():
         yield locate_model(name, revision)

@@ -107,7 +107,7 @@ class Roofline:
     def _active_experts(self, work: RankWork, sequences: float, tokens: float) -> float:
         """Related tokens tend to pick the same experts, so the batch counts as fewer tokens that pick at random.
 
-        The formula and the default exponents are those of the server's own cost model, in `ExpertSpread`.
+        The formula and the default exponents are those of the server's own cost model, in `ActiveExpertModel`.
         """
         if not work.experts:
             return 0.0

@@ -49,7 +49,7 @@ def _read_message(turn: Any) -> dict[str, Any]:
 
 
 def _prompt_field(row: dict[Any, Any]) -> Any:
-    """The value of the first of `FIELDS` that the row has. An Alpaca `instruction` is joined to its `input`."""
+    """The value of the first of `PROMPT_FIELDS` that the row has. An Alpaca `instruction` is joined to its `input`."""
     row = normalize_keys(row)
     for name in PROMPT_FIELDS:
         value = row.get(name)

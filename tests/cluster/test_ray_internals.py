@@ -79,4 +79,4 @@ def test_each_private_attribute_and_string_exists():
     assert hasattr(ray_internals.LateBoundIngress, SERVE_BUILD_ASGI_APP_METHOD)
     assert hasattr(InnerGcsClient, "internal_kv_multi_get")  # GcsClient forwards its calls to this
     assert "_controller" in ServeControllerClient.__init__.__code__.co_names
-    assert PendingRequest(args=[], kwargs={}, metadata=None).routing_context.should_backoff is False
+    assert PendingRequest(args=[], kwargs={}, metadata=None, future=None).routing_context.should_backoff is False

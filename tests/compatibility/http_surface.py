@@ -18,7 +18,7 @@ _MESSAGES = [{"role": "user", "content": "a"}]
 _CHAT = _SHORT | {"messages": _MESSAGES, "logprobs": True, "top_logprobs": 1}
 _COMPLETION = _SHORT | {"prompt": "a", "logprobs": 1}
 
-# Qwen3's markup, so that a random model can be made to reason and to call a tool.
+# Qwen3's chat format, so that a random model can be made to reason and to call a tool.
 _TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}\n"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"

@@ -96,7 +96,7 @@ class FleetSimulator:
     def run(
         self, max_late: float = math.inf, progress: Callable[[float], None] = lambda fraction: None
     ) -> SimulationResult:
-        """Runs the scenario from `min_replicas` ready replicas. Stops early once more than `most_late` are late."""
+        """Runs the scenario from `min_replicas` ready replicas. Stops early once more than `max_late` are late."""
         arrivals = self._scenario.arrivals
         for _ in range(self._settings.min_replicas):
             self._on_replica_ready(self._start_replica())
