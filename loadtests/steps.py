@@ -80,7 +80,7 @@ class StepTimer:
             )
         began = time.perf_counter()
         self.engine.executor.submit(StepPlan(segments, sampling_inputs))
-        active_experts = self.engine.executor.collect().active_experts
+        active_experts = self.engine.executor.collect().mean_active_experts
         return TimedStep(1000 * (time.perf_counter() - began), active_experts)
 
     def curves(self, with_width: bool) -> tuple[StepCurve, StepCurve]:

@@ -34,7 +34,7 @@ class Usage:
     rejected_prediction_tokens: int = 0
 
 
-class OutputStream(Protocol):
+class RequestOutput(Protocol):
     """The output of one running request."""
 
     async def next(self) -> dict[int, Delta]:
@@ -51,7 +51,7 @@ class OutputStream(Protocol):
 
 
 class Backend(Protocol):
-    def start(self, request: ProcessedRequest, /) -> OutputStream:
+    def start(self, request: ProcessedRequest, /) -> RequestOutput:
         """Queues a request. Raises ApiError to refuse it."""
 
     def accepting(self) -> bool:

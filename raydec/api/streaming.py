@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from raydec.api.backend import ApiError, Backend, OutputStream, Usage
+from raydec.api.backend import ApiError, Backend, RequestOutput, Usage
 from raydec.inputs.request import ProcessedRequest
 from raydec.text.stream import Delta
 
@@ -97,7 +97,7 @@ class GenerationResponse(Response):
                 output.close()
         await response(scope, receive, send)
 
-    async def _send_events(self, output: OutputStream, deltas: dict[int, Delta], send: Send) -> None:
+    async def _send_events(self, output: RequestOutput, deltas: dict[int, Delta], send: Send) -> None:
         """Sends the first `deltas`, and then the rest of the output as it arrives."""
         await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_STREAM_HEADERS)})
         try:

@@ -21,7 +21,7 @@ def fetch(
     from raydec.engine.startup.resolve import resolve_config
 
     resolved, _ = resolve_config(settings, replicas_here=0)
-    for each in (resolved.target, *resolved.draft_models.values()):
+    for each in (resolved.target, *resolved.model_drafters.values()):
         print_status(f"Fetching {each.source.name}")
         check_weights(each, resolved.target)
         files = each.source.weight_files()

@@ -49,7 +49,7 @@ class Deployment:
         Ray fills a partly reserved GPU before it takes a free one, so the two land on the same device whichever is
         placed first. A learned drafter depends on that, since it reads rank 0's hidden states in GPU memory.
         """
-        if self.resolved.on_gpu and self.resolved.draft_models and self.has_drafter_actor:
+        if self.resolved.on_gpu and self.resolved.model_drafters and self.has_drafter_actor:
             return _DRAFTER_GPU_FRACTION
         return 0.0
 

@@ -15,6 +15,7 @@ DEFAULT_DRAFTER = "default"  # the name of the drafter that `--drafter` configur
 class EngineRequest:
     """One sequence to generate, already tokenised and validated. vLLM's counterpart is `EngineCoreRequest`."""
 
+    # Behind a router this is the attempt id, "<request id>/<counter>", and so is every `request_id` in a replica.
     id: str
     prompt: list[int]
     sampling: SamplingParams  # as `resolve_sampling` returns it, with a seed and `max_tokens`

@@ -240,7 +240,10 @@ class ServeSettings(EngineSettings):
         help="If one engine step takes longer than this, the replica is treated as dead and its requests move.",
     )
     max_queue: int = setting(
-        int, default=256, help="The most requests that may wait at one router. More are refused with status 429."
+        int,
+        default=256,
+        help="The most requests that may wait at one router, counting each choice of a request as one. "
+        "More are refused with status 429.",
     )
     max_wait_seconds: int = setting(
         int, default=600, help="How long a request may wait for a replica before it fails with status 503."

@@ -15,7 +15,9 @@ from raydec.core.speculation.gate import Gate
 from raydec.core.speculation.proposal import Drafter, DraftResult
 from raydec.engine.protocols import Executor
 from raydec.engine.request_drafts import RequestDrafts
-from raydec.engine.structured_output import SLOW_SECONDS, StructuredOutputManager
+from raydec.engine.structured_output import StructuredOutputManager
+
+_IDLE_GRAMMAR_WAIT_SECONDS = 0.004
 
 
 class _TimedDrafts(NamedTuple):
@@ -124,7 +126,7 @@ class Engine:
     def _poll_grammars(self) -> None:
         """Starts the requests whose grammar is ready, pauses those whose next mask is not, and ends failed ones."""
         # If the last step had nothing to run, wait briefly for a grammar instead of spinning.
-        status = self.structured_output.poll(timeout=0.0 if self.last_step else SLOW_SECONDS)
+        status = self.structured_output.poll(timeout=0.0 if self.last_step else _IDLE_GRAMMAR_WAIT_SECONDS)
         self.scheduler.paused = status.pending
         for request in status.ready:
             self.scheduler.add(request)
@@ -137,7 +139,7 @@ class Engine:
         draft_requests, timeout = self.gate.draft_requests(decoding)
         draft_requests = self._request_drafts.skip_predicted(decoding, draft_requests)
         start_time = self._clock()
-        if any(draft_request.budget for draft_request in draft_requests):  # a draft model is about to run
+        if any(draft_request.may_run_model for draft_request in draft_requests):
             self.executor.publish_hidden_states()
         result = self.drafter.propose(draft_requests, timeout) if self.drafter and draft_requests else DraftResult()
         end_time = self._clock()

@@ -27,7 +27,7 @@ class ForwardBatch(NamedTuple):
     state_spans: Tensor | None
     # [T] in a batch padded for a CUDA graph: the row whose routing each row uses. A padding row points at a real row,
     # so that it activates no further experts.
-    padding_rows: Tensor | None = None
+    routing_source_rows: Tensor | None = None
 
 
 def state_update_of(segment: Segment) -> StateUpdate:

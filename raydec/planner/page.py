@@ -129,7 +129,7 @@ def page_data(
 
 def served_page_data(resolved: ResolvedConfig, name: str) -> JsonObject:
     """Returns the page's data for a running server's model, shown as `name`, with its default drafter."""
-    drafter = resolved.draft_models.get(DEFAULT_DRAFTER)
+    drafter = resolved.model_drafters.get(DEFAULT_DRAFTER)
     shape = DrafterShape.of(drafter.spec, drafter.learned) if drafter else None
     model = PlannedModel(replace(resolved.settings, model=name), resolved.target.spec, shape)
     load = DEFAULT_LOAD._replace(context=min(DEFAULT_LOAD.context, model.max_context))

@@ -13,7 +13,7 @@ from typing import Any
 
 from raydec.text.files import MAX_FILE_BYTES, read_text
 
-# The names under which common datasets keep a prompt: as text, or (all of `PROMPT_FIELDS`) as text or a list of messages.
+# The names under which common datasets keep a prompt. `TEXT_FIELDS` hold text, and the rest may hold messages.
 TEXT_FIELDS = ("prompt", "question", "turns", "instruction", "text")
 PROMPT_FIELDS = ("messages", "conversations", "conversation", *TEXT_FIELDS)
 

@@ -152,7 +152,7 @@ class TextStream:
             stops.update(chat_format.to_marked(stop) for stop in sampling.stop)  # a stop string may contain a tag
         self._stop_scanner = StopScanner(list(stops))
 
-        self.tokens: list[int] = []  # all output tokens so far, from which a failover resumes
+        self.tokens: list[int] = []  # all output tokens so far
         self.speculation = SpeculationStats()
         self.cached_tokens = 0
         self.reasoning_tokens = 0

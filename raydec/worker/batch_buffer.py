@@ -42,7 +42,7 @@ class BatchBufferFormat(NamedTuple):
         """Returns a batch whose tensors are views of `buffer`, which may be a tensor or a numpy array."""
         offsets = self._offsets()
         parts = [buffer[start:end] for start, end in zip(offsets, [*offsets[1:], None], strict=True)]
-        tokens, padding_rows, sampled, positions, cache_positions, slots, ring_slots = parts[:_NUM_TOKEN_VECTORS]
+        tokens, routing_source_rows, sampled, positions, cache_positions, slots, ring_slots = parts[:_NUM_TOKEN_VECTORS]
         query_start_loc, spans, ring_table, page_table = parts[_NUM_TOKEN_VECTORS:]
         page_table = page_table.reshape(-1, self.num_sequences).T
         paged = AttentionMetadata(positions, cache_positions, slots, query_start_loc, page_table)
@@ -50,7 +50,7 @@ class BatchBufferFormat(NamedTuple):
         if self.ring_pages:
             ring_table = ring_table.reshape(self.num_sequences, self.ring_pages)
             ring = AttentionMetadata(positions, positions, ring_slots, query_start_loc, ring_table)
-        return ForwardBatch(segments, tokens, sampled, paged, ring, spans.reshape(-1, _SPAN_WIDTH), padding_rows)
+        return ForwardBatch(segments, tokens, sampled, paged, ring, spans.reshape(-1, _SPAN_WIDTH), routing_source_rows)
 
     def pack(self, batch: ForwardBatch, pin_memory: bool) -> Tensor:
         """Returns a new host buffer that holds `batch`, padded."""
@@ -58,7 +58,7 @@ class BatchBufferFormat(NamedTuple):
         padded = self.view(buffer.numpy(), batch.segments)  # arrays are quicker to fill than tensors
         num_real_tokens = len(batch.tokens)
         # A real row is routed to its own experts. A padding row takes those of row 0, and so activates no others.
-        _fill_start(padded.padding_rows, np.arange(num_real_tokens))
+        _fill_start(padded.routing_source_rows, np.arange(num_real_tokens))
         _fill_start(padded.tokens, batch.tokens.numpy())
         _fill_start(padded.logits_indices, batch.logits_indices.numpy())
         if batch.state_spans is not None:

@@ -80,7 +80,7 @@ class GraphRunner(Generic[T]):
         _copy_inputs(static_inputs, inputs)
         static_batch = buffer_format.view(static_inputs[0], [])
         if bucket == 1 or bucket - 1 in GRAPH_BUCKETS:  # no smaller batch is rounded up to this bucket
-            static_batch = static_batch._replace(padding_rows=None)
+            static_batch = static_batch._replace(routing_source_rows=None)
 
         def run() -> T:
             return self._forward(static_batch, *static_inputs[1:])
@@ -92,7 +92,7 @@ class GraphRunner(Generic[T]):
     def _run_eagerly(self, batch: ForwardBatch, token_inputs: tuple[Tensor, ...], ring_pages: int) -> T:
         buffer_format = BatchBufferFormat(len(batch.tokens), len(batch.segments), ring_pages)
         buffer = buffer_format.pack(batch, self._pin_memory).to(self._device, non_blocking=True)
-        device_batch = buffer_format.view(buffer, batch.segments)._replace(padding_rows=None)
+        device_batch = buffer_format.view(buffer, batch.segments)._replace(routing_source_rows=None)
         return self._forward(device_batch, *token_inputs)
 
     def _allocate_static_inputs(

@@ -27,9 +27,9 @@ class ForwardOutput(NamedTuple):
 def _forward(model: Decoder, caches: list[Any], batch: ForwardBatch) -> ForwardOutput:
     # The model fills in these two as it goes through its layers.
     active_experts = batch.tokens.new_zeros(1)
-    taps: list[Tensor] = []
-    hidden = model.forward(batch, caches, active_experts, taps)
-    tapped = torch.stack(taps, 1) if taps and hidden is not None else None
+    tapped_states: list[Tensor] = []
+    hidden = model.forward(batch, caches, active_experts, tapped_states)
+    tapped = torch.stack(tapped_states, 1) if tapped_states and hidden is not None else None
     return ForwardOutput(hidden, batch.logits_indices, active_experts, tapped)
 
 

@@ -42,7 +42,8 @@ def verify(
     raw_parts = iter(() if raw_logits is None else raw_logits.cpu().split([len(rows) for rows in logprob_rows]))
     outputs = []
     for sampling_input, rows in spans:
-        # For drafts that were not sampled, such as n-gram drafts, the two rules give the same distribution.
+        # `--verifier rejection` makes a drafter's model attach its probabilities. All other drafts are verified by
+        # equality: for drafts that were not sampled, such as n-gram drafts, the two rules give the same distribution.
         if sampling_input.draft_probabilities is None:
             tokens = verify_coupled(sampling_input.drafts, samples[rows])
         else:

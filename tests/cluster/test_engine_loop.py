@@ -6,7 +6,7 @@ from raydec import LLM, SamplingParams
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.replica.engine_loop import EngineLoop
 from raydec.cluster.transport.channel import Receiver, Sender, new_secret
-from raydec.cluster.transport.messages import Cancel, RequestEnded, Submit, Tokens
+from raydec.cluster.transport.messages import Cancel, RequestEnded, RequestUpdates, Submit
 from raydec.core.request import EngineRequest
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.build import build_local_engine
@@ -23,7 +23,9 @@ class Harness:
         )  # no timer ever comes due
         monkeypatch.setattr(Deployment, "overlaps_device", overlap)
         self.resolved, _ = resolve_config(ServeSettings(model=model, drafter="none"))
-        self.router, self.replica = (Receiver("127.0.0.1", new_secret(), kind) for kind in (Tokens, RequestEnded))
+        self.router, self.replica = (
+            Receiver("127.0.0.1", new_secret(), kind) for kind in (RequestUpdates, RequestEnded)
+        )
         self.engine = build_local_engine(self.resolved)
         self.engine.executor = RankExecutor(self.engine.executor.runner, start_on_submit=overlap)
         deployment = Deployment("id", self.resolved, None)

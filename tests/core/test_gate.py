@@ -58,8 +58,8 @@ class World:
     rng: random.Random = field(default_factory=lambda: random.Random(0))
 
     def start(self, depth):
-        draft_models = {"default": DRAFT_MODEL} if self.pass_seconds else {}
-        gate = AdaptiveGate(TARGET, draft_models, MAX_DEPTH) if depth == "auto" else FixedGate(depth)
+        model_drafters = {"default": DRAFT_MODEL} if self.pass_seconds else {}
+        gate = AdaptiveGate(TARGET, model_drafters, MAX_DEPTH) if depth == "auto" else FixedGate(depth)
         scheduler = Scheduler(PagePool(1000, 4096), max_batch_tokens=512, max_running=64)
         self.engine = Engine(scheduler, executor=self, gate=gate, drafter=self, clock=lambda: self.now)
         for index in range(len(self.acceptance)):

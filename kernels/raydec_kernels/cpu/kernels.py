@@ -371,7 +371,9 @@ class CpuKernels:
         matmuls = (gate_up.data, gate_up_job_ptr, intermediate_ptr), (down.data, down_job_ptr, outputs_ptr)
         for data, job_ptr, result_ptr in matmuls:
             run = matmul.matmul_quantized if data.quantized else matmul.matmul_float
-            run(pool_ptr, data.header_ptr, job_ptr, 0, 0, result_ptr)  # no input is given, since the job lists the rows
+            run(
+                pool_ptr, data.header_ptr, job_ptr, matmul.JOB_IS_WRITTEN, 0, result_ptr
+            )  # no input is given, since the job lists the rows
         weights_ptr = topk_weights.data_ptr()
         experts.combine(
             pool_ptr, outputs_ptr, sorted_rows_ptr, weights_ptr, out.data_ptr(), num_tokens, top_k, hidden_size

@@ -57,6 +57,7 @@ ROW_PTRS = 1
 JOB_HEADER_BYTES = 2 * I64_BYTES
 ROW_GROUP_BYTES = 3 * I64_BYTES
 _JOB_BYTES_PER_ROW = ROW_GROUP_BYTES + I64_BYTES  # at worst, every row is a group of its own
+JOB_IS_WRITTEN = 0  # see `matmul_float`
 
 _TILE_BYTES = MATMUL_TILE_ROWS * STRIP_COLS * F32_BYTES
 _PREFETCH_DISTANCE_BYTES = 4096
@@ -69,6 +70,13 @@ _MIN_TILES_PER_ROW_GROUP = 4
 def job_bytes(num_rows: int) -> int:
     """Returns the most memory that a job for `num_rows` rows can need, including its array of row addresses."""
     return JOB_HEADER_BYTES + _JOB_BYTES_PER_ROW * num_rows
+
+
+@helper
+def _read_row_group(job_ptr: int, row_group: int) -> tuple[int, int, int]:
+    """Returns a row group's matrix, first row and number of rows."""
+    entry = as_i64(job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * row_group)
+    return entry[0], entry[1], entry[2]
 
 
 @helper
@@ -113,9 +121,7 @@ def _float_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> None:
     header = as_i64(header_ptr)
     job = as_i64(job_ptr)
     row_group, strip = divmod(task, header[NUM_STRIPS])
-    matrix = job[2 + 3 * row_group]
-    first_row = job[3 + 3 * row_group]
-    num_rows = job[4 + 3 * row_group]
+    matrix, first_row, num_rows = _read_row_group(job_ptr, row_group)
     strip_ptr = header[DATA_PTR] + (matrix * header[NUM_STRIPS] + strip) * header[STRIP_BYTES]
     in_features = header[IN_FEATURES]
     encoding = header[ENCODING]
@@ -151,9 +157,7 @@ def _quantized_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> N
     header = as_i64(header_ptr)
     job = as_i64(job_ptr)
     row_group, strip = divmod(task, header[NUM_STRIPS])
-    matrix = job[2 + 3 * row_group]
-    first_row = job[3 + 3 * row_group]
-    num_rows = job[4 + 3 * row_group]
+    matrix, first_row, num_rows = _read_row_group(job_ptr, row_group)
     strip_ptr = header[DATA_PTR] + (matrix * header[NUM_STRIPS] + strip) * header[STRIP_BYTES]
     num_groups = header[NUM_GROUPS]
     encoding = header[ENCODING]
@@ -183,40 +187,50 @@ def _quantized_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> N
 
 
 @helper
-def _prepare_job(header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int) -> int:
-    """Returns the job's number of tasks. If `x_ptr` is not 0, it first writes the job for a dense or batched matmul."""
+def _write_dense_job(header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int) -> None:
+    """Writes the job for a dense or batched matmul, in which each matrix takes an equal run of the rows of `x`."""
     header = as_i64(header_ptr)
     job = as_i64(job_ptr)
-    if x_ptr:
-        num_matrices = header[NUM_MATRICES]
-        in_features = header[IN_FEATURES]
-        rows_per_matrix = num_rows // num_matrices
-        tiles_in_l2 = _MAX_ROW_GROUP_INPUT_BYTES // (F32_BYTES * in_features * MATMUL_TILE_ROWS)
-        max_group_rows = max(tiles_in_l2, _MIN_TILES_PER_ROW_GROUP) * MATMUL_TILE_ROWS
-        groups_per_matrix = (rows_per_matrix + max_group_rows - 1) // max_group_rows
-        job[NUM_ROW_GROUPS] = num_matrices * groups_per_matrix
-        job[ROW_PTRS] = job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * num_rows
-        for row in range(num_rows):
-            as_i64(job[ROW_PTRS])[row] = x_ptr + F32_BYTES * row * in_features
-        for row_group in range(num_matrices * groups_per_matrix):
-            entry = as_i64(job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * row_group)
-            first_row = rows_per_matrix * row_group // groups_per_matrix
-            entry[0] = row_group // groups_per_matrix
-            entry[1] = first_row
-            entry[2] = rows_per_matrix * (row_group + 1) // groups_per_matrix - first_row
-    return job[NUM_ROW_GROUPS] * header[NUM_STRIPS]
+    num_matrices = header[NUM_MATRICES]
+    in_features = header[IN_FEATURES]
+    rows_per_matrix = num_rows // num_matrices
+    tiles_in_l2 = _MAX_ROW_GROUP_INPUT_BYTES // (F32_BYTES * in_features * MATMUL_TILE_ROWS)
+    max_group_rows = max(tiles_in_l2, _MIN_TILES_PER_ROW_GROUP) * MATMUL_TILE_ROWS
+    groups_per_matrix = (rows_per_matrix + max_group_rows - 1) // max_group_rows
+    job[NUM_ROW_GROUPS] = num_matrices * groups_per_matrix
+    job[ROW_PTRS] = job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * num_rows
+    for row in range(num_rows):
+        as_i64(job[ROW_PTRS])[row] = x_ptr + F32_BYTES * row * in_features
+    for row_group in range(num_matrices * groups_per_matrix):
+        entry = as_i64(job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * row_group)
+        first_row = rows_per_matrix * row_group // groups_per_matrix
+        entry[0] = row_group // groups_per_matrix
+        entry[1] = first_row
+        entry[2] = rows_per_matrix * (row_group + 1) // groups_per_matrix - first_row
+
+
+@helper
+def _num_tasks(header_ptr: int, job_ptr: int) -> int:
+    return as_i64(job_ptr)[NUM_ROW_GROUPS] * as_i64(header_ptr)[NUM_STRIPS]
 
 
 @kernel
 def matmul_float(pool_ptr: int, header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int, out_ptr: int) -> None:
-    """Multiplies `x` [num_rows, in_features] by unquantised weights. Each matrix takes an equal run of the rows.
+    """Multiplies `x` [num_rows, in_features] by unquantised weights. `job_ptr` is scratch of `job_bytes(num_rows)`.
 
-    `job_ptr` is then scratch memory of `job_bytes(num_rows)`. If `x_ptr` is 0, it holds a ready job to run instead.
+    An MoE layer writes its own job there. It passes JOB_IS_WRITTEN as `x_ptr`, and `num_rows` is then unused.
     """
-    _float_task(pool_ptr, _prepare_job(header_ptr, job_ptr, x_ptr, num_rows), (header_ptr, job_ptr, out_ptr))
+    if x_ptr != JOB_IS_WRITTEN:
+        _write_dense_job(header_ptr, job_ptr, x_ptr, num_rows)
+    num_tasks = _num_tasks(header_ptr, job_ptr)
+    # `parallel_for` has made `_float_task` a loop, which runs its body on the thread pool once for each task.
+    _float_task(pool_ptr, num_tasks, (header_ptr, job_ptr, out_ptr))
 
 
 @lazy_kernel
 def matmul_quantized(pool_ptr: int, header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int, out_ptr: int) -> None:
     """Like `matmul_float`, for quantised weights."""
-    _quantized_task(pool_ptr, _prepare_job(header_ptr, job_ptr, x_ptr, num_rows), (header_ptr, job_ptr, out_ptr))
+    if x_ptr != JOB_IS_WRITTEN:
+        _write_dense_job(header_ptr, job_ptr, x_ptr, num_rows)
+    num_tasks = _num_tasks(header_ptr, job_ptr)
+    _quantized_task(pool_ptr, num_tasks, (header_ptr, job_ptr, out_ptr))

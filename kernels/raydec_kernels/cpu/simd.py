@@ -16,7 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 from raydec_kernels.cpu.isa import HAS_FLOAT16_CONVERSION
 from raydec_kernels.cpu.memory import F32, F32_BYTES, I8, I16, I32, emit_call, emit_offset
 
-VEC_SIZE = 16
+VEC_SIZE = 16  # floats in a logical vector on every ISA; LLVM splits it into registers of `isa.LANES` floats
 VEC_BYTES = VEC_SIZE * F32_BYTES
 F32_VEC = ir.VectorType(F32, VEC_SIZE)
 _I32_VEC = ir.VectorType(I32, VEC_SIZE)

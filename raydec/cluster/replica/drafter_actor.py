@@ -38,7 +38,7 @@ class DrafterActor:
     def load(self) -> None:
         """Builds the drafter, loading any draft models."""
         set_wakeup_preemption(True)  # the kernels' threads inherit this
-        for model in self._resolved.draft_models.values():
+        for model in self._resolved.model_drafters.values():
             if model.source != self._resolved.target.source:  # a rank is already reading the target's files
                 read_ahead(model)
             import torch  # a slow import, which an n-gram drafter never needs

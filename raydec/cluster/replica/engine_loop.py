@@ -102,7 +102,7 @@ class EngineLoop:
         match command:
             case Submit(request=request):
                 self._engine.add(request)
-                self._token_sender.add_request(request.id, command.router)
+                self._token_sender.add_request(request.id, command.router_address)
                 self._stats.start_request(request.id, command.traced)
             case Cancel(request_id=request_id) if request_id in self._token_sender:
                 self._engine.cancel(request_id)

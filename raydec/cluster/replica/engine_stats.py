@@ -29,7 +29,7 @@ class EngineStats:
 
     def __init__(self, resolved: ResolvedConfig, engine: Engine) -> None:
         self._engine = engine
-        self._draft_model_names = list(resolved.draft_models)
+        self._model_drafter_names = list(resolved.model_drafters)
         self._service_rate_meter = ServiceRateMeter(resolved.target.cost, engine.scheduler.max_running)
         self._counters = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _GATE_DECISIONS})
         self._timelines: dict[str, RequestTimeline] = {}  # of traced requests only
@@ -81,7 +81,7 @@ class EngineStats:
         metrics = {f"drafter_gain/{name}": speedup for name, speedup in self._engine.gate.speedups.read().items()}
         if health := self._engine.health:
             metrics |= {f"drafter_acceptance/{name}": rate for name, rate in health.acceptance.items()}
-            metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in self._draft_model_names}
+            metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in self._model_drafter_names}
         drafter = self._engine.drafter
         if isinstance(drafter, RemoteDrafter):
             metrics |= {"drafter_up": float(drafter.connected), "drafter_requests": drafter.num_requests}

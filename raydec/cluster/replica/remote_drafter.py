@@ -69,7 +69,7 @@ class RemoteDrafter:
     def _without_redundant_data(self, draft_request: DraftRequest) -> DraftRequest:
         """Leaves out the tokens that the drafter already has, and the page table unless a learned drafter will run."""
         num_sent = self._num_sent_tokens.get(draft_request.request_id, 0)
-        pages = draft_request.pages if self._reads_hidden_states and draft_request.budget else []
+        pages = draft_request.pages if self._reads_hidden_states and draft_request.may_run_model else []
         return replace(draft_request, tokens=draft_request.tokens[num_sent:], pages=pages)
 
     def _prepare_to_call(self) -> bool:

@@ -39,7 +39,7 @@ class Attempt:
     """A router's request that this replica run one stream."""
 
     request: EngineRequest
-    router: str
+    router_name: str
     router_address: Address  # where the tokens go
     trace: dict[str, str]  # the W3C trace context; empty if the request isn't traced
 
@@ -73,12 +73,12 @@ class Replica:
             self._status_store.publish(self._name, self._status)
             log("replica_failed_to_start", "error", replica=self._name, cause=self._status.error)
             raise
-        self._engine = Sender(engine_address)
+        self._to_rank0 = Sender(engine_address)
         self._status.ready = True
         self._status_store.publish(self._name, self._status)
         self._tasks.append(asyncio.create_task(self._exit_when_a_rank_is_lost()))
         self._tasks.append(
-            asyncio.create_task(self._workers.supervise_drafter(lambda: self._engine.send(DrafterLost())))
+            asyncio.create_task(self._workers.supervise_drafter(lambda: self._to_rank0.send(DrafterLost())))
         )
 
     async def generate(self, attempt: Attempt, replica: str) -> str | None:
@@ -90,11 +90,11 @@ class Replica:
             return MISDIRECTED
         result: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._open_calls[attempt.request.id] = attempt, result
-        self._engine.send(Submit(attempt.request, attempt.router_address, traced=bool(attempt.trace)))
+        self._to_rank0.send(Submit(attempt.request, attempt.router_address, traced=bool(attempt.trace)))
         try:
             return await result
         except asyncio.CancelledError:
-            self._engine.send(Cancel(attempt.request.id))
+            self._to_rank0.send(Cancel(attempt.request.id))
             raise
 
     def _on_engine_message(self, message: RequestEnded | EngineReport) -> None:
@@ -112,7 +112,7 @@ class Replica:
     async def _publish_status(self) -> None:
         while True:
             self._status.heartbeat += 1
-            self._status.streams = Counter(attempt.router for attempt, _ in self._open_calls.values())
+            self._status.streams = Counter(attempt.router_name for attempt, _ in self._open_calls.values())
             with suppress(Exception):  # the head node may be restarting; routers notice if that lasts
                 await asyncio.to_thread(self._status_store.publish, self._name, self._status)
             await asyncio.sleep(_PUBLISH_INTERVAL_SECONDS)

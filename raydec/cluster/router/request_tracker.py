@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 
 from raydec.api.backend import ApiError
-from raydec.cluster.router.output_stream import ChoiceStream, Failover, HandleCall, RoutedOutputStream
-from raydec.cluster.transport.messages import MISDIRECTED, Tokens
+from raydec.cluster.router.request_output import ChoiceStream, Failover, HandleCall, RoutedRequestOutput
+from raydec.cluster.transport.messages import MISDIRECTED, RequestUpdates
 from raydec.core.request import EngineRequest, SpeculationStats
 from raydec.core.routing.demand import Demand
 from raydec.core.routing.pacing import router_interval_seconds
@@ -48,14 +48,14 @@ class RequestTracker:
         self._watch_tasks: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
         self._dispatch_scheduled = False
 
-    def start(self, request: ProcessedRequest, telemetry: RequestTelemetry) -> RoutedOutputStream:
+    def start(self, request: ProcessedRequest, telemetry: RequestTelemetry) -> RoutedRequestOutput:
         """Queues a stream for each choice, and returns the request's output. Raises a 429 if the queue is full."""
         if not self.streams.admit(time.monotonic(), request.prompts * request.n):
             message = f"{self._settings.max_queue} requests are waiting already; try again soon"
             error = ApiError(429, "queue_full", message)
             telemetry.on_finish([], 0, 0, 0, SpeculationStats(), error.code)
             raise error
-        output = RoutedOutputStream(request, telemetry, self._remove, self._chunk_interval_seconds)
+        output = RoutedRequestOutput(request, telemetry, self._remove, self._chunk_interval_seconds)
         output.choices = self._create_choices(request, output)
         for stream in output.choices:
             self.streams.add(stream)
@@ -66,7 +66,7 @@ class RequestTracker:
         self._dispatch()
         return output
 
-    def on_tokens(self, updates: Tokens) -> None:
+    def on_tokens(self, updates: RequestUpdates) -> None:
         """Handles one message from a replica's rank 0."""
         for update in updates:
             stream = self.streams.running.get(update.request_id)
@@ -74,13 +74,15 @@ class RequestTracker:
                 continue  # its attempt was cancelled, or has failed over
             self._report_failover(stream, resumed_on=stream.entry.replica)
             if update.error:
-                stream.output.fail(ApiError(400, "grammar_failed", f"the format can't be enforced: {update.error}"))
+                stream.request_output.fail(
+                    ApiError(400, "grammar_failed", f"the format can't be enforced: {update.error}")
+                )
                 continue
             stream.last_activity_at = time.time()
-            stream.output.put(stream, update)
+            stream.request_output.put(stream, update)
             finished = stream.text.finish_reason is not None
-            # The text stream drops any tokens that follow a stop string.
-            self.streams.record_output(stream, stream.text.tokens[len(stream.output_tokens) :], finished)
+            new_tokens = stream.text.tokens[len(stream.output_tokens) :]  # without any that follow a stop string
+            self.streams.record_output(stream, new_tokens, finished)
             if update.finish_reason:
                 stream.handle_call = None  # the engine has ended the attempt, so there is nothing to cancel
             if finished:
@@ -102,7 +104,7 @@ class RequestTracker:
     def demand(self) -> Demand:
         return self.streams.demand(time.monotonic())
 
-    def _create_choices(self, request: ProcessedRequest, output: RoutedOutputStream) -> list[ChoiceStream]:
+    def _create_choices(self, request: ProcessedRequest, output: RoutedRequestOutput) -> list[ChoiceStream]:
         choices: list[ChoiceStream] = []
         for (prompt, sampling), choice in itertools.product(request.prompts, range(request.n)):
             engine_request = EngineRequest(
@@ -119,7 +121,7 @@ class RequestTracker:
                 request=engine_request,
                 requested_depth=request.max_depth,
                 requested_drafter=request.drafter,
-                output=output,
+                request_output=output,
                 index=len(choices),
                 text=TextStream(self._tokenizer, sampling, request.detokenizer_context(prompt), request.parser_options),
                 prediction_matcher=PredictionMatcher(request.prediction) if request.prediction else None,
@@ -133,13 +135,13 @@ class RequestTracker:
     def _start_queue_timeout(self, stream: ChoiceStream) -> None:
         seconds = self._settings.max_wait_seconds
         error = ApiError(503, "no_replica", f"no replica took the request in {seconds} s")
-        stream.timeout = asyncio.get_running_loop().call_later(seconds, stream.output.fail, error)
+        stream.timeout = asyncio.get_running_loop().call_later(seconds, stream.request_output.fail, error)
 
     def _dispatch(self) -> None:
         """Sends every queued stream that fits to its replica."""
         self._dispatch_scheduled = False
         for stream, replica, request in self.streams.dispatch():
-            telemetry = stream.output.telemetry
+            telemetry = stream.request_output.telemetry
             stream.clear_timeout()
             stream.last_activity_at = time.time()
             if not stream.was_dispatched:
@@ -198,18 +200,21 @@ class RequestTracker:
         if stream.failover is None:
             stream.failover = Failover(stream.last_activity_at, replica, cause)
         history = stream.entry.history
-        if not self.streams.dispatcher.poison_detector.record_failure(history, replica, time.monotonic()):
+        may_retry = self.streams.dispatcher.poison_detector.record_failure(history, replica, time.monotonic())
+        if not may_retry:
             message = (
                 f"{len(history.lost_replicas)} replicas failed while serving this request; the last because {cause}"
             )
-            stream.output.fail(ApiError(500, "replica_lost", message))
+            stream.request_output.fail(ApiError(500, "replica_lost", message))
 
     def _report_failover(self, stream: ChoiceStream, resumed_on: str | None) -> None:
         if stream.failover:
             since, lost_replica, cause = stream.failover
             stream.failover = None
             num_tokens = len(stream.output_tokens)
-            stream.output.telemetry.on_failover(since, stream.index, lost_replica, cause, num_tokens, resumed_on)
+            stream.request_output.telemetry.on_failover(
+                since, stream.index, lost_replica, cause, num_tokens, resumed_on
+            )
 
     def _cancel_attempt(self, stream: ChoiceStream) -> None:
         stream.clear_timeout()

@@ -17,7 +17,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from raydec.api.app import create_app
-from raydec.api.backend import ApiError, OutputStream
+from raydec.api.backend import ApiError, RequestOutput
 from raydec.api.console import add_roofline
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.process_tuning import freeze_heap
@@ -27,7 +27,7 @@ from raydec.cluster.router.replica_set import REPLICA_STATES, ReplicaSet
 from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.cluster.transport.channel import Receiver, new_secret
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
-from raydec.cluster.transport.messages import RouterStatus, Tokens
+from raydec.cluster.transport.messages import RequestUpdates, RouterStatus
 from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import RequestError
 from raydec.core.request import EngineRequest
@@ -61,7 +61,9 @@ class Router(LateBoundIngress):
         self._tokenizer = load_tokenizer(resolved.target.source, resolved.chat_template)
         self._grammar_compiler = GrammarCompiler(resolved.vocabulary, resolved.limits)
 
-        self._token_receiver: Receiver[Tokens] = Receiver(ray.util.get_node_ip_address(), new_secret(), Tokens)
+        self._token_receiver: Receiver[RequestUpdates] = Receiver(
+            ray.util.get_node_ip_address(), new_secret(), RequestUpdates
+        )
         self._tracker = RequestTracker(self._settings, self._tokenizer, self._send, self._token_receiver.has_message)
         self._token_receiver.listen(self._tracker.on_tokens)
 
@@ -83,7 +85,7 @@ class Router(LateBoundIngress):
         app = create_app(self, self._settings, input_processor, self._deployment.key_digest)
         return add_roofline(app, lambda: served_page_data(resolved, self._settings.served_name))
 
-    def start(self, request: ProcessedRequest) -> OutputStream:
+    def start(self, request: ProcessedRequest) -> RequestOutput:
         """Queues a request, and returns the stream of its output. Raises ApiError if it is refused."""
         try:
             check_drafter(self._settings, request.drafter, "speculation.drafter")
@@ -118,7 +120,10 @@ class Router(LateBoundIngress):
         return render(router_pages, self._replica_set.metrics(), replica_counts)
 
     def _send(self, request: EngineRequest, replica: str, trace_carrier: dict[str, str]) -> Any:
-        """Starts a request on the named replica. Returns the handle call, which stays open until the request ends."""
+        """Starts a request on the named replica. Returns the handle call, which stays open until the request ends.
+
+        `NamedReplicaRouter` reads the call's `replica` argument, and makes Serve deliver the call to that replica.
+        """
         attempt = Attempt(request, self._name, self._token_receiver.address, trace_carrier)
         # Serve ties a handle call to the HTTP request in whose context it is made, and cancels the two together. A
         # queued request may be dispatched while another is being handled, so the call is made in an empty context.

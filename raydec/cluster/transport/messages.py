@@ -19,7 +19,7 @@ class Submit(Struct, tag=True):
     """Adds a request to the engine."""
 
     request: EngineRequest
-    router: Address  # where rank 0 sends the request's tokens
+    router_address: Address  # where rank 0 sends the request's tokens
     traced: bool
 
 
@@ -54,7 +54,7 @@ class EngineReport(Struct, tag=True):
 
 # From rank 0 to a router
 
-Tokens = list[RequestUpdate]
+RequestUpdates = list[RequestUpdate]
 
 # Between rank 0 and the drafter actor
 

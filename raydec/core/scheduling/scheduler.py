@@ -18,9 +18,13 @@ from raydec.core.scheduling.step_plan import (
 )
 from raydec.core.speculation.proposal import Proposal
 
+_PREFILL_RESERVED_FRACTION = 0.5  # of the token budget that the decodes leave
+
 
 class Scheduler:
     """Spends one token budget per step: first on decodes, then on their drafts, then on prefill chunks.
+
+    While a prefill is pending, drafts may take only part of what the decodes leave, so that it always advances.
 
     `schedule` plans a step and `commit` applies its result. With pipeline parallelism, one plan per stage may be in
     flight between the two. When pages run out, the running sequence that sorts last is preempted, to be recomputed.
@@ -86,7 +90,10 @@ class Scheduler:
         """Plans the next step. `drafts` has the proposals to verify, by request id, each within its `draft_limit`."""
         plan = StepPlan(segments=[], sampling_inputs=[])
         preemptions_before = self.num_preemptions
-        decodes = [sequence for sequence in sorted(self.next_decodes()) if self._reserve_next_token(sequence)]
+        decodes = []
+        for sequence in sorted(self.next_decodes()):
+            if self._reserve_next_token_or_preempt(sequence):
+                decodes.append(sequence)
         token_budget = self._schedule_decodes(plan, decodes, drafts)
         # A step that had to preempt is short of pages, so admitting a sequence would only cause another preemption.
         self._schedule_prefills(plan, token_budget, may_admit=self.num_preemptions == preemptions_before)
@@ -123,7 +130,9 @@ class Scheduler:
     def _schedule_decodes(self, plan: StepPlan, decodes: list[Sequence], drafts: Mapping[str, Proposal]) -> int:
         """Adds each decode to the plan, with as many of its drafts as fit. Returns the token budget that is left."""
         token_budget = self.max_batch_tokens - len(decodes)
-        reserved_for_prefill = math.ceil(token_budget / 2) if self.pending_prefill_tokens() else 0
+        reserved_for_prefill = 0
+        if self.pending_prefill_tokens():
+            reserved_for_prefill = math.ceil(token_budget * _PREFILL_RESERVED_FRACTION)
         for sequence in decodes:
             proposal = drafts.get(sequence.id)
             if proposal:
@@ -180,7 +189,7 @@ class Scheduler:
         self._enqueue(sequence)
         self.num_preemptions += 1
 
-    def _reserve_next_token(self, sequence: Sequence) -> bool:
+    def _reserve_next_token_or_preempt(self, sequence: Sequence) -> bool:
         """Preempts until a decode's token fits in the cache. Returns False if the sequence itself was preempted."""
         while sequence.id in self.running:
             if self.pool.grow(sequence.page_table, len(sequence.tokens)):

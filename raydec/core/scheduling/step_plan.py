@@ -90,7 +90,7 @@ class StepResult:
     """What the ranks return for a `StepPlan`. vLLM's counterpart is `ModelRunnerOutput`."""
 
     sampler_outputs: list[SamplerOutput]  # one per sampling input
-    active_experts: float = 0.0  # distinct experts that the batch was routed to, as a mean over the MoE layers
+    mean_active_experts: float = 0.0  # distinct experts that the batch was routed to, per MoE layer
     prompt_logprobs: list[list[Logprob]] = field(default_factory=list)  # one list per prompt logprobs input
 
 

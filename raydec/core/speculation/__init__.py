@@ -2,14 +2,15 @@
 
 `gate.py` is the interface, `adaptive_gate.py` is the policy behind `--depth auto`, and `tuning.py` has its constants.
 
-A sequence's draft depth in one step comes from these decisions, in this order. Each is made in one place. It can only
-lower the depth, and later stages rely on it without checking it again.
+A sequence's draft depth in one step comes from these decisions, in this order. Each is made in one place, and later
+ones rely on it without checking it again. Decisions 1 and 2 set a ceiling, 3 and 4 propose tokens under it, and 5 to 7
+only shorten the proposal.
 
 1. What is the request allowed? `routing.depth_cap` sets `EngineRequest.max_depth` once, at dispatch, from the
    settings, the client's own cap and the load.
 2. What can the sequence still use? `Sequence.draft_limit` stops the drafts short of `max_tokens`.
 3. What is worth drafting? `Gate.draft_requests` picks the sequences, asks for up to the gate's own depth, and gives a
-   draft model a `DraftBudget`.
+   model drafter a `DraftBudget`.
 4. What can be proposed? The drafter stops when its budget, its match or its own cache runs out. `RequestDrafts` may
    put a prediction or a grammar's forced tokens in its place; those skip decision 3.
 5. What is worth verifying? `Gate.select_drafts` weighs the whole batch's drafts against the step time that they add.

@@ -20,7 +20,7 @@ _NO_PASS_SECONDS = 1e-9  # the predicted time of a drafter that ran no model; no
 
 
 @dataclass
-class DraftModelStats:
+class ModelDrafterStats:
     """What the gate has learnt about one drafter that runs a model."""
 
     cost: DraftCostModel
@@ -44,7 +44,9 @@ class DrafterTime(NamedTuple):
     seconds: float
 
 
-def split_draft_time(step_record: StepRecord, draft_models: Mapping[str, DraftModelStats]) -> dict[str, DrafterTime]:
+def split_draft_time(
+    step_record: StepRecord, model_drafters: Mapping[str, ModelDrafterStats]
+) -> dict[str, DrafterTime]:
     """Divides a step's drafting time among its drafters, by name, in proportion to their predicted times.
 
     An answer that timed out has no counts of passes, so the drafters of the batch share its time equally.
@@ -54,7 +56,7 @@ def split_draft_time(step_record: StepRecord, draft_models: Mapping[str, DraftMo
         names = {sequence.request.drafter for sequence in step_record.decoding}
         results = dict.fromkeys(names, step_record.draft_result)
     predicted_seconds = {
-        name: draft_models[name].cost.predict(result.num_passes, result.num_rows)
+        name: model_drafters[name].cost.predict(result.num_passes, result.num_rows)
         if result.num_passes
         else _NO_PASS_SECONDS
         for name, result in results.items()
@@ -69,11 +71,11 @@ def split_draft_time(step_record: StepRecord, draft_models: Mapping[str, DraftMo
 class SpeculationAccounting:
     """Keeps the record of speculation's gains: per source of drafts, per request and per drafter."""
 
-    def __init__(self, step_cost: StepCostModel, draft_models: Mapping[str, DraftModelStats]) -> None:
+    def __init__(self, step_cost: StepCostModel, model_drafters: Mapping[str, ModelDrafterStats]) -> None:
         self.request_priors = RequestPriors()
         self.speedups = DrafterSpeedups()
         self._step_cost = step_cost
-        self._draft_models = draft_models
+        self._model_drafters = model_drafters
         self._regret_budgets: defaultdict[int, RegretBudget] = defaultdict(RegretBudget)
 
     def regret_budget(self, batch_size: int) -> RegretBudget:
@@ -91,14 +93,14 @@ class SpeculationAccounting:
         batch_size = len(step_record.decoding)
         budget = self.regret_budget(batch_size)
         plain_seconds = self._step_cost.predict(BatchShape.without_drafts(step_record.decoding))
-        net_gains = dict.fromkeys([budget.ngram, *(budget.draft_models[name] for name in self._draft_models)], 0.0)
+        net_gains = dict.fromkeys([budget.ngram, *(budget.model_drafters[name] for name in self._model_drafters)], 0.0)
 
         # Each source pays for the time that it took to draft.
         draft_costs = {}
         for name, (draft_result, seconds) in drafter_times.items():
             draft_costs[name] = self._defer_prefill(budget, name, draft_result, seconds, plain_seconds)
-            ran_model = name in self._draft_models and (draft_result.num_passes or not draft_result.answered)
-            net_gains[budget.draft_models[name] if ran_model else budget.ngram] -= draft_costs[name]
+            ran_model = name in self._model_drafters and (draft_result.num_passes or not draft_result.answered)
+            net_gains[budget.model_drafters[name] if ran_model else budget.ngram] -= draft_costs[name]
 
         # Each proposal earns its accepted tokens, less its share of the time that verification added.
         total_verified = sum(outcome.num_verified for outcome in outcomes)
@@ -107,7 +109,7 @@ class SpeculationAccounting:
             cost = verify_cost * num_verified / max(total_verified, 1)
             gain = num_accepted / batch_size - cost
             if proposal.source in (COPIED, MODELLED):  # the drafter proposed it, and not the request itself
-                net_gains[budget.ngram if proposal.source == COPIED else budget.draft_models[name]] += gain
+                net_gains[budget.ngram if proposal.source == COPIED else budget.model_drafters[name]] += gain
                 self.speedups.add(name, num_accepted, cost * batch_size)
             if proposal.source in COPY_SOURCES:
                 self.request_priors.add(proposal.request_id, gain * batch_size)
@@ -118,7 +120,7 @@ class SpeculationAccounting:
             account.add(gain)
             account.add_allowance(step_record.step_seconds / plain_seconds)
         for name in {each.drafter for each in outcomes if each.num_verified and each.proposal.source == MODELLED}:
-            budget.draft_models[name].amortize()
+            budget.model_drafters[name].amortize()
         budget.record(
             tokens_per_sequence=1 + sum(outcome.num_accepted for outcome in outcomes) / batch_size,
             plain_steps=1 + max(verify_cost, 0.0) + sum(draft_costs.values()),
@@ -127,16 +129,16 @@ class SpeculationAccounting:
     def _defer_prefill(
         self, budget: RegretBudget, name: str, draft_result: DraftResult, seconds: float, plain_seconds: float
     ) -> float:
-        """Defers the cost of a draft model's prefill, since later steps gain from it. Returns the cost that is due now.
+        """Defers the cost of a model drafter's prefill, since later steps gain from it. Returns the cost due now.
 
         A probe's prefill is due at once, because no later gain is expected.
         """
         cost = seconds / plain_seconds
-        model = self._draft_models.get(name)
+        model = self._model_drafters.get(name)
         if model is None or model.probing or not draft_result.num_prefill_rows:
             return cost
         prefill_cost = min(draft_result.num_prefill_rows * model.cost.row_seconds / plain_seconds, cost)
-        budget.draft_models[name].defer(prefill_cost)
+        budget.model_drafters[name].defer(prefill_cost)
         return cost - prefill_cost
 
     def _verify_seconds(self, step_record: StepRecord, shape: BatchShape, num_drafts: int) -> float:
@@ -144,6 +146,6 @@ class SpeculationAccounting:
         if not num_drafts:
             return 0.0
         draft_pairs = sum(len(each.drafts) * each.position for each in step_record.plan.sampling_inputs)
-        with_drafts = self._step_cost.predict(shape, step_record.result.active_experts)
+        with_drafts = self._step_cost.predict(shape, step_record.result.mean_active_experts)
         without_drafts = self._step_cost.predict(shape.with_drafts(-num_drafts, -draft_pairs))
         return with_drafts - without_drafts

@@ -15,7 +15,7 @@ from raydec.core.scheduling.sequence import Sequence
 from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.speculation import tuning
 from raydec.core.speculation.accounting import (
-    DraftModelStats,
+    ModelDrafterStats,
     ProposalOutcome,
     SpeculationAccounting,
     split_draft_time,
@@ -31,22 +31,24 @@ _PROBE_BUDGET = DraftBudget(stop_thresholds=(1.0,))
 class AdaptiveGate:
     """Chooses each sequence's draft depth at every step, from costs and acceptance rates that it learns as it serves.
 
-    `draft_models` has the cost of each drafter that runs a model, by name. No drafter is asked for more than
-    `max_depth` tokens.
+    `model_drafters` has the cost of each model drafter, by drafter name. No drafter is asked for more than `max_depth`
+    tokens.
     """
 
-    def __init__(self, target: ModelCost, draft_models: Mapping[str, ModelCost], max_depth: int) -> None:
+    def __init__(self, target: ModelCost, model_drafters: Mapping[str, ModelCost], max_depth: int) -> None:
         self.step_cost = StepCostModel(target)
         self._max_depth = max_depth
-        self._draft_models = {name: DraftModelStats(DraftCostModel(model)) for name, model in draft_models.items()}
+        self._model_drafters = {
+            name: ModelDrafterStats(DraftCostModel(model)) for name, model in model_drafters.items()
+        }
         self._calibrations: defaultdict[tuple[str, str, bool, bool], Calibration] = defaultdict(Calibration)
-        self._accounting = SpeculationAccounting(self.step_cost, self._draft_models)
+        self._accounting = SpeculationAccounting(self.step_cost, self._model_drafters)
         self.speedups = self._accounting.speedups
         self._num_selections = 0
         self._last_shape: tuple[int, ...] = ()
         self._num_shape_repeats = 0
 
-    # Before drafting: which sequences to draft for, and how much of a draft model's time each is worth.
+    # Before drafting: which sequences to draft for, and how much of a model drafter's time each is worth.
 
     def draft_requests(self, decoding: list[Sequence]) -> tuple[list[DraftRequest], float]:
         draftable = [sequence for sequence in decoding if sequence.draft_limit > 0]
@@ -55,7 +57,7 @@ class AdaptiveGate:
         plain_seconds = self.step_cost.predict(BatchShape.without_drafts(decoding))
         timeout = tuning.BASE_TIMEOUT_SECONDS + plain_seconds * tuning.TIMEOUT_PLAIN_STEPS
         budgets: dict[str, DraftBudget] = {}
-        for name, model in self._draft_models.items():
+        for name, model in self._model_drafters.items():
             candidates = [sequence for sequence in draftable if sequence.request.drafter == name]
             granted = self._draft_budgets(name, decoding, candidates, plain_seconds) if candidates else {}
             if granted:
@@ -70,12 +72,12 @@ class AdaptiveGate:
     def _draft_budgets(
         self, name: str, decoding: list[Sequence], candidates: list[Sequence], plain_seconds: float
     ) -> dict[str, DraftBudget]:
-        """Returns a budget, by request id, for each of the candidates that the draft model `name` should run for."""
+        """Returns a budget, by request id, for each of the candidates that the model drafter `name` should run for."""
         batch_size = len(decoding)
         num_drafting = len(candidates)
         regret_budget = self._accounting.regret_budget(batch_size)
-        account = regret_budget.draft_models[name]
-        model = self._draft_models[name]
+        account = regret_budget.model_drafters[name]
+        model = self._model_drafters[name]
         model.probing = False
         if not account.in_credit:
             return {}
@@ -101,8 +103,9 @@ class AdaptiveGate:
             stop_thresholds = (0.0,)  # one pass drafts the whole block, so stopping early saves nothing
         pass_seconds = model.cost.predict(1, 1) - model.cost.predict(0, 0)
 
-        # The draft model may prefill as much as it is expected to save over the rest of the output.
-        saved_seconds_per_token = (1 - (1 + cost_in_tokens) / (1 + model.acceptance)) * plain_seconds / batch_size
+        # The model drafter may prefill as much as it is expected to save over the rest of the output.
+        time_relative_to_plain = (1 + cost_in_tokens) / (1 + model.acceptance)
+        saved_seconds_per_token = (1 - time_relative_to_plain) * plain_seconds / batch_size
         budgets = {}
         for sequence in candidates:
             saved_seconds = saved_seconds_per_token * min(sequence.num_remaining, tuning.PAYBACK_HORIZON_TOKENS)
@@ -148,6 +151,9 @@ class AdaptiveGate:
             return {}
         draft_tokens = self._sort_by_survival(decoding, proposals)
         tokens_per_second = self._value_of_time(decoding, proposals)
+        self._num_selections += 1
+        if self._num_selections % tuning.EXPLORE_EVERY_STEPS == 0:  # tries a deeper step than seems to pay
+            tokens_per_second *= tuning.EXPLORE_COST_FACTOR
         # Looking past a loss finds the cheaper tokens behind it, as in an MoE whose experts are already active. But it
         # biases rejection sampling: whether a token is verified would depend on later drafts, and so on that token.
         may_look_ahead = all(proposal.probabilities is None for proposal in proposals)
@@ -201,12 +207,9 @@ class AdaptiveGate:
         batch_size = len(decoding)
         plain_seconds = self.step_cost.predict(BatchShape.without_drafts(decoding))
         tokens_per_second = self._accounting.regret_budget(batch_size).speedup * batch_size / plain_seconds
-        # A draft model's tokens need no margin, since they have already passed its stop thresholds.
+        # A model drafter's tokens need no margin, since they have already passed its stop thresholds.
         if all(proposal.source in COPY_SOURCES for proposal in proposals):
             tokens_per_second *= 1 + tuning.COPY_FAIRNESS_MARGIN * (1 - 1 / batch_size)
-        self._num_selections += 1
-        if self._num_selections % tuning.EXPLORE_EVERY_STEPS == 0:
-            tokens_per_second *= tuning.EXPLORE_COST_FACTOR
         return tokens_per_second
 
     # After the step: learning from it.
@@ -214,8 +217,8 @@ class AdaptiveGate:
     def observe(self, step_record: StepRecord) -> None:
         shape = BatchShape.from_plan(step_record.plan)
         self._update_step_cost(step_record, shape)
-        drafter_times = split_draft_time(step_record, self._draft_models)
-        for name, model in self._draft_models.items():
+        drafter_times = split_draft_time(step_record, self._model_drafters)
+        for name, model in self._model_drafters.items():
             if name in drafter_times:
                 draft_result, seconds = drafter_times[name]
                 if draft_result.num_passes:
@@ -230,7 +233,7 @@ class AdaptiveGate:
         self._num_shape_repeats = self._num_shape_repeats + 1 if shape_without_context == self._last_shape else 0
         self._last_shape = shape_without_context
         if self._num_shape_repeats % tuning.COST_UPDATE_EVERY_STEPS == 0:
-            self.step_cost.observe(shape, step_record.result.active_experts, step_record.step_seconds)
+            self.step_cost.observe(shape, step_record.result.mean_active_experts, step_record.step_seconds)
 
     def _update_acceptance(self, step_record: StepRecord) -> list[ProposalOutcome]:
         """Calibrates each proposal against the target's tokens, and returns how each fared."""
@@ -253,7 +256,7 @@ class AdaptiveGate:
             calibration = self._calibration(sequence, proposal.source, proposal.from_prompt)
             calibration.record(proposal.request_id, proposal.confidences[: len(matches)], matches.count(True))
             if matches and proposal.source == MODELLED:
-                model = self._draft_models[drafter]
+                model = self._model_drafters[drafter]
                 model.acceptance += tuning.ACCEPTANCE_LEARNING_RATE * (float(matches[0]) - model.acceptance)
         return outcomes
 

@@ -12,7 +12,7 @@ _RECOVERED_FRACTION = 0.6  # of the same; the gap keeps the warning from flappin
 
 
 class DrafterHealth:
-    """Compares each draft model's acceptance rate while serving with the rate that its training measured.
+    """Compares each model drafter's acceptance rate while serving with the rate that its training measured.
 
     Both rates are for the first draft token of a greedy request. `trained_acceptance` is by the drafter's name, and
     `warn` is called with a name and a description of the problem.

@@ -12,7 +12,7 @@ from raydec.core.speculation.calibration import AcceptanceCurve
 
 # The values of `Proposal.source`. The first two are stored in the files of `--record-rounds`.
 COPIED = "copied"  # an n-gram draft, copied from the prompt or the output
-MODELLED = "modelled"  # from a draft model or a learned drafter
+MODELLED = "modelled"  # from a model drafter: a small language model, DFlash, EAGLE-3 or MTP
 PREDICTED = "predicted"  # copied from the request's predicted output
 FORCED = "forced"  # the only continuation that the request's grammar allows
 COPY_SOURCES = (COPIED, PREDICTED)  # these cost nothing to propose, so they may be both long and wrong
@@ -23,7 +23,7 @@ MAX_DRAFTER_PREFILL_TOKENS = 384
 
 @dataclass(frozen=True, slots=True)
 class DraftBudget:
-    """Tells a draft model when more work on one sequence stops paying. The defaults set no limit."""
+    """Tells a model drafter when more work on one sequence stops paying. The defaults set no limit."""
 
     # A draft ends when its survival probability falls to the threshold for its length. The last one also serves for
     # all longer drafts.
@@ -37,7 +37,7 @@ class DraftBudget:
 
 
 def worth_another_pass(drafts: list[tuple[float, int, DraftBudget]]) -> bool:
-    """Decides whether a draft model should run again, given each unfinished draft's (survival, length, budget).
+    """Decides whether a model drafter should run again, given each unfinished draft's (survival, length, budget).
 
     A pass reads all the weights however few drafts share it. So the drafts' margins over their stop thresholds must
     add up to more than that fixed cost.
@@ -62,6 +62,10 @@ class DraftRequest:
     budget: DraftBudget | None  # None asks for an n-gram draft only, with no forward pass
     drafter: str = DEFAULT_DRAFTER
     pages: list[int] = field(default_factory=list)  # the target's page table, which locates its hidden states
+
+    @property
+    def may_run_model(self) -> bool:
+        return self.budget is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +92,7 @@ class DraftResult:
     """A drafter's answer for one step: its proposals, and counts of its work for the gate's cost model."""
 
     proposals: list[Proposal] = field(default_factory=list)
-    num_passes: int = 0  # forward passes of a draft model
+    num_passes: int = 0  # forward passes of a model drafter
     num_rows: int = 0  # tokens in those passes
     num_prefill_rows: int = 0  # those of the rows that only caught the model up with its sequences
     answered: bool = True  # False if the drafter timed out or is not connected

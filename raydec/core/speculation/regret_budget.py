@@ -32,7 +32,7 @@ class RegretAccount:
         self.add(tuning.EXPLORATION_ALLOWANCE * elapsed)
 
     def defer(self, cost: float) -> None:
-        """Sets aside a cost that later steps gain from, such as a draft model's prefill."""
+        """Sets aside a cost that later steps gain from, such as a model drafter's prefill."""
         self._deferred += cost
 
     def amortize(self) -> None:
@@ -46,7 +46,7 @@ class RegretBudget:
 
     def __init__(self) -> None:
         self.ngram = RegretAccount()
-        self.draft_models: defaultdict[str, RegretAccount] = defaultdict(RegretAccount)  # by the drafter's name
+        self.model_drafters: defaultdict[str, RegretAccount] = defaultdict(RegretAccount)  # by the drafter's name
         self._mean_tokens = 1.0
         self._mean_plain_steps = 1.0
 

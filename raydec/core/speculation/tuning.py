@@ -10,16 +10,16 @@ from typing import NamedTuple
 FIXED_DEPTH_TIMEOUT_SECONDS = 5.0  # at a fixed depth, the step waits for any drafter that is not hung
 BASE_TIMEOUT_SECONDS = 0.005  # the adaptive timeout is the sum of this and the next two terms
 TIMEOUT_PLAIN_STEPS = 0.25
-TIMEOUT_DRAFTING_ROUNDS = 3  # per draft model, in multiples of its predicted time at full depth
+TIMEOUT_DRAFTING_ROUNDS = 3  # per model drafter, in multiples of its predicted time at full depth
 TIMEOUT_PREFILL_ROWS = 512  # rows of prefill that this predicted time allows for
 
-# Budgeting a draft model
+# Budgeting a model drafter
 
-PRIOR_ACCEPTANCE = 0.7  # the probability that a draft model's first token is accepted, before any is observed
+PRIOR_ACCEPTANCE = 0.7  # the probability that a model drafter's first token is accepted, before any is observed
 ACCEPTANCE_LEARNING_RATE = 0.03  # per observed first token
 ACCEPTANCE_DECAY_STEPS = 4000  # the time constant of the return to the prior, so that an idle model is tried again
-PAYBACK_HORIZON_TOKENS = 256  # a draft model's prefill must pay for itself within this many output tokens
-FREE_PREFILL_TOKENS = 4  # a draft model may always catch up on this many tokens
+PAYBACK_HORIZON_TOKENS = 256  # a model drafter's prefill must pay for itself within this many output tokens
+FREE_PREFILL_TOKENS = 4  # a model drafter may always catch up on this many tokens
 # The cost of verifying one more draft token is averaged over each of these ranges of depth.
 SHALLOW_DEPTHS = (0, 2)
 MIDDLE_DEPTHS = (2, 4)
@@ -49,8 +49,8 @@ EXPLORATION_ALLOWANCE = 0.015  # the fraction of all step time that a source of 
 INITIAL_BALANCE_PLAIN_STEPS = 6.0
 MAX_BALANCE_PLAIN_STEPS = 12.0  # so that old gains cannot fund a long run of losses
 MIN_BALANCE_PLAIN_STEPS = -8.0  # so that one bad spell cannot shut a source out for long
-MIN_PROBE_BALANCE_PLAIN_STEPS = 5.0  # above this, a draft model that is not expected to pay may still be probed
-AMORTIZATION_RATE = 1 / 128  # the fraction of a draft model's unpaid prefill cost charged per step that it helps in
+MIN_PROBE_BALANCE_PLAIN_STEPS = 5.0  # above this, a model drafter that is not expected to pay may still be probed
+AMORTIZATION_RATE = 1 / 128  # the fraction of a model drafter's unpaid prefill cost charged per step that it helps in
 SPEEDUP_LEARNING_RATE = 0.01  # per step, for the moving average of the speedup
 
 # Per-request priors on copied drafts
@@ -81,9 +81,9 @@ DRAFTER_CALL_SECONDS = 3e-4  # per round trip to the drafter
 BREAKPOINT_TOKENS = (0, 4, 8, 32)
 BREAKPOINT_COMPUTE_FRACTIONS = (0.1, 0.2, 0.4, 0.3)
 FREE_LM_HEAD_ROWS = 8  # the LM head is memory-bound up to this many rows
-FREE_DRAFT_ROWS_PER_PASS = 4  # a draft model's pass is memory-bound up to this many rows
+FREE_DRAFT_ROWS_PER_PASS = 4  # a model drafter's pass is memory-bound up to this many rows
 MIN_DRAFT_ROW_FRACTION = 0.1  # even a memory-bound row costs this fraction of its compute time
-DRAFT_COST_RELATIVE_STD = 0.4  # how far each term of a draft model's cost may be from its roofline
+DRAFT_COST_RELATIVE_STD = 0.4  # how far each term of a model drafter's cost may be from its roofline
 # In a run of steps of one shape, only one in this many updates the model. The others would teach it little, and an
 # update costs 1% of a small step.
 COST_UPDATE_EVERY_STEPS = 6

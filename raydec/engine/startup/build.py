@@ -32,7 +32,7 @@ def build_gate(resolved: ResolvedConfig) -> Gate:
         return FixedGate(0)
     if isinstance(settings.depth, int):
         return FixedGate(settings.depth)
-    drafter_costs = {name: model.cost for name, model in resolved.draft_models.items()}
+    drafter_costs = {name: model.cost for name, model in resolved.model_drafters.items()}
     return AdaptiveGate(resolved.target.cost, drafter_costs, settings.max_depth)
 
 

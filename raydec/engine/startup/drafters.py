@@ -30,7 +30,7 @@ def build_drafter(resolved: ResolvedConfig, kernels: "Kernels | None" = None) ->
     """
     drafters: dict[str, Drafter] = {}
     for name, drafter in resolved.settings.named_drafters.items():
-        if model := resolved.draft_models.get(name):
+        if model := resolved.model_drafters.get(name):
             kind = DRAFTER_KINDS[model.drafter_kind]
             assert isinstance(kind, ModelDrafterKind)
             kernels = kernels or build_kernels(resolved)
@@ -67,7 +67,7 @@ def build_drafter_health(resolved: ResolvedConfig, warn: WarnCallback) -> Drafte
     """
     records = {
         name: model.learned.training_record
-        for name, model in resolved.draft_models.items()
+        for name, model in resolved.model_drafters.items()
         if model.learned and model.learned.training_record
     }
     health = DrafterHealth({name: record.acceptance for name, record in records.items()}, warn)

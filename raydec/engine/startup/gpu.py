@@ -105,7 +105,7 @@ def _pages_that_fit(resolved: ResolvedConfig, decoder: Decoder) -> int:
     del profiling_runner
 
     shares_gpu_with_drafters = shard.is_last_stage and shard.tp_rank == 0
-    drafters = list(resolved.draft_models.values()) if shares_gpu_with_drafters else []
+    drafters = list(resolved.model_drafters.values()) if shares_gpu_with_drafters else []
     drafters_are_inline = getattr(resolved.settings, "drafter_mode", "inline") == "inline"
     for drafter in drafters:
         spec = drafter.spec

@@ -80,7 +80,7 @@ def _build_hidden_state_store(resolved: ResolvedConfig, kernels: "Kernels", num_
     # The tables go where the pages are, which is host memory if only some tokens are resident on the device.
     device = torch.device("cpu") if resolved.target.cache_config.residency else kernels.device
     readers = {}
-    for name, model in resolved.draft_models.items():
+    for name, model in resolved.model_drafters.items():
         if model.learned:
             projection = open_learned_checkpoint(model, resolved.target).load_projection(kernels, resolved.taps)
             table = SharedTable(num_pages * PAGE_SIZE, model.spec.hidden_size, kernels.dtype, device)

@@ -33,7 +33,7 @@ class ResolvedConfig:
 
     settings: EngineSettings
     target: ResolvedModel
-    draft_models: dict[str, ResolvedModel]  # by drafter name, for the drafters that have a model
+    model_drafters: dict[str, ResolvedModel]  # by drafter name, for the drafters that have a model
     limits: RequestLimits
     # The text of the `chat_template` setting, since other nodes may not have the file that it names.
     chat_template: str | None = field(default=None, repr=False)
@@ -47,7 +47,7 @@ class ResolvedConfig:
     @property
     def taps(self) -> tuple[int, ...]:
         """The target's hidden states that any of its learned drafters reads, in ascending order."""
-        taps = {tap for model in self.draft_models.values() if model.learned for tap in model.learned.taps}
+        taps = {tap for model in self.model_drafters.values() if model.learned for tap in model.learned.taps}
         return tuple(sorted(taps))
 
     @property

@@ -36,4 +36,4 @@ def warm_up(executor: Executor, gate: Gate, limits: RequestLimits) -> None:
         start = perf_counter()
         executor.submit(plan)
         result = executor.collect()
-        gate.step_cost.observe(BatchShape.from_plan(plan), result.active_experts, perf_counter() - start)
+        gate.step_cost.observe(BatchShape.from_plan(plan), result.mean_active_experts, perf_counter() - start)

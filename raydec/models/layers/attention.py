@@ -16,17 +16,20 @@ from raydec_kernels import Kernels
 def new_kv_cache(
     kernels: Kernels, cache_config: CacheConfig, ring_pages: int, num_kv_heads: int, spec: AttentionSpec | MlaSpec
 ) -> PagedCache:
-    """Allocates one layer's KV cache: rings for a sliding window, and otherwise pages, with or without a budget."""
+    """Allocates one layer's KV cache: rings for a sliding window, and otherwise pages.
+
+    With `--resident-tokens` the pages are on the host, and attention sees only the few that are on the device.
+    """
     is_mla = isinstance(spec, MlaSpec)
     if spec.sliding_window:
         num_ring_pages = cache_config.num_state_slots * ring_pages
         rings = kernels.new_cache(num_ring_pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla)
         return RingCache(rings, cache_config.num_state_slots)
-    has_budget = cache_config.residency is not None
+    limits_resident_tokens = cache_config.residency is not None
     pages = kernels.new_cache(
-        cache_config.num_pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla, on_host=has_budget
+        cache_config.num_pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla, on_host=limits_resident_tokens
     )
-    return ResidentCache(kernels, pages, cache_config) if has_budget else PagedCache(pages)
+    return ResidentCache(kernels, pages, cache_config) if limits_resident_tokens else PagedCache(pages)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +49,8 @@ class Attention:
     def new_cache(self, kernels: Kernels, cache_config: CacheConfig, ring_pages: int) -> PagedCache:
         return new_kv_cache(kernels, cache_config, ring_pages, self.num_local_kv_heads, self.spec)
 
-    def store_kv(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
-        """Writes the rows' keys and values to the cache, and returns their rotated queries [T, heads * head_dim]."""
+    def project_and_store_kv(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+        """Applies the QKV projection and RoPE, caches the keys and values, and returns the queries [T, heads * D]."""
         qkv = project(kernels, x, self.qkv_proj)
         metadata = cache.attention_metadata(batch)
         return kernels.rope_store(qkv, metadata, self.cos_sin_cache, self.qk_norm_weights, self.eps, cache.pages)
@@ -55,7 +58,7 @@ class Attention:
     def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         """[T, H] to [T, H]."""
         spec = self.spec
-        queries = self.store_kv(kernels, x, batch, cache)
+        queries = self.project_and_store_kv(kernels, x, batch, cache)
         metadata, pages = cache.prepare_attention(batch, queries, spec.scale)
         output = kernels.attend(queries, metadata, pages, spec.scale, spec.sliding_window, self.sinks)
         if spec.gate:

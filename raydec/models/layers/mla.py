@@ -45,7 +45,7 @@ class MlaAttention:
     def new_cache(self, kernels: Kernels, cache_config: CacheConfig, ring_pages: int) -> PagedCache:
         return new_kv_cache(kernels, cache_config, ring_pages, num_kv_heads=1, spec=self.spec)
 
-    def store_kv(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+    def project_and_store_kv(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         """Writes the rows' cache entries, and returns their queries in the same form: [T, heads * spec.head_dim]."""
         spec = self.spec
         compressed = project(kernels, x, self.fused_qkv_a_proj)
@@ -69,7 +69,7 @@ class MlaAttention:
     def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         """[T, H] to [T, H]."""
         spec = self.spec
-        queries = self.store_kv(kernels, x, batch, cache)
+        queries = self.project_and_store_kv(kernels, x, batch, cache)
         metadata, pages = cache.prepare_attention(batch, queries, spec.scale)
         output = kernels.attend(queries, metadata, pages, spec.scale, spec.sliding_window)
         # The kernel used whole cache entries as values. Only their latent part is one.

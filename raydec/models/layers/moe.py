@@ -27,8 +27,8 @@ class Moe:
     def __call__(self, kernels: Kernels, x: Tensor, batch: ForwardBatch, active_experts: Tensor) -> Tensor:
         """[T, H] to [T, H]. Adds to `active_experts` the number of distinct experts that the rows selected."""
         topk_ids, topk_weights = kernels.route(x, self.router)
-        if batch.padding_rows is not None:
-            topk_ids = topk_ids.index_select(0, batch.padding_rows)
+        if batch.routing_source_rows is not None:
+            topk_ids = topk_ids.index_select(0, batch.routing_source_rows)
         shared_output = None
         if self.shared_expert:
             shared_output = self.shared_expert(kernels, x, batch, active_experts)

@@ -28,7 +28,7 @@ def _rms_norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor
 
 def _store_kv(kernels: Kernels, layer: DecoderLayer, x: Tensor, batch: ForwardBatch, cache: Any) -> None:
     assert not isinstance(layer.attention, GatedDeltaNet)
-    layer.attention.store_kv(kernels, x, batch, cache)
+    layer.attention.project_and_store_kv(kernels, x, batch, cache)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,7 @@ class Failover(NamedTuple):
 class ChoiceStream(RoutedStream):
     """One choice of a request. Its detokeniser and parser live here in the router, so they survive a failover."""
 
-    output: "RoutedOutputStream"
+    request_output: "RoutedRequestOutput"
     index: int  # among all of the request's choices
     text: TextStream
     prediction_matcher: PredictionMatcher | None
@@ -50,8 +50,8 @@ class ChoiceStream(RoutedStream):
             self.timeout = None
 
 
-class RoutedOutputStream:
-    """The API's `OutputStream` for one request: the tracker puts tokens in, and the HTTP response takes text out.
+class RoutedRequestOutput:
+    """The API's `RequestOutput` for one request: the tracker puts tokens in, and the HTTP response takes text out.
 
     Deltas are merged until the response takes them, so a slow client gets larger chunks and never stalls an engine.
     """
