@@ -42,12 +42,12 @@ def read_the_layer_before(monkeypatch):
 
 
 def read_the_position_before(monkeypatch):
-    slots_of = learned.slots_of
+    slot_mapping_of = learned.slot_mapping_of
 
     def shifted_slots(pages, positions):
-        return slots_of(pages, [max(position - 1, 0) for position in positions])
+        return slot_mapping_of(pages, [max(position - 1, 0) for position in positions])
 
-    monkeypatch.setattr(learned, "slots_of", shifted_slots)
+    monkeypatch.setattr(learned, "slot_mapping_of", shifted_slots)
 
 
 @pytest.mark.slow

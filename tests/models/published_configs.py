@@ -70,6 +70,7 @@ def _qwen3_5(*, hidden_size, num_layers, num_heads, num_linear_heads, expert_siz
         "linear_num_value_heads": num_linear_heads,
         "moe_intermediate_size": expert_size,
         "shared_expert_intermediate_size": expert_size,
+        "mtp_num_hidden_layers": 1,
     }
     return {"model_type": "qwen3_5_moe", "text_config": text_config}
 
