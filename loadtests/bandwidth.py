@@ -41,7 +41,7 @@ def read_bandwidth() -> float:
     return _BUFFER_BYTES / statistics.median(seconds)
 
 
-def step_bytes(model: str, all_experts: bool = False) -> float:
+def step_bytes(model: str, all_experts: bool = False, quantize: str = "none") -> float:
     """Returns the bytes of weights that a step reads: for one token, or for a batch that activates every expert."""
-    cost = model_cost(read_spec(locate_model(model)))
+    cost = model_cost(read_spec(locate_model(model)).quantized_on_load(quantize))
     return cost.dense_bytes + cost.expert_bytes * (cost.num_experts if all_experts else cost.top_k)

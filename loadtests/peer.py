@@ -1,14 +1,13 @@
 """Compares raydec at its default settings with llama.cpp at its best ones, through HTTP."""
 
-import random
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
-import psutil
 import typer
 
 from loadtests.bandwidth import read_bandwidth, step_bytes
+from loadtests.comparison import NO_SPECULATION, ONE_STREAM_FLAGS, check_rank_memory, draft_flags, long_prompts
 from loadtests.llama_cpp import DEFAULT_FOLDER, LlamaCpp
 from loadtests.models import DENSE_MODEL, GRANITE, SMALL_MODEL
 from loadtests.report import LoadTestReport
@@ -17,15 +16,8 @@ from loadtests.time_sharing import TimeSharedContender, TimeSharedServers
 from raydec.bench.report import Cell, summarize, write_chart
 from raydec.bench.rounds import run_rounds
 from raydec.bench.workloads import BUILT_IN_PROMPTS, MIXED, Workloads, read_workloads, select_workloads
-from raydec.engine.startup.resolve import load_tokenizer
-from raydec.models.config import read_spec
-from raydec.models.sharding import Shard
-from raydec.models.sizes import kv_bytes_per_token, weight_bytes
-from raydec.models.weights.source import locate_model
 
-_OFF = {"max_depth": 0}
 # Flags of llama-server.
-_ONE_STREAM = ("-np", "1", "-c", "4096")
 _NGRAM = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m")
 _NGRAM_DEPTHS = ("8", "24")  # values for the last of those flags
 _PREFILL_TOKENS = 512
@@ -47,30 +39,6 @@ def _best_llama_cpp_speed(speeds: dict[str, dict[str, float]], workload: str) ->
     return max(by_workload[workload] for name, by_workload in speeds.items() if "llama.cpp" in name)
 
 
-def _long_prompts(workloads: Workloads, count: int) -> Workloads:
-    """Builds prompts of random words, so that none of them hits another's prefix in a cache."""
-    tokenizer = load_tokenizer(locate_model(GRANITE))
-    chats = []
-    words = " ".join(chat[0]["content"] for prompts in workloads.values() for chat in prompts).split()
-    for seed in range(count):
-        shuffled = random.Random(seed).choices(words, k=_PREFILL_TOKENS)
-        chat = [{"role": "system", "content": ""}, {"role": "user", "content": "Go on."}]
-        while len(tokenizer.encode_chat(chat)) < _PREFILL_TOKENS:
-            chat[0]["content"] += shuffled.pop() + " "
-        chats.append(chat)
-    return {"prefill": chats}
-
-
-def _check_rank_memory(report: LoadTestReport, server: Server) -> None:
-    spec = read_spec(locate_model(GRANITE))
-    rank = psutil.Process(server.replicas()[0]["ranks"][0]["pid"])
-    # A page of the KV cache takes memory only once written, so only the tokens computed so far are allowed for.
-    prefilled_tokens = server.metric("prefix_cache_queries_total") - server.metric("prefix_cache_hits_total")
-    cache_bytes = (prefilled_tokens + server.metric("generation_tokens_total")) * kv_bytes_per_token(spec, Shard())
-    other_bytes = rank.memory_info().rss - weight_bytes(spec, Shard()) - cache_bytes
-    report.at_most("a rank's memory beyond its weights and the cache that it has written, MB", other_bytes / 1e6, 600)
-
-
 @dataclass(frozen=True)
 class _PeerComparison:
     """The comparisons, and what they share. In their findings, "the limit" is the speed that bandwidth allows."""
@@ -87,11 +55,11 @@ class _PeerComparison:
         with TimeSharedServers() as servers:
             server = Server(GRANITE)
             ours = TimeSharedContender("granite, raydec", servers, servers.start(server))
-            ours_off = TimeSharedContender("granite, raydec off", servers, server, speculation=_OFF)
-            theirs = self._start_llama_cpp(servers, "granite, llama.cpp", GRANITE, *_ONE_STREAM)
+            ours_off = TimeSharedContender("granite, raydec off", servers, server, speculation=NO_SPECULATION)
+            theirs = self._start_llama_cpp(servers, "granite, llama.cpp", GRANITE, *ONE_STREAM_FLAGS)
             theirs_drafting = [
                 self._start_llama_cpp(
-                    servers, f"granite, llama.cpp n-gram {depth}", GRANITE, *_ONE_STREAM, *_NGRAM, depth
+                    servers, f"granite, llama.cpp n-gram {depth}", GRANITE, *ONE_STREAM_FLAGS, *_NGRAM, depth
                 )
                 for depth in _NGRAM_DEPTHS
             ]
@@ -103,18 +71,17 @@ class _PeerComparison:
             batching = self._start_llama_cpp(servers, "llama.cpp", GRANITE, "-np", str(_MANY_STREAMS), "-c", "16384")
             self._granite_many_streams(ours, batching)
             servers.activate(server)
-            _check_rank_memory(self.report, server)
+            check_rank_memory(self.report, server)
 
     def dense(self) -> None:
         """Compares a dense model with a small draft model, for one stream."""
         with TimeSharedServers() as servers:
             server = servers.start(Server(DENSE_MODEL, drafter=SMALL_MODEL))
-            draft_flags = ["--spec-type", "draft-simple", "-md", self.llama_cpp.gguf(SMALL_MODEL)]
-            draft_flags += ["--spec-draft-n-max", "8", "--spec-draft-p-min", "0.6"]
+            drafting_flags = draft_flags(self.llama_cpp.gguf(SMALL_MODEL))
             contenders = [
                 TimeSharedContender("1.7B, raydec", servers, server),
-                TimeSharedContender("1.7B, raydec off", servers, server, speculation=_OFF),
-                self._start_llama_cpp(servers, "1.7B, llama.cpp", DENSE_MODEL, *_ONE_STREAM, *draft_flags),
+                TimeSharedContender("1.7B, raydec off", servers, server, speculation=NO_SPECULATION),
+                self._start_llama_cpp(servers, "1.7B, llama.cpp", DENSE_MODEL, *ONE_STREAM_FLAGS, *drafting_flags),
             ]
             cells = summarize(run_rounds(contenders, self.workloads, [1], self.rounds, self.max_tokens))
         report = self.report
@@ -151,7 +118,9 @@ class _PeerComparison:
 
     def _granite_prefill(self, ours: TimeSharedContender, theirs: TimeSharedContender) -> None:
         rounds = 2 * self.rounds
-        cells = summarize(run_rounds([ours, theirs], _long_prompts(self.workloads, rounds), [1], rounds, max_tokens=1))
+        cells = summarize(
+            run_rounds([ours, theirs], long_prompts(self.workloads, rounds, _PREFILL_TOKENS), [1], rounds, max_tokens=1)
+        )
         our_rate, their_rate = (cell.prompt_tokens / cell.requests / cell.first_token_seconds["p50"] for cell in cells)
         self.report.note("granite, prefill tokens a second, raydec and llama.cpp", [our_rate, their_rate])
         self.report.at_least(f"granite, prefill of {_PREFILL_TOKENS} tokens, to the peer", our_rate / their_rate, 1.3)

@@ -1,11 +1,12 @@
 """Measures the time of one engine step in this process, by its tokens, its streams, its context and the queue."""
 
 import itertools
+import operator
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -27,9 +28,9 @@ from raydec.core.speculation.gate import FixedGate
 from raydec.engine.engine import Engine
 from raydec.engine.startup.build import build_local_engine
 from raydec.engine.startup.resolve import resolve_config
+from raydec.worker.executor import RankExecutor
 from raydec_kernels import PAGE_SIZE
-from raydec_kernels.cpu import attention, embedding, experts, matmul, norms, rope, sampling
-from raydec_kernels.cpu.jit import ENTRY_POINTS
+from raydec_kernels.cpu import replay
 
 CONTEXT_TOKENS = 48  # already in each stream's KV cache when a step is timed
 _STEP_TOKENS = (1, 2, 3, 4, 6, 8, 12, 16)  # the step sizes that are timed
@@ -62,8 +63,9 @@ def _step_curve(repeats_by_tokens: dict[int, list[TimedStep]]) -> StepCurve:
 class StepTimer:
     """Loads a model, and times hand-built steps on its executor. It uses real text, so experts route as usual."""
 
-    def __init__(self, model: str, cache_tokens: int) -> None:
-        self.resolved, tokenizer = resolve_config(EngineSettings(model=model, kv_cache_tokens=cache_tokens))
+    def __init__(self, model: str, cache_tokens: int, **settings: str) -> None:
+        values = {"model": model, "kv_cache_tokens": cache_tokens} | settings
+        self.resolved, tokenizer = resolve_config(EngineSettings.from_mapping(values))
         self.engine = build_local_engine(self.resolved)
         self.texts = [tokenizer.encode(chat[0]["content"]) for chat in read_workloads(BUILT_IN_PROMPTS)["editing"]]
 
@@ -101,8 +103,8 @@ class StepTimer:
 
 
 @contextmanager
-def _timing_kernels() -> Iterator[Callable[[], float]]:
-    """Wraps every compiled CPU kernel in a timer, and yields a function that returns the seconds spent in them."""
+def _timing_kernels(engine: Engine) -> Iterator[Callable[[], float]]:
+    """Times every call into compiled code, eager or replayed. Yields a function that returns the seconds so far."""
     total_seconds = 0.0
 
     def with_timer(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,11 +117,11 @@ def _timing_kernels() -> Iterator[Callable[[], float]]:
 
         return timed_kernel
 
-    with ExitStack() as patches:
-        for module in (attention, embedding, experts, matmul, norms, rope, sampling):
-            for name, value in list(vars(module).items()):
-                if any(value is entry for entry in ENTRY_POINTS):
-                    patches.enter_context(patch.object(module, name, with_timer(value)))
+    assert isinstance(engine.executor, RankExecutor)
+    with (
+        patch.object(engine.executor.runner.model.kernels, "_call", with_timer(operator.call)),
+        patch.object(replay, "run_calls", with_timer(replay.run_calls)),
+    ):
         yield lambda: total_seconds
 
 
@@ -129,7 +131,7 @@ def _time_decode(engine: Engine, prompt: list[int], max_depth: int) -> tuple[flo
     while not engine.step():  # prefill, up to the first token
         pass
     step_seconds = []
-    with _timing_kernels() as kernel_seconds:
+    with _timing_kernels(engine) as kernel_seconds:
         while engine.busy:
             began = time.perf_counter()
             engine.step()
@@ -137,18 +139,18 @@ def _time_decode(engine: Engine, prompt: list[int], max_depth: int) -> tuple[flo
     return statistics.median(step_seconds), 1 - kernel_seconds() / sum(step_seconds)
 
 
-def _report_long_contexts(report: LoadTestReport, timer: StepTimer, bandwidth: float) -> None:
+def _report_long_contexts(report: LoadTestReport, name: str, timer: StepTimer, bandwidth: float) -> None:
     """Compares the time that a longer context adds to a step with the time to read its KV cache."""
     long_text = [token for text in timer.texts for token in text] * 8
     step_ms = {}
     for context in _LONG_CONTEXTS:
         seconds, _ = _time_decode(timer.engine, long_text[:context], max_depth=0)
         step_ms[context] = 1000 * seconds
-    report.note("granite, ms a token by context", step_ms)
+    report.note(f"{name}, ms a token by context", step_ms)
     shortest, *_, longest = _LONG_CONTEXTS
     added_ms = step_ms[longest] - step_ms[shortest]
     read_ms = 1000 * (longest - shortest) * timer.resolved.target.cost.kv_bytes / bandwidth
-    report.note("granite, 1K to 10K of context: ms added, and ms to read the added cache", [added_ms, read_ms])
+    report.note(f"{name}, 1K to 10K of context: ms added, and ms to read the added cache", [added_ms, read_ms])
 
 
 class _InstantExecutor:
@@ -218,13 +220,18 @@ def main() -> None:
     report.note("1.7B by depth", {tokens: step.milliseconds for tokens, step in dense.items()})
     report.at_most("1.7B, a 4-token step to a 1-token step", dense[4].milliseconds / dense[1].milliseconds, 1.3)
 
-    granite = StepTimer(GRANITE, cache_tokens=12288)
+    granite = StepTimer(GRANITE, cache_tokens=2048)
     by_depth, by_width = granite.curves(with_width=True)
     report.note("granite by depth: ms and experts", by_depth)
     report.note("granite by width: ms and experts", by_width)
     _, fraction_outside_kernels = _time_decode(granite.engine, granite.texts[0][:20], max_depth=16)
     report.at_most("granite, share of a step outside kernels", fraction_outside_kernels, 0.1)
-    _report_long_contexts(report, granite, bandwidth)
+    for cache_dtype in ("auto", "bf16"):
+        int4 = StepTimer(GRANITE, cache_tokens=12288, quantize="int4", kv_cache_dtype=cache_dtype)
+        if cache_dtype == "auto":
+            _, fraction_outside_kernels = _time_decode(int4.engine, int4.texts[0][:20], max_depth=16)
+            report.at_most("granite in int4, share of a step outside kernels", fraction_outside_kernels, 0.06)
+        _report_long_contexts(report, f"granite in int4, {cache_dtype} cache", int4, bandwidth)
 
     scheduling = {num_waiting: _scheduling_microseconds(num_waiting) for num_waiting in (100, 1000)}
     report.note("microseconds of scheduling a step, by queue", scheduling)

@@ -55,8 +55,9 @@ def draw_deployment(rng: random.Random, tiny, folder):
         **rng.choice([{}, {}, {"drafters": "copies=ngram"}]),
         "depth": rng.choice(["auto", 1, 3, 7]),
         "verifier": rng.choice(["coupled", "coupled", "coupled", "rejection"]),
-        "quantize": rng.choice(["none", "int4"]),
-        "kv_cache_dtype": rng.choice(["auto", "auto", "fp8"]),
+        "quantize": rng.choice(["none", "int4", "int8"]),
+        "activation_dtype": rng.choice(["auto", "auto", "bf16", "float32"]),
+        "kv_cache_dtype": rng.choice(["auto", "auto", "bf16", "fp8"]),
         "kv_cache_tokens": rng.choice([192, 4096]),  # the smaller cache forces preemptions
         "max_batch_tokens": rng.choice([7, 32, 512]),
     }

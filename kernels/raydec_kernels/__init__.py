@@ -32,10 +32,11 @@ __all__ = [
 ]
 
 
-def load_kernels(name: str, threads: int) -> Kernels:
+def load_kernels(name: str, threads: int, activation_dtype: str = "float32") -> Kernels:
     """Returns the back end called `name`. `auto` means `cpu` if numba is installed, and `reference` if it is not.
 
-    `threads` is the size of the `cpu` back end's thread pool. The other back ends ignore it.
+    `threads` is the size of the `cpu` back end's thread pool. The other back ends ignore it. `activations.py` describes
+    `activation_dtype`, which the `gpu` back end ignores.
     """
     if name == "gpu":
         if not find_spec("triton"):
@@ -47,11 +48,11 @@ def load_kernels(name: str, threads: int) -> Kernels:
     if name == "reference" or (name == "auto" and not has_numba):
         from raydec_kernels.reference import ReferenceKernels
 
-        return ReferenceKernels()
+        return ReferenceKernels(activation_dtype)
     if name not in ("auto", "cpu"):
         raise ValueError(f"unknown kernels {name!r}: choose auto, cpu, gpu or reference")
     if not has_numba:
         raise ValueError("the cpu kernels need numba, which is not installed")
     from raydec_kernels.cpu import CpuKernels
 
-    return CpuKernels(threads)
+    return CpuKernels(threads, activation_dtype)

@@ -25,7 +25,7 @@ from raydec_kernels.interface import (
     Kernels,
     WeightMatrix,
 )
-from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, QuantizedMatrix
+from raydec_kernels.quantized import FP4, FP8, INT4, INT8, Matrix, QuantizedMatrix
 
 Case = Callable[[Kernels, list[int]], Tensor]
 NUM_ROWS = 19
@@ -42,6 +42,8 @@ class _QuantFormat(NamedTuple):
 _QUANT_FORMATS = {
     "int4": _QuantFormat(INT4, torch.bfloat16, 32),
     "int4 with zeros": _QuantFormat(INT4, torch.float32, 8, has_zero_points=True),
+    "int4 with zeros, in wide groups": _QuantFormat(INT4, torch.bfloat16, 0, has_zero_points=True),
+    "int8": _QuantFormat(INT8, torch.bfloat16, 32),
     "nvfp4": _QuantFormat(FP4, torch.float8_e4m3fn, 16),
     "mxfp4": _QuantFormat(FP4, torch.uint8, 32),
     "mxfp4 in cut groups": _QuantFormat(FP4, torch.uint8, 16),  # as when sharding splits its groups of 32
@@ -55,14 +57,14 @@ def random_matrix(weight_format: str, out_features: int, in_features: int) -> Ma
     if weight_format == UNQUANTIZED:
         return (torch.randn(out_features, in_features) / in_features**0.5).bfloat16()
     kind, scale_dtype, group_size, has_zero_points = _QUANT_FORMATS[weight_format]
-    row_bytes = in_features if kind == FP8 else in_features // 2
+    row_bytes = in_features if kind in (FP8, INT8) else in_features // 2
     codes = torch.randint(256, (out_features, row_bytes), dtype=torch.uint8)
     if kind == FP8:
         codes[codes & 127 == 127] = 0  # these codes are NaN in E4M3
     scales_shape = (out_features, in_features // (group_size or in_features))
     scales = torch.randint(125, 128, scales_shape) if scale_dtype == torch.uint8 else torch.randn(scales_shape)
     zero_points = torch.randint(16, scales_shape, dtype=torch.uint8) if has_zero_points else None
-    typical_value = 100 if kind == FP8 else 5
+    typical_value = 100 if kind in (FP8, INT8) else 5
     row_scales = (1 + torch.rand(out_features)) / in_features**0.5 / typical_value
     return QuantizedMatrix(kind, codes, scales.to(scale_dtype), row_scales, zero_points)
 
@@ -159,7 +161,7 @@ def _metadata(kernels: Kernels, page_table: Tensor, *sequences: range) -> Attent
 
 
 def _attention_case(
-    kernels: Kernels, batch_sizes: list[int], window: int = 0, fp8: bool = False, latent: bool = False
+    kernels: Kernels, batch_sizes: list[int], window: int = 0, dtype: str = "auto", latent: bool = False
 ) -> Tensor:
     """Checks RoPE, the cache write, page copies and attention.
 
@@ -172,14 +174,14 @@ def _attention_case(
     head_dim = 40 if latent else 24
     pages_per_sequence = 4 if window else 17  # with a window, the page table is a ring buffer
     num_pages = 2 * pages_per_sequence
-    host_cache = kernels.new_cache(num_pages, num_kv_heads, head_dim, fp8, latent, on_host=True)
-    cache = kernels.new_cache(num_pages, num_kv_heads, head_dim, fp8, latent)
+    host_cache = kernels.new_cache(num_pages, num_kv_heads, head_dim, dtype, latent, on_host=True)
+    cache = kernels.new_cache(num_pages, num_kv_heads, head_dim, dtype, latent)
     for tensor in (host_cache.keys, host_cache.values):
         tensor.copy_(torch.full(tensor.shape, math.nan))
     page_table = torch.randperm(num_pages).view(2, -1)
     angles = torch.arange(270)[:, None] * 0.7 ** torch.arange(4)
     cos_sin_cache = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device)
-    qk_norm_weights = None if latent or fp8 else 1 + _randn(kernels, 2, head_dim) / 4
+    qk_norm_weights = None if latent or dtype != "auto" else 1 + _randn(kernels, 2, head_dim) / 4
     sinks = _randn(kernels, num_heads) if window else None
     num_cached_heads = num_kv_heads if latent else 2 * num_kv_heads
     qkv = _randn(kernels, context_len + NUM_ROWS, (num_heads + num_cached_heads) * head_dim)
@@ -267,9 +269,10 @@ CASES: dict[str, Case] = {
     "norm": _norm_case,
     "attention": _attention_case,
     "attention in a window, with sinks": partial(_attention_case, window=37),
-    "attention over fp8": partial(_attention_case, fp8=True),
+    "attention over bf16": partial(_attention_case, dtype="bf16"),
+    "attention over fp8": partial(_attention_case, dtype="fp8"),
     "mla": partial(_attention_case, latent=True),
-    "mla over fp8": partial(_attention_case, latent=True, fp8=True),
+    "mla over fp8": partial(_attention_case, latent=True, dtype="fp8"),
     "delta": _delta_case,
     "sampling": _sampling_case,
 }

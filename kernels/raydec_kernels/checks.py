@@ -32,7 +32,7 @@ def check(kernels: Kernels, name: str) -> float:
 
     Raises KernelMismatch if that is over the tolerance, or if splitting the rows into batches changes any bit.
     """
-    expected = _run_case(name, ReferenceKernels(), _ONE_BATCH)
+    expected = _run_case(name, ReferenceKernels(kernels.activation_dtype), _ONE_BATCH)
     in_one_batch = _run_case(name, kernels, _ONE_BATCH)
     in_several_batches = _run_case(name, kernels, _UNEVEN_BATCHES)
     error = float((in_one_batch - expected).abs().max() / expected.abs().max())

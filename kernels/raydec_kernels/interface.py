@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from raydec_kernels.quantized import Matrix
+from raydec_kernels.quantized import Matrix, QuantizedMatrix
 
 PAGE_SIZE = 16  # tokens per page of the KV cache (vLLM's block size)
+# The types that a KV cache can be given, besides "auto", which is the back end's own `dtype`.
+CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 GATE_FUNCTIONS = ("sigmoid", "softplus", "silu")
 # (alpha, limit) of gpt-oss's clamped SwiGLU, which is
 # (clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g), where g = min(gate, limit).
@@ -82,7 +84,8 @@ class AttentionMetadata:
     For example, a decode at position 40 followed by a 3-token prompt has positions [40, 0, 1, 2] and query_start_loc
     [0, 1, 4]. If their page tables are [7, 2, 5] and [9], slot_mapping is [5 * 16 + 8, 144, 145, 146].
 
-    All tensors are contiguous. On a GPU the page table may be strided, and tokens and sequences may be padding.
+    All tensors are contiguous, and sequences may be padding, with no tokens. On a GPU the page table may be strided,
+    and tokens may be padding too.
     """
 
     positions: Tensor  # [T] each token's position in its sequence, for RoPE
@@ -125,9 +128,16 @@ class Kernels(Protocol):
     name: str
     device: torch.device  # where tensor arguments must be, except weights to pack and page indices
     dtype: torch.dtype  # of the matmuls' operands and of the KV cache
+    activation_dtype: str  # any further rounding of a matmul's input: see `activations.py`
 
     def compile(self) -> None:
         """Compiles the kernels that every model uses, or loads them from disk. The others compile on first use."""
+
+    def quantize(self, matrix: Tensor, kind: str, group_size: int) -> QuantizedMatrix:
+        """Rounds a float matrix to symmetric INT4 or INT8, with a bfloat16 scale for each group of up to 32 inputs.
+
+        An INT4 group's scale is the one of several candidates that gives the least squared error.
+        """
 
     def pack(
         self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None
@@ -142,13 +152,14 @@ class Kernels(Protocol):
         num_pages: int,
         num_kv_heads: int,
         head_dim: int,
-        fp8: bool = False,
+        dtype: str = "auto",
         latent: bool = False,
         on_host: bool = False,
     ) -> KVCache:
         """Allocates one layer's KV cache.
 
-        `fp8` stores E4M3, saturating at +-448. `latent` makes an MLA cache. `on_host` keeps it in host memory.
+        `dtype` is "auto" or one of CACHE_DTYPES, where FP8 is E4M3 and saturates at +-448. `latent` makes an MLA cache.
+        `on_host` keeps it in host memory.
         """
 
     def copy_pages(self, src: KVCache, dst: KVCache, src_indices: Tensor, dst_indices: Tensor) -> None:

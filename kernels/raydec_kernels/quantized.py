@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 INT4 = "int4"
+INT8 = "int8"
 FP4 = "fp4"  # E2M1
 FP8 = "fp8"  # E4M3
 FP8_MAX = 448.0  # the largest finite E4M3 value
-_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of codes 0 to 7; codes 8 to 15 are their negatives
-_DEFAULT_ZERO_POINT = 8
+_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+E2M1_VALUES = (*_E2M1_MAGNITUDES, *(-value for value in _E2M1_MAGNITUDES))  # by code
+ZERO_POINTS = {INT4: 8, INT8: 128}  # of a matrix that stores none
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,19 +21,23 @@ class QuantizedMatrix:
     """A quantised matrix [out_features, in_features], in which weight = decoded code * group scale * row scale.
 
     A group is a run of adjacent weights in one row. For 4-bit formats its size is a multiple of 8, and a byte holds
-    two codes, the earlier one in its low bits. An INT4 code decodes to the code minus its group's zero point.
+    two codes, the earlier one in its low bits. An integer code decodes to the code minus its zero point.
     """
 
-    kind: str  # INT4, FP4 or FP8
+    kind: str  # INT4, INT8, FP4 or FP8
     codes: Tensor  # uint8 [out_features, in_features], or half as wide for 4 bits
     scales: Tensor  # [out_features, groups] float32, bfloat16, float8_e4m3fn, or uint8 for E8M0: 2^(byte - 127)
     row_scales: Tensor  # float32 [out_features] one more scale per row, which also carries any per-tensor scale
-    zero_points: Tensor | None = None  # uint8 [out_features, groups] zero points; None means that all are 8
+    zero_points: Tensor | None = None  # uint8 [out_features, groups], for INT4 only; None means ZERO_POINTS
 
     @property
     def shape(self) -> tuple[int, int]:
-        codes_per_byte = 1 if self.kind == FP8 else 2
+        codes_per_byte = 1 if self.kind in (FP8, INT8) else 2
         return len(self.codes), self.codes.shape[1] * codes_per_byte
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -79,12 +85,13 @@ def dequantize(matrix: Matrix) -> Tensor:
         return matrix.float()
     if matrix.kind == FP8:
         values = matrix.codes.view(torch.float8_e4m3fn).float()
+    elif matrix.kind == INT8:
+        values = matrix.codes.float()
     else:
         values = torch.stack([matrix.codes & 15, matrix.codes >> 4], dim=-1).float()
     if matrix.kind == FP4:
-        lookup = values.new_tensor([*_E2M1_MAGNITUDES, *(-value for value in _E2M1_MAGNITUDES)])
-        values = lookup[values.long()]
+        values = values.new_tensor(E2M1_VALUES)[values.long()]
     values = values.view(*matrix.scales.shape, -1)  # [out_features, groups, group size]
-    if matrix.kind == INT4:
-        values = values - (_DEFAULT_ZERO_POINT if matrix.zero_points is None else matrix.zero_points[..., None])
+    if matrix.kind in ZERO_POINTS:
+        values = values - (ZERO_POINTS[matrix.kind] if matrix.zero_points is None else matrix.zero_points[..., None])
     return (values * decode_scales(matrix.scales)[..., None]).flatten(1) * matrix.row_scales[:, None]

@@ -58,7 +58,8 @@ def train_drafter(
     ] = None,
     revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of the target on the hub.")] = None,
     quantize: Annotated[
-        str, typer.Option(metavar="none|int4", help="How to quantise the target. Give the value that you serve with.")
+        str,
+        typer.Option(metavar="none|int4|int8", help="How to quantise the target. Give the value that you serve with."),
     ] = "none",
     kernels: Annotated[
         str, typer.Option(metavar="auto|gpu|cpu|reference", help="Which kernels run the target, as for `raydec serve`.")

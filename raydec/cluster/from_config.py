@@ -25,6 +25,7 @@ BINDING_SETTINGS = (
     "pp",
     "expert_parallel",
     "quantize",
+    "activation_dtype",
     "drafters",
     "verifier",
     "max_model_len",

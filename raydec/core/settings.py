@@ -39,8 +39,17 @@ class EngineSettings:
     quantize: str = setting(
         str,
         default="none",
-        choices=("none", "int4"),
-        help="With int4, a checkpoint's floating-point projections are rounded to 4 bits as they load.",
+        choices=("none", "int4", "int8"),
+        help="Round a checkpoint's floating-point projections to 4 or 8 bits as they load. With either, the output "
+        "head and any draft model are rounded to 8 bits.",
+    )
+    activation_dtype: str = setting(
+        str,
+        default="auto",
+        choices=("auto", "bf16", "float32"),
+        help="What a CPU rounds a matmul's input to. auto is 8-bit integers for INT4, INT8 and FP4 weights, and "
+        "float32 for the rest. bf16 also uses bfloat16 for bfloat16 weights, which pays only on a CPU with "
+        "AVX512-BF16. float32 never rounds. A GPU always uses 16 bits.",
     )
     drafter: str = setting(
         str,
@@ -99,9 +108,9 @@ class EngineSettings:
     kv_cache_dtype: str = setting(
         str,
         default="auto",
-        choices=("auto", "fp8"),
-        help="The type of the KV cache's values. auto is float32 on a CPU and bf16 on a GPU. fp8 takes one byte per "
-        "value.",
+        choices=("auto", "bf16", "fp8"),
+        help="The type of the KV cache's values. auto is float32 on a CPU and bf16 on a GPU. bf16 takes two bytes per "
+        "value, and fp8 one.",
     )
     resident_tokens: int | None = setting(
         int,

@@ -44,16 +44,16 @@ class CacheConfig:
     num_snapshots: int = 0  # further state slots, which hold snapshots for the prefix cache
     max_step_tokens: int = 512  # the most tokens that one step writes for one sequence
     max_depth: int = 16  # the most draft tokens that one step verifies for one sequence
-    fp8: bool = False  # keys and values are stored as FP8
+    dtype: str = "auto"  # of the keys and values: the `kv_cache_dtype` setting
     on_gpu: bool = False
     residency: Residency | None = None  # None keeps all pages on the device, which is exact attention
 
     @property
     def element_bytes(self) -> int:
-        """The size of one cached value: FP8 if asked for, or else 16 bits on a GPU and float32 on a CPU."""
-        if self.fp8:
+        """The size of one cached value. By default it is 16 bits on a GPU, and float32 on a CPU."""
+        if self.dtype == "fp8":
             return 1
-        return 2 if self.on_gpu else 4
+        return 2 if self.on_gpu or self.dtype == "bf16" else 4
 
     @property
     def num_state_slots(self) -> int:

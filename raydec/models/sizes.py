@@ -3,7 +3,6 @@
 Weights are counted from the same weight maps that the loader follows.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from raydec.core.speculation.cost_model import ModelCost
 from raydec.models.cache_config import PAGE_SIZE, CacheConfig
 from raydec.models.sharding import Shard
 from raydec.models.spec import AnyAttentionSpec, AttentionSpec, DeltaNetSpec, MlaSpec, ModelSpec, MoeSpec
-from raydec.models.weights.tensor_slice import INT4_PER_WORD, ON_LOAD_GROUP_SIZE, TensorSlice
+from raydec.models.weights.on_load import on_load_format
+from raydec.models.weights.tensor_slice import TensorSlice
 from raydec.models.weights.weight_map import layer_weight_map, outer_weight_map
 
 _FLOAT32_BYTES = 4
@@ -32,13 +32,8 @@ def _loaded_bytes(spec: ModelSpec, key: str, tensor: TensorSlice) -> int:
         return tensor.elements * _FLOAT32_BYTES
     if scheme:
         return tensor.packed_bytes(scheme, spec.float_bytes)
-    is_quantizable = tensor.linear and key not in ("head", "kv_b_proj") and len(tensor.columns) % INT4_PER_WORD == 0
-    if spec.quantization.on_load and is_quantizable:
-        group_size = math.gcd(ON_LOAD_GROUP_SIZE, len(tensor.columns))
-        code_bytes = tensor.elements // 2
-        scale_bytes = tensor.elements // group_size * _BFLOAT16_BYTES
-        row_scale_bytes = tensor.num_matrices * len(tensor.rows) * _FLOAT32_BYTES
-        return code_bytes + scale_bytes + row_scale_bytes
+    if on_load := on_load_format(spec.quantization.on_load, key, tensor):
+        return on_load.nbytes(tensor)
     is_matrix = len(tensor.shape) == 2
     return tensor.elements * (spec.float_bytes if is_matrix else _FLOAT32_BYTES)
 
@@ -55,7 +50,7 @@ def _keyed_slices(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, TensorSl
 
 def parameter_count(spec: ModelSpec) -> int:
     """The parameters of the whole language model. A tied LM head isn't counted a second time."""
-    return sum(tensor.elements for _, tensor in _keyed_slices(spec, Shard()))
+    return sum(tensor.elements for _, tensor in _keyed_slices(spec.quantized_on_load("none"), Shard()))
 
 
 @lru_cache(_MAX_CACHED_RESULTS)
@@ -161,7 +156,8 @@ def _weight_category(spec: ModelSpec, shard: Shard, key: str, tensor: TensorSlic
     if tensor.experts:
         return "experts"
     if key == "embedding":
-        return "head" if spec.tie_word_embeddings and shard.is_last_stage else "embedding"
+        is_head = shard.is_last_stage and "head" not in outer_weight_map(spec, shard)
+        return "head" if is_head else "embedding"
     return "head" if key == "head" else "dense"
 
 

@@ -4,7 +4,7 @@ A family (see `families/`) builds a `ModelSpec` from transformers' config. Shard
 forward pass read only the spec. All sizes here are the whole model's, before sharding.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from raydec.models.weights.quantization_config import QuantizationConfig
 
@@ -162,6 +162,10 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each attention and MLP output before it joins the residual stream
     logit_scale: float = 1.0
+
+    def quantized_on_load(self, method: str) -> "ModelSpec":
+        """The same model under a value of the `quantize` setting."""
+        return replace(self, quantization=replace(self.quantization, on_load=None if method == "none" else method))
 
     @property
     def sliding_window(self) -> int:

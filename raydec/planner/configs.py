@@ -59,7 +59,7 @@ def read_planned_model(settings: EngineSettings, assumed_drafter_layers: int) ->
         raise SetupError("a plan is for one drafter: leave drafters out, and name each in turn with --drafter")
     with _locate_config(settings.model, settings.revision) as source:
         spec = read_spec(source)
-    spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
+    spec = spec.quantized_on_load(settings.quantize)
     if max_model_len := settings.max_model_len:
         if max_model_len > spec.max_position_embeddings:
             raise SetupError(f"max_model_len {max_model_len} is past the model's {spec.max_position_embeddings}")

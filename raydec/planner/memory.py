@@ -65,7 +65,7 @@ def single_stream_cache_config(model: PlannedModel, on_gpu: bool) -> CacheConfig
         num_pages=0,
         max_step_tokens=settings.max_batch_tokens,
         max_depth=settings.depth if isinstance(settings.depth, int) else settings.max_depth,
-        fp8=settings.kv_cache_dtype == "fp8",
+        dtype=settings.kv_cache_dtype,
         on_gpu=on_gpu,
         residency=Residency.from_tokens(settings.resident_tokens) if settings.resident_tokens else None,
     )

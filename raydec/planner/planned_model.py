@@ -50,7 +50,7 @@ class PlannedModel:
     @property
     def checkpoint_spec(self) -> ModelSpec:
         """The model as its checkpoint stores it, before any quantisation at load time."""
-        return replace(self.spec, quantization=replace(self.spec.quantization, on_load=False))
+        return self.spec.quantized_on_load("none")
 
     def with_layout(self, tp: int, pp: int) -> "PlannedModel":
         """The same model with other tensor-parallel and pipeline-parallel sizes."""

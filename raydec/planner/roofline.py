@@ -238,6 +238,6 @@ def build_roofline(model: PlannedModel, assumptions: Assumptions) -> Roofline:
     target = _forward_pass_cost(model.spec, shards, cache_config.element_bytes, settings.resident_tokens)
     if model.drafter is None:
         return Roofline(assumptions, target, drafter=None, draft_block_size=1)
-    drafter_element_bytes = replace(cache_config, fp8=False).element_bytes  # a drafter's cache is never FP8
+    drafter_element_bytes = replace(cache_config, dtype="auto").element_bytes  # the setting is the target's
     drafter = _forward_pass_cost(model.drafter.spec, (Shard(),), drafter_element_bytes, settings.draft_context)
     return Roofline(assumptions, target, drafter, draft_block_size=model.drafter.block_size)

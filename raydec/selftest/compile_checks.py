@@ -53,8 +53,8 @@ def _record_launches(tiles: TileTable, shapes: list[str]) -> dict[str, list[_Ker
         spec = SHAPES[shape]
         distinct_layers = tuple(dict.fromkeys(spec.layers))
         decoder = generated_decoder(replace(spec, layers=distinct_layers), kernels, _MAX_MODEL_LEN, Shard(0, TP_SIZE))
-        for fp8 in (False, True):
-            runner = GpuModelRunner(decoder, CacheConfig(num_pages=64, fp8=fp8), _MAX_MODEL_LEN, None)
+        for cache_dtype in ("auto", "fp8"):
+            runner = GpuModelRunner(decoder, CacheConfig(num_pages=64, dtype=cache_dtype), _MAX_MODEL_LEN, None)
             for num_tokens in (_PREFILL_TOKENS, 1):
                 logits, _ = runner.run([Segment("a", [0] * num_tokens, start=0, pages=pages, num_sampled=num_tokens)])
         assert logits is not None

@@ -13,6 +13,7 @@ from raydec.cli.main import app
 from raydec.cli.options import merge_settings
 from raydec.cluster import ray_environment
 from raydec.core.errors import SetupError
+from raydec.core.setting_spec import setting_specs
 from raydec.core.settings import ServeSettings
 from raydec.models.sharding import Shard, all_shards, check_layout
 from raydec.models.sizes import weight_bytes
@@ -33,10 +34,6 @@ def config_of(model, folder):
     else:
         save_config(model, folder)
     return folder / "config.json"
-
-
-def quantized(spec, method):
-    return replace(spec, quantization=replace(spec.quantization, on_load=method == "int4"))
 
 
 def test_the_plain_profiles_are_exactly_the_charts():
@@ -72,7 +69,7 @@ def test_a_profile_fits_its_gpus(profile, tmp_path):
     busiest = plan(batch=settings.max_running, context=2048)
     assert longest["fits"] and busiest["fits"]
     assert busiest["max_context"] == settings.max_model_len  # even with a state slot for every request
-    spec = quantized(read_spec_from_config(config), settings.quantize)
+    spec = read_spec_from_config(config).quantized_on_load(settings.quantize)
     largest_shard_bytes = max(weight_bytes(spec, shard) for shard in all_shards(settings.tp, settings.pp, False))
     assert longest["weights_gb_per_rank"] == pytest.approx(largest_shard_bytes / 1e9)
 
@@ -80,7 +77,7 @@ def test_a_profile_fits_its_gpus(profile, tmp_path):
 @pytest.mark.slow
 def test_the_counted_size_of_int4_weights_matches_a_build_on_the_meta_device(tmp_path):
     """test_full_size covers checkpoints that come quantised. Quantising is slow even here, so this keeps 4 experts."""
-    spec = quantized(read_spec_from_config(config_of("poolside/Laguna-XS-2.1", tmp_path)), "int4")
+    spec = read_spec_from_config(config_of("poolside/Laguna-XS-2.1", tmp_path)).quantized_on_load("int4")
     layer = replace(spec.layers[1], mlp=replace(spec.layers[1].mlp, num_experts=4, top_k=2))
     spec = replace(spec, layers=(spec.layers[0], layer), vocab_size=64)
     assert load_on_meta_device(spec, Shard())[0] == pytest.approx(weight_bytes(spec, Shard()), rel=0.01)
@@ -92,7 +89,8 @@ def test_the_charts_model_table_matches_the_models_config(model, tmp_path):
     spec = read_spec_from_config(config_of(model, tmp_path))
     with pytest.raises(SetupError, match=f"sizes that do: {', '.join(map(str, MODELS[model]['tp']))}$"):
         check_layout(spec, 1000, 1, False)
-    weights = {method: weight_bytes(quantized(spec, method), Shard()) // 10**9 for method in ("none", "int4")}
+    methods = setting_specs(ServeSettings)["quantize"].choices
+    weights = {method: weight_bytes(spec.quantized_on_load(method), Shard()) // 10**9 for method in methods}
     known = MODELS[model]
     assert (known["layers"], known["context"], known["weights"]) == (
         len(spec.layers),

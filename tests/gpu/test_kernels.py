@@ -20,7 +20,7 @@ def test_matches_the_reference_and_is_batch_invariant(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["matmul", "int4", "nvfp4", "mxfp4", "fp8", "attention", "mla over fp8"])
+@pytest.mark.parametrize("case", ["matmul", "int4", "int8", "nvfp4", "mxfp4", "fp8", "attention", "mla over fp8"])
 def test_in_float16(case):
     kernels = load_kernels("gpu", 1)
     kernels.dtype = torch.float16

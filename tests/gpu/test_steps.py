@@ -146,7 +146,7 @@ def test_start_up_checks_the_kernels_that_a_model_uses(tiny):
 
     assert extra_cases("llama") == {"attention"}
     quantized = extra_cases("deepseek_v3", kv_cache_dtype="fp8", quantize="int4")
-    assert quantized == {"mla over fp8", "int4", "int4 experts, by sigmoid"}
+    assert quantized == {"mla over fp8", "int4", "int8", "int4 experts, by sigmoid"}
     assert extra_cases("qwen3_5_text") == {"attention", "delta"}
     assert extra_cases("gpt_oss") == {"attention", "attention in a window, with sinks", "experts"}
 

@@ -13,13 +13,14 @@ from raydec.models import cache_config
 from raydec_kernels import PAGE_SIZE, ExpertRouter, WeightMatrix
 from raydec_kernels.checks import KernelMismatch, check
 from raydec_kernels.interface import GATE_FUNCTIONS
-from raydec_kernels.quantized import FP4, FP8, INT4, QuantizedMatrix
+from raydec_kernels.quantized import FP4, FP8, INT4, INT8
 from tests.kernels.comparison import (
     CPU,
     REFERENCE,
     assert_close,
     on_both_backends,
     pack_one,
+    random_quantized,
     random_weights,
     strided_randn,
 )
@@ -113,17 +114,6 @@ def test_batched_matmul():
     assert_close(*(k.matmul(x, k.pack(matrices, 3)) for k in (CPU, REFERENCE)))
 
 
-def random_quantized(kind, scale_dtype, with_zero_points, out_features=75, in_features=120, group_size=24):
-    codes = torch.randint(256, (out_features, in_features if kind == FP8 else in_features // 2), dtype=torch.uint8)
-    if kind == FP8:
-        codes[codes & 127 == 127] = 0  # these codes are NaN in E4M3
-    scales_shape = (out_features, in_features // group_size)
-    scales = torch.randint(123, 128, scales_shape) if scale_dtype == torch.uint8 else torch.randn(scales_shape)
-    zero_points = torch.randint(16, scales_shape, dtype=torch.uint8) if with_zero_points else None
-    row_scales = torch.rand(out_features) / (1000 if kind == FP8 else 40)
-    return QuantizedMatrix(kind, codes, scales.to(scale_dtype), row_scales, zero_points)
-
-
 @pytest.mark.parametrize(
     "quantization",
     [
@@ -132,8 +122,9 @@ def random_quantized(kind, scale_dtype, with_zero_points, out_features=75, in_fe
         (FP4, torch.float8_e4m3fn, False),
         (FP4, torch.uint8, False),
         (FP8, torch.float32, False),
+        (INT8, torch.bfloat16, False),
     ],
-    ids=["int4", "int4 with zero points", "nvfp4", "mxfp4", "fp8"],
+    ids=["int4", "int4 with zero points", "nvfp4", "mxfp4", "fp8", "int8"],
 )
 @pytest.mark.parametrize("swiglu", [False, True])
 def test_quantized_matmul_stays_quantized_and_is_batch_invariant(quantization, swiglu):

@@ -80,12 +80,14 @@ def test_attention_does_not_depend_on_chunking_or_on_other_sequences(kernels):
         {"window": 37, "sinks": torch.linspace(-3, 3, 6)},
         {"window": 100},
         {"rotary_dim": 8, "latent": True},
-        {"rotary_dim": 2, "fp8": True},
-        {"rotary_dim": 2, "fp8": True, "latent": True, "window": 70},
+        {"rotary_dim": 2, "dtype": "fp8"},
+        {"rotary_dim": 2, "dtype": "fp8", "latent": True, "window": 70},
+        {"rotary_dim": 2, "dtype": "bf16"},
+        {"rotary_dim": 2, "dtype": "bf16", "latent": True},
     ],
-    ids="-".join,
+    ids=lambda variant: "-".join(value if key == "dtype" else key for key, value in variant.items()),
 )
-def test_sliding_windows_sinks_mla_and_fp8(variant):
+def test_sliding_windows_sinks_mla_and_smaller_caches(variant):
     qkv = [torch.randn(200, (8 if variant.get("latent") else 10) * 24)]
     options = {"num_kv_heads": 2, "head_dim": 24} | variant
     in_one_step = run_attention(CPU, qkv, [(200,)], **options)
@@ -104,13 +106,25 @@ def test_an_fp8_cache_rounds_as_torch_does_and_saturates(kernels, latent):
     out_of_range = torch.tensor([460, 1e9, 1e-9])
     magnitudes = torch.cat([representable, ties, out_of_range])
     keys = torch.stack([magnitudes, -magnitudes]).view(16, 32)
-    cache = kernels.new_cache(num_pages=1, num_kv_heads=1, head_dim=32, fp8=True, latent=latent)
+    cache = kernels.new_cache(num_pages=1, num_kv_heads=1, head_dim=32, dtype="fp8", latent=latent)
     qkv = keys.repeat(1, 2 if latent else 3)
     no_rotation = torch.tensor([[1.0, 0.0]] * 16)
     kernels.rope_store(qkv, metadata_for([range(16)], [[0]]), no_rotation, None, 0.0, cache)
     assert cache.keys.nbytes == keys.numel()
     cached = kernels.page_keys(cache, torch.tensor([0]))[0, 0]
     assert torch.equal(cached, keys.clamp(-448, 448).to(cache.keys.dtype).float())
+
+
+@on_both_backends
+def test_a_bf16_cache_rounds_as_torch_does(kernels):
+    representable = torch.randn(256).bfloat16().float()
+    ties = (representable.view(torch.int32) + 0x8000).view(torch.float32)
+    keys = torch.cat([ties, 1e4 * torch.randn(256)]).view(16, 32)
+    cache = kernels.new_cache(num_pages=1, num_kv_heads=1, head_dim=32, dtype="bf16")
+    no_rotation = torch.tensor([[1.0, 0.0]] * 16)
+    kernels.rope_store(keys.repeat(1, 3), metadata_for([range(16)], [[0]]), no_rotation, None, 0.0, cache)
+    assert cache.keys.nbytes == 2 * keys.numel()
+    assert torch.equal(kernels.page_keys(cache, torch.tensor([0]))[0, 0], keys.bfloat16().float())
 
 
 def run_gated_delta(kernels, x, rule, steps):

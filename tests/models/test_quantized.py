@@ -8,22 +8,28 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raydec import SetupError
-from raydec.models.weights.int4 import quantize
-from raydec_kernels.quantized import dequantize
-from tests.checkpoints import edit_config, save_model
+from raydec.models.decoder import packed_weights
+from raydec.models.sharding import Shard
+from raydec.models.sizes import parameter_count, weight_bytes
+from tests.checkpoints import edit_config
 from tests.models import quantizers
 from tests.models.marks import slow_except
-from tests.models.passes import assert_same_logits, our_logits, their_logits
+from tests.models.passes import assert_same_logits, our_logits, our_pass, their_logits
 from tests.models.quantized_checkpoints import CASES, SHORT_PROMPT, SIZES, save_quantized
 
 EVERYDAY_CASES = ["fp8 by block"]  # most of the others import a large library
+
+
+def similarity(ours, theirs):
+    return torch.cosine_similarity(ours, theirs).mean()
 
 
 @pytest.mark.parametrize("case", slow_except(CASES, EVERYDAY_CASES))
 def test_logits_match_unsharded_and_with_shards_that_cut_quantization_groups(tmp_path, case):
     packed, expected = save_quantized(tmp_path, *CASES[case])
     for settings in ({}, {"kernels": "reference"}, {"tp": 4}, {"tp": 2, "expert_parallel": True}):
-        assert_same_logits(our_logits(packed, SHORT_PROMPT, **settings), expected)
+        assert_same_logits(our_logits(packed, SHORT_PROMPT, activation_dtype="float32", **settings), expected)
+    assert similarity(our_logits(packed, SHORT_PROMPT), expected) > 0.99  # by default, activations may be integers
 
 
 @pytest.mark.slow
@@ -34,7 +40,7 @@ def test_modelopt_exclusions_are_read_from_hf_quant_config(tmp_path):
     edit_config(packed, quantization_config=None)
     scheme = {"quantization": {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": excluded}}
     (packed / "hf_quant_config.json").write_text(json.dumps(scheme), "utf-8-sig")
-    assert_same_logits(our_logits(packed, SHORT_PROMPT), expected)
+    assert_same_logits(our_logits(packed, SHORT_PROMPT, activation_dtype="float32"), expected)
 
 
 def test_errors_name_a_missing_scale_and_a_tensor_that_the_config_does_not_quantize(tmp_path):
@@ -49,18 +55,25 @@ def test_errors_name_a_missing_scale_and_a_tensor_that_the_config_does_not_quant
         our_logits(packed)
 
 
-def test_int4_at_load_is_as_accurate_as_four_bits_allow():
-    matrix = torch.randn(300, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
-    matrix[0] = 0  # INT4 can represent these two rows exactly
-    matrix[1] = torch.arange(-8, 8).repeat(64) / 4
-    packed = quantize(matrix)
-    assert packed.nbytes < 0.29 * matrix.nbytes
-    assert torch.equal(dequantize(packed)[:2], matrix[:2].float())
-    assert (dequantize(packed) - matrix).square().mean().sqrt() < 0.088
+@pytest.mark.parametrize(("method", "least", "most"), [("int4", 0.8, 0.999), ("int8", 0.99, 0.99999)])
+def test_quantizing_at_load_gives_the_same_logits_with_and_without_tp(tiny, method, least, most):
+    folder = tiny("qwen3_moe", **SIZES)
+    settings = {"quantize": method, "activation_dtype": "float32"}
+    unsharded = our_logits(folder, SHORT_PROMPT, **settings)
+    assert_same_logits(our_logits(folder, SHORT_PROMPT, tp=2, **settings), unsharded)
+    with_integers = our_logits(folder, SHORT_PROMPT, quantize=method)
+    assert not torch.equal(with_integers, unsharded)
+    for logits in (unsharded, with_integers):
+        assert least < similarity(logits, their_logits(folder, tokens=SHORT_PROMPT)) < most
 
 
-def test_int4_at_load_gives_the_same_logits_with_and_without_tp(tmp_path):
-    folder = save_model(tmp_path, "qwen3_moe", **SIZES)
-    unsharded = our_logits(folder, SHORT_PROMPT, quantize="int4")
-    assert_same_logits(our_logits(folder, SHORT_PROMPT, quantize="int4", tp=2), unsharded)
-    assert 0.8 < torch.cosine_similarity(unsharded, their_logits(folder, tokens=SHORT_PROMPT)).mean() < 0.999
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("method", ["int4", "int8"])
+def test_the_head_gets_8_bits_and_the_memory_count_follows_the_loader(tiny, method, tied):
+    folder = tiny("llama", tie_word_embeddings=tied)
+    model = our_pass(folder, SHORT_PROMPT, quantize=method, kernels="reference")[1].model
+    head_weights = model.lm_head.out_features * model.lm_head.in_features
+    assert head_weights < model.lm_head.nbytes < 1.25 * head_weights
+    norm_bytes = 4 * model.spec.hidden_size * (2 * len(model.layers) + 1)
+    assert sum(weight.nbytes for weight in packed_weights(model)) + norm_bytes == weight_bytes(model.spec, Shard())
+    assert parameter_count(model.spec) == parameter_count(model.spec.quantized_on_load("none"))

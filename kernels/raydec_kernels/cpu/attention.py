@@ -10,24 +10,23 @@ KV head 1 is token 2, query head 5. `rope.py` gives the cache's memory order.
 
 import numpy as np
 
-from raydec_kernels.cpu.isa import ATTENTION_TILE_ROWS, ATTENTION_TILE_VECS
-from raydec_kernels.cpu.jit import helper, kernel
-from raydec_kernels.cpu.memory import F32_BYTES, I64_BYTES, as_f32, as_i64, stack_alloc
-from raydec_kernels.cpu.microkernels import (
+from raydec_kernels.cpu.attention_microkernels import (
     BLOCK_N,
     PAGES_PER_BLOCK,
-    narrow_pv_microkernel,
+    pv_microkernel,
     qk_microkernel,
-    wide_pv_microkernel,
 )
+from raydec_kernels.cpu.isa import ATTENTION_TILE_ROWS
+from raydec_kernels.cpu.jit import helper, kernel
+from raydec_kernels.cpu.memory import BF16_BYTES, F32_BYTES, I64_BYTES, as_f32, as_i64, stack_alloc
 from raydec_kernels.cpu.simd import (
     VEC_SIZE,
     drop_first,
     exp,
     first_lane,
-    fma,
     keep_first,
     load,
+    load_bfloat16,
     load_fp8,
     maximum,
     reduce_max,
@@ -58,25 +57,28 @@ _UNPACKED_BLOCK_BYTES = 2 * F32_BYTES * BLOCK_N * MAX_HEAD_DIM
 
 
 @helper
-def _dequantize_page(page_ptrs: int, page: int, out_ptr: int, padded_dim: int) -> None:
-    """Converts an FP8 page to float32 at `out_ptr`, and points `page_ptrs[page]` at the copy."""
+def _widen_page(page_ptrs: int, page: int, out_ptr: int, padded_dim: int, element_bytes: int) -> None:
+    """Converts a bfloat16 or FP8 page to float32 at `out_ptr`, and points `page_ptrs[page]` at the copy."""
+    page_ptr = as_i64(page_ptrs)[page]
     for index in range(0, PAGE_SIZE * padded_dim, VEC_SIZE):
-        store(out_ptr, index, load_fp8(as_i64(page_ptrs)[page] + index))
+        address = page_ptr + element_bytes * index
+        store(out_ptr, index, load_bfloat16(address) if element_bytes == BF16_BYTES else load_fp8(address))
     as_i64(page_ptrs)[page] = out_ptr
 
 
 @helper
 def _unpack_block(
-    key_page_ptrs: int, value_page_ptrs: int, buffer_ptr: int, padded_dim: int, fp8: bool, latent: bool
+    key_page_ptrs: int, value_page_ptrs: int, buffer_ptr: int, padded_dim: int, element_bytes: int, latent: bool
 ) -> None:
-    """Converts a block of an FP8 or MLA cache to what the micro-kernels read, and points the page arrays at it.
+    """Converts a block to float32 keys and values, and points the page arrays at them.
 
-    FP8 pages become float32. An MLA cache stores only values, so its keys are made by transposing them.
+    An MLA cache stores only values, so its keys are made by transposing them.
     """
     for page in range(PAGES_PER_BLOCK):
         keys_ptr = buffer_ptr + 2 * page * F32_BYTES * PAGE_SIZE * padded_dim
-        if fp8:
-            _dequantize_page(value_page_ptrs, page, keys_ptr + F32_BYTES * PAGE_SIZE * padded_dim, padded_dim)
+        if element_bytes != F32_BYTES:
+            values_ptr = keys_ptr + F32_BYTES * PAGE_SIZE * padded_dim
+            _widen_page(value_page_ptrs, page, values_ptr, padded_dim, element_bytes)
         if latent:
             latents = as_f32(as_i64(value_page_ptrs)[page])
             for index in range(padded_dim):
@@ -84,7 +86,7 @@ def _unpack_block(
                     as_f32(keys_ptr)[index * PAGE_SIZE + token] = latents[token * padded_dim + index]
             as_i64(key_page_ptrs)[page] = keys_ptr
         else:
-            _dequantize_page(key_page_ptrs, page, keys_ptr, padded_dim)
+            _widen_page(key_page_ptrs, page, keys_ptr, padded_dim, element_bytes)
 
 
 @helper
@@ -113,46 +115,6 @@ def _online_softmax_step(scores_ptr: int, first_key: int, end_key: int, scale: f
     as_f32(state_ptr)[_RESCALE] = first_lane(rescale)
 
 
-@helper
-def _accumulate_values(
-    prob_ptrs: int,
-    num_rows: int,
-    value_page_ptrs: int,
-    prefetch_page_ptrs: int,
-    first_key: int,
-    end_key: int,
-    padded_dim: int,
-    states_ptr: int,
-) -> None:
-    """Computes acc = acc * rescale + P @ V for one tile of rows and one block, a few vectors of columns at a time."""
-    tile_ptr = stack_alloc(_TILE_BYTES)
-    column = 0
-    while column < padded_dim:
-        arguments = (
-            prob_ptrs,
-            value_page_ptrs,
-            first_key,
-            end_key,
-            F32_BYTES * column,
-            F32_BYTES * padded_dim,
-            tile_ptr,
-            prefetch_page_ptrs,
-        )
-        if padded_dim - column >= ATTENTION_TILE_VECS * VEC_SIZE:
-            num_columns = ATTENTION_TILE_VECS * VEC_SIZE
-            wide_pv_microkernel(num_rows, arguments)
-        else:
-            num_columns = VEC_SIZE
-            narrow_pv_microkernel(num_rows, arguments)
-        for row in range(num_rows):
-            state_ptr = states_ptr + F32_BYTES * row * (_ACC + padded_dim)
-            rescale = splat(as_f32(state_ptr)[_RESCALE])
-            for index in range(0, num_columns, VEC_SIZE):
-                offset = _ACC + column + index
-                store(state_ptr, offset, fma(load(state_ptr, offset), rescale, load(tile_ptr, row * BLOCK_N + index)))
-        column += num_columns
-
-
 @parallel_for
 def _attention_task(
     task: int,
@@ -170,7 +132,7 @@ def _attention_task(
     head_dim: int,
     padded_dim: int,
     window: int,
-    fp8: bool,
+    element_bytes: int,  # of the cache: float32, bfloat16 or FP8
     scale: float,
 ) -> None:
     """Computes attention for one range of one sequence's rows, against one KV head."""
@@ -186,6 +148,7 @@ def _attention_task(
     key_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)
     value_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)
     next_key_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)  # the next block's, for prefetching
+    next_value_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)
     scores_ptr = stack_alloc(_TILE_BYTES)
     states_ptr = stack_alloc(_STATES_BYTES)
     unpacked_ptr = stack_alloc(_UNPACKED_BLOCK_BYTES)
@@ -206,8 +169,12 @@ def _attention_task(
 
     pages = as_i64(page_table_ptr + I64_BYTES * sequence * page_table_width)
     last_page = (seq_lens[num_rows - 1] - 1) // PAGE_SIZE
-    page_bytes = (1 if fp8 else F32_BYTES) * PAGE_SIZE * padded_dim
+    page_bytes = element_bytes * PAGE_SIZE * padded_dim
     num_tiles = (num_rows + ATTENTION_TILE_ROWS - 1) // ATTENTION_TILE_ROWS
+    # A lone tile widens the cache's values as it reads them. Several tiles share one widened copy of each block.
+    latent = key_cache_ptr == value_cache_ptr
+    unpacks = latent or (element_bytes != F32_BYTES and num_tiles > 1)
+    read_bytes = F32_BYTES if unpacks else element_bytes
     max_visible = window if window else seq_lens[num_rows - 1]
     first_block_start = max(seq_lens[0] - max_visible, 0) // BLOCK_N * BLOCK_N
     for block_start in range(first_block_start, seq_lens[num_rows - 1], BLOCK_N):
@@ -221,9 +188,9 @@ def _attention_task(
             as_i64(key_page_ptrs)[index] = key_cache_ptr + page_offset
             as_i64(value_page_ptrs)[index] = value_cache_ptr + page_offset
             as_i64(next_key_page_ptrs)[index] = key_cache_ptr + (pages[next_page] * num_kv_heads + kv_head) * page_bytes
-        latent = key_cache_ptr == value_cache_ptr
-        if fp8 or latent:
-            _unpack_block(key_page_ptrs, value_page_ptrs, unpacked_ptr, padded_dim, fp8, latent)
+            as_i64(next_value_page_ptrs)[index] = as_i64(next_key_page_ptrs)[index] - key_cache_ptr + value_cache_ptr
+        if unpacks:
+            _unpack_block(key_page_ptrs, value_page_ptrs, unpacked_ptr, padded_dim, element_bytes, latent)
         for tile in range(num_tiles):
             tile_start = num_rows * tile // num_tiles
             tile_rows = num_rows * (tile + 1) // num_tiles - tile_start
@@ -232,24 +199,19 @@ def _attention_task(
             end_key = min(seq_lens[tile_start + tile_rows - 1] - block_start, BLOCK_N)
             if end_key <= first_key:
                 continue
-            for index in range(0, (end_key + PAGE_SIZE - 1) // PAGE_SIZE, ATTENTION_TILE_VECS):
-                arguments = (
-                    query_ptrs + I64_BYTES * tile_start,
-                    key_page_ptrs + I64_BYTES * index,
-                    head_dim,
-                    scores_ptr + F32_BYTES * index * PAGE_SIZE,
-                    value_page_ptrs + I64_BYTES * index,  # to prefetch
-                )
-                qk_microkernel(tile_rows, arguments)
+            queries = query_ptrs + I64_BYTES * tile_start
+            num_pages = (end_key + PAGE_SIZE - 1) // PAGE_SIZE
+            keys = (key_page_ptrs, num_pages, head_dim)
+            qk_microkernel(read_bytes, tile_rows, (queries, *keys, scores_ptr, next_key_page_ptrs, element_bytes))
             for row in range(tile_rows):
                 row_end_key = seq_lens[tile_start + row] - block_start
                 row_scores_ptr = scores_ptr + F32_BYTES * row * BLOCK_N
                 state_ptr = states_ptr + (tile_start + row) * state_bytes
                 _online_softmax_step(row_scores_ptr, row_end_key - max_visible, row_end_key, scale, state_ptr)
             state_ptr = states_ptr + tile_start * state_bytes
-            _accumulate_values(
-                prob_ptrs, tile_rows, value_page_ptrs, next_key_page_ptrs, first_key, end_key, padded_dim, state_ptr
-            )
+            values = (value_page_ptrs, first_key, end_key, padded_dim)
+            states = (state_ptr + F32_BYTES * _ACC, state_ptr + F32_BYTES * _RESCALE, state_bytes)
+            pv_microkernel(read_bytes, tile_rows, (prob_ptrs, *values, *states, next_value_page_ptrs, element_bytes))
 
     for row in range(num_rows):
         state_ptr = states_ptr + row * state_bytes
@@ -279,7 +241,7 @@ def attend(
     head_dim: int,
     padded_dim: int,
     window: int,
-    fp8: bool,
+    element_bytes: int,  # of the cache: float32, bfloat16 or FP8
     scale: float,
 ) -> None:
     """Cuts each sequence's rows into ranges, and runs one task per range and KV head."""
@@ -299,5 +261,5 @@ def attend(
             num_ranges += 1
     batch = (scratch_ptr, queries_ptr, cache_positions_ptr, page_table_ptr)
     tensors = (key_cache_ptr, value_cache_ptr, sinks_ptr, out_ptr)
-    scalars = (page_table_width, num_heads, num_kv_heads, head_dim, padded_dim, window, fp8, scale)
+    scalars = (page_table_width, num_heads, num_kv_heads, head_dim, padded_dim, window, element_bytes, scale)
     _attention_task(pool_ptr, num_ranges * num_kv_heads, batch + tensors + scalars)

@@ -116,6 +116,8 @@ def _gated_delta_task(
     num_committed = as_i64(state_updates_ptr)[3 * sequence + 1]
     commit_until = as_i64(state_updates_ptr)[3 * sequence + 2]
     first_row = as_i64(query_start_loc_ptr)[sequence]
+    if first_row == as_i64(query_start_loc_ptr)[sequence + 1]:  # the sequence is padding
+        return
     start_position = as_i64(positions_ptr)[first_row]
     key_dim = num_k_heads * head_k_dim
     conv_dim = 2 * key_dim + num_v_heads * head_v_dim

@@ -59,7 +59,7 @@ def select_experts(
     top_k: int,
     num_groups: int,
     topk_groups: int,
-    normalize: bool,
+    normalize: int,  # 0 or 1
     scale: float,
     softcap: float,
 ) -> None:
@@ -100,16 +100,16 @@ def sort_pairs(
     gate_up_job_ptr: int,  # output
     down_job_ptr: int,  # output
     sorted_rows_ptr: int,  # output [pairs], followed by scratch room for one int64 per expert
-    x_ptr: int,  # [T, H] the input of the gate_up matmul
-    intermediate_ptr: int,  # [pairs, intermediate_size] its output, and the input of the down matmul
+    x_ptr: int,  # [T] rows: the input of the gate_up matmul, after any rounding
+    intermediate_ptr: int,  # [pairs] rows: the same for the down matmul
     topk_ids_ptr: int,
     num_active_experts_ptr: int,  # incremented once per distinct expert
     num_pairs: int,
     top_k: int,
     first_local_expert: int,
     num_local_experts: int,
-    hidden_size: int,
-    intermediate_size: int,
+    x_row_bytes: int,
+    intermediate_row_bytes: int,
 ) -> None:
     """Counting-sorts the pairs by expert, and writes the jobs of both matmuls (see `matmul.py`).
 
@@ -152,8 +152,8 @@ def sort_pairs(
         if 0 <= expert - first_local_expert < num_local_experts:
             row = cursors[expert]
             sorted_rows[pair] = row
-            as_i64(as_i64(gate_up_job_ptr)[ROW_PTRS])[row] = x_ptr + F32_BYTES * (pair // top_k) * hidden_size
-            as_i64(as_i64(down_job_ptr)[ROW_PTRS])[row] = intermediate_ptr + F32_BYTES * row * intermediate_size
+            as_i64(as_i64(gate_up_job_ptr)[ROW_PTRS])[row] = x_ptr + pair // top_k * x_row_bytes
+            as_i64(as_i64(down_job_ptr)[ROW_PTRS])[row] = intermediate_ptr + row * intermediate_row_bytes
             cursors[expert] += 1
 
 
@@ -163,6 +163,7 @@ def _combine_task(
     expert_outputs_ptr: int,
     sorted_rows_ptr: int,
     topk_weights_ptr: int,
+    shared_output_ptr: int,
     out_ptr: int,
     num_tokens: int,
     top_k: int,
@@ -179,6 +180,10 @@ def _combine_task(
                 weight = as_f32(topk_weights_ptr)[pair]
                 for index in range(hidden_size):
                     out[index] += weight * expert_output[index]
+        if shared_output_ptr:
+            shared_output = as_f32(shared_output_ptr + F32_BYTES * token * hidden_size)
+            for index in range(hidden_size):
+                out[index] += shared_output[index]
 
 
 @kernel
@@ -187,6 +192,7 @@ def combine(
     expert_outputs_ptr: int,  # [pairs, H] in sorted order
     sorted_rows_ptr: int,  # [pairs] from `sort_pairs`
     topk_weights_ptr: int,  # [T, top_k]
+    shared_output_ptr: int,  # [T, H] added last, or 0
     out_ptr: int,  # [T, H]
     num_tokens: int,
     top_k: int,
@@ -194,5 +200,5 @@ def combine(
 ) -> None:
     """Sums each token's expert outputs times their weights. The order is the token's own top-k order."""
     num_tasks = (num_tokens + _TOKENS_PER_TASK - 1) // _TOKENS_PER_TASK
-    arguments = (expert_outputs_ptr, sorted_rows_ptr, topk_weights_ptr, out_ptr, num_tokens, top_k, hidden_size)
-    _combine_task(pool_ptr, num_tasks, arguments)
+    tensors = (expert_outputs_ptr, sorted_rows_ptr, topk_weights_ptr, shared_output_ptr, out_ptr)
+    _combine_task(pool_ptr, num_tasks, (*tensors, num_tokens, top_k, hidden_size))

@@ -1,5 +1,6 @@
 """The decorators that compile CPU kernels with numba, and the directory that caches the compiled code."""
 
+import functools
 import hashlib
 import inspect
 import os
@@ -14,7 +15,7 @@ from raydec_kernels.cpu.isa import ISA
 
 # Fast-math stays off: it would let LLVM reorder sums, and batch invariance depends on their order.
 _NUMBA_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_NUMBA_TYPES = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+_NUMBA_TYPES = {int: numba.int64, float: numba.float64}
 
 
 def _cache_directory() -> str:
@@ -56,12 +57,31 @@ def kernel(function: Callable[..., Any]) -> Any:
     return entry_point
 
 
-def compile_entry_point(entry_point: Any) -> None:
-    """Compiles a kernel for the argument types in its annotations, or loads it from the cache."""
-    parameters = inspect.signature(entry_point.py_func).parameters.values()
-    entry_point.compile(tuple(_NUMBA_TYPES[parameter.annotation] for parameter in parameters))
+@functools.cache
+def argument_types(entry_point: Any) -> tuple[type, ...]:
+    """Returns a kernel's annotations, each of which is `int` or `float`."""
+    return tuple(parameter.annotation for parameter in inspect.signature(entry_point.py_func).parameters.values())
+
+
+def compile_entry_point(entry_point: Any) -> Any:
+    """Compiles a kernel for the types in its annotations, or loads it from the cache. Returns numba's CompileResult."""
+    signature = tuple(_NUMBA_TYPES[each] for each in argument_types(entry_point))
+    entry_point.compile(signature)
+    return entry_point.overloads[signature]
+
+
+@functools.cache
+def machine_code_address(entry_point: Any) -> int:
+    """Returns the address at which compiled code can call a kernel, without going through Python."""
+    compiled = compile_entry_point(entry_point)
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Marks a compiled function that only other compiled code can call."""
     return numba.njit(no_cpython_wrapper=True, **_NUMBA_OPTIONS)(function)
+
+
+def inline_helper(function: Callable[..., Any]) -> Any:
+    """Like `helper`, but compiled only as part of its caller. numba compiles a helper again for each level of calls."""
+    return numba.njit(inline="always", **_NUMBA_OPTIONS)(function)

@@ -5,19 +5,33 @@ numba's slow path.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import Tensor, empty, float32, int64
+from torch import Tensor, float32, int64
 
-from raydec_kernels.cpu import attention, embedding, experts, gates, matmul, norms, packing, rope, sampling
+from raydec_kernels.cpu import (
+    attention,
+    embedding,
+    experts,
+    gates,
+    matmul,
+    norms,
+    packing,
+    quantizer,
+    rope,
+    rounding,
+    sampling,
+)
 from raydec_kernels.cpu import delta as delta_net
 from raydec_kernels.cpu.arena import Arena
 from raydec_kernels.cpu.isa import ISA
-from raydec_kernels.cpu.jit import ENTRY_POINTS, compile_entry_point
+from raydec_kernels.cpu.launcher import Launcher
 from raydec_kernels.cpu.memory import F32_BYTES, I64_BYTES
+from raydec_kernels.cpu.packing import CpuWeightData
 from raydec_kernels.cpu.simd import VEC_SIZE
-from raydec_kernels.cpu.threads import ThreadPool
 from raydec_kernels.interface import (
+    CACHE_DTYPES,
     GATE_FUNCTIONS,
     PAGE_SIZE,
     AttentionMetadata,
@@ -29,9 +43,11 @@ from raydec_kernels.interface import (
     SwigluClamp,
     WeightMatrix,
 )
+from raydec_kernels.quantized import INT4, ZERO_POINTS, QuantizedMatrix
 from raydec_kernels.reference.kernels import copy_pages
 
 _MAX_EXPERTS = 1 << 16  # `experts` reserves one counter for each
+_QUANTIZE_CHUNK_ELEMENTS = 1 << 18  # weights that are widened to float32 at a time, which stay in the cores' caches
 
 
 def _contiguous(tensor: Tensor, dtype: torch.dtype = float32) -> Tensor:
@@ -49,7 +65,13 @@ def _num_rows(x: Tensor, expected_width: int) -> int:
     return num_rows
 
 
-class CpuKernels:
+def _matmul_kernel(data: CpuWeightData) -> Any:
+    if data.activation_group_size:
+        return matmul.matmul_integer
+    return matmul.matmul_quantized if data.quantized else matmul.matmul_float
+
+
+class CpuKernels(Launcher):
     """Implements `Kernels` with compiled code on a thread pool. Only one thread at a time may use an instance."""
 
     name = f"cpu ({ISA})"
@@ -57,47 +79,45 @@ class CpuKernels:
     dtype = float32
     copy_pages = staticmethod(copy_pages)
 
-    def __init__(self, num_threads: int) -> None:
-        self._pool = ThreadPool(num_threads)
-        self._pool_ptr = self._pool.address
-        self._num_threads = num_threads
+    def __init__(self, num_threads: int, activation_dtype: str = "float32") -> None:
+        super().__init__(num_threads)
+        self.activation_dtype = activation_dtype
         self._weight_arena = Arena()
-        self._scratch_bytes = 0
-        self._scratch_ptr = 0
 
-    def _scratch(self, nbytes: int) -> int:
-        """Returns the address of at least `nbytes` of uninitialised memory, which is valid until the next call."""
-        if nbytes > self._scratch_bytes:
-            self._scratch_memory = empty(nbytes, dtype=torch.uint8)
-            self._scratch_bytes = nbytes
-            self._scratch_ptr = self._scratch_memory.data_ptr()
-        return self._scratch_ptr
-
-    def compile(self) -> None:
-        for entry_point in ENTRY_POINTS:
-            compile_entry_point(entry_point)
+    def quantize(self, matrix: Tensor, kind: str, group_size: int) -> QuantizedMatrix:
+        out_features, in_features = matrix.shape
+        if group_size > quantizer.MAX_GROUP_SIZE or group_size % 2 or in_features % group_size:
+            raise ValueError(f"rows of {in_features} weights can't be quantised in groups of {group_size}")
+        codes = torch.empty(out_features, in_features // 2 if kind == INT4 else in_features, dtype=torch.uint8)
+        scales = torch.empty(out_features, in_features // group_size, dtype=torch.bfloat16)
+        rows_per_chunk = max(_QUANTIZE_CHUNK_ELEMENTS // in_features, 1)
+        for first_row in range(0, out_features, rows_per_chunk):
+            rows = matrix[first_row : first_row + rows_per_chunk].float().contiguous()
+            pointers = (rows.data_ptr(), codes[first_row].data_ptr(), scales[first_row].data_ptr())
+            quantizer.quantize(self._pool_ptr, *pointers, rows.numel() // group_size, group_size, ZERO_POINTS[kind])
+        return QuantizedMatrix(kind, codes, scales, torch.ones(out_features))
 
     def pack(
         self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None
     ) -> PackedWeight:
-        return packing.pack(self._pool_ptr, self._weight_arena, matrices, num_matrices, clamp)
+        return packing.pack(self._pool_ptr, self._weight_arena, self.activation_dtype, matrices, num_matrices, clamp)
 
     def new_cache(
         self,
         num_pages: int,
         num_kv_heads: int,
         head_dim: int,
-        fp8: bool = False,
+        dtype: str = "auto",
         latent: bool = False,
         on_host: bool = False,
     ) -> KVCache:
         if head_dim > attention.MAX_HEAD_DIM:
             raise ValueError(f"the cpu kernels take heads of up to {attention.MAX_HEAD_DIM} values, not {head_dim}")
         padded_dim = head_dim + -head_dim % VEC_SIZE
-        dtype = torch.float8_e4m3fn if fp8 else float32
+        storage_dtype = CACHE_DTYPES.get(dtype, float32)
         arena = Arena()
-        values = arena.zeros((num_pages, num_kv_heads, PAGE_SIZE, padded_dim), dtype)
-        keys = values if latent else arena.zeros((num_pages, num_kv_heads, padded_dim, PAGE_SIZE), dtype)
+        values = arena.zeros((num_pages, num_kv_heads, PAGE_SIZE, padded_dim), storage_dtype)
+        keys = values if latent else arena.zeros((num_pages, num_kv_heads, padded_dim, PAGE_SIZE), storage_dtype)
         return KVCache(keys, values, num_kv_heads, head_dim)
 
     def page_keys(self, cache: KVCache, pages: Tensor) -> Tensor:
@@ -110,8 +130,9 @@ class CpuKernels:
         if table.data.quantized:
             raise TypeError("an embedding table can't be quantised")
         tokens = _contiguous(tokens, int64)
-        out = empty(len(tokens), table.in_features, dtype=float32)
-        all_in_range = embedding.embed(
+        out = self._empty(len(tokens), table.in_features, dtype=float32)
+        self._call(
+            embedding.embed,
             tokens.data_ptr(),
             table.data.strips.data_ptr(),
             out.data_ptr(),
@@ -121,8 +142,6 @@ class CpuKernels:
             table.data.encoding,
             float(scale),
         )
-        if not all_in_range:
-            raise IndexError(f"a token is outside the vocabulary of {table.out_features}")
         return out
 
     def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -131,11 +150,20 @@ class CpuKernels:
         x = _contiguous(x)
         num_rows = _num_rows(x, weight.in_features)
         data = weight.data
-        out = x.new_empty(num_rows, weight.out_features)
-        job_ptr = self._scratch(matmul.job_bytes(num_rows))
-        run = matmul.matmul_quantized if data.quantized else matmul.matmul_float
-        run(self._pool_ptr, data.header_ptr, job_ptr, x.data_ptr(), num_rows, out.data_ptr())
+        out = self._empty(num_rows, weight.out_features, dtype=float32)
+        job_ptr, rounded_ptr = self._scratch(matmul.job_bytes(num_rows), num_rows * data.rounded_row_bytes)
+        self._round_input(data, x.data_ptr(), rounded_ptr, num_rows * weight.in_features)
+        input_ptr = rounded_ptr if data.rounded_row_bytes else x.data_ptr()
+        self._call(_matmul_kernel(data), self._pool_ptr, data.header_ptr, job_ptr, input_ptr, num_rows, out.data_ptr())
         return out
+
+    def _round_input(self, data: CpuWeightData, x_ptr: int, out_ptr: int, num_inputs: int) -> None:
+        """Writes a matmul's input to `out_ptr` in the format that its weights take, unless that is float32."""
+        if data.activation_group_size:
+            integer_format = (data.activation_group_size, data.encoding)
+            self._call(rounding.round_to_integers, self._pool_ptr, x_ptr, out_ptr, num_inputs, *integer_format)
+        elif data.rounded_row_bytes:
+            self._call(rounding.round_to_bfloat16, self._pool_ptr, x_ptr, out_ptr, num_inputs)
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, scale: float, norm_weight: Tensor, eps: float
@@ -144,8 +172,9 @@ class CpuKernels:
         norm_weight = _contiguous(norm_weight)
         num_tokens, hidden_size = contiguous_residual.shape
         delta = None if delta is None else _contiguous(delta)
-        out = torch.empty_like(contiguous_residual)
-        norms.add_rms_norm(
+        out = self._empty(*contiguous_residual.shape, dtype=float32)
+        self._call(
+            norms.add_rms_norm,
             self._pool_ptr,
             contiguous_residual.data_ptr(),
             0 if delta is None else delta.data_ptr(),
@@ -164,8 +193,9 @@ class CpuKernels:
         x = _contiguous(x)
         logits = _contiguous(logits)
         num_tokens, num_gates = logits.shape
-        out = torch.empty_like(x)
-        gates.gate(
+        out = self._empty(*x.shape, dtype=float32)
+        self._call(
+            gates.gate,
             self._pool_ptr,
             x.data_ptr(),
             logits.data_ptr(),
@@ -194,9 +224,9 @@ class CpuKernels:
         num_heads = width // head_dim - (1 if keys is values else 2) * cache.num_kv_heads
         padded_dim = head_dim + -head_dim % VEC_SIZE
         rotary_dim = cos_sin_cache.shape[1]
-        fp8 = keys.dtype is not float32
-        out = qkv.new_empty(num_tokens, num_heads * head_dim)
-        rope.rope_store(
+        out = self._empty(num_tokens, num_heads * head_dim, dtype=float32)
+        self._call(
+            rope.rope_store,
             self._pool_ptr,
             qkv.data_ptr(),
             metadata.positions.data_ptr(),
@@ -212,7 +242,7 @@ class CpuKernels:
             head_dim,
             padded_dim,
             rotary_dim,
-            fp8,
+            cache.keys.itemsize,
             eps,
         )
         return out
@@ -232,11 +262,11 @@ class CpuKernels:
         head_dim = cache.head_dim
         num_heads = width // head_dim
         padded_dim = head_dim + -head_dim % VEC_SIZE
-        fp8 = cache.keys.dtype is not float32
-        out = torch.empty_like(queries)
-        attention.attend(
+        out = self._empty(*queries.shape, dtype=float32)
+        self._call(
+            attention.attend,
             self._pool_ptr,
-            self._scratch(attention.ROW_RANGE_BYTES * num_tokens * num_heads),
+            *self._scratch(attention.ROW_RANGE_BYTES * num_tokens * num_heads),
             queries.data_ptr(),
             metadata.cache_positions.data_ptr(),
             metadata.query_start_loc.data_ptr(),
@@ -253,7 +283,7 @@ class CpuKernels:
             head_dim,
             padded_dim,
             window,
-            fp8,
+            cache.keys.itemsize,
             float(scale),
         )
         return out
@@ -272,8 +302,9 @@ class CpuKernels:
         x = _contiguous(x)
         state_updates = _contiguous(state_updates, int64)
         conv_weight = _contiguous(rule.conv_weight)
-        out = x.new_empty(_num_rows(x, width), num_v_heads * head_v_dim)
-        delta_net.gated_delta(
+        out = self._empty(_num_rows(x, width), num_v_heads * head_v_dim, dtype=float32)
+        self._call(
+            delta_net.gated_delta,
             self._pool_ptr,
             x.data_ptr(),
             metadata.positions.data_ptr(),
@@ -301,10 +332,11 @@ class CpuKernels:
         if num_experts > _MAX_EXPERTS:
             raise ValueError(f"the cpu kernels take up to {_MAX_EXPERTS} experts, not {num_experts}")
         top_k = router.top_k
-        topk_ids = empty(num_tokens, top_k, dtype=int64)
-        topk_weights = logits.new_empty(num_tokens, top_k)
-        experts.select_experts(
-            self._scratch(2 * F32_BYTES * num_experts),
+        topk_ids = self._empty(num_tokens, top_k, dtype=int64)
+        topk_weights = self._empty(num_tokens, top_k, dtype=float32)
+        self._call(
+            experts.select_experts,
+            *self._scratch(2 * F32_BYTES * num_experts),
             logits.data_ptr(),
             0 if router.correction_bias is None else router.correction_bias.data_ptr(),
             topk_ids.data_ptr(),
@@ -314,9 +346,9 @@ class CpuKernels:
             top_k,
             router.num_groups,
             router.topk_groups,
-            router.normalize,
-            router.scale,
-            router.softcap,
+            int(router.normalize),
+            float(router.scale),
+            float(router.softcap),
         )
         return topk_ids, topk_weights
 
@@ -339,61 +371,73 @@ class CpuKernels:
         num_pairs = num_tokens * top_k
         hidden_size = down.out_features
         intermediate_size = down.in_features
-        pool_ptr = self._pool_ptr
-        out = torch.empty_like(x)
+        shared_output = None if shared_output is None else _contiguous(shared_output)
+        out = self._empty(*x.shape, dtype=float32)
 
-        # The scratch memory holds, in order: the experts' outputs [pairs, hidden_size], the intermediate activations
-        # [pairs, intermediate_size], the two matmuls' jobs, each pair's sorted row, and a counter per expert.
-        float_bytes = F32_BYTES * num_pairs * (hidden_size + intermediate_size)
-        float_bytes += -float_bytes % I64_BYTES
         job_bytes = matmul.job_bytes(num_pairs)
-        outputs_ptr = self._scratch(float_bytes + 2 * job_bytes + I64_BYTES * (num_pairs + _MAX_EXPERTS))
-        intermediate_ptr = outputs_ptr + F32_BYTES * num_pairs * hidden_size
-        gate_up_job_ptr = outputs_ptr + float_bytes
-        down_job_ptr = gate_up_job_ptr + job_bytes
-        sorted_rows_ptr = down_job_ptr + job_bytes
-
-        experts.sort_pairs(
-            gate_up_job_ptr,
-            down_job_ptr,
+        scratch = self._scratch(
+            F32_BYTES * num_pairs * hidden_size,
+            F32_BYTES * num_pairs * intermediate_size,
+            num_tokens * gate_up.data.rounded_row_bytes,
+            num_pairs * down.data.rounded_row_bytes,
+            job_bytes,
+            job_bytes,
+            I64_BYTES * (num_pairs + _MAX_EXPERTS),  # each pair's sorted row, and then a counter per expert
+        )
+        outputs_ptr, intermediate_ptr, rounded_x_ptr, rounded_intermediate_ptr, *job_ptrs, sorted_rows_ptr = scratch
+        self._call(
+            experts.sort_pairs,
+            *job_ptrs,
             sorted_rows_ptr,
-            x.data_ptr(),
-            intermediate_ptr,
+            rounded_x_ptr if gate_up.data.rounded_row_bytes else x.data_ptr(),
+            rounded_intermediate_ptr if down.data.rounded_row_bytes else intermediate_ptr,
             topk_ids.data_ptr(),
             num_active_experts.data_ptr(),
             num_pairs,
             top_k,
             local_experts.start,
             down.num_matrices,
+            gate_up.data.rounded_row_bytes or F32_BYTES * hidden_size,
+            down.data.rounded_row_bytes or F32_BYTES * intermediate_size,
+        )
+        self._round_input(gate_up.data, x.data_ptr(), rounded_x_ptr, num_tokens * hidden_size)
+        self._run_job(gate_up.data, job_ptrs[0], intermediate_ptr)
+        self._round_input(down.data, intermediate_ptr, rounded_intermediate_ptr, num_pairs * intermediate_size)
+        self._run_job(down.data, job_ptrs[1], outputs_ptr)
+        self._call(
+            experts.combine,
+            self._pool_ptr,
+            outputs_ptr,
+            sorted_rows_ptr,
+            topk_weights.data_ptr(),
+            0 if shared_output is None else shared_output.data_ptr(),
+            out.data_ptr(),
+            num_tokens,
+            top_k,
             hidden_size,
-            intermediate_size,
         )
-        matmuls = (gate_up.data, gate_up_job_ptr, intermediate_ptr), (down.data, down_job_ptr, outputs_ptr)
-        for data, job_ptr, result_ptr in matmuls:
-            run = matmul.matmul_quantized if data.quantized else matmul.matmul_float
-            run(
-                pool_ptr, data.header_ptr, job_ptr, matmul.JOB_IS_WRITTEN, 0, result_ptr
-            )  # no input is given, since the job lists the rows
-        weights_ptr = topk_weights.data_ptr()
-        experts.combine(
-            pool_ptr, outputs_ptr, sorted_rows_ptr, weights_ptr, out.data_ptr(), num_tokens, top_k, hidden_size
-        )
-        return out if shared_output is None else out.add_(shared_output)
+        return out
+
+    def _run_job(self, data: CpuWeightData, job_ptr: int, out_ptr: int) -> None:
+        """Runs a matmul whose job is already written, and so lists the input rows."""
+        self._call(_matmul_kernel(data), self._pool_ptr, data.header_ptr, job_ptr, matmul.JOB_IS_WRITTEN, 0, out_ptr)
 
     def probabilities(self, logits: Tensor, filters: Tensor) -> Tensor:
         logits = _contiguous(logits)
         filters = _contiguous(filters)
-        out = torch.empty_like(logits)
-        sampling.probabilities(self._pool_ptr, logits.data_ptr(), filters.data_ptr(), out.data_ptr(), *logits.shape)
+        out = self._empty(*logits.shape, dtype=float32)
+        pointers = (logits.data_ptr(), filters.data_ptr(), out.data_ptr())
+        self._call(sampling.probabilities, self._pool_ptr, *pointers, *logits.shape)
         return out
 
     def sample(self, weights: Tensor, noise_keys: Tensor) -> tuple[Tensor, Tensor]:
         weights = _contiguous(weights)
         noise_keys = _contiguous(noise_keys, int64)
         num_rows, vocab_size = weights.shape
-        tokens = torch.empty_like(noise_keys)
-        margins = weights.new_empty(num_rows)
-        sampling.sample(
+        tokens = self._empty(num_rows, dtype=int64)
+        margins = self._empty(num_rows, dtype=float32)
+        self._call(
+            sampling.sample,
             self._pool_ptr,
             weights.data_ptr(),
             noise_keys.data_ptr(),

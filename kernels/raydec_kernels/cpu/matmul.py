@@ -11,25 +11,31 @@ One task multiplies one row group by one strip of its matrix (see `packing.py`),
 the first tile has to wait for the strip to come from memory, so a few more rows cost little.
 """
 
-from raydec_kernels.cpu.isa import LANES, MATMUL_TILE_ROWS
+from raydec_kernels.cpu import integer_microkernels as integer
+from raydec_kernels.cpu import quantized_microkernels as quantized
+from raydec_kernels.cpu.isa import INTEGER_TILE_ROWS, LANES, MATMUL_TILE_ROWS
 from raydec_kernels.cpu.jit import helper, kernel, lazy_kernel
 from raydec_kernels.cpu.memory import F32_BYTES, I64_BYTES, as_f32, as_i64, stack_alloc
 from raydec_kernels.cpu.microkernels import (
     BFLOAT16,
+    BFLOAT16_PAIRS,
     FLOAT16,
     PANELS_PER_STRIP,
     STRIP_COLS,
     bfloat16_microkernel,
+    bfloat16_pairs_microkernel,
     float16_microkernel,
     float32_microkernel,
 )
 from raydec_kernels.cpu.packing import (
+    ACTIVATION_GROUP_SIZE,
     BIAS_PTR,
     CLAMP_PTR,
     DATA_PTR,
     ENCODING,
     GROUP_SIZE,
     IN_FEATURES,
+    INPUT_ROW_BYTES,
     IS_SWIGLU,
     NUM_GROUPS,
     NUM_MATRICES,
@@ -38,15 +44,6 @@ from raydec_kernels.cpu.packing import (
     ROW_SCALES_BYTES,
     SCALE_DTYPE_INDEX,
     STRIP_BYTES,
-)
-from raydec_kernels.cpu.quantized_microkernels import (
-    ASYMMETRIC_INT4,
-    E2M1,
-    SYMMETRIC_INT4,
-    asymmetric_int4_microkernel,
-    e2m1_microkernel,
-    e4m3_microkernel,
-    symmetric_int4_microkernel,
 )
 from raydec_kernels.cpu.simd import VEC_SIZE, exp, load, maximum, minimum, splat, store
 from raydec_kernels.cpu.threads import parallel_for
@@ -59,7 +56,7 @@ ROW_GROUP_BYTES = 3 * I64_BYTES
 _JOB_BYTES_PER_ROW = ROW_GROUP_BYTES + I64_BYTES  # at worst, every row is a group of its own
 JOB_IS_WRITTEN = 0  # see `matmul_float`
 
-_TILE_BYTES = MATMUL_TILE_ROWS * STRIP_COLS * F32_BYTES
+_TILE_BYTES = max(MATMUL_TILE_ROWS, INTEGER_TILE_ROWS) * STRIP_COLS * F32_BYTES
 _PREFETCH_DISTANCE_BYTES = 4096
 # A dense layer's row groups are limited so that their activations stay in L2 while the weights stream past. However
 # wide the rows are, the limit is never less than a few tiles.
@@ -123,11 +120,11 @@ def _float_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> None:
     row_group, strip = divmod(task, header[NUM_STRIPS])
     matrix, first_row, num_rows = _read_row_group(job_ptr, row_group)
     strip_ptr = header[DATA_PTR] + (matrix * header[NUM_STRIPS] + strip) * header[STRIP_BYTES]
-    in_features = header[IN_FEATURES]
     encoding = header[ENCODING]
+    num_steps = header[IN_FEATURES] // 2 if encoding == BFLOAT16_PAIRS else header[IN_FEATURES]
     panel_bytes = header[STRIP_BYTES] // PANELS_PER_STRIP
     num_tiles = (num_rows + MATMUL_TILE_ROWS - 1) // MATMUL_TILE_ROWS
-    prefetch_stride = (panel_bytes // in_features + num_tiles - 1) // num_tiles
+    prefetch_stride = (panel_bytes // num_steps + num_tiles - 1) // num_tiles
     tile_ptr = stack_alloc(_TILE_BYTES)
     for tile in range(num_tiles):  # the rows are divided evenly among the tiles
         tile_start = first_row + num_rows * tile // num_tiles
@@ -142,14 +139,29 @@ def _float_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> None:
                 prefetch_ptr = next_strip_ptr + (tile * PANELS_PER_STRIP + panel) * panel_bytes // num_tiles
             row_ptrs = job[ROW_PTRS] + I64_BYTES * tile_start
             panel_out_ptr = tile_ptr + F32_BYTES * LANES * panel
-            arguments = (row_ptrs, panel_ptr, in_features, panel_out_ptr, prefetch_ptr, prefetch_stride)
+            arguments = (row_ptrs, panel_ptr, num_steps, panel_out_ptr, prefetch_ptr, prefetch_stride)
             if encoding == BFLOAT16:
                 bfloat16_microkernel(tile_rows, arguments)
+            elif encoding == BFLOAT16_PAIRS:
+                bfloat16_pairs_microkernel(tile_rows, arguments)
             elif encoding == FLOAT16:
                 float16_microkernel(tile_rows, arguments)
             else:
                 float32_microkernel(tile_rows, arguments)
         _epilogue(header_ptr, matrix, strip, tile_ptr, tile_start, tile_rows, out_ptr)
+
+
+@helper
+def _clear_tile(tile_ptr: int, num_rows: int) -> None:
+    for index in range(0, num_rows * STRIP_COLS, VEC_SIZE):
+        store(tile_ptr, index, splat(0.0))
+
+
+@helper
+def _apply_row_scales(tile_ptr: int, num_rows: int, strip_ptr: int) -> None:
+    """Multiplies a tile by the weights' row scales, which start a quantised strip."""
+    for index in range(0, num_rows * STRIP_COLS, VEC_SIZE):
+        store(tile_ptr, index, load(tile_ptr, index) * load(strip_ptr, index % STRIP_COLS))
 
 
 @parallel_for
@@ -167,22 +179,61 @@ def _quantized_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> N
     for tile in range(num_tiles):
         tile_start = first_row + num_rows * tile // num_tiles
         tile_rows = first_row + num_rows * (tile + 1) // num_tiles - tile_start
-        for index in range(0, tile_rows * STRIP_COLS, VEC_SIZE):
-            store(tile_ptr, index, splat(0.0))
+        _clear_tile(tile_ptr, tile_rows)
         row_ptrs = job[ROW_PTRS] + I64_BYTES * tile_start
         groups_ptr = strip_ptr + ROW_SCALES_BYTES
         group_size = header[GROUP_SIZE]
         arguments = (row_ptrs, groups_ptr, num_groups, group_size, group_bytes, header[SCALE_DTYPE_INDEX], tile_ptr)
-        if encoding == SYMMETRIC_INT4:
-            symmetric_int4_microkernel(tile_rows, arguments)
-        elif encoding == ASYMMETRIC_INT4:
-            asymmetric_int4_microkernel(tile_rows, arguments)
-        elif encoding == E2M1:
-            e2m1_microkernel(tile_rows, arguments)
+        if encoding == quantized.SYMMETRIC_INT4:
+            quantized.symmetric_int4_microkernel(tile_rows, arguments)
+        elif encoding == quantized.ASYMMETRIC_INT4:
+            quantized.asymmetric_int4_microkernel(tile_rows, arguments)
+        elif encoding == quantized.E2M1:
+            quantized.e2m1_microkernel(tile_rows, arguments)
+        elif encoding == quantized.E4M3:
+            quantized.e4m3_microkernel(tile_rows, arguments)
         else:
-            e4m3_microkernel(tile_rows, arguments)
-        for index in range(0, tile_rows * STRIP_COLS, VEC_SIZE):  # apply the row scales, which start the strip
-            store(tile_ptr, index, load(tile_ptr, index) * load(strip_ptr, index % STRIP_COLS))
+            quantized.int8_microkernel(tile_rows, arguments)
+        _apply_row_scales(tile_ptr, tile_rows, strip_ptr)
+        _epilogue(header_ptr, matrix, strip, tile_ptr, tile_start, tile_rows, out_ptr)
+
+
+@parallel_for
+def _integer_task(task: int, header_ptr: int, job_ptr: int, out_ptr: int) -> None:
+    header = as_i64(header_ptr)
+    job = as_i64(job_ptr)
+    row_group, strip = divmod(task, header[NUM_STRIPS])
+    matrix, first_row, num_rows = _read_row_group(job_ptr, row_group)
+    strip_bytes = header[STRIP_BYTES]
+    strip_ptr = header[DATA_PTR] + (matrix * header[NUM_STRIPS] + strip) * strip_bytes
+    encoding = header[ENCODING]
+    weights = (
+        strip_ptr + ROW_SCALES_BYTES,
+        header[NUM_GROUPS],
+        header[GROUP_SIZE],
+        header[ACTIVATION_GROUP_SIZE],
+        (strip_bytes - ROW_SCALES_BYTES) // header[NUM_GROUPS],
+        header[SCALE_DTYPE_INDEX],
+    )
+    num_tiles = (num_rows + INTEGER_TILE_ROWS - 1) // INTEGER_TILE_ROWS
+    prefetch_bytes = strip_bytes // num_tiles  # the tiles share the prefetching, as in `_float_task`
+    prefetch_ptr = strip_ptr + (_PREFETCH_DISTANCE_BYTES if num_tiles == 1 else strip_bytes)
+    tile_ptr = stack_alloc(_TILE_BYTES)
+    for tile in range(num_tiles):
+        tile_start = first_row + num_rows * tile // num_tiles
+        tile_rows = first_row + num_rows * (tile + 1) // num_tiles - tile_start
+        _clear_tile(tile_ptr, tile_rows)
+        row_ptrs = job[ROW_PTRS] + I64_BYTES * tile_start
+        arguments = (row_ptrs, *weights, tile_ptr, prefetch_ptr + tile * prefetch_bytes, prefetch_bytes)
+        if encoding == integer.SYMMETRIC_INT4:
+            integer.symmetric_int4_microkernel(tile_rows, arguments)
+        elif encoding == integer.ASYMMETRIC_INT4:
+            integer.asymmetric_int4_microkernel(tile_rows, arguments)
+        elif encoding == integer.E2M1:
+            integer.e2m1_microkernel(tile_rows, arguments)
+        else:
+            integer.int8_microkernel(tile_rows, arguments)
+        _apply_row_scales(tile_ptr, tile_rows, strip_ptr)
         _epilogue(header_ptr, matrix, strip, tile_ptr, tile_start, tile_rows, out_ptr)
 
 
@@ -192,15 +243,15 @@ def _write_dense_job(header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int) -
     header = as_i64(header_ptr)
     job = as_i64(job_ptr)
     num_matrices = header[NUM_MATRICES]
-    in_features = header[IN_FEATURES]
+    row_bytes = header[INPUT_ROW_BYTES]
     rows_per_matrix = num_rows // num_matrices
-    tiles_in_l2 = _MAX_ROW_GROUP_INPUT_BYTES // (F32_BYTES * in_features * MATMUL_TILE_ROWS)
+    tiles_in_l2 = _MAX_ROW_GROUP_INPUT_BYTES // (row_bytes * MATMUL_TILE_ROWS)
     max_group_rows = max(tiles_in_l2, _MIN_TILES_PER_ROW_GROUP) * MATMUL_TILE_ROWS
     groups_per_matrix = (rows_per_matrix + max_group_rows - 1) // max_group_rows
     job[NUM_ROW_GROUPS] = num_matrices * groups_per_matrix
     job[ROW_PTRS] = job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * num_rows
     for row in range(num_rows):
-        as_i64(job[ROW_PTRS])[row] = x_ptr + F32_BYTES * row * in_features
+        as_i64(job[ROW_PTRS])[row] = x_ptr + row * row_bytes
     for row_group in range(num_matrices * groups_per_matrix):
         entry = as_i64(job_ptr + JOB_HEADER_BYTES + ROW_GROUP_BYTES * row_group)
         first_row = rows_per_matrix * row_group // groups_per_matrix
@@ -229,8 +280,17 @@ def matmul_float(pool_ptr: int, header_ptr: int, job_ptr: int, x_ptr: int, num_r
 
 @lazy_kernel
 def matmul_quantized(pool_ptr: int, header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int, out_ptr: int) -> None:
-    """Like `matmul_float`, for quantised weights."""
+    """Like `matmul_float`, for quantised weights and float32 activations."""
     if x_ptr != JOB_IS_WRITTEN:
         _write_dense_job(header_ptr, job_ptr, x_ptr, num_rows)
     num_tasks = _num_tasks(header_ptr, job_ptr)
     _quantized_task(pool_ptr, num_tasks, (header_ptr, job_ptr, out_ptr))
+
+
+@lazy_kernel
+def matmul_integer(pool_ptr: int, header_ptr: int, job_ptr: int, x_ptr: int, num_rows: int, out_ptr: int) -> None:
+    """Like `matmul_float`, for quantised weights and the activations that `round_to_integers` writes."""
+    if x_ptr != JOB_IS_WRITTEN:
+        _write_dense_job(header_ptr, job_ptr, x_ptr, num_rows)
+    num_tasks = _num_tasks(header_ptr, job_ptr)
+    _integer_task(pool_ptr, num_tasks, (header_ptr, job_ptr, out_ptr))

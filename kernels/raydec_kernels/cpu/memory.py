@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32 = ir.FloatType()
 F32_BYTES = 4
+BF16_BYTES = 2
 I64_BYTES = 8  # also the size of an address
 CACHE_LINE_BYTES = 64
 # Values of llvm.prefetch's locality argument.

@@ -6,6 +6,7 @@ or, for a fused SwiGLU, 16 gate outputs in its first half and the matching 16 up
 A float strip is [panels, in_features, 2 * LANES]. A panel is as wide as two registers, and takes LANES columns from
 each half of the strip. With AVX2 (LANES = 8), panel 0 has columns 0-7 and 16-23, and panel 1 has 8-15 and 24-31.
 bfloat16 interleaves the two halves (0, 16, 1, 17, ...), so that one 32-bit lane holds a weight of each.
+BFLOAT16_PAIRS is laid out like float32, with one column's weights for two adjacent inputs in each lane.
 
 A quantised strip starts with its 32 row scales, in float32. Then each quantisation group has 32 scales, 32 zero points
 if the format has any, and its codes as [words, 32], where a word holds one column's codes for a few inputs.
@@ -20,12 +21,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from raydec_kernels.activations import has_bfloat16_activations, integer_activations
 from raydec_kernels.cpu.arena import Arena
+from raydec_kernels.cpu.integer_microkernels import (
+    GROUP_TRAILER_BYTES,
+    INTEGER_CODECS,
+    IntegerCodec,
+    integer_encoding_of,
+)
 from raydec_kernels.cpu.isa import HAS_FLOAT16_CONVERSION, LANES
-from raydec_kernels.cpu.jit import helper, kernel
-from raydec_kernels.cpu.memory import F32_BYTES, as_i16, as_i32
-from raydec_kernels.cpu.microkernels import BFLOAT16, FLOAT16, FLOAT32, PANELS_PER_STRIP, STRIP_COLS
-from raydec_kernels.cpu.quantized_microkernels import CODECS, SCALE_DTYPES, encoding_of
+from raydec_kernels.cpu.jit import helper, kernel, lazy_kernel
+from raydec_kernels.cpu.memory import F32_BYTES, as_i16, as_i32, as_u8
+from raydec_kernels.cpu.microkernels import BFLOAT16, BFLOAT16_PAIRS, FLOAT16, FLOAT32, PANELS_PER_STRIP, STRIP_COLS
+from raydec_kernels.cpu.quantized_microkernels import CODECS, SCALE_DTYPES, Codec, encoding_of
 from raydec_kernels.cpu.simd import VEC_SIZE
 from raydec_kernels.cpu.threads import parallel_for
 from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
@@ -42,14 +50,16 @@ NUM_STRIPS = 6  # per matrix
 STRIP_BYTES = 7
 IS_SWIGLU = 8
 ENCODING = 9
-NUM_GROUPS = 10  # this and the next two are set only for quantised weights
-GROUP_SIZE = 11
-SCALE_DTYPE_INDEX = 12
-_HEADER_WORDS = 13
+INPUT_ROW_BYTES = 10  # of one row of activations, after any rounding
+NUM_GROUPS = 11  # this and the next two are set only for quantised weights
+GROUP_SIZE = 12
+SCALE_DTYPE_INDEX = 13
+ACTIVATION_GROUP_SIZE = 14  # set only for integer activations
+_HEADER_WORDS = 15
 
 ROW_SCALES_BYTES = F32_BYTES * STRIP_COLS  # at the start of a quantised strip
 _FLOAT_ENCODINGS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
-_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_ONE_IN_EVERY_BYTE = 0x01010101
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +70,8 @@ class CpuWeightData:
     header_ptr: int
     strips: Tensor  # uint8 [matrices, strips, bytes per strip]
     encoding: int
+    rounded_row_bytes: int  # of one row of activations once it is rounded, or 0 if it stays float32
+    activation_group_size: int  # 0 unless the activations are rounded to integers
     keep_alive: tuple[Tensor | None, ...]  # the other tensors that kernels reach by address
 
 
@@ -107,34 +119,103 @@ def _pack_floats(
     _pack_float_strip(pool_ptr, num_strips, (matrix_ptr, up_ptr, out_ptr, out_features, in_features, encoding))
 
 
-def _to_strips(projections: list[Tensor]) -> Tensor:
-    """Rearranges one matrix [out_features, N], or a gate and an up matrix, into [strips, N, STRIP_COLS]."""
+@helper
+def _copy_column(src: Any, dst: Any, num_groups: int, words_per_group: int, group_stride: int, xor_mask: int) -> None:
+    for group in range(num_groups):
+        for word in range(words_per_group):
+            dst[group * group_stride + word * STRIP_COLS] = src[group * words_per_group + word] ^ xor_mask
+
+
+@parallel_for
+def _pack_section_strip(
+    strip: int,
+    matrix_ptr: int,
+    up_ptr: int,
+    out_ptr: int,
+    strip_bytes: int,
+    out_features: int,
+    num_groups: int,
+    words_per_group: int,
+    group_bytes: int,
+    word_bytes: int,
+    xor_mask: int,
+) -> None:
+    for column in range(STRIP_COLS):
+        half, column_in_half = divmod(column, VEC_SIZE)
+        output = strip * VEC_SIZE + column_in_half if up_ptr else strip * STRIP_COLS + column
+        if output >= out_features:
+            continue
+        src_ptr = (up_ptr if up_ptr and half else matrix_ptr) + output * num_groups * words_per_group * word_bytes
+        dst_ptr = out_ptr + strip * strip_bytes + column * word_bytes
+        shape = (num_groups, words_per_group, group_bytes // word_bytes)
+        if word_bytes == 4:
+            _copy_column(as_i32(src_ptr), as_i32(dst_ptr), *shape, xor_mask)
+        elif word_bytes == 2:
+            _copy_column(as_i16(src_ptr), as_i16(dst_ptr), *shape, xor_mask)
+        else:
+            _copy_column(as_u8(src_ptr), as_u8(dst_ptr), *shape, xor_mask)
+
+
+@lazy_kernel
+def _pack_section(
+    pool_ptr: int,
+    matrix_ptr: int,  # [out_features, num_groups, words_per_group]
+    up_ptr: int,  # the same for the up projection of a fused SwiGLU, or 0
+    out_ptr: int,  # where the section starts in the first strip's first group
+    num_strips: int,
+    strip_bytes: int,
+    out_features: int,
+    num_groups: int,
+    words_per_group: int,
+    group_bytes: int,
+    word_bytes: int,
+    xor_mask: int,
+) -> None:
+    """Writes one section of quantised strips, such as the scales or the codes, as [words, STRIP_COLS] in each group."""
+    shape = (strip_bytes, out_features, num_groups, words_per_group, group_bytes, word_bytes)
+    _pack_section_strip(pool_ptr, num_strips, (matrix_ptr, up_ptr, out_ptr, *shape, xor_mask))
+
+
+def _to_strips(projections: Tensor) -> Tensor:
+    """Rearranges one vector [1, out_features], or a gate's and an up's [2, out_features], into [strips, STRIP_COLS]."""
     columns = STRIP_COLS // len(projections)
-    padded = [pad(each, (0, 0, 0, -len(each) % columns)).view(-1, columns, each.shape[1]) for each in projections]
-    return torch.cat(padded, dim=1).transpose(1, 2)
+    padded = pad(projections, (0, -projections.shape[1] % columns))
+    return padded.view(len(projections), -1, columns).transpose(0, 1).flatten(1)
 
 
-def _to_strip_bytes(projections: list[Any], word_bytes: int) -> Tensor:
-    """Like `_to_strips`, but moves words of `word_bytes` whatever the dtype, and returns uint8 [strips, bytes]."""
-    word_dtype = _INTEGERS_BY_SIZE[word_bytes]
-    words = [each.contiguous().flatten().view(word_dtype).view(len(each), -1) for each in projections]
-    return _to_strips(words).contiguous().view(torch.uint8).flatten(1)
-
-
-def _pack_quantized(out: Tensor, projections: list[QuantizedMatrix], encoding: int) -> None:
+def _pack_quantized(
+    pool_ptr: int, out: Tensor, projections: list[QuantizedMatrix], codec: Codec | IntegerCodec
+) -> None:
     """Fills `out`, which is uint8 [strips, bytes per strip]."""
-    codec = CODECS[encoding]
-    first = projections[0]
-    out[:, :ROW_SCALES_BYTES] = _to_strip_bytes(
-        [each.row_scales / codec.decode_scale for each in projections], F32_BYTES
-    )
-    sections = [_to_strip_bytes([each.scales for each in projections], first.scales.itemsize)]
-    if first.zero_points is not None:
-        sections.append(_to_strip_bytes([each.zero_points for each in projections], 1))
-    sections.append(_to_strip_bytes([each.codes for each in projections], codec.word_bytes) ^ codec.xor_mask)
-    num_groups = first.scales.shape[1]
-    by_group = [section.view(len(out), num_groups, -1) for section in sections]
-    out[:, ROW_SCALES_BYTES:] = torch.cat(by_group, dim=2).flatten(1)
+    num_strips, strip_bytes = out.shape
+    out_features, num_groups = projections[0].scales.shape
+    group_bytes = (strip_bytes - ROW_SCALES_BYTES) // num_groups
+
+    def write(tensors: list[Any], offset: int, num_groups: int, word_bytes: int, xor_mask: int = 0) -> int:
+        """Writes a section at `offset` within the strips, and returns the offset of the next one."""
+        tensors = [each.contiguous() for each in tensors]
+        words_per_group = tensors[0].nbytes // (out_features * num_groups * word_bytes)
+        pointers = (tensors[0].data_ptr(), tensors[1].data_ptr() if len(tensors) > 1 else 0, out.data_ptr() + offset)
+        shape = (num_strips, strip_bytes, out_features, num_groups, words_per_group, group_bytes, word_bytes)
+        _pack_section(pool_ptr, *pointers, *shape, xor_mask * _ONE_IN_EVERY_BYTE)
+        return offset + STRIP_COLS * words_per_group * word_bytes
+
+    offset = write([each.row_scales / codec.decode_scale for each in projections], 0, 1, F32_BYTES)
+    offset = write([each.scales for each in projections], offset, num_groups, projections[0].scales.itemsize)
+    if projections[0].zero_points is not None:
+        offset = write([each.zero_points for each in projections], offset, num_groups, 1)
+    write([each.codes for each in projections], offset, num_groups, codec.word_bytes, codec.xor_mask)
+
+
+def _pack_unquantized(pool_ptr: int, out: Tensor, projections: list[Tensor], encoding: int) -> None:
+    """Fills `out`, which is uint8 [strips, bytes per strip], from contiguous matrices."""
+    out_features, in_features = projections[0].shape
+    if encoding == BFLOAT16_PAIRS:  # each pair moves as if it were one float32
+        encoding = FLOAT32
+        in_features //= 2
+    matrix_ptr = projections[0].data_ptr()
+    up_ptr = projections[1].data_ptr() if len(projections) > 1 else 0
+    _pack_floats(pool_ptr, matrix_ptr, up_ptr, out.data_ptr(), len(out), out_features, in_features, encoding)
 
 
 def _projections(weights: WeightMatrix) -> list[Any]:
@@ -150,7 +231,12 @@ def _storage_dtype(projections: list[Tensor]) -> torch.dtype:
 
 
 def pack(
-    pool_ptr: int, arena: Arena, matrices: Iterable[WeightMatrix], num_matrices: int, clamp: SwigluClamp | None
+    pool_ptr: int,
+    arena: Arena,
+    activation_dtype: str,
+    matrices: Iterable[WeightMatrix],
+    num_matrices: int,
+    clamp: SwigluClamp | None,
 ) -> PackedWeight:
     """Implements `Kernels.pack`. The first matrix determines the shape and format of the whole stack."""
     matrices = iter(matrices)
@@ -161,15 +247,27 @@ def pack(
     outputs_per_strip = VEC_SIZE if is_swiglu else STRIP_COLS
     num_strips = (out_features + outputs_per_strip - 1) // outputs_per_strip
     fields = [0] * _HEADER_WORDS
+    rounded_row_bytes = 0
     if isinstance(template, QuantizedMatrix):
-        encoding = encoding_of(template)
+        codec: Codec | IntegerCodec
+        if activations := integer_activations(template, activation_dtype):
+            encoding = integer_encoding_of(template)
+            codec = INTEGER_CODECS[encoding]
+            fields[ACTIVATION_GROUP_SIZE] = activations.group_size
+            rounded_row_bytes = in_features + in_features // activations.group_size * GROUP_TRAILER_BYTES
+        else:
+            encoding = encoding_of(template)
+            codec = CODECS[encoding]
         strip_bytes = STRIP_COLS * template.nbytes // out_features
         fields[NUM_GROUPS] = template.scales.shape[1]
-        fields[GROUP_SIZE] = in_features // fields[NUM_GROUPS]
+        fields[GROUP_SIZE] = template.group_size
         fields[SCALE_DTYPE_INDEX] = SCALE_DTYPES.index(template.scales.dtype)
     else:
         dtype = _storage_dtype(_projections(first))
         encoding = _FLOAT_ENCODINGS[dtype]
+        if encoding == BFLOAT16 and has_bfloat16_activations(template, activation_dtype):
+            encoding = BFLOAT16_PAIRS
+            rounded_row_bytes = dtype.itemsize * in_features
         strip_bytes = STRIP_COLS * in_features * dtype.itemsize
 
     strips = arena.zeros((num_matrices, num_strips, strip_bytes), torch.uint8)
@@ -179,15 +277,11 @@ def pack(
         if any((each.shape, format_of(each)) != (template.shape, format_of(template)) for each in projections):
             raise ValueError("matrices that are packed together differ in shape or in format")
         if isinstance(template, QuantizedMatrix):
-            _pack_quantized(strips[index], projections, encoding)
+            _pack_quantized(pool_ptr, strips[index], projections, codec)
         else:
-            projections = [each.to(dtype).contiguous() for each in projections]
-            matrix_ptr = projections[0].data_ptr()
-            up_ptr = projections[1].data_ptr() if is_swiglu else 0
-            out_ptr = strips[index].data_ptr()
-            _pack_floats(pool_ptr, matrix_ptr, up_ptr, out_ptr, num_strips, out_features, in_features, encoding)
+            _pack_unquantized(pool_ptr, strips[index], [each.to(dtype).contiguous() for each in projections], encoding)
         if biases is not None and weights.bias is not None:
-            biases[index] = _to_strips(list(weights.bias.float().view(-1, out_features, 1)))[:, 0]
+            biases[index] = _to_strips(weights.bias.float().view(-1, out_features))
 
     clamp_values = None if clamp is None else torch.tensor(clamp, dtype=torch.float32)
     fields[DATA_PTR] = strips.data_ptr()
@@ -200,12 +294,15 @@ def pack(
     fields[STRIP_BYTES] = strip_bytes
     fields[IS_SWIGLU] = int(is_swiglu)
     fields[ENCODING] = encoding
+    fields[INPUT_ROW_BYTES] = rounded_row_bytes or F32_BYTES * in_features
     header = torch.tensor(fields)
     data = CpuWeightData(
         quantized=isinstance(template, QuantizedMatrix),
         header_ptr=header.data_ptr(),
         strips=strips,
         encoding=encoding,
+        rounded_row_bytes=rounded_row_bytes,
+        activation_group_size=fields[ACTIVATION_GROUP_SIZE],
         keep_alive=(header, biases, clamp_values),
     )
     return PackedWeight(data, num_matrices, out_features, in_features, strips.nbytes)

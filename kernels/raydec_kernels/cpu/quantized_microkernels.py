@@ -1,4 +1,4 @@
-"""The inner loops of the quantised matmul, written as LLVM IR. They decode the weights in registers.
+"""The inner loops that multiply float32 activations by quantised weights, which they decode in registers.
 
 For each quantisation group, an output sums the group's products in index order, and then adds that sum times the
 group's scale to its total. So its bits don't depend on how many rows share the tile. `packing.py` describes the data.
@@ -30,13 +30,14 @@ from raydec_kernels.cpu.simd import (
     emit_float16_to_float32,
     emit_fma,
     emit_load,
+    emit_load_bfloat16,
     emit_load_fp8,
     emit_load_fp8_over_256,
     emit_store,
 )
-from raydec_kernels.quantized import FP4, FP8, QuantizedMatrix
+from raydec_kernels.quantized import FP4, FP8, INT8, QuantizedMatrix
 
-SYMMETRIC_INT4, ASYMMETRIC_INT4, E2M1, E4M3 = range(4)  # the encodings of quantised weights
+SYMMETRIC_INT4, ASYMMETRIC_INT4, E2M1, E4M3, SYMMETRIC_INT8 = range(5)  # the encodings of quantised weights
 SCALE_DTYPES = (torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.uint8)  # kernels take an index into this
 _PREFETCH_DISTANCE_BYTES = 3072
 _MAX_FULL_STRIP_REGISTERS = 2 * MATMUL_TILE_ROWS - 4  # accumulators that fit while a whole strip is being decoded
@@ -68,6 +69,10 @@ def _decode_e4m3(builder: Any, words_ptr: Any, lanes: int, index: int, zero_poin
     return emit_load_fp8_over_256(builder, words_ptr, lanes)
 
 
+def _decode_int8(builder: Any, words_ptr: Any, lanes: int, index: int, zero_points: Any) -> Any:
+    return builder.sitofp(emit_load(builder, words_ptr, ir.VectorType(I8, lanes)), ir.VectorType(F32, lanes))
+
+
 class Codec(NamedTuple):
     """How one encoding is stored and decoded. A word holds one column's codes for a few consecutive inputs."""
 
@@ -84,6 +89,7 @@ CODECS = {
     ASYMMETRIC_INT4: Codec(_decode_asymmetric_int4, word_bytes=4, codes_per_word=8, decode_scale=1.0),
     E2M1: Codec(_decode_e2m1, word_bytes=2, codes_per_word=4, decode_scale=2.0**-14),
     E4M3: Codec(_decode_e4m3, word_bytes=1, codes_per_word=1, decode_scale=2.0**-8),
+    SYMMETRIC_INT8: Codec(_decode_int8, word_bytes=1, codes_per_word=1, decode_scale=1.0, xor_mask=0x80),
 }
 
 
@@ -92,38 +98,41 @@ def encoding_of(matrix: QuantizedMatrix) -> int:
         return E2M1
     if matrix.kind == FP8:
         return E4M3
+    if matrix.kind == INT8:
+        return SYMMETRIC_INT8
     return SYMMETRIC_INT4 if matrix.zero_points is None else ASYMMETRIC_INT4
 
 
-def _emit_load_scales(builder: Any, group_ptr: Any, column: Any, scale_dtype_index: Any, lanes: int) -> Any:
-    """Loads a group's scales for `lanes` columns as float32, switching on their dtype at run time."""
+def emit_load_scales(builder: Any, group_ptr: Any, columns: list[Any], scale_dtype_index: Any, lanes: int) -> list[Any]:
+    """Loads `lanes` of a group's scales from each of `columns` on, as float32, whichever dtype they have."""
     f32_vector = ir.VectorType(F32, lanes)
     i32_vector = ir.VectorType(I32, lanes)
 
-    def load_shifted(address: Any, element_type: Any, shift: int) -> Any:
-        widened = builder.zext(emit_load(builder, address, ir.VectorType(element_type, lanes)), i32_vector)
-        return builder.bitcast(builder.shl(widened, constant(i32_vector, shift)), f32_vector)
+    def load_e8m0(address: Any) -> Any:
+        exponents = builder.zext(emit_load(builder, address, ir.VectorType(I8, lanes)), i32_vector)
+        return builder.bitcast(builder.shl(exponents, constant(i32_vector, 23)), f32_vector)
 
     loaders = {
-        torch.bfloat16: lambda address: load_shifted(address, I16, 16),
+        torch.bfloat16: lambda address: emit_load_bfloat16(builder, address, lanes),
         torch.float32: lambda address: emit_load(builder, address, f32_vector),
         torch.float8_e4m3fn: lambda address: emit_load_fp8(builder, address, lanes),
-        torch.uint8: lambda address: load_shifted(address, I8, 23),  # E8M0
+        torch.uint8: load_e8m0,
     }
-    scales = cgutils.alloca_once(builder, f32_vector)
+    results = [cgutils.alloca_once(builder, f32_vector) for _ in columns]
     end = builder.append_basic_block()
     cases = [builder.append_basic_block() for _ in SCALE_DTYPES]
     switch = builder.switch(scale_dtype_index, cases[0])
     for index, (case, dtype) in enumerate(zip(cases, SCALE_DTYPES, strict=True)):
         switch.add_case(I64(index), case)
         builder.position_at_end(case)
-        builder.store(loaders[dtype](emit_offset(builder, group_ptr, column, dtype.itemsize)), scales)
+        for column, result in zip(columns, results, strict=True):
+            builder.store(loaders[dtype](emit_offset(builder, group_ptr, column, dtype.itemsize)), result)
         builder.branch(end)
     builder.position_at_end(end)
-    return builder.load(scales)
+    return [builder.load(result) for result in results]
 
 
-def _emit_load_zero_points(builder: Any, codes_ptr: Any, column: Any, lanes: int) -> Any:
+def emit_load_zero_points(builder: Any, codes_ptr: Any, column: Any, lanes: int) -> Any:
     """Loads a group's zero points for `lanes` columns as int32. They are the STRIP_COLS bytes before its codes."""
     address = builder.add(codes_ptr, builder.sub(column, I64(STRIP_COLS)))
     return builder.zext(emit_load(builder, address, ir.VectorType(I8, lanes)), ir.VectorType(I32, lanes))
@@ -161,7 +170,7 @@ def _quantized_microkernel(encoding: int) -> Any:
             accumulators = Accumulators(builder, row_ptrs, num_rows, 1, f32_vector)
             zero_points = None
             if encoding == ASYMMETRIC_INT4:
-                zero_points = _emit_load_zero_points(builder, codes_ptr, column, lanes)
+                zero_points = emit_load_zero_points(builder, codes_ptr, column, lanes)
             emit_prefetch(builder, builder.add(group_ptr, I64(_PREFETCH_DISTANCE_BYTES)), PREFETCH_TO_L1)
             with cgutils.for_range(builder, words_per_group) as word:
                 word_row_ptr = emit_offset(builder, codes_ptr, word.index, word_row_bytes)
@@ -173,7 +182,7 @@ def _quantized_microkernel(encoding: int) -> Any:
                 for index in range(codec.codes_per_word):
                     k = builder.add(first_k, I64(index))
                     accumulators.emit_update(k, [codec.decode(builder, words_ptr, lanes, index, zero_points)])
-            scales = _emit_load_scales(builder, group_ptr, column, scale_dtype_index, lanes)
+            (scales,) = emit_load_scales(builder, group_ptr, [column], scale_dtype_index, lanes)
             for row, (group_sum,) in enumerate(accumulators.by_row):
                 out_row_ptr = emit_offset(builder, out_ptr, row, F32_BYTES * STRIP_COLS)
                 total_ptr = emit_offset(builder, out_row_ptr, column, F32_BYTES)
@@ -187,3 +196,4 @@ symmetric_int4_microkernel = _quantized_microkernel(SYMMETRIC_INT4)
 asymmetric_int4_microkernel = _quantized_microkernel(ASYMMETRIC_INT4)
 e2m1_microkernel = _quantized_microkernel(E2M1)
 e4m3_microkernel = _quantized_microkernel(E4M3)
+int8_microkernel = _quantized_microkernel(SYMMETRIC_INT8)

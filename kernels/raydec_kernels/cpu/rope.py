@@ -8,8 +8,9 @@ whole number of vectors.
 import numpy as np
 
 from raydec_kernels.cpu.jit import helper, kernel
-from raydec_kernels.cpu.memory import F32_BYTES, as_f32, as_i64, as_u8, bits_of_float
+from raydec_kernels.cpu.memory import BF16_BYTES, F32_BYTES, as_f32, as_i16, as_i32, as_i64, as_u8, bits_of_float
 from raydec_kernels.cpu.norms import rms_norm
+from raydec_kernels.cpu.rounding import bfloat16_bits
 from raydec_kernels.cpu.threads import parallel_for
 from raydec_kernels.interface import PAGE_SIZE
 from raydec_kernels.quantized import FP8_MAX
@@ -43,14 +44,17 @@ def _to_fp8(value: float) -> int:
 
 
 @helper
-def _store_head(x_ptr: int, dst_ptr: int, offset: int, stride: int, head_dim: int, fp8: bool) -> None:
-    """Copies element i of a head to dst[offset + i * stride]."""
-    if fp8:
-        for index in range(head_dim):
-            as_u8(dst_ptr)[offset + index * stride] = _to_fp8(as_f32(x_ptr)[index])
-    else:
+def _store_head(x_ptr: int, dst_ptr: int, offset: int, stride: int, head_dim: int, element_bytes: int) -> None:
+    """Copies element i of a head to dst[offset + i * stride], which is float32, bfloat16 or FP8."""
+    if element_bytes == F32_BYTES:
         for index in range(head_dim):
             as_f32(dst_ptr)[offset + index * stride] = as_f32(x_ptr)[index]
+    elif element_bytes == BF16_BYTES:
+        for index in range(head_dim):
+            as_i16(dst_ptr)[offset + index * stride] = bfloat16_bits(as_i32(x_ptr)[index])
+    else:
+        for index in range(head_dim):
+            as_u8(dst_ptr)[offset + index * stride] = _to_fp8(as_f32(x_ptr)[index])
 
 
 @parallel_for
@@ -70,7 +74,7 @@ def _rope_store_task(
     head_dim: int,
     padded_dim: int,
     rotary_dim: int,
-    fp8: bool,
+    element_bytes: int,  # of the cache
     eps: float,
 ) -> None:
     latent = key_cache_ptr == value_cache_ptr
@@ -88,14 +92,15 @@ def _rope_store_task(
             _rotate(head_ptr, cos_sin_ptr, rotary_dim // 2)
             if head < num_heads:
                 query_offset = (token * num_heads + head) * head_dim
-                _store_head(head_ptr, out_ptr, query_offset, unit_stride, head_dim, np.bool_(False))
+                _store_head(head_ptr, out_ptr, query_offset, unit_stride, head_dim, np.int64(F32_BYTES))
                 continue
             page_offset = (page * num_kv_heads + head - num_heads) * PAGE_SIZE * padded_dim
             if not latent:
-                _store_head(head_ptr, key_cache_ptr, page_offset + token_in_page, np.int64(PAGE_SIZE), head_dim, fp8)
+                key_offset = page_offset + token_in_page
+                _store_head(head_ptr, key_cache_ptr, key_offset, np.int64(PAGE_SIZE), head_dim, element_bytes)
             value_ptr = head_ptr if latent else head_ptr + F32_BYTES * num_kv_heads * head_dim
             value_offset = page_offset + token_in_page * padded_dim
-            _store_head(value_ptr, value_cache_ptr, value_offset, unit_stride, head_dim, fp8)
+            _store_head(value_ptr, value_cache_ptr, value_offset, unit_stride, head_dim, element_bytes)
 
 
 @kernel
@@ -115,11 +120,11 @@ def rope_store(
     head_dim: int,
     padded_dim: int,
     rotary_dim: int,
-    fp8: bool,
+    element_bytes: int,  # of the cache
     eps: float,
 ) -> None:
     num_tasks = (num_tokens + _TOKENS_PER_TASK - 1) // _TOKENS_PER_TASK
     inputs = (qkv_ptr, positions_ptr, slot_mapping_ptr, cos_sin_cache_ptr, qk_norm_weights_ptr)
     outputs = (key_cache_ptr, value_cache_ptr, out_ptr)
-    scalars = (num_tokens, num_heads, num_kv_heads, head_dim, padded_dim, rotary_dim, fp8, eps)
+    scalars = (num_tokens, num_heads, num_kv_heads, head_dim, padded_dim, rotary_dim, element_bytes, eps)
     _rope_store_task(pool_ptr, num_tasks, inputs + outputs + scalars)

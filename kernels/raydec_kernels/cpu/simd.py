@@ -21,6 +21,8 @@ VEC_BYTES = VEC_SIZE * F32_BYTES
 F32_VEC = ir.VectorType(F32, VEC_SIZE)
 _I32_VEC = ir.VectorType(I32, VEC_SIZE)
 
+# Adding this to a float32 rounds it to an integer, and leaves that integer in the low bits of the mantissa.
+ROUNDING_MAGIC = 1.5 * 2**23
 _EXP_MIN_INPUT = -87.0  # below this, exp gives exactly 0 instead of a subnormal
 _EXP_MAX_INPUT = 88.0  # larger inputs are clamped to this, so that exp stays finite
 _EXP_DEGREE = 7  # of the Taylor polynomial
@@ -101,6 +103,13 @@ def emit_load_fp8(builder: Any, address: Any, lanes: int = VEC_SIZE) -> Any:
     return builder.fmul(emit_load_fp8_over_256(builder, address, lanes), constant(ir.VectorType(F32, lanes), 256.0))
 
 
+def emit_load_bfloat16(builder: Any, address: Any, lanes: int = VEC_SIZE) -> Any:
+    """Loads bfloat16 values as float32."""
+    i32_vector = ir.VectorType(I32, lanes)
+    widened = builder.zext(emit_load(builder, address, ir.VectorType(I16, lanes)), i32_vector)
+    return builder.bitcast(builder.shl(widened, constant(i32_vector, 16)), ir.VectorType(F32, lanes))
+
+
 def _emit_max(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
@@ -119,7 +128,7 @@ def _emit_exp(builder: Any, x: Any) -> Any:
     underflows = builder.fcmp_ordered("<", x, constant(F32_VEC, _EXP_MIN_INPUT))
     x = builder.select(builder.fcmp_ordered(">", x, max_input), max_input, x)
     x = builder.select(underflows, zero, x)
-    magic = constant(F32_VEC, 1.5 * 2**23)  # adding this rounds to an integer, and leaves it in the low mantissa bits
+    magic = constant(F32_VEC, ROUNDING_MAGIC)
     n_plus_magic = emit_fma(builder, x, constant(F32_VEC, 1 / math.log(2)), magic)
     n = builder.fsub(n_plus_magic, magic)
     ln2_high = 355 / 512  # ln(2) is subtracted in two parts, and n times this one is exact
@@ -194,10 +203,11 @@ _overload_operator(operator.sub, ir.IRBuilder.fsub)
 _overload_operator(operator.mul, ir.IRBuilder.fmul)
 _overload_operator(operator.truediv, ir.IRBuilder.fdiv)
 
-# load(ptr, index) and store(ptr, index, x) count `index` in floats. load_fp8(ptr) reads 16 bytes of E4M3.
+# load(ptr, index) and store(ptr, index, x) count `index` in floats. The other loads read 16 values at an address.
 load = _operation(vec(types.int64, types.int64), _emit_load_at)
 store = _operation(types.void(types.int64, types.int64, vec), _emit_store_at)
 load_fp8 = _operation(vec(types.int64), emit_load_fp8)
+load_bfloat16 = _operation(vec(types.int64), emit_load_bfloat16)
 splat = _operation(vec(types.float32), emit_splat)
 fma = _operation(vec(vec, vec, vec), emit_fma)
 maximum = _operation(vec(vec, vec), _emit_max)

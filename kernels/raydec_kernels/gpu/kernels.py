@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from raydec_kernels.gpu import attention, delta, experts, kv_cache, matmul, packing, rope, routing, rowwise, sampling
 from raydec_kernels.gpu.launcher import Launcher
 from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
+from raydec_kernels.quantized import QuantizedMatrix
+from raydec_kernels.reference import quantizer
 
 
 class GpuKernels(Launcher):
     """Implements `Kernels` with Triton. Each operation is a function that takes the launcher as its first argument."""
+
+    activation_dtype = "float32"  # nothing is rounded further than to `dtype`
 
     new_cache = kv_cache.new_cache
     copy_pages = kv_cache.copy_pages
@@ -27,6 +33,9 @@ class GpuKernels(Launcher):
 
     def compile(self) -> None:
         """Does nothing: every kernel is specialised for the model's shapes, and compiles on first use."""
+
+    def quantize(self, matrix: Tensor, kind: str, group_size: int) -> QuantizedMatrix:
+        return quantizer.quantize(matrix.to(self.device), kind, group_size)
 
     def pack(
         self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None

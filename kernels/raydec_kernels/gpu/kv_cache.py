@@ -8,7 +8,7 @@ from triton import cdiv
 
 from raydec_kernels.gpu.launcher import Launcher, fp8_as_bytes
 from raydec_kernels.gpu.pdl import wait_for_previous_kernel
-from raydec_kernels.interface import PAGE_SIZE, KVCache
+from raydec_kernels.interface import CACHE_DTYPES, PAGE_SIZE, KVCache
 
 TL_PAGE_SIZE = tl.constexpr(PAGE_SIZE)  # a Triton kernel can read a global only if it is a constexpr
 _COPY_BLOCK_SIZE = 2048  # elements per program
@@ -54,16 +54,17 @@ def new_cache(
     num_pages: int,
     num_kv_heads: int,
     head_dim: int,
-    fp8: bool = False,
+    dtype: str = "auto",
     latent: bool = False,
     on_host: bool = False,
 ) -> KVCache:
     shape = (num_pages, num_kv_heads, PAGE_SIZE, head_dim)
-    dtype = torch.float8_e4m3fn if fp8 else launcher.dtype
+    # On a GPU "bf16" is what "auto" already gives. The interpreter has no bfloat16, and keeps its own dtype.
+    storage_dtype = CACHE_DTYPES[dtype] if dtype == "fp8" else launcher.dtype
     pinned = on_host and launcher.device.type == "cuda"  # kernels can read and write pinned host memory directly
     device = torch.device("cpu") if pinned else launcher.device
-    keys = torch.empty(shape, dtype=dtype, device=device, pin_memory=pinned)
-    values = keys if latent else torch.empty(shape, dtype=dtype, device=device, pin_memory=pinned)
+    keys = torch.empty(shape, dtype=storage_dtype, device=device, pin_memory=pinned)
+    values = keys if latent else torch.empty(shape, dtype=storage_dtype, device=device, pin_memory=pinned)
     return KVCache(keys, values, num_kv_heads, head_dim)
 
 

@@ -58,7 +58,9 @@ def _partial_sum(
         if KIND == "float":
             weights = _load_block(codes_ptr, block_start, columns, BLOCK_K)
         else:
-            words = _load_block(codes_ptr, block_start, columns, BLOCK_K // (2 if KIND == "fp8" else 4))
+            words = _load_block(
+                codes_ptr, block_start, columns, BLOCK_K // (2 if KIND == "fp8" or KIND == "int8" else 4)
+            )
             weights = dequantize(
                 words,
                 None if scales_ptr is None else _load_block(scales_ptr, block_start, columns, BLOCK_K // GROUP_SIZE),

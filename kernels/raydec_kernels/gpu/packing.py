@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from raydec_kernels.gpu.matmul import BLOCK_K
 from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
-from raydec_kernels.quantized import FP4, FP8, INT4, Matrix, QuantizedMatrix, decode_scales, format_of
+from raydec_kernels.quantized import FP4, FP8, INT4, INT8, Matrix, QuantizedMatrix, decode_scales, format_of
 
 _BLOCK_K: int = BLOCK_K.value
 _FLOAT32_EXPONENT_MASK = 0x7F800000
@@ -26,7 +26,7 @@ class GpuWeightData:
     N is the number of output columns. For a fused SwiGLU it is 2 * out_features, with gate and up columns alternating.
     """
 
-    kind: str  # "float", "fp8", "int4" or "fp4"
+    kind: str  # "float", "fp8", "int8", "int4" or "fp4"
     group_size: int  # inputs per group scale, or 0 if there are no group scales
     dot_dtype: torch.dtype  # both operands of the matmul are rounded to this
     activation: str  # "none", "silu" or "clamped"
@@ -81,14 +81,15 @@ def _pack_quantized(
     row_scales = matrix.row_scales.to(device)
     if not group_size:
         return {"codes": _to_words(codes, 8), "row_scales": row_scales * scales[:, 0]}
-    if matrix.kind != INT4:
+    if matrix.kind not in (INT4, INT8):
         # Move a power of two into the row scale, so that each row's largest group scale is between 1 and 2. Unpacking
         # multiplies the scales by up to 2^126, and they must not overflow.
         largest = scales.abs().amax(1).clamp(min=_MIN_ROW_SCALE)
         power_of_two = (largest.view(torch.int32) & _FLOAT32_EXPONENT_MASK).view(torch.float32)
         scales = scales / power_of_two[:, None]
         row_scales = row_scales * power_of_two
-    if matrix.kind != FP8:
+    bits = 8 if matrix.kind in (FP8, INT8) else 4
+    if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
     if matrix.kind == FP4:
         codes, scales = _encode_fp4_scales(codes, scales)
@@ -101,7 +102,7 @@ def _pack_quantized(
         tensors["zero_points"] = _to_blocks(
             matrix.zero_points.to(device).repeat_interleave(repeats, 1), groups_per_block
         )
-    return tensors | {"codes": _to_words(codes, 8 if matrix.kind == FP8 else 4), "row_scales": row_scales}
+    return tensors | {"codes": _to_words(codes, bits), "row_scales": row_scales}
 
 
 def pack(

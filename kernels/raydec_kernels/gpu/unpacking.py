@@ -36,7 +36,9 @@ def _unpack_ptx(kind: str, field: int) -> str:
 
 @triton.jit
 def _unpack_field(words: tl.tensor, FIELD: tl.constexpr, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE == tl.bfloat16:
+    if KIND == "int8":  # bfloat16 has no room for a code of 8 bits under a fixed exponent, so there is no PTX for it
+        values = ((words >> 8 * FIELD & 255) - 128).to(DTYPE)
+    elif DTYPE == tl.bfloat16:
         values = tl.inline_asm_elementwise(_unpack_ptx(KIND, FIELD), "=r,r", [words], tl.bfloat16, is_pure=True, pack=2)
     elif KIND == "fp8":
         values = from_fp8((words >> 8 * FIELD).to(tl.uint8)).to(DTYPE)
@@ -50,7 +52,7 @@ def _unpack_field(words: tl.tensor, FIELD: tl.constexpr, KIND: tl.constexpr, DTY
 @triton.jit
 def _unpack(words: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Converts [BLOCK_N, words] to [BLOCK_N, BLOCK_K], by unpacking each field and concatenating the results."""
-    if KIND == "fp8":
+    if KIND == "fp8" or KIND == "int8":
         both = tl.join(_unpack_field(words, 0, KIND, DTYPE), _unpack_field(words, 1, KIND, DTYPE))
         fields = tl.permute(both, (0, 2, 1))
     else:

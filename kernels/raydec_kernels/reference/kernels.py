@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from raydec_kernels.activations import round_activations
 from raydec_kernels.interface import (
+    CACHE_DTYPES,
     PAGE_SIZE,
     AttentionMetadata,
     DeltaRule,
@@ -24,6 +26,7 @@ from raydec_kernels.interface import (
 from raydec_kernels.quantized import FP8_MAX, concat_rows, dequantize
 from raydec_kernels.reference.delta import gated_delta
 from raydec_kernels.reference.noise import exponential_noise
+from raydec_kernels.reference.quantizer import quantize
 
 TOPK_SUM_EPS = 1e-20  # added to the sum of a token's top-k weights, so that normalising never divides by zero
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {"sigmoid": torch.sigmoid, "softplus": softplus, "silu": silu}
@@ -44,7 +47,7 @@ def _swiglu(gate: Tensor, up: Tensor, clamp: SwigluClamp | None) -> Tensor:
 
 def _linear(x: Tensor, weight: PackedWeight, index: int) -> Tensor:
     """Applies matrix `index` of the stack `weight`, with its bias and any fused SwiGLU."""
-    matrices, clamp = weight.data
+    matrices, clamp, activation_dtype = weight.data
     matrix, up, bias = matrices[index]
     dense = dequantize(concat_rows([matrix] if up is None else [matrix, up]))
 
@@ -52,7 +55,7 @@ def _linear(x: Tensor, weight: PackedWeight, index: int) -> Tensor:
         y = dense @ row if bias is None else dense @ row + bias
         return y if up is None else _swiglu(y[: weight.out_features], y[weight.out_features :], clamp)
 
-    return _map_rows(apply, x)
+    return _map_rows(apply, round_activations(x, matrix, activation_dtype))
 
 
 def _rms_norm(x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
@@ -115,6 +118,10 @@ class ReferenceKernels:
     device = torch.device("cpu")
     dtype = torch.float32
     copy_pages = staticmethod(copy_pages)
+    quantize = staticmethod(quantize)
+
+    def __init__(self, activation_dtype: str = "float32") -> None:
+        self.activation_dtype = activation_dtype
 
     def compile(self) -> None:
         pass
@@ -125,19 +132,18 @@ class ReferenceKernels:
         stack = list(matrices)
         out_features, in_features = stack[0].matrix.shape
         nbytes = sum(part.nbytes for matrix in stack for part in matrix if part is not None)
-        return PackedWeight((stack, clamp), num_matrices, out_features, in_features, nbytes)
+        return PackedWeight((stack, clamp, self.activation_dtype), num_matrices, out_features, in_features, nbytes)
 
     def new_cache(
         self,
         num_pages: int,
         num_kv_heads: int,
         head_dim: int,
-        fp8: bool = False,
+        dtype: str = "auto",
         latent: bool = False,
         on_host: bool = False,
     ) -> KVCache:
-        dtype = torch.float8_e4m3fn if fp8 else torch.float32
-        keys = torch.empty(num_pages, num_kv_heads, PAGE_SIZE, head_dim, dtype=dtype)
+        keys = torch.empty(num_pages, num_kv_heads, PAGE_SIZE, head_dim, dtype=CACHE_DTYPES.get(dtype, self.dtype))
         values = keys if latent else torch.empty_like(keys)
         return KVCache(keys, values, num_kv_heads, head_dim)
 
@@ -145,7 +151,7 @@ class ReferenceKernels:
         return cache.keys[pages].float()
 
     def embed(self, tokens: Tensor, table: PackedWeight, scale: float) -> Tensor:
-        matrices, _ = table.data
+        matrices, *_ = table.data
         return matrices[0].matrix[tokens].float() * scale
 
     def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -187,7 +193,7 @@ class ReferenceKernels:
             return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, unrotated], dim=-1)
 
         def store(pages: Tensor, x: Tensor) -> None:
-            rounded = x if pages.dtype == torch.float32 else x.clamp(-FP8_MAX, FP8_MAX).to(pages.dtype)
+            rounded = (x.clamp(-FP8_MAX, FP8_MAX) if pages.dtype == torch.float8_e4m3fn else x).to(pages.dtype)
             pages[metadata.slot_mapping // PAGE_SIZE, :, metadata.slot_mapping % PAGE_SIZE] = rounded
 
         store(cache.keys, rotate(k))

@@ -50,7 +50,7 @@ def check_gpu_count(settings: EngineSettings, replicas_here: int) -> None:
 def kernel_checks_for(model: ResolvedModel) -> list[str]:
     """The names of the checks in `raydec_kernels.checks` that cover the kernels that this model uses."""
     names = {"matmul", "norm", "sampling"}
-    cache_suffix = " over fp8" if model.cache_config.fp8 else ""
+    cache_suffix = " over fp8" if model.cache_config.dtype == "fp8" else ""
     for layer in set(model.spec.layers):
         if isinstance(layer.attention, AttentionSpec):
             names.add(f"attention{cache_suffix}")
@@ -69,7 +69,7 @@ def kernel_checks_for(model: ResolvedModel) -> list[str]:
         elif not scheme.block[1]:  # one scale covers a whole row
             names.add("fp8 by channel")
     if model.spec.quantization.on_load:
-        names.add("int4")
+        names |= {model.spec.quantization.on_load, "int8"}  # the LM head is INT8
     return sorted(names)
 
 

@@ -27,7 +27,7 @@ def build_kernels(resolved: ResolvedConfig, processes_per_host: int = 1) -> "Ker
     backend = "gpu" if resolved.on_gpu else resolved.settings.kernels
     try:
         threads = resolved.settings.threads or max(usable_cores() // processes_per_host, 1)
-        return load_kernels(backend, threads)
+        return load_kernels(backend, threads, resolved.settings.activation_dtype)
     except ValueError as error:
         raise SetupError(str(error)) from error
 
@@ -50,6 +50,7 @@ def build_runner(
     from raydec.engine.startup.checkpoints import open_checkpoint
     from raydec.engine.startup.gpu import build_gpu_runner, check_kernels
     from raydec.models.weights.loader import load_decoder
+    from raydec.worker.cpu_model_runner import CpuModelRunner, can_record
     from raydec.worker.model_runner import ModelRunner
 
     shard = shard or Shard()
@@ -62,6 +63,8 @@ def build_runner(
     runner: ModelRunner
     if kernels.name.startswith("gpu"):
         runner = build_gpu_runner(resolved, model, decoder, min_across_ranks)
+    elif can_record(decoder, model.cache_config):
+        runner = CpuModelRunner(decoder, model.cache_config, resolved.max_positions(model))
     else:
         runner = ModelRunner(decoder, model.cache_config)
     if decoder.taps and shard.is_last_stage and not taps:

@@ -74,11 +74,10 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Tok
 
 def _resolve_target(settings: EngineSettings, on_gpu: bool) -> ResolvedModel:
     source = locate_model(settings.model, settings.revision)
-    spec = read_spec(source)
-    spec = replace(spec, quantization=replace(spec.quantization, on_load=settings.quantize == "int4"))
+    spec = read_spec(source).quantized_on_load(settings.quantize)
     cache_config = replace(
         cache_config_without_pages(settings, spec, settings.max_batch_tokens, on_gpu=on_gpu),
-        fp8=settings.kv_cache_dtype == "fp8",
+        dtype=settings.kv_cache_dtype,
         residency=Residency.from_tokens(settings.resident_tokens) if settings.resident_tokens else None,
     )
     return ResolvedModel(source, spec, cache_config, model_cost(spec, cache_config))

@@ -23,11 +23,11 @@ def new_kv_cache(
     is_mla = isinstance(spec, MlaSpec)
     if spec.sliding_window:
         num_ring_pages = cache_config.num_state_slots * ring_pages
-        rings = kernels.new_cache(num_ring_pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla)
+        rings = kernels.new_cache(num_ring_pages, num_kv_heads, spec.head_dim, cache_config.dtype, is_mla)
         return RingCache(rings, cache_config.num_state_slots)
     limits_resident_tokens = cache_config.residency is not None
     pages = kernels.new_cache(
-        cache_config.num_pages, num_kv_heads, spec.head_dim, cache_config.fp8, is_mla, on_host=limits_resident_tokens
+        cache_config.num_pages, num_kv_heads, spec.head_dim, cache_config.dtype, is_mla, on_host=limits_resident_tokens
     )
     return ResidentCache(kernels, pages, cache_config) if limits_resident_tokens else PagedCache(pages)
 

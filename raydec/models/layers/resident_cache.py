@@ -51,7 +51,7 @@ class ResidentCache(PagedCache):
         is_mla = host_pages.keys is host_pages.values
         num_device_pages = cache_config.max_running * self._pages_per_sequence
         self.device_pages = kernels.new_cache(
-            num_device_pages, host_pages.num_kv_heads, host_pages.head_dim, cache_config.fp8, is_mla
+            num_device_pages, host_pages.num_kv_heads, host_pages.head_dim, cache_config.dtype, is_mla
         )
         # [KV heads, host pages, 2 * head_dim]: the element-wise maximum of each page's keys, then their minimum.
         # bf16 represents the values of a bf16 or FP8 cache exactly.

@@ -106,7 +106,7 @@ class LearnedCheckpoint:
         return {"head": weight_map["embedding"]} | weight_map  # a tied head has no entry of its own
 
     def _target_parameters(self, kernels: Kernels) -> ParameterLoader:
-        return ParameterLoader(self._target, self._target_weight_map, kernels)
+        return ParameterLoader(self._target, self._target_weight_map, kernels, self._target.spec.quantization.on_load)
 
     def _load_head(self, kernels: Kernels, outer: ParameterLoader, embedding: PackedWeight) -> DraftHead:
         head_spec = self._learned.head
@@ -140,7 +140,7 @@ class LearnedCheckpoint:
         if self._target_ids is not None:
             return kernels.pack([WeightMatrix(target.read_floats("head")[self._target_ids])])
         target_is_tied = self._target_weight_map["head"] == self._target_weight_map["embedding"]
-        if target_is_tied and "embedding" not in outer:
+        if target_is_tied and "embedding" not in outer and not self._target.spec.quantization.on_load:
             return embedding  # the same matrix, already packed
         return target.pack_weight("head")
 

@@ -153,7 +153,8 @@ def load_decoder(
     """Checks the whole checkpoint, and loads one rank's shard of it. `positions` is the length of the RoPE tables."""
     model = checkpoint.spec
     checkpoint.check()
-    outer = ParameterLoader(checkpoint, outer_weight_map(model, shard, checkpoint.entries), kernels)
+    quantize = model.quantization.on_load
+    outer = ParameterLoader(checkpoint, outer_weight_map(model, shard, checkpoint.entries), kernels, quantize)
     embedding = outer.pack_embedding("embedding") if shard.is_first_stage else None
     lm_head = None
     if "head" in outer:
@@ -166,7 +167,7 @@ def load_decoder(
     layers = []
     for index in layer_indices:
         weight_map = layer_weight_map(model, shard, index, checkpoint.entries)
-        parameters = ParameterLoader(checkpoint, weight_map, kernels, to_int4=model.quantization.on_load)
+        parameters = ParameterLoader(checkpoint, weight_map, kernels, quantize)
         layers.append(load_layer(model, model.layers[index], parameters, kernels, shard, cos_sin_of))
         if progress:
             progress(len(layers) / len(layer_indices))

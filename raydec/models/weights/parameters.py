@@ -8,7 +8,7 @@ from torch import Tensor
 from raydec.core.errors import SetupError
 from raydec.models.layers.linear import Linear
 from raydec.models.weights.checkpoint import Checkpoint
-from raydec.models.weights.int4 import quantize
+from raydec.models.weights.on_load import on_load_format
 from raydec.models.weights.tensor_slice import TensorSlice
 from raydec.models.weights.weight_map import WeightMap
 from raydec_kernels import Kernels, PackedWeight, WeightMatrix
@@ -19,22 +19,25 @@ from raydec_kernels.quantized import Matrix, concat_rows, dequantize, format_of
 class ParameterLoader:
     """Loads a checkpoint's parameters by their keys in one weight map. Nothing is cached: each call reads the files.
 
-    With `to_int4`, the projections that the checkpoint stores as floats are quantised before they are packed.
+    With `quantize`, the projections that the checkpoint stores as floats are quantised before they are packed.
     """
 
-    def __init__(self, checkpoint: Checkpoint, weight_map: WeightMap, kernels: Kernels, to_int4: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, weight_map: WeightMap, kernels: Kernels, quantize: str | None = None
+    ) -> None:
         self._checkpoint = checkpoint
         self._weight_map = weight_map
         self._kernels = kernels
-        self._to_int4 = to_int4
+        self._quantize = quantize
 
     def __contains__(self, key: str) -> bool:
         return key in self._weight_map
 
-    def _read_matrix(self, tensor: TensorSlice, expert: int | None = None) -> Matrix:
+    def _read_matrix(self, key: str, tensor: TensorSlice, expert: int | None = None) -> Matrix:
         matrix = self._checkpoint.read(tensor, expert)
-        if self._to_int4 and tensor.linear and isinstance(matrix, Tensor):
-            return quantize(matrix)
+        on_load = on_load_format(self._quantize, key, tensor)
+        if on_load and isinstance(matrix, Tensor):
+            return self._kernels.quantize(matrix, on_load.kind, on_load.group_size)
         return matrix
 
     def read_floats(self, key: str, expert: int | None = None) -> Tensor:
@@ -64,7 +67,7 @@ class ParameterLoader:
 
         Consecutive slices in the same format are fused into one weight.
         """
-        matrices = map(self._read_matrix, self._weight_map.get(key, []))
+        matrices = (self._read_matrix(key, tensor) for tensor in self._weight_map.get(key, []))
         fused = [concat_rows(list(same_format)) for _, same_format in itertools.groupby(matrices, format_of)]
         whole_bias = self.read_optional_vector(f"{key}_bias")
         biases = [None] * len(fused) if whole_bias is None else whole_bias.split([each.shape[0] for each in fused])
@@ -80,8 +83,8 @@ class ParameterLoader:
 
         def read(expert: int | None) -> WeightMatrix:
             return WeightMatrix(
-                matrix=self._read_matrix(tensor, expert),
-                up=self._read_matrix(up_tensor, expert) if up_tensor else None,
+                matrix=self._read_matrix(key, tensor, expert),
+                up=self._read_matrix(key, up_tensor, expert) if up_tensor else None,
                 bias=self.read_optional_vector(f"{key}_bias", expert),
             )
 

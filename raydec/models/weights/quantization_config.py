@@ -56,7 +56,7 @@ class QuantizationConfig:
     """Which of a model's matrices are quantised, and how. By default, none is."""
 
     rules: tuple[QuantRule, ...] = ()  # the first that matches a module applies
-    on_load: bool = False  # the layers' matrices that the checkpoint stores as floats are quantised to INT4 at load
+    on_load: str | None = None  # "int4" or "int8", if the checkpoint's float matrices are quantised while they load
 
     def scheme_of(self, tensor_name: str) -> QuantScheme | None:
         """The scheme that the config gives for a matrix, or None if it is unquantised."""

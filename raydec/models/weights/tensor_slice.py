@@ -7,7 +7,6 @@ from typing import NamedTuple
 from raydec.core.errors import SetupError
 from raydec.models.weights.quantization_config import QuantScheme
 
-ON_LOAD_GROUP_SIZE = 32  # inputs that share a scale in a matrix that is quantised while it loads
 INT4_PER_WORD = 8  # 4-bit values in an int32, and so the multiple at which a 4-bit matrix can be cut
 # By `QuantScheme.kind`: the quantised weights in one stored element, and that element's safetensors type.
 WEIGHTS_PER_ELEMENT = {"int4": INT4_PER_WORD, "fp4": 2, "fp8": 1}
@@ -28,6 +27,7 @@ class TensorSlice:
     rows: range
     columns: range  # all axes after the first count as one
     linear: bool = False  # it is a projection's matrix, so it may be quantised
+    needs_8_bits: bool = False  # `--quantize int4` gives it 8 bits
     experts: range | None = None  # the local experts
     num_stacked: int = 0  # the size of the leading axis, if the checkpoint stacks all experts in one tensor
     transposed: bool = False  # the checkpoint stores it as [inputs, outputs], unless it is quantised

@@ -71,10 +71,12 @@ def _attention_map(spec: AttentionSpec, hidden_size: int, shard: Shard, prefix: 
 
     kv_size = spec.num_kv_heads * head_dim
     kv_rows = element_range(shard.local_kv_heads(spec), head_dim)
+    # Rounding the keys' and values' weights costs the most accuracy, and with grouped queries they are few.
+    needs_8_bits = kv_size < q_size
     weight_map["qkv"] = [
         *queries,
-        linear_slice(f"{prefix}k_proj", kv_size, hidden_size, rows=kv_rows),
-        linear_slice(f"{prefix}v_proj", kv_size, hidden_size, rows=kv_rows),
+        replace(linear_slice(f"{prefix}k_proj", kv_size, hidden_size, rows=kv_rows), needs_8_bits=needs_8_bits),
+        replace(linear_slice(f"{prefix}v_proj", kv_size, hidden_size, rows=kv_rows), needs_8_bits=needs_8_bits),
     ]
     if spec.qkv_bias:
         weight_map["qkv_bias"] = _biases(weight_map["qkv"])
@@ -245,7 +247,8 @@ def weight_map_at(spec: ModelSpec, shard: Shard, index: int, prefix: str, presen
 def outer_weight_map(spec: ModelSpec, shard: Shard, present: Container[str] = ()) -> WeightMap:
     """The parameters outside the layers: the first stage's embedding, and the last stage's final norm and LM head.
 
-    The vocabulary is split over the TP ranks. A tied LM head is left out on a rank that holds the embedding.
+    The vocabulary is split over the TP ranks. A tied LM head is left out on a rank that holds the embedding, unless
+    it is quantised on load, which the embedding never is.
     """
     prefix = _model_prefix(spec, present)
     vocab_rows = shard.local_range(spec.vocab_size)
@@ -258,7 +261,7 @@ def outer_weight_map(spec: ModelSpec, shard: Shard, present: Container[str] = ()
         lm_head_name = _first_present(spec.names.lm_heads, present)
         if not spec.tie_word_embeddings or _is_present(lm_head_name, present):
             weight_map["head"] = [replace(embedding, name=lm_head_name, linear=True)]
-        elif not shard.is_first_stage:
+        elif not shard.is_first_stage or spec.quantization.on_load:
             weight_map["head"] = [embedding]
     return weight_map
 

@@ -46,7 +46,7 @@ class ReplicaConfig:
         model = self.layout.model
         if model.drafter is None:
             return {}
-        cache_config = replace(single_stream_cache_config(model, self.layout.assumptions.on_gpu), fp8=False)
+        cache_config = replace(single_stream_cache_config(model, self.layout.assumptions.on_gpu), dtype="auto")
         return {
             DEFAULT_DRAFTER: replace(
                 model_cost(model.drafter.spec, cache_config), draft_block_size=model.drafter.block_size

@@ -34,6 +34,8 @@ class DraftModelKind(ModelDrafterKind):
         from raydec.drafters.draft_model import MAX_NEW_TOKENS_PER_PASS
 
         spec, _ = self.read_config(source, target.spec)
+        if settings.quantize != "none":  # a small model would lose too much acceptance at 4 bits
+            spec = spec.quantized_on_load("int8")
         step_tokens = MAX_NEW_TOKENS_PER_PASS + target.cache_config.max_depth
         cache_config = cache_config_without_pages(settings, spec, step_tokens, on_gpu=target.cache_config.on_gpu)
         return ResolvedModel(source, spec, cache_config, model_cost(spec, cache_config))
