@@ -17,7 +17,7 @@ from raydec_kernels.cpu.attention_microkernels import (
     qk_microkernel,
 )
 from raydec_kernels.cpu.isa import ATTENTION_TILE_ROWS
-from raydec_kernels.cpu.jit import helper, kernel
+from raydec_kernels.cpu.jit import helper, inline_helper, kernel
 from raydec_kernels.cpu.memory import BF16_BYTES, F32_BYTES, I64_BYTES, as_f32, as_i64, stack_alloc
 from raydec_kernels.cpu.simd import (
     VEC_SIZE,
@@ -89,7 +89,7 @@ def _unpack_block(
             _widen_page(key_page_ptrs, page, keys_ptr, padded_dim, element_bytes)
 
 
-@helper
+@inline_helper
 def _online_softmax_step(scores_ptr: int, first_key: int, end_key: int, scale: float, state_ptr: int) -> None:
     """Replaces one row's scores [BLOCK_N] with exp(score - running maximum), and updates the row's state.
 
@@ -97,18 +97,20 @@ def _online_softmax_step(scores_ptr: int, first_key: int, end_key: int, scale: f
     """
     old_max = as_f32(state_ptr)[_MAX_SCORE]
     max_by_lane = splat(old_max)
-    for index in range(0, BLOCK_N, VEC_SIZE):
-        scores = keep_first(load(scores_ptr, index) * splat(scale), end_key - index, -np.inf)
-        if first_key > 0:
-            scores = drop_first(scores, first_key - index, -np.inf)
+    has_masked_keys = first_key > 0 or end_key < BLOCK_N
+    for page in range(PAGES_PER_BLOCK):
+        index = page * PAGE_SIZE
+        scores = load(scores_ptr, index) * splat(scale)
+        if has_masked_keys:
+            scores = drop_first(keep_first(scores, end_key - index, -np.inf), first_key - index, -np.inf)
         store(scores_ptr, index, scores)
         max_by_lane = maximum(max_by_lane, scores)
     new_max = reduce_max(max_by_lane)
-    rescale = exp(splat(old_max - new_max))
+    rescale = splat(1.0) if new_max == old_max else exp(splat(old_max - new_max))
     exp_sum = load(state_ptr, _EXP_SUM) * rescale
-    for index in range(0, BLOCK_N, VEC_SIZE):
-        probs = exp(load(scores_ptr, index) - splat(new_max))
-        store(scores_ptr, index, probs)
+    for page in range(PAGES_PER_BLOCK):
+        probs = exp(load(scores_ptr, page * PAGE_SIZE) - splat(new_max))
+        store(scores_ptr, page * PAGE_SIZE, probs)
         exp_sum = exp_sum + probs
     store(state_ptr, _EXP_SUM, exp_sum)
     as_f32(state_ptr)[_MAX_SCORE] = new_max
@@ -202,7 +204,8 @@ def _attention_task(
             queries = query_ptrs + I64_BYTES * tile_start
             num_pages = (end_key + PAGE_SIZE - 1) // PAGE_SIZE
             keys = (key_page_ptrs, num_pages, head_dim)
-            qk_microkernel(read_bytes, tile_rows, (queries, *keys, scores_ptr, next_key_page_ptrs, element_bytes))
+            arguments = (queries, *keys, scores_ptr, next_key_page_ptrs, element_bytes)
+            qk_microkernel(read_bytes, tile == 0, tile_rows, arguments)
             for row in range(tile_rows):
                 row_end_key = seq_lens[tile_start + row] - block_start
                 row_scores_ptr = scores_ptr + F32_BYTES * row * BLOCK_N
@@ -211,7 +214,8 @@ def _attention_task(
             state_ptr = states_ptr + tile_start * state_bytes
             values = (value_page_ptrs, first_key, end_key, padded_dim)
             states = (state_ptr + F32_BYTES * _ACC, state_ptr + F32_BYTES * _RESCALE, state_bytes)
-            pv_microkernel(read_bytes, tile_rows, (prob_ptrs, *values, *states, next_value_page_ptrs, element_bytes))
+            pv_arguments = (prob_ptrs, *values, *states, next_value_page_ptrs, element_bytes)
+            pv_microkernel(read_bytes, tile == 0, tile_rows, pv_arguments)
 
     for row in range(num_rows):
         state_ptr = states_ptr + row * state_bytes

@@ -12,7 +12,16 @@ from numba.core import cgutils
 
 from raydec_kernels.cpu.isa import ATTENTION_TILE_REGISTERS, ATTENTION_TILE_ROWS, LANES
 from raydec_kernels.cpu.jit import inline_helper
-from raydec_kernels.cpu.memory import BF16_BYTES, F32, F32_BYTES, I64, PREFETCH_TO_L2, emit_offset, emit_prefetch
+from raydec_kernels.cpu.memory import (
+    BF16_BYTES,
+    F32,
+    F32_BYTES,
+    I64,
+    PREFETCH_TO_L2,
+    emit_call,
+    emit_offset,
+    emit_prefetch,
+)
 from raydec_kernels.cpu.microkernels import Accumulators, emit_load_address, make_microkernel
 from raydec_kernels.cpu.simd import (
     F32_VEC,
@@ -52,7 +61,7 @@ def _emit_prefetch_vector(builder: Any, page_ptr: Any, index: Any, element_bytes
     emit_prefetch(builder, emit_offset(builder, page_ptr, builder.mul(index, element_bytes), VEC_SIZE), PREFETCH_TO_L2)
 
 
-def _qk_emitter(read_bytes: int) -> Callable[..., None]:
+def _qk_emitter(read_bytes: int, prefetches: bool) -> Callable[..., None]:
     def emit(
         builder: Any,
         num_rows: int,
@@ -72,7 +81,7 @@ def _qk_emitter(read_bytes: int) -> Callable[..., None]:
             pages = [emit_load_address(builder, key_page_ptrs, index) for index in indices]
             next_pages = [emit_load_address(builder, next_page_ptrs, index) for index in indices]
             with cgutils.for_range(builder, head_dim) as loop:
-                for page in next_pages:
+                for page in next_pages if prefetches else ():
                     _emit_prefetch_vector(builder, page, loop.index, element_bytes)
                 keys = [_emit_load_cached(builder, page, loop.index, read_bytes) for page in pages]
                 accumulators.emit_update(loop.index, keys)
@@ -81,7 +90,7 @@ def _qk_emitter(read_bytes: int) -> Callable[..., None]:
     return emit
 
 
-def _pv_emitter(read_bytes: int) -> Callable[..., None]:
+def _pv_emitter(read_bytes: int, prefetches: bool) -> Callable[..., None]:
     def emit(
         builder: Any,
         num_rows: int,
@@ -98,21 +107,27 @@ def _pv_emitter(read_bytes: int) -> Callable[..., None]:
     ) -> None:
         """Computes acc = acc * rescale + P @ V, over the block's keys from `first_key` to `end_key`."""
         vectors_per_value = builder.udiv(padded_dim, I64(VEC_SIZE))
+        first_page = builder.udiv(first_key, I64(PAGE_SIZE))
+        end_page = builder.udiv(builder.add(end_key, I64(PAGE_SIZE - 1)), I64(PAGE_SIZE))
 
         def emit_pass(first_vector: Any, num_vectors: int) -> None:
             accumulators = Accumulators(builder, prob_ptrs, num_rows, num_vectors, F32_VEC)
-            with cgutils.for_range(builder, end_key, start=first_key) as loop:
-                page = builder.lshr(loop.index, I64(PAGE_SIZE.bit_length() - 1))
-                token = builder.and_(loop.index, I64(PAGE_SIZE - 1))
-                page_ptr = emit_load_address(builder, value_page_ptrs, page)
-                next_page_ptr = emit_load_address(builder, next_page_ptrs, page)
-                first_read = builder.add(builder.mul(token, vectors_per_value), first_vector)
-                first_prefetched = emit_offset(builder, builder.mul(first_vector, I64(PAGE_SIZE)), token, num_vectors)
-                values = []
-                for index in map(I64, range(num_vectors)):
-                    _emit_prefetch_vector(builder, next_page_ptr, builder.add(first_prefetched, index), element_bytes)
-                    values.append(_emit_load_cached(builder, page_ptr, builder.add(first_read, index), read_bytes))
-                accumulators.emit_update(loop.index, values)
+            pass_start = builder.mul(first_vector, I64(PAGE_SIZE))  # the first vector that this pass prefetches
+            with cgutils.for_range(builder, end_page, start=first_page) as page:
+                page_ptr = emit_load_address(builder, value_page_ptrs, page.index)
+                ahead_ptr = emit_load_address(builder, next_page_ptrs, page.index)
+                page_start = builder.mul(page.index, I64(PAGE_SIZE))
+                start = emit_call(builder, "llvm.smax.i64", I64, builder.sub(first_key, page_start), I64(0))
+                end = emit_call(builder, "llvm.smin.i64", I64, builder.sub(end_key, page_start), I64(PAGE_SIZE))
+                with cgutils.for_range(builder, end, start=start) as token:
+                    first_read = builder.add(builder.mul(token.index, vectors_per_value), first_vector)
+                    first_ahead = emit_offset(builder, pass_start, token.index, num_vectors)
+                    values = []
+                    for index in map(I64, range(num_vectors)):
+                        if prefetches:
+                            _emit_prefetch_vector(builder, ahead_ptr, builder.add(first_ahead, index), element_bytes)
+                        values.append(_emit_load_cached(builder, page_ptr, builder.add(first_read, index), read_bytes))
+                    accumulators.emit_update(builder.add(page_start, token.index), values)
             for row, sums in enumerate(accumulators.by_row):
                 row_offset = builder.mul(state_bytes, I64(row))
                 rescale = emit_splat(builder, emit_load(builder, builder.add(rescale_ptr, row_offset), F32))
@@ -133,15 +148,21 @@ def _pv_emitter(read_bytes: int) -> Callable[..., None]:
     return emit
 
 
-def _for_each_cache_dtype(emitter: Callable[[int], Callable[..., None]]) -> Any:
-    """Returns a function that compiled code calls as `microkernel(read_bytes, num_rows, arguments)`."""
-    float32 = make_microkernel(emitter(F32_BYTES), ATTENTION_TILE_ROWS)
-    bfloat16 = make_microkernel(emitter(BF16_BYTES), ATTENTION_TILE_ROWS)
-    fp8 = make_microkernel(emitter(_FP8_BYTES), ATTENTION_TILE_ROWS)
+def _for_each_cache_dtype(emitter: Callable[[int, bool], Callable[..., None]]) -> Any:
+    """Returns a function that compiled code calls as `microkernel(read_bytes, prefetches, num_rows, arguments)`.
+
+    Only a block's first tile prefetches. If there are more, they all read float32.
+    """
+    float32 = make_microkernel(emitter(F32_BYTES, True), ATTENTION_TILE_ROWS)
+    later_tile = make_microkernel(emitter(F32_BYTES, False), ATTENTION_TILE_ROWS)
+    bfloat16 = make_microkernel(emitter(BF16_BYTES, True), ATTENTION_TILE_ROWS)
+    fp8 = make_microkernel(emitter(_FP8_BYTES, True), ATTENTION_TILE_ROWS)
 
     @inline_helper
-    def microkernel(read_bytes: int, num_rows: int, arguments: tuple[int, ...]) -> None:
-        if read_bytes == F32_BYTES:
+    def microkernel(read_bytes: int, prefetches: bool, num_rows: int, arguments: tuple[int, ...]) -> None:
+        if not prefetches:
+            later_tile(num_rows, arguments)
+        elif read_bytes == F32_BYTES:
             float32(num_rows, arguments)
         elif read_bytes == BF16_BYTES:
             bfloat16(num_rows, arguments)

@@ -85,15 +85,17 @@ def _epilogue(
     is_swiglu = header[IS_SWIGLU]
     clamp_ptr = header[CLAMP_PTR]
     first_column = strip * (VEC_SIZE if is_swiglu else STRIP_COLS)
-    columns_left = header[OUT_FEATURES] - first_column
+    out_features = header[OUT_FEATURES]
+    columns_left = out_features - first_column
+    biases_ptr = header[BIAS_PTR]
     is_full_strip = columns_left >= (VEC_SIZE if is_swiglu else STRIP_COLS)
     for row in range(num_rows):
         src_ptr = tile_ptr + F32_BYTES * STRIP_COLS * row
-        dst_ptr = out_ptr + F32_BYTES * ((first_row + row) * header[OUT_FEATURES] + first_column)
+        dst_ptr = out_ptr + F32_BYTES * ((first_row + row) * out_features + first_column)
         first_half = load(src_ptr, 0)
         second_half = load(src_ptr, VEC_SIZE)
-        if header[BIAS_PTR]:
-            bias_ptr = header[BIAS_PTR] + F32_BYTES * STRIP_COLS * (matrix * header[NUM_STRIPS] + strip)
+        if biases_ptr:
+            bias_ptr = biases_ptr + F32_BYTES * STRIP_COLS * (matrix * header[NUM_STRIPS] + strip)
             first_half = first_half + load(bias_ptr, 0)
             second_half = second_half + load(bias_ptr, VEC_SIZE)
         if is_swiglu:  # the first half is the gate, and the second is up
@@ -160,8 +162,11 @@ def _clear_tile(tile_ptr: int, num_rows: int) -> None:
 @helper
 def _apply_row_scales(tile_ptr: int, num_rows: int, strip_ptr: int) -> None:
     """Multiplies a tile by the weights' row scales, which start a quantised strip."""
-    for index in range(0, num_rows * STRIP_COLS, VEC_SIZE):
-        store(tile_ptr, index, load(tile_ptr, index) * load(strip_ptr, index % STRIP_COLS))
+    first_scales = load(strip_ptr, 0)
+    second_scales = load(strip_ptr, VEC_SIZE)
+    for index in range(0, num_rows * STRIP_COLS, STRIP_COLS):
+        store(tile_ptr, index, load(tile_ptr, index) * first_scales)
+        store(tile_ptr, index + VEC_SIZE, load(tile_ptr, index + VEC_SIZE) * second_scales)
 
 
 @parallel_for

@@ -30,8 +30,8 @@ from raydec_kernels.cpu.integer_microkernels import (
     integer_encoding_of,
 )
 from raydec_kernels.cpu.isa import HAS_FLOAT16_CONVERSION, LANES
-from raydec_kernels.cpu.jit import helper, kernel, lazy_kernel
-from raydec_kernels.cpu.memory import F32_BYTES, as_i16, as_i32, as_u8
+from raydec_kernels.cpu.jit import helper, inline_helper, kernel, lazy_kernel
+from raydec_kernels.cpu.memory import BF16_BYTES, F32_BYTES, as_i16, as_i32, as_u8
 from raydec_kernels.cpu.microkernels import BFLOAT16, BFLOAT16_PAIRS, FLOAT16, FLOAT32, PANELS_PER_STRIP, STRIP_COLS
 from raydec_kernels.cpu.quantized_microkernels import CODECS, SCALE_DTYPES, Codec, encoding_of
 from raydec_kernels.cpu.simd import VEC_SIZE
@@ -59,6 +59,7 @@ _HEADER_WORDS = 15
 
 ROW_SCALES_BYTES = F32_BYTES * STRIP_COLS  # at the start of a quantised strip
 _FLOAT_ENCODINGS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+_INPUTS_PER_BLOCK = 64  # a float strip is packed this many inputs at a time, so that what is being written stays in L1
 _ONE_IN_EVERY_BYTE = 0x01010101
 
 
@@ -85,24 +86,35 @@ def column_offset(strip: int, column: int, in_features: int, encoding: int) -> i
     return (strip * PANELS_PER_STRIP + panel) * in_features * 2 * LANES + within_panel
 
 
+@inline_helper
+def _scatter_inputs(src: Any, dst: Any, count: int) -> None:
+    if count == _INPUTS_PER_BLOCK:  # LLVM unrolls a loop of known length
+        for k in range(_INPUTS_PER_BLOCK):
+            dst[k * 2 * LANES] = src[k]
+    else:
+        for k in range(count):
+            dst[k * 2 * LANES] = src[k]
+
+
 @parallel_for
 def _pack_float_strip(
     strip: int, matrix_ptr: int, up_ptr: int, out_ptr: int, out_features: int, in_features: int, encoding: int
 ) -> None:
-    for column in range(STRIP_COLS):
-        half, column_in_half = divmod(column, VEC_SIZE)
-        output = strip * VEC_SIZE + column_in_half if up_ptr else strip * STRIP_COLS + column
-        if output >= out_features:
-            continue
-        src_ptr = up_ptr if up_ptr and half else matrix_ptr
-        src_offset = output * in_features
-        dst_offset = column_offset(strip, column, in_features, encoding)
-        if encoding == FLOAT32:
-            for k in range(in_features):
-                as_i32(out_ptr)[dst_offset + k * 2 * LANES] = as_i32(src_ptr)[src_offset + k]
-        else:
-            for k in range(in_features):
-                as_i16(out_ptr)[dst_offset + k * 2 * LANES] = as_i16(src_ptr)[src_offset + k]
+    element_bytes = F32_BYTES if encoding == FLOAT32 else BF16_BYTES
+    for first_input in range(0, in_features, _INPUTS_PER_BLOCK):
+        count = min(in_features - first_input, _INPUTS_PER_BLOCK)
+        for column in range(STRIP_COLS):
+            output = strip * VEC_SIZE + column % VEC_SIZE if up_ptr else strip * STRIP_COLS + column
+            if output >= out_features:
+                continue
+            src_ptr = up_ptr if up_ptr and column >= VEC_SIZE else matrix_ptr
+            src_ptr += element_bytes * (output * in_features + first_input)
+            dst_offset = column_offset(strip, column, in_features, encoding) + first_input * 2 * LANES
+            dst_ptr = out_ptr + element_bytes * dst_offset
+            if encoding == FLOAT32:
+                _scatter_inputs(as_i32(src_ptr), as_i32(dst_ptr), count)
+            else:
+                _scatter_inputs(as_i16(src_ptr), as_i16(dst_ptr), count)
 
 
 @kernel
@@ -121,8 +133,8 @@ def _pack_floats(
 
 @helper
 def _copy_column(src: Any, dst: Any, num_groups: int, words_per_group: int, group_stride: int, xor_mask: int) -> None:
-    for group in range(num_groups):
-        for word in range(words_per_group):
+    for word in range(words_per_group):
+        for group in range(num_groups):
             dst[group * group_stride + word * STRIP_COLS] = src[group * words_per_group + word] ^ xor_mask
 
 

@@ -12,6 +12,7 @@ from raydec_kernels.cpu.simd import (
     VEC_BYTES,
     VEC_SIZE,
     fma,
+    if_at_least,
     load,
     maximum,
     minimum,
@@ -42,25 +43,25 @@ def _reciprocal(x: Any) -> Any:
 
 
 @helper
-def _search_int4_scale(group_ptr: int, group_size: int, extreme: Any, candidates: Any) -> Any:
-    results_ptr = stack_alloc(_GROUP_BYTES)
+def _search_int4_scale(group_ptr: int, extreme: Any, candidates: Any) -> Any:
+    """The group has MAX_GROUP_SIZE weights, of which any padding is zero."""
     inverse = _reciprocal(extreme)
+    multipliers = candidates * splat(inverse)
+    magic = splat(ROUNDING_MAGIC)
+    lowest = splat(ROUNDING_MAGIC - _INT4_ZERO_POINT)
+    highest = splat(ROUNDING_MAGIC + _INT4_ZERO_POINT - 1)
     correlation = splat(0.0)
     squares = splat(0.0)
-    for index in range(group_size):
-        normalized = splat(as_f32(group_ptr)[index] * inverse)
-        codes = _round(normalized * candidates, _INT4_ZERO_POINT)
-        correlation = fma(normalized, codes, correlation)
+    for index in range(MAX_GROUP_SIZE):
+        weight = splat(as_f32(group_ptr)[index])
+        codes = minimum(maximum(fma(weight, multipliers, magic), lowest), highest) - magic
+        correlation = fma(weight, codes, correlation)
         squares = fma(codes, codes, squares)
+    correlation = correlation * splat(inverse)
     scales = correlation / maximum(squares, splat(1.0))
     gains = correlation * scales
-    store(results_ptr, 0, gains)
-    store(results_ptr, VEC_SIZE, scales)
-    best_gain = reduce_max(gains)
-    best = 0
-    for lane in range(VEC_SIZE - 1, -1, -1):
-        best = lane if as_f32(results_ptr)[lane] == best_gain else best
-    return as_f32(results_ptr)[VEC_SIZE + best] * extreme
+    # Every scale is negative, and the first of the best is the largest in magnitude.
+    return -reduce_max(if_at_least(gains, splat(reduce_max(gains)), splat(0.0) - scales)) * extreme
 
 
 @parallel_for
@@ -69,6 +70,8 @@ def _quantize_task(
 ) -> None:
     group_ptr = stack_alloc(_GROUP_BYTES)  # the weights, padded with zeros, and then their codes
     group = as_f32(group_ptr)
+    code_bytes = as_u8(stack_alloc(MAX_GROUP_SIZE))  # loops of a fixed length fill this, which LLVM vectorises
+    bytes_per_group = group_size // 2 if zero_point == _INT4_ZERO_POINT else group_size
     candidates_ptr = stack_alloc(VEC_BYTES)
     for lane in range(VEC_SIZE):
         as_f32(candidates_ptr)[lane] = -INT4_EXTREME_CODES[lane]
@@ -84,7 +87,7 @@ def _quantize_task(
         low = -reduce_max(splat(0.0) - minimum(first_half, second_half))
         extreme = high if high > -low else low
         if zero_point == _INT4_ZERO_POINT:
-            scale = _search_int4_scale(weights_ptr, group_size, extreme, load(candidates_ptr, 0))
+            scale = _search_int4_scale(weights_ptr, extreme, load(candidates_ptr, 0))
         else:
             scale = extreme / np.float32(-zero_point)
         scale_bits = bfloat16_bits(bits_of_float(scale))
@@ -93,13 +96,14 @@ def _quantize_task(
         store(group_ptr, 0, _round(first_half * inverse, zero_point) + splat(zero_point))
         store(group_ptr, VEC_SIZE, _round(second_half * inverse, zero_point) + splat(zero_point))
         if zero_point == _INT4_ZERO_POINT:
-            out = as_u8(codes_ptr + index * group_size // 2)
-            for pair in range(group_size // 2):
-                out[pair] = np.int32(group[2 * pair] + np.float32(16) * group[2 * pair + 1])
+            for pair in range(MAX_GROUP_SIZE // 2):
+                code_bytes[pair] = np.int32(group[2 * pair] + np.float32(16) * group[2 * pair + 1])
         else:
-            out = as_u8(codes_ptr + index * group_size)
-            for position in range(group_size):
-                out[position] = np.int32(group[position])
+            for position in range(MAX_GROUP_SIZE):
+                code_bytes[position] = np.int32(group[position])
+        out = as_u8(codes_ptr + index * bytes_per_group)
+        for position in range(bytes_per_group):
+            out[position] = code_bytes[position]
 
 
 @lazy_kernel
