@@ -40,8 +40,8 @@ class EngineSettings:
         str,
         default="none",
         choices=("none", "int4", "int8"),
-        help="Round a checkpoint's floating-point projections to 4 or 8 bits as they load. With either, the output "
-        "head and any draft model are rounded to 8 bits.",
+        help="Round a checkpoint's floating-point projections to 4 or 8 bits as they load. Even with int4, the "
+        "output head, any draft model and the QKV projection of grouped-query attention get 8 bits.",
     )
     activation_dtype: str = setting(
         str,

@@ -73,7 +73,7 @@ def test_the_head_gets_8_bits_and_the_memory_count_follows_the_loader(tiny, meth
     folder = tiny("llama", tie_word_embeddings=tied)
     model = our_pass(folder, SHORT_PROMPT, quantize=method, kernels="reference")[1].model
     head_weights = model.lm_head.out_features * model.lm_head.in_features
-    assert head_weights < model.lm_head.nbytes < 1.25 * head_weights
+    assert head_weights < model.lm_head.nbytes < 1.5 * head_weights  # codes, and a scale for every 8
     norm_bytes = 4 * model.spec.hidden_size * (2 * len(model.layers) + 1)
     assert sum(weight.nbytes for weight in packed_weights(model)) + norm_bytes == weight_bytes(model.spec, Shard())
     assert parameter_count(model.spec) == parameter_count(model.spec.quantized_on_load("none"))

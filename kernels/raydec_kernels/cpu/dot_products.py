@@ -123,7 +123,7 @@ def emit_widen_bfloat16_pairs(builder: Any, pairs: Any) -> list[Any]:
     return [builder.bitcast(bits, ir.VectorType(F32, pairs.type.count)) for bits in (first, second)]
 
 
-class _BfloatType(ir.Type):  # type: ignore[misc]
+class _BfloatType(ir.Type):
     """LLVM's `bfloat`, for which llvmlite has no class."""
 
     def _to_string(self) -> str:

@@ -1,7 +1,7 @@
 """Records a function's kernel calls, and replays them from compiled code. It does for a CPU what a CUDA graph does.
 
 Recording runs the function's Python but none of its kernels. A kernel call becomes a row of int64 words: the address of
-the kernel's machine code, and its arguments. Most torch operations between kernels are replayed from Python.
+the kernel's machine code, and its arguments. A torch operation between two kernels is replayed from Python.
 """
 
 import math
@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from raydec_kernels.cpu.jit import argument_types, kernel, machine_code_address
-from raydec_kernels.cpu.memory import CACHE_LINE_BYTES, F32_BYTES, I32, I64, I64_BYTES, as_f32, emit_offset
+from raydec_kernels.cpu.memory import CACHE_LINE_BYTES, I32, I64, I64_BYTES, emit_offset
 from raydec_kernels.cpu.simd import emit_load
 
 # Every kernel is called as if it took this many integers, and then this many doubles. On x86-64 and AArch64 that is
@@ -61,16 +61,6 @@ def run_calls(calls_ptr: int, num_calls: int) -> int:
     return num_calls
 
 
-@kernel
-def copy_rows(src_ptr: int, dst_ptr: int, num_rows: int, width: int, dst_width: int) -> None:
-    """Copies a float32 matrix into some of the columns of one that may be wider."""
-    for row in range(num_rows):
-        src = as_f32(src_ptr + F32_BYTES * row * width)
-        dst = as_f32(dst_ptr + F32_BYTES * row * dst_width)
-        for column in range(width):
-            dst[column] = src[column]
-
-
 class _KernelCalls:
     """Consecutive kernel calls, which one call from Python replays."""
 
@@ -97,17 +87,6 @@ def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
-
-
-def _joined_matrices(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """Returns the inputs of a torch call that only joins or copies contiguous float32 matrices, and otherwise [].
-
-    Those calls occur in every layer of some models, so `copy_rows` replays them without a return to Python.
-    """
-    is_copy = len(args) == 1 and (name, kwargs) in (("cat", {"dim": 1}), ("clone", {}))
-    parts = _tensors_in(args) if is_copy else []
-    fits = all(part.dim() == 2 and part.dtype == torch.float32 and part.is_contiguous() for part in parts)
-    return parts if fits else []
 
 
 def _recompute(operation: Callable[[], Any], outputs: list[Tensor]) -> None:
@@ -138,7 +117,7 @@ class Recording(TorchFunctionMode):
         buffer = free.pop() if free else np.zeros(nbytes + CACHE_LINE_BYTES, np.uint8)
         lease = buffer[-buffer.ctypes.data % CACHE_LINE_BYTES :][:nbytes]  # lives until the tensor and its views die
         weakref.finalize(lease, free.append, buffer)
-        return torch.frombuffer(lease, dtype=dtype).view(shape)  # type: ignore[arg-type]
+        return torch.frombuffer(lease, dtype=dtype).view(shape)
 
     def add_call(self, entry_point: Any, *arguments: Any) -> None:
         self._pending_calls.append((entry_point, arguments))
@@ -150,22 +129,10 @@ class Recording(TorchFunctionMode):
         if step:
             self._steps.append(step)
 
-    def _add_concatenation(self, parts: list[Tensor]) -> Tensor:
-        num_rows = len(parts[0])
-        width = sum(part.shape[1] for part in parts)
-        out = self.empty(num_rows, width, dtype=torch.float32)
-        dst_ptr = out.data_ptr()
-        for part in parts:
-            self.add_call(copy_rows, part.data_ptr(), dst_ptr, num_rows, part.shape[1], width)
-            dst_ptr += F32_BYTES * part.shape[1]
-        return out
-
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__
         if name in _READS_VALUES:
             raise RuntimeError(f"a recorded function can't call {name}, since its tensors have no values yet")
-        if parts := _joined_matrices(name, args, kwargs or {}):
-            return self._add_concatenation(parts)
         operation = partial(function, *args, **(kwargs or {}))
         result = operation()
         outputs = _tensors_in(result)
@@ -179,7 +146,7 @@ class Recording(TorchFunctionMode):
         return result
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        super().__exit__(*exception)
         self._add_step(None)
 
     @torch.inference_mode()

@@ -69,7 +69,7 @@ def kernel_checks_for(model: ResolvedModel) -> list[str]:
         elif not scheme.block[1]:  # one scale covers a whole row
             names.add("fp8 by channel")
     if model.spec.quantization.on_load:
-        names |= {model.spec.quantization.on_load, "int8"}  # the LM head is INT8
+        names |= {model.spec.quantization.on_load, "int8"}  # some matrices always get 8 bits
     return sorted(names)
 
 

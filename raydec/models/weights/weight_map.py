@@ -71,13 +71,13 @@ def _attention_map(spec: AttentionSpec, hidden_size: int, shard: Shard, prefix: 
 
     kv_size = spec.num_kv_heads * head_dim
     kv_rows = element_range(shard.local_kv_heads(spec), head_dim)
-    # Rounding the keys' and values' weights costs the most accuracy, and with grouped queries they are few.
-    needs_8_bits = kv_size < q_size
     weight_map["qkv"] = [
         *queries,
-        replace(linear_slice(f"{prefix}k_proj", kv_size, hidden_size, rows=kv_rows), needs_8_bits=needs_8_bits),
-        replace(linear_slice(f"{prefix}v_proj", kv_size, hidden_size, rows=kv_rows), needs_8_bits=needs_8_bits),
+        linear_slice(f"{prefix}k_proj", kv_size, hidden_size, rows=kv_rows),
+        linear_slice(f"{prefix}v_proj", kv_size, hidden_size, rows=kv_rows),
     ]
+    if kv_size < q_size:  # rounding these costs the most accuracy, and with grouped queries they are few
+        weight_map["qkv"] = [replace(matrix, needs_8_bits=True) for matrix in weight_map["qkv"]]
     if spec.qkv_bias:
         weight_map["qkv_bias"] = _biases(weight_map["qkv"])
     if spec.qk_norm:
