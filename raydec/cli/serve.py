@@ -56,6 +56,8 @@ def _install_signal_handlers() -> None:
 
 def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = None) -> None:
     """Serves until SIGINT, SIGTERM or SIGHUP. A load test may pass `build` to make its own Serve application."""
+    from raydec.cluster.fork_server.session import running_fork_server
+    from raydec.cluster.process_tuning import importing_quickly
     from raydec.cluster.ray_environment import configure_ray
     from raydec.telemetry.tracing import export_protocol
 
@@ -66,18 +68,20 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
     configure_ray(local=not settings.address)  # Ray reads its environment variables on import, so this comes first
     _install_signal_handlers()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        print_status(f"Checking {settings.model}")
-        from raydec.engine.startup.resolve import resolve_config
+        worker_launcher = [] if settings.address else stack.enter_context(running_fork_server())
+        with importing_quickly():
+            print_status(f"Checking {settings.model}")
+            from raydec.engine.startup.resolve import resolve_config
 
-        num_local_replicas = 0 if settings.address else settings.replica_limit
-        resolved, _ = resolve_config(settings, num_local_replicas)
-        print_status(f"Joining Ray at {settings.address}" if settings.address else "Starting Ray")
-        from raydec.cluster.application import build_application
-        from raydec.cluster.launch import make_deployment, serving
+            num_local_replicas = 0 if settings.address else settings.replica_limit
+            resolved, _ = resolve_config(settings, num_local_replicas)
+            print_status(f"Joining Ray at {settings.address}" if settings.address else "Starting Ray")
+            from raydec.cluster.application import build_application
+            from raydec.cluster.launch import make_deployment, serving
 
         with start_up_display() as show_progress:
             deployment = make_deployment(resolved, settings.api_key)
-            stack.enter_context(serving(deployment, show_progress, build or build_application))
+            stack.enter_context(serving(deployment, show_progress, build or build_application, worker_launcher))
         _install_signal_handlers()  # again, because Ray has installed its own
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         print_status(

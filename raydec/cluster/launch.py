@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -40,12 +40,13 @@ def serving(
     deployment: Deployment,
     show_progress: ShowProgress,
     build: Callable[[Deployment], serve.Application] = build_application,
+    worker_launcher: Sequence[str] = (),
 ) -> Iterator[None]:
     """Serves the deployment for the duration of the block, which is entered once requests can be answered."""
     settings = deployment.settings
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with shutting_down_ray():
-        _connect_to_ray(deployment)
+        _connect_to_ray(deployment, worker_launcher)
         proxy_location = "EveryNode" if settings.router_resource else "HeadOnly"
         serve.start(proxy_location, {"host": settings.host, "port": settings.port}, logging_config=SERVE_LOGGING_CONFIG)
         if APP_NAME in serve.status().applications:
@@ -63,7 +64,7 @@ def serving(
                 _remove_from_cluster(deployment)
 
 
-def _connect_to_ray(deployment: Deployment) -> None:
+def _connect_to_ray(deployment: Deployment, worker_launcher: Sequence[str]) -> None:
     """Joins the cluster at `--address`, or else starts a private one with room for the most replicas allowed."""
     settings = deployment.settings
     if settings.address:
@@ -72,7 +73,7 @@ def _connect_to_ray(deployment: Deployment) -> None:
     replica_cpus = sum(bundle["CPU"] for bundle in replica_bundles(deployment))
     num_cpus = int(replica_cpus * (settings.replica_limit + _SPARE_REPLICAS)) + 1
     num_gpus = settings.num_ranks * settings.replica_limit if deployment.resolved.on_gpu else 0
-    start_local_ray(num_cpus, num_gpus)
+    start_local_ray(num_cpus, num_gpus, worker_launcher)
 
 
 def _wait_until_ready(deployment: Deployment, show_progress: ShowProgress) -> None:

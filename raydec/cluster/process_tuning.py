@@ -3,7 +3,8 @@
 import ctypes
 import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 # Net allocations between collections. At Python's default of 700, one batch of messages triggers several.
 _GC_THRESHOLD_ALLOCATIONS = 20_000
@@ -16,6 +17,20 @@ def freeze_heap() -> None:
     gc.set_threshold(_GC_THRESHOLD_ALLOCATIONS)
     with suppress(AttributeError):  # only glibc has malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def importing_quickly() -> Iterator[None]:
+    """Pauses the garbage collector for a block of imports, whose objects it would scan again and again to no purpose.
+
+    They are then frozen, which also keeps a forked child's collections from copying the pages that they are on.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def set_wakeup_preemption(enabled: bool) -> None:

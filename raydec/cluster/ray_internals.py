@@ -5,12 +5,22 @@ upgrading Ray: tests/cluster/test_ray_internals.py checks that each name still e
 one. Ray's environment variables are in `ray_environment.py`, since they must be set before Ray is imported.
 """
 
+import subprocess
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
 from fastapi import FastAPI
+from ray._private import services
+from ray._raylet import (
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    METRICS_AGENT_PORT_NAME,
+    METRICS_EXPORT_PORT_NAME,
+    persist_port,
+)
 from ray.experimental import internal_kv
 from ray.serve.context import _get_global_client
 from ray.serve.request_router import PendingRequest
@@ -19,6 +29,8 @@ from ray.serve.schema import ReplicaDetails
 # A resource that only the head node has. The public way to choose a node takes its id, which isn't known when the
 # application is built and changes when the head restarts.
 HEAD_NODE_RESOURCE = "node:__internal_head__"
+_UNUSED_PORT = -1  # how Ray records that one of a node's services is not running
+_IDLE_AGENT = "import os, time\nraylet = os.getppid()\nwhile os.getppid() == raylet: time.sleep(1)"
 
 
 def without_api_server() -> AbstractContextManager[Any]:
@@ -28,6 +40,41 @@ def without_api_server() -> AbstractContextManager[Any]:
     turned off. A private cluster has no use for it, and Ray has no option that leaves it out.
     """
     return patch("ray._private.node.Node.start_api_server")
+
+
+def without_autoscaler() -> AbstractContextManager[Any]:
+    """Keeps a `ray.init` inside the block from starting the process that adds nodes. It has no option for that."""
+    return patch("ray._private.node.Node.start_monitor")
+
+
+def without_dashboard_agent() -> AbstractContextManager[Any]:
+    """Keeps a `ray.init` inside the block from starting the agent that reports a node's metrics to the dashboard.
+
+    It runs even with the dashboard and metrics turned off, and the node is not ready until the agent has imported
+    every module of the dashboard. The raylet insists on some agent and ends if that does, so it is given an idle one,
+    whose ports are recorded as unused.
+    """
+    start_process = services.start_ray_process
+    idle_agent = "--dashboard_agent_command=" + subprocess.list2cmdline([sys.executable, "-IS", "-c", _IDLE_AGENT])
+
+    def start_without_agent(command: list[str], process_type: str, **options: Any) -> Any:
+        if process_type == "raylet":
+            flags = dict(word.split("=", 1) for word in command if "=" in word)
+            for name in (METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME, DASHBOARD_AGENT_LISTEN_PORT_NAME):
+                persist_port(flags["--session_dir"], flags["--node_id"], name, _UNUSED_PORT)
+            command = [idle_agent if word.startswith("--dashboard_agent_command=") else word for word in command]
+        return start_process(command, process_type, **options)
+
+    return patch.object(services, "start_ray_process", start_without_agent)
+
+
+def with_worker_launcher(arguments: Sequence[str]) -> AbstractContextManager[Any]:
+    """Makes a cluster started inside the block run each worker as `python ARGUMENTS... WORKER_SCRIPT...`.
+
+    The public way is a runtime environment's `py_executable`, but each such worker first runs a set-up script that
+    imports Ray.
+    """
+    return patch.object(services, "_site_flags", return_value=[*services._site_flags(), *arguments])
 
 
 class ClusterKeyValueStore:

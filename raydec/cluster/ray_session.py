@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -10,7 +10,12 @@ import ray
 
 from raydec.cluster.process_tuning import set_wakeup_preemption
 from raydec.cluster.ray_environment import actor_environment
-from raydec.cluster.ray_internals import without_api_server
+from raydec.cluster.ray_internals import (
+    with_worker_launcher,
+    without_api_server,
+    without_autoscaler,
+    without_dashboard_agent,
+)
 from raydec.core.errors import SetupError
 
 _OBJECT_STORE_BYTES = 128 << 20  # small, because neither tokens nor weights pass through Ray's object store
@@ -18,10 +23,13 @@ _CONNECT_TIMEOUT_SECONDS = 10
 _KILL_TIMEOUT_SECONDS = 3  # how long to wait for killed processes to exit
 
 
-def start_local_ray(num_cpus: int, num_gpus: int = 0) -> None:
-    """Starts a single-node cluster that advertises these resources, and connects this process to it."""
+def start_local_ray(num_cpus: int, num_gpus: int = 0, worker_launcher: Sequence[str] = ()) -> None:
+    """Starts a single-node cluster that advertises these resources, and connects this process to it.
+
+    `worker_launcher` is what `running_fork_server` yields.
+    """
     set_wakeup_preemption(False)  # Ray's processes inherit this
-    with without_api_server():
+    with without_api_server(), without_autoscaler(), without_dashboard_agent(), with_worker_launcher(worker_launcher):
         ray.init(
             "local",
             num_cpus=num_cpus,

@@ -18,6 +18,9 @@ INTERNALS = PACKAGE / "cluster" / "ray_internals.py"
 # The private or undocumented functions that ray_internals.py calls, each with the parameters that it passes.
 FUNCTIONS = {
     "ray._private.node:Node.start_api_server": [],
+    "ray._private.node:Node.start_monitor": [],
+    "ray._private.services:start_ray_process": ["command", "process_type"],
+    "ray._private.services:_site_flags": [],
     "ray.experimental.internal_kv:_internal_kv_put": ["key", "value", "namespace"],
     "ray.experimental.internal_kv:_internal_kv_list": ["prefix", "namespace"],
     "ray.experimental.internal_kv:_internal_kv_del": ["key", "del_by_prefix", "namespace"],
