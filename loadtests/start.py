@@ -4,11 +4,10 @@ A start lasts from launch until a first request has been answered. Given another
 """
 
 import json
-import sys
 import time
 import urllib.request
 from collections import Counter
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from statistics import median
 from typing import Annotated
@@ -20,7 +19,7 @@ from loadtests.models import GRANITE
 from loadtests.report import LoadTestReport
 from loadtests.server import Server, wait_for
 
-_THIS_CHECKOUT = Path(__file__).parents[1]
+_THIS_CHECKOUT = Path(__file__).absolute().parents[1]
 _ANSWER_TOKENS = 16
 _MAX_FIRST_ANSWER_RATIO = 1.5  # of the second answer's time; above it, the server has left work for its first request
 # For each process, a part of its command line or of the title that Ray gives it. The first that matches counts.
@@ -41,9 +40,7 @@ Timings = dict[str, dict[str, float]]  # seconds, by table and row
 
 
 def _server_of(checkout: Path) -> Server:
-    """`-P` keeps the working directory, which may be another checkout, off the module path."""
-    environment = {"PYTHONPATH": f"{checkout}:{checkout / 'kernels'}", "PYTHONSAFEPATH": "1"}
-    return Server(GRANITE, environment=environment, launcher=(sys.executable, "-P", "-m", "raydec", "serve"))
+    return Server(GRANITE, environment={"PYTHONPATH": f"{checkout}:{checkout / 'kernels'}"})
 
 
 def _answer_seconds(server: Server, question: str) -> float:
@@ -79,7 +76,7 @@ def _process_timings(server: Server) -> Timings:
 
 
 def _time_one_start(checkout: Path) -> Timings:
-    with _server_of(checkout) as server:
+    with chdir(checkout), _server_of(checkout) as server:  # Ray's workers import from the working directory first
         timings = _process_timings(server)
         first = _answer_seconds(server, "Explain how a lighthouse works.")
         second = _answer_seconds(server, "Describe how a windmill works.")

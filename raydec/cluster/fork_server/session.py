@@ -20,6 +20,11 @@ WORKER_MODULES = (
     "transformers.tokenization_utils_tokenizers",
     "raydec.engine.startup.resolve",  # torch, the model and its loader
     "raydec_kernels.cpu",
+    # Ray, numba and the grammar compiler import these on first use.
+    "pydantic.v1",
+    "numba.np.arraymath",
+    "numba.cpython.charseq",
+    "llguidance",
 )
 
 
