@@ -6,7 +6,7 @@ A start lasts from launch until a first request has been answered. Given another
 import json
 import time
 import urllib.request
-from collections import Counter
+from collections import defaultdict
 from contextlib import chdir, suppress
 from pathlib import Path
 from statistics import median
@@ -44,7 +44,9 @@ def _server_of(checkout: Path) -> Server:
 
 
 def _answer_seconds(server: Server, question: str) -> float:
-    body = {"model": server.model, "messages": [{"role": "user", "content": question}], "temperature": 0}
+    """The empty system message replaces granite's long default, which the prefix cache would spare a later request."""
+    messages = [{"role": "system", "content": ""}, {"role": "user", "content": question}]
+    body = {"model": server.model, "messages": messages, "temperature": 0}
     request = urllib.request.Request(
         f"{server.url}/v1/chat/completions",
         json.dumps(body | {"max_tokens": _ANSWER_TOKENS}).encode(),
@@ -60,7 +62,7 @@ def _process_timings(server: Server) -> Timings:
     """Returns when each process was created, counted from launch, and the CPU time that it has used."""
     processes = server.processes()
     created_at: dict[str, float] = {}
-    cpu_seconds: dict[str, float] = Counter()  # type: ignore[assignment]
+    cpu_seconds = defaultdict[str, float](float)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             command_line = " ".join(process.cmdline())
@@ -71,7 +73,7 @@ def _process_timings(server: Server) -> Timings:
     created_at.pop("other", None)
     return {
         "process created at": dict(sorted(created_at.items(), key=lambda item: item[1])),
-        "CPU until healthy": cpu_seconds | {"all": sum(cpu_seconds.values())},
+        "CPU until healthy": {**cpu_seconds, "all": sum(cpu_seconds.values())},
     }
 
 

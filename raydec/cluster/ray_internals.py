@@ -74,7 +74,7 @@ def with_worker_launcher(arguments: Sequence[str]) -> AbstractContextManager[Any
     The public way is a runtime environment's `py_executable`, but each such worker first runs a set-up script that
     imports Ray.
     """
-    return patch.object(services, "_site_flags", return_value=[*services._site_flags(), *arguments])
+    return patch("ray._private.services._site_flags", return_value=[*services._site_flags(), *arguments])
 
 
 class ClusterKeyValueStore:

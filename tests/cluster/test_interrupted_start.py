@@ -56,6 +56,9 @@ def test_ctrl_c_stops_a_start_quietly(tiny, tmp_path, newest_process):
 
 def test_the_workers_end_when_the_command_is_killed(tiny, tmp_path):
     start = Start(tiny(), tmp_path)
-    wait_for(lambda: any("ray::Rank" in line for line in start.command_lines()), "a rank")
+    wait_for(lambda: any("ray::DrafterActor" in line for line in start.command_lines()), "the last actor")
+    children = psutil.Process(start.process.pid).children(recursive=True)
+    (agent,) = [child for child in children if "RuntimeEnvAgent" in " ".join(child.cmdline())]
     start.process.kill()
+    agent.kill()  # this process of Ray's lingers while it tries to report the loss to the dead head node
     start.finish()

@@ -71,6 +71,7 @@ def test_each_private_function_exists(name):
 
 def test_each_private_attribute_and_string_exists():
     from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+    from ray._private import services
     from ray._raylet import InnerGcsClient
     from ray.serve._private.client import ServeControllerClient
     from ray.serve._private.replica import SERVE_BUILD_ASGI_APP_METHOD
@@ -80,6 +81,7 @@ def test_each_private_attribute_and_string_exists():
 
     assert ray_internals.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME
     assert hasattr(ray_internals.LateBoundIngress, SERVE_BUILD_ASGI_APP_METHOD)
+    assert "_site_flags" in services.start_raylet.__code__.co_names  # it builds the workers' command
     assert hasattr(InnerGcsClient, "internal_kv_multi_get")  # GcsClient forwards its calls to this
     assert "_controller" in ServeControllerClient.__init__.__code__.co_names
     assert PendingRequest(args=[], kwargs={}, metadata=None, future=None).routing_context.should_backoff is False
