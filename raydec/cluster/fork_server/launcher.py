@@ -10,8 +10,8 @@ import socket
 import sys
 from contextlib import suppress
 
-SOCKET_VARIABLE = "RAYDEC_FORK_SOCKET"
-SECRET_VARIABLE = "RAYDEC_FORK_SECRET"  # the server obeys only a launcher that has this in its environment
+SOCKET_VARIABLE = "_RAYDEC_FORK_SOCKET"
+SECRET_VARIABLE = "_RAYDEC_FORK_SECRET"  # the server obeys only a launcher that has this in its environment
 STANDARD_STREAMS = [0, 1, 2]
 FORKED = b"\1"  # the child's only reply
 
