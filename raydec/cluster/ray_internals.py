@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from fastapi import FastAPI
 from ray._private import services
-from ray._raylet import (
+from ray._raylet import (  # type: ignore[attr-defined]
     DASHBOARD_AGENT_LISTEN_PORT_NAME,
     METRICS_AGENT_PORT_NAME,
     METRICS_EXPORT_PORT_NAME,
