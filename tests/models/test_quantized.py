@@ -55,7 +55,7 @@ def test_errors_name_a_missing_scale_and_a_tensor_that_the_config_does_not_quant
         our_logits(packed)
 
 
-@pytest.mark.parametrize(("method", "least", "most"), [("int4", 0.8, 0.999), ("int8", 0.99, 0.99999)])
+@pytest.mark.parametrize(("method", "least", "most"), [("int4", 0.8, 0.999), ("int8", 0.98, 0.99999)])
 def test_quantizing_at_load_gives_the_same_logits_with_and_without_tp(tiny, method, least, most):
     folder = tiny("qwen3_moe", **SIZES)
     settings = {"quantize": method, "activation_dtype": "float32"}

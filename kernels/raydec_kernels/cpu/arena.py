@@ -7,8 +7,28 @@ import mmap
 import torch
 from torch import Tensor
 
+from raydec_kernels.cpu.jit import kernel
+from raydec_kernels.cpu.memory import as_u8
+from raydec_kernels.cpu.threads import parallel_for
+
 _MIN_REGION_BYTES = 256 << 20  # memory is mapped in regions of at least this size
 _ALIGNMENT_BYTES = 64  # every tensor starts on a cache line
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+@parallel_for
+def _commit_task(task: int, start_ptr: int) -> None:
+    as_u8(max((start_ptr // _HUGE_PAGE_BYTES + task) * _HUGE_PAGE_BYTES, start_ptr))[0] = 0
+
+
+@kernel
+def commit(pool_ptr: int, start_ptr: int, nbytes: int) -> None:
+    """Faults in the huge pages of a new, zeroed allocation, each on one thread.
+
+    Left to the threads that pack a matrix, a page would be cleared once by each of them, while all of them wait.
+    """
+    num_pages = (start_ptr + nbytes - 1) // _HUGE_PAGE_BYTES - start_ptr // _HUGE_PAGE_BYTES + 1
+    _commit_task(pool_ptr, num_pages, (start_ptr,))
 
 
 class Arena:

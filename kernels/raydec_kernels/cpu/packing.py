@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from raydec_kernels.activations import has_bfloat16_activations, integer_activations
-from raydec_kernels.cpu.arena import Arena
+from raydec_kernels.cpu.arena import Arena, commit
 from raydec_kernels.cpu.integer_microkernels import (
     GROUP_TRAILER_BYTES,
     INTEGER_CODECS,
@@ -283,6 +283,7 @@ def pack(
         strip_bytes = STRIP_COLS * in_features * dtype.itemsize
 
     strips = arena.zeros((num_matrices, num_strips, strip_bytes), torch.uint8)
+    commit(pool_ptr, strips.data_ptr(), strips.nbytes)
     biases = None if first.bias is None else torch.zeros(num_matrices, num_strips, STRIP_COLS)
     for index, weights in zip(range(num_matrices), itertools.chain([first], matrices), strict=True):
         projections = _projections(weights)
