@@ -60,8 +60,9 @@ def test_the_target_as_its_own_drafter_is_always_right_even_after_cache_hits(tin
 @for_each_family(everyday=["laguna"])
 def test_a_draft_model_rolls_back_its_rejected_drafts(tiny, family):
     """Its drafts after a rejection must equal those of a fresh drafter that is given the same tokens."""
-    settings = {"drafter": tiny(family), "depth": 4, "max_running": 2}
-    llm = LLM(tiny(family), quantize="int4", **settings)  # quantised, so that it sometimes disagrees with its drafter
+    # The target gets 4 bits and its drafter 8, so they sometimes disagree.
+    settings = {"drafter": tiny(family), "depth": 4, "max_running": 2, "quantize": "int4"}
+    llm = LLM(tiny(family), **settings)
     drafter = llm._engine.drafter
     fresh_drafter = LLM(tiny(family), prefix_cache=False, **settings)._engine.drafter
     propose = drafter.propose
