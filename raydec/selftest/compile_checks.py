@@ -49,8 +49,9 @@ def _record_launches(tiles: TileTable, shapes: list[str]) -> dict[str, list[_Ker
 
     kernels = GpuKernels(torch.device("meta"), torch.bfloat16, tiles, record)
     pages = [0] * 32
-    for shape in shapes:
-        spec = SHAPES[shape]
+    specs = [SHAPES[shape] for shape in shapes]
+    specs.append(specs[-1].quantized_on_load("int8"))  # no shape comes in INT8, which `--quantize` always uses
+    for spec in specs:
         distinct_layers = tuple(dict.fromkeys(spec.layers))
         decoder = generated_decoder(replace(spec, layers=distinct_layers), kernels, _MAX_MODEL_LEN, Shard(0, TP_SIZE))
         for cache_dtype in ("auto", "fp8"):

@@ -25,6 +25,7 @@ from raydec.selftest.generated import generated_decoder
 from raydec.selftest.kernel_checks import open_kernels
 from raydec.selftest.shapes import SHAPES, TP_SIZE, at_full_depth, at_toy_size
 from raydec.selftest.timing import median_seconds, synchronize
+from raydec.worker.cpu_model_runner import CpuModelRunner, can_record
 from raydec.worker.cuda_graphs import new_capture_function
 from raydec.worker.executor import RankExecutor
 from raydec.worker.gpu_model_runner import GpuModelRunner
@@ -52,6 +53,8 @@ def _random_tokens(count: int, seed: int = 0) -> list[int]:
 
 
 def _new_runner(decoder: Decoder, use_graphs: bool = True) -> ModelRunner:
+    if use_graphs and can_record(decoder, _CACHE_CONFIG):
+        return CpuModelRunner(decoder, _CACHE_CONFIG, _MAX_MODEL_LEN)
     if not decoder.kernels.name.startswith("gpu"):
         return ModelRunner(decoder, _CACHE_CONFIG)
     capture = new_capture_function() if use_graphs and decoder.kernels.device.type == "cuda" else None

@@ -20,8 +20,8 @@ _GPU_BANDWIDTH_FLOATS = 1 << 30
 _CPU_BANDWIDTH_FLOATS = 1 << 27
 
 
-def open_kernels(backend: str) -> Kernels:
-    return load_kernels(backend, usable_cores())
+def open_kernels(backend: str, activation_dtype: str = "auto") -> Kernels:
+    return load_kernels(backend, usable_cores(), activation_dtype)
 
 
 def _describe_device(kernels: Kernels) -> Figures:
@@ -40,6 +40,10 @@ def accuracy_checks(backend: str, process_index: int, num_processes: int) -> Ite
     kernels = open_kernels(backend)
     if process_index == 0:
         yield "device", partial(_describe_device, kernels)
+        if kernels.name.startswith("cpu"):
+            for activation_dtype, case in (("bf16", UNQUANTIZED), ("float32", "int4")):
+                other_kernels = open_kernels(backend, activation_dtype)
+                yield f"kernel: {case}, with {activation_dtype} activations", partial(_check_case, other_kernels, case)
     for case in list(CASES)[process_index::num_processes]:
         yield f"kernel: {case}", partial(_check_case, kernels, case)
 
@@ -74,5 +78,5 @@ def bandwidth_checks(backend: str) -> Iterator[Check]:
     bytes_per_second = memory.nbytes / median_seconds(memory.sum, kernels.device)
     del memory
     yield "read bandwidth", lambda: {"GB a second": bytes_per_second / 1e9}
-    for weight_format in (UNQUANTIZED, "fp8", "int4", "nvfp4", "mxfp4"):
+    for weight_format in (UNQUANTIZED, "fp8", "int8", "int4", "nvfp4", "mxfp4"):
         yield f"speed: {weight_format}", partial(_time_matmul, kernels, weight_format, bytes_per_second)

@@ -55,6 +55,24 @@ class _RecordedPass(NamedTuple):
     state_spans: np.ndarray
 
 
+def _replay_if_small(
+    passes: dict[int, _RecordedPass],
+    table_width: int,
+    run_eagerly: Callable[[ForwardBatch], ForwardOutput],
+    batch: ForwardBatch,
+) -> ForwardOutput:
+    recorded = passes.get(batch.tokens.numel())
+    if recorded is None or batch.paged.page_table.shape[1] > table_width:
+        return run_eagerly(batch)
+    recorded.tokens[:] = batch.tokens.numpy()
+    recorded.paged.fill(batch.paged)
+    if recorded.ring and batch.ring:
+        recorded.ring.fill(batch.ring)
+    if batch.state_spans is not None:
+        recorded.state_spans[: len(batch.segments)] = batch.state_spans.numpy()
+    return recorded.replay()._replace(logits_indices=batch.logits_indices)
+
+
 class CpuModelRunner(ModelRunner):
     """Records the forward pass once for each small number of tokens. A replay gives the same bits as an eager pass.
 
@@ -64,14 +82,14 @@ class CpuModelRunner(ModelRunner):
 
     def __init__(self, model: Decoder, cache_config: CacheConfig, max_length: int) -> None:
         super().__init__(model, cache_config)
-        self._table_width = pages_for(max_length)
-        self._run_eagerly = self.forward
-        self._passes = {count: self._record(count) for count in range(1, _MAX_RECORDED_TOKENS + 1)}
-        self.forward = self._replay_if_small
+        table_width = pages_for(max_length)
+        passes = {count: self._record(count, table_width) for count in range(1, _MAX_RECORDED_TOKENS + 1)}
+        # A bound method would be a reference cycle, which would keep the weights in memory until the next collection.
+        self.forward = partial(_replay_if_small, passes, table_width, self.forward)
 
-    def _record(self, num_tokens: int) -> _RecordedPass:
+    def _record(self, num_tokens: int, table_width: int) -> _RecordedPass:
         tokens = np.zeros(num_tokens, np.int64)
-        paged = _StaticMetadata(num_tokens, self._table_width)
+        paged = _StaticMetadata(num_tokens, table_width)
         ring = _StaticMetadata(num_tokens, self.ring_pages) if self.ring_pages else None
         state_spans = np.zeros((num_tokens, _SPAN_WIDTH), np.int64)
         batch = ForwardBatch(
@@ -83,16 +101,4 @@ class CpuModelRunner(ModelRunner):
             state_spans=torch.from_numpy(state_spans),
         )
         kernels: Any = self.model.kernels
-        return _RecordedPass(kernels.capture(partial(self._run_eagerly, batch)), tokens, paged, ring, state_spans)
-
-    def _replay_if_small(self, batch: ForwardBatch) -> ForwardOutput:
-        recorded = self._passes.get(batch.tokens.numel())
-        if recorded is None or batch.paged.page_table.shape[1] > self._table_width:
-            return self._run_eagerly(batch)
-        recorded.tokens[:] = batch.tokens.numpy()
-        recorded.paged.fill(batch.paged)
-        if recorded.ring and batch.ring:
-            recorded.ring.fill(batch.ring)
-        if batch.state_spans is not None:
-            recorded.state_spans[: len(batch.segments)] = batch.state_spans.numpy()
-        return recorded.replay()._replace(logits_indices=batch.logits_indices)
+        return _RecordedPass(kernels.capture(partial(self.forward, batch)), tokens, paged, ring, state_spans)

@@ -39,7 +39,7 @@ def test_every_kernel_compiles_for_each_architecture(tmp_path):
     assert any((tmp_path / "cache").glob("*/matmul_kernel.cubin"))
     for architecture, instruction in (("sm_86", "mma.sync"), ("sm_90", "wgmma.mma_async"), ("sm_100", "tcgen05.mma")):
         # Batch invariance needs a matmul to use one instruction for every batch size.
-        for operation in ("matmul", "int4 experts", "fp8 experts", "nvfp4 experts", "mxfp4 experts"):
+        for operation in ("matmul", "int8", "int4 experts", "fp8 experts", "nvfp4 experts", "mxfp4 experts"):
             assert figures[f"{architecture} {operation}"]["tensor cores"] == instruction
         for operation in ("attention", "mla"):
             assert figures[f"{architecture} {operation}"]["tensor cores"] != "none"

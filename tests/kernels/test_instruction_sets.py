@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from raydec_kernels.cpu.isa import ISA
+from raydec_kernels.cpu.isa import ISA, has_sdot
 
 # Takes the expected instruction set, and then pytest's arguments.
 RUN_PYTEST = """
@@ -70,3 +70,8 @@ def test_the_matmul_compiles_to_each_dot_instruction(tmp_path, cpu_name, cpu_fea
     result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert re.search(instruction, result.stdout)
+
+
+def test_arms_dot_instruction_is_found_by_the_cpus_name_or_by_its_features():
+    assert has_sdot("neoverse-n1", ["+neon"]) and has_sdot("apple-m1", [""]) and has_sdot("generic", ["+dotprod"])
+    assert not has_sdot("cortex-a72", ["+neon"])

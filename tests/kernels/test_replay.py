@@ -39,12 +39,11 @@ def test_recording_runs_no_kernel_and_reuses_memory():
 
     def forward():
         for _ in range(50):
-            addresses.add(
-                CPU.matmul(CPU.add_rms_norm(residual, norm_weight[None], 1.0, norm_weight, 0), weight).data_ptr()
-            )
+            normed = CPU.add_rms_norm(residual, norm_weight[None], 1.0, norm_weight, 0.0)
+            addresses.add(CPU.matmul(torch.cat([normed, normed]), weight).neg().data_ptr())
 
     replayed = CPU.capture(forward)
-    assert residual.eq(1).all() and len(addresses) <= 2
+    assert residual.eq(1).all() and len(addresses) <= 3
     replayed()
     assert residual.eq(51).all()
 

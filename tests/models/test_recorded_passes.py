@@ -1,6 +1,7 @@
 """A recorded forward pass gives the bits of an eager one, in every family."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from tests.models.marks import slow_except
 STEPS = [(5, 0, 0), (1, 3, 1), (1, 0, 0), (0, 0, 1), (0, 16, 0), (4, 1, 0), (7, 2, 7), (0, 5, 0)]
 
 
-@pytest.mark.parametrize("family", slow_except(["qwen3_moe", *FRONTIER], ["qwen3_moe", "qwen3_5_moe_text"]))
+@pytest.mark.parametrize("family", slow_except(["qwen3_moe", *FRONTIER], ["deepseek_v3", "qwen3_5_moe_text"]))
 def test_small_batches_run_no_python_in_the_model_and_give_the_same_bits(tiny, family, monkeypatch):
     resolved, _ = resolve_config(EngineSettings(model=tiny(family), kv_cache_tokens=256, max_running=3))
     recorded = build_runner(resolved, resolved.target, build_kernels(resolved))
@@ -38,3 +39,11 @@ def test_small_batches_run_no_python_in_the_model_and_give_the_same_bits(tiny, f
         with monkeypatch.context() as patch:
             patch.delattr(Decoder, "forward")
             assert all(map(torch.equal, recorded.run(segments), expected))
+
+
+def test_a_runners_caches_are_freed_with_it(tiny):
+    resolved, _ = resolve_config(EngineSettings(model=tiny(), kv_cache_tokens=256))
+    runner = build_runner(resolved, resolved.target, build_kernels(resolved))
+    cache = weakref.ref(runner.caches[0])
+    del runner
+    assert cache() is None

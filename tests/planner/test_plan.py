@@ -149,6 +149,8 @@ def test_a_drafters_config_sets_its_depth_memory_and_time(plan, tiny, tmp_path):
     assert learned["by_depth"][-1]["depth"] == 4  # its draft block has 5 rows
     self_drafting = plan(tiny(), tp=1, drafter=tiny())
     assert self_drafting["drafter_gb"] == self_drafting["weights_gb_per_rank"]
+    quantized = plan(tiny(), tp=1, drafter=tiny(), quantize="int8")
+    assert quantized["drafter_gb"] == quantized["weights_gb_per_rank"] < self_drafting["drafter_gb"]
     round_trip_ms = 0.3
     draft_ms = [row["draft_ms"] for row in self_drafting["by_depth"]]
     assert draft_ms[3] - round_trip_ms == pytest.approx(3 * (draft_ms[1] - round_trip_ms))  # a pass per token

@@ -1,14 +1,15 @@
 """Each instruction set's dot products of bytes and of bfloat16 pairs, as LLVM IR.
 
 Both work on one register of 32-bit lanes. A lane holds four bytes or two bfloat16 values, which are multiplied by those
-in the same lane of the other operand and summed. A CPU without the instruction gets the same result from plain IR.
+in the same lane of the other operand and summed. A CPU without the instruction gets plain IR, whose result
+differs only in that `vdpbf16ps` flushes subnormals to zero.
 """
 
 from typing import Any
 
 from llvmlite import ir
 
-from raydec_kernels.cpu.isa import HAS_BFLOAT16_DOT, INTEGER_DOT, LANES
+from raydec_kernels.cpu.isa import HAS_BFLOAT16_DOT, INTEGER_DOT, IS_ARM, LANES
 from raydec_kernels.cpu.memory import F32, I8, I16, I32, emit_call
 from raydec_kernels.cpu.simd import constant, emit_fma
 
@@ -107,7 +108,7 @@ def emit_lookup(builder: Any, table: list[int], indices: Any) -> Any:
     tables = I8_REGISTER(table * (I8_REGISTER.count // _SHUFFLE_TABLE_BYTES))
     if INTEGER_DOT in ("vnni", "pmaddubsw"):
         return emit_call(builder, _BYTE_SHUFFLES[LANES], I8_REGISTER, tables, indices)
-    if INTEGER_DOT == "sdot":
+    if IS_ARM:
         return emit_call(builder, "llvm.aarch64.neon.tbl1.v16i8", I8_REGISTER, tables, indices)
     result = I8_REGISTER(ir.Undefined)
     for lane in map(I32, range(I8_REGISTER.count)):

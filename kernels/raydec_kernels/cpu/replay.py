@@ -89,6 +89,15 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def _is_new(result: Any, args: Any) -> bool:
+    """Returns whether a torch call gave tensors with memory of their own, and not just views or a shape."""
+    outputs = _tensors_in(result)
+    if not outputs or not outputs[0].numel():
+        return False
+    address = outputs[0].untyped_storage().data_ptr()
+    return all(tensor.untyped_storage().data_ptr() != address for tensor in _tensors_in(args))
+
+
 def _recompute(operation: Callable[[], Any], outputs: list[Tensor]) -> None:
     """Runs a torch operation again, and puts its results where the later kernels expect them."""
     for output, result in zip(outputs, _tensors_in(operation()), strict=True):
@@ -98,7 +107,7 @@ def _recompute(operation: Callable[[], Any], outputs: list[Tensor]) -> None:
 class Recording(TorchFunctionMode):
     """Collects kernel calls and, inside a `with` block, torch operations. `replay` then runs them all in order.
 
-    It owns the memory of the kernels' outputs. A buffer is reused once no tensor refers to it, as it would be without
+    It owns the memory of their outputs. A buffer is reused once no tensor refers to it, as it would be without
     a recording, so a whole forward pass takes about as much as one layer.
     """
 
@@ -109,15 +118,31 @@ class Recording(TorchFunctionMode):
         self._steps: list[Callable[[], Any]] = []
         self._pending_calls: list[tuple[Any, tuple[Any, ...]]] = []
         self._free_buffers: dict[int, list[np.ndarray]] = defaultdict(list)  # by size in bytes
+        self._buffers: dict[int, np.ndarray] = {}  # all of them, by address
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Like `torch.empty`, in memory that lasts as long as the recording."""
         nbytes = math.prod(shape) * dtype.itemsize
         free = self._free_buffers[nbytes]
-        buffer = free.pop() if free else np.zeros(nbytes + CACHE_LINE_BYTES, np.uint8)
-        lease = buffer[-buffer.ctypes.data % CACHE_LINE_BYTES :][:nbytes]  # lives until the tensor and its views die
+        if not free:
+            padded = np.zeros(nbytes + CACHE_LINE_BYTES, np.uint8)
+            free.append(padded[-padded.ctypes.data % CACHE_LINE_BYTES :][:nbytes])
+            self._buffers[free[-1].ctypes.data] = free[-1]
+        buffer = free.pop()
+        lease = buffer[:]  # lives until the tensor and all its views have died
         weakref.finalize(lease, free.append, buffer)
         return torch.frombuffer(lease, dtype=dtype).view(shape)
+
+    def _without_leases(self, value: Any) -> Any:
+        """Replaces each tensor in one of our buffers by an alias that doesn't keep the buffer from being reused."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self._without_leases, value))
+        buffer = self._buffers.get(value.untyped_storage().data_ptr()) if isinstance(value, Tensor) else None
+        if buffer is None:
+            return value
+        return torch.frombuffer(buffer, dtype=value.dtype).as_strided(
+            value.shape, value.stride(), value.storage_offset()
+        )
 
     def add_call(self, entry_point: Any, *arguments: Any) -> None:
         self._pending_calls.append((entry_point, arguments))
@@ -133,16 +158,15 @@ class Recording(TorchFunctionMode):
         name = function.__name__
         if name in _READS_VALUES:
             raise RuntimeError(f"a recorded function can't call {name}, since its tensors have no values yet")
-        operation = partial(function, *args, **(kwargs or {}))
-        result = operation()
-        outputs = _tensors_in(result)
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):  # it works in place
-            self._add_step(operation)
-        elif outputs and name != "frombuffer":
-            input_storages = {tensor.untyped_storage().data_ptr() for tensor in _tensors_in(args)}
-            is_view = outputs[0].untyped_storage().data_ptr() in input_storages
-            if not is_view:
-                self._add_step(partial(_recompute, operation, outputs))
+            self._add_step(partial(function, *self._without_leases(args), **kwargs))
+        elif name != "frombuffer" and _is_new(result, args):
+            if isinstance(result, Tensor):
+                result = self.empty(*result.shape, dtype=result.dtype)
+            operation = partial(function, *self._without_leases(args), **kwargs)
+            self._add_step(partial(_recompute, operation, self._without_leases(_tensors_in(result))))
         return result
 
     def __exit__(self, *exception: Any) -> None:

@@ -14,7 +14,7 @@ from raydec_kernels.reference import quantizer
 class GpuKernels(Launcher):
     """Implements `Kernels` with Triton. Each operation is a function that takes the launcher as its first argument."""
 
-    activation_dtype = "float32"  # nothing is rounded further than to `dtype`
+    activation_dtype = "float32"  # for `checks.py`: the reference stays exact, and the tolerance allows for `dtype`
 
     new_cache = kv_cache.new_cache
     copy_pages = kv_cache.copy_pages

@@ -25,7 +25,7 @@ from raydec_kernels.quantized import Matrix, QuantizedMatrix
 _IGNORED_SUFFIXES = (
     "rotary_emb.inv_freq",  # a buffer that old versions of transformers saved
     "_shape",  # a packed matrix's shape, which the config implies
-    # Scales for quantised activations and KV caches. Our activations stay float32, and our FP8 cache is unscaled.
+    # Scales for quantised activations and KV caches. We scale activations as they come, and FP8 caches not at all.
     "input_scale",
     "input_global_scale",
     "activation_scale",

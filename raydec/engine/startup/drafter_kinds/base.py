@@ -35,7 +35,7 @@ class ModelFreeDrafterKind(DrafterKind, ABC):
 
 
 class ModelDrafterKind(DrafterKind, ABC):
-    """A kind that runs a model. The model is never sharded, and has no FP8 or partly resident KV cache."""
+    """A kind that runs a model. The model is never sharded, and ignores `kv_cache_dtype` and `resident_tokens`."""
 
     @abstractmethod
     def matches(self, config: dict[str, Any]) -> bool:

@@ -28,14 +28,13 @@ class DraftModelKind(ModelDrafterKind):
     def read_config(self, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, None]:
         from raydec.models.config import read_spec
 
-        return read_spec(source), None
+        # Beside a quantised target it gets 8 bits, since a small model would lose too much acceptance at 4.
+        return read_spec(source).quantized_on_load("int8" if target.quantization.on_load else "none"), None
 
     def resolve(self, settings: EngineSettings, source: ModelSource, target: ResolvedModel) -> ResolvedModel:
         from raydec.drafters.draft_model import MAX_NEW_TOKENS_PER_PASS
 
         spec, _ = self.read_config(source, target.spec)
-        if settings.quantize != "none":  # a small model would lose too much acceptance at 4 bits
-            spec = spec.quantized_on_load("int8")
         step_tokens = MAX_NEW_TOKENS_PER_PASS + target.cache_config.max_depth
         cache_config = cache_config_without_pages(settings, spec, step_tokens, on_gpu=target.cache_config.on_gpu)
         return ResolvedModel(source, spec, cache_config, model_cost(spec, cache_config))
