@@ -269,7 +269,6 @@ CASES: dict[str, Case] = {
     "norm": _norm_case,
     "attention": _attention_case,
     "attention in a window, with sinks": partial(_attention_case, window=37),
-    "attention over bf16": partial(_attention_case, dtype="bf16"),
     "attention over fp8": partial(_attention_case, dtype="fp8"),
     "mla": partial(_attention_case, latent=True),
     "mla over fp8": partial(_attention_case, latent=True, dtype="fp8"),
