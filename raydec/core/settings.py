@@ -41,7 +41,7 @@ class EngineSettings:
         default="none",
         choices=("none", "int4", "int8"),
         help="Round a checkpoint's floating-point projections to 4 or 8 bits as they load. Even with int4, the "
-        "output head, the QKV projection of grouped-query attention and a smaller model that drafts get 8 bits.",
+        "output head, a narrow QKV projection in an MoE layer, and a smaller model that drafts get 8 bits.",
     )
     activation_dtype: str = setting(
         str,

@@ -77,3 +77,13 @@ def test_the_head_gets_8_bits_and_the_memory_count_follows_the_loader(tiny, meth
     norm_bytes = 4 * model.spec.hidden_size * (2 * len(model.layers) + 1)
     assert sum(weight.nbytes for weight in packed_weights(model)) + norm_bytes == weight_bytes(model.spec, Shard())
     assert parameter_count(model.spec) == parameter_count(model.spec.quantized_on_load("none"))
+
+
+@pytest.mark.parametrize(
+    ("family", "head_dim", "kind"), [("qwen3_moe", 16, "int8"), ("qwen3_moe", 64, "int4"), ("qwen3", 16, "int4")]
+)
+def test_int4_gives_8_bits_only_to_a_narrow_qkv_projection_beside_experts(tiny, family, head_dim, kind):
+    folder = tiny(family, hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=head_dim)
+    model = our_pass(folder, SHORT_PROMPT, quantize="int4", kernels="reference")[1].model
+    (qkv,) = model.layers[-1].attention.qkv_proj
+    assert qkv.data[0][0].matrix.kind == kind

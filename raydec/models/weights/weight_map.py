@@ -16,6 +16,7 @@ from raydec.models.weights.tensor_slice import TensorSlice, slice_of
 
 # From our key for a parameter to its slices, whose rows are concatenated: "qkv" is made of q_proj, k_proj and v_proj.
 WeightMap = dict[str, list[TensorSlice]]
+_MAX_8_BIT_QKV_WIDTH = 2  # in hidden sizes; `--quantize int4` gives a wider QKV projection 4 bits
 
 
 def _is_present(name: str, present: Container[str]) -> bool:
@@ -76,8 +77,6 @@ def _attention_map(spec: AttentionSpec, hidden_size: int, shard: Shard, prefix: 
         linear_slice(f"{prefix}k_proj", kv_size, hidden_size, rows=kv_rows),
         linear_slice(f"{prefix}v_proj", kv_size, hidden_size, rows=kv_rows),
     ]
-    if kv_size < q_size:  # rounding these costs the most accuracy, and with grouped queries they are few
-        weight_map["qkv"] = [replace(matrix, needs_8_bits=True) for matrix in weight_map["qkv"]]
     if spec.qkv_bias:
         weight_map["qkv_bias"] = _biases(weight_map["qkv"])
     if spec.qk_norm:
@@ -235,6 +234,10 @@ def weight_map_at(spec: ModelSpec, shard: Shard, index: int, prefix: str, presen
     }
     if isinstance(attention, AttentionSpec):
         weight_map |= _attention_map(attention, hidden_size, shard, f"{prefix}self_attn.")
+        # The QKV projection loses the most accuracy at 4 bits. Beside experts, a narrow one takes little memory at 8.
+        qkv_size = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
+        if isinstance(mlp, MoeSpec) and qkv_size <= _MAX_8_BIT_QKV_WIDTH * hidden_size:
+            weight_map["qkv"] = [replace(matrix, needs_8_bits=True) for matrix in weight_map["qkv"]]
     elif isinstance(attention, MlaSpec):
         weight_map |= _mla_map(attention, hidden_size, shard, f"{prefix}self_attn.")
     else:
