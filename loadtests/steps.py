@@ -36,7 +36,7 @@ CONTEXT_TOKENS = 48  # already in each stream's KV cache when a step is timed
 _STEP_TOKENS = (1, 2, 3, 4, 6, 8, 12, 16)  # the step sizes that are timed
 _PAGES_PER_STREAM = 8
 _REPEATS = 16
-_LONG_CONTEXTS = (1024, 2048, 5120, 10240)
+_LONG_CONTEXTS = (512, 4096)
 _SCHEDULING_STEPS = 2000
 _SCHEDULING_WARM_UP_STEPS = 100  # the first of those, which aren't counted
 _GREEDY = SamplingParams(temperature=0, max_tokens=100, seed=0)
@@ -147,10 +147,10 @@ def _report_long_contexts(report: LoadTestReport, name: str, timer: StepTimer, b
         seconds, _ = _time_decode(timer.engine, long_text[:context], max_depth=0)
         step_ms[context] = 1000 * seconds
     report.note(f"{name}, ms a token by context", step_ms)
-    shortest, *_, longest = _LONG_CONTEXTS
+    shortest, longest = _LONG_CONTEXTS
     added_ms = step_ms[longest] - step_ms[shortest]
     read_ms = 1000 * (longest - shortest) * timer.resolved.target.cost.kv_bytes / bandwidth
-    report.note(f"{name}, 1K to 10K of context: ms added, and ms to read the added cache", [added_ms, read_ms])
+    report.note(f"{name}: ms that the longer context adds, and ms to read the added cache", [added_ms, read_ms])
 
 
 class _InstantExecutor:
