@@ -11,6 +11,7 @@ from hypothesis import settings
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before Triton is imported
+torch.set_num_threads(1)  # each xdist worker has one core, and a second thread would spin on the other's
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
