@@ -8,6 +8,7 @@ import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -48,12 +49,13 @@ _KIMI_DFLASH = ModelCost(7e9, 7e9, 2e9, 2e4, 2e5, on_gpu=True, draft_block_size=
 _B200_STEP_MS = {1: 5.6, 2: 6.0, 4: 6.6, 8: 7.6, 16: 9.9, 32: 16.0, 64: 21.4, 128: 24.1, 256: 32.4}
 
 
-def active_experts(num_tokens: int, model: ModelCost = SMALL_MOE) -> float:
-    return float(model.num_experts * (1 - (1 - model.top_k / model.num_experts) ** (num_tokens**0.8)))
+def active_experts(num_tokens: int, model: ModelCost = SMALL_MOE, exponent: float = 0.8) -> float:
+    """With a lower `exponent`, tokens share more of their experts."""
+    return float(model.num_experts * (1 - (1 - model.top_k / model.num_experts) ** (num_tokens**exponent)))
 
 
-def moe_seconds(num_tokens: int) -> float:
-    return 0.004 + 0.0015 * active_experts(num_tokens) + 0.0022 * max(num_tokens - 8, 0)
+def moe_seconds(num_tokens: int, exponent: float = 0.8) -> float:
+    return 0.004 + 0.0015 * active_experts(num_tokens, exponent=exponent) + 0.0022 * max(num_tokens - 8, 0)
 
 
 def _compute_bound_seconds(num_tokens: int) -> float:
@@ -85,9 +87,10 @@ class World:
     in_waves: bool = False  # requests start together, and end one by one; otherwise a new one starts as each ends
     target: ModelCost = SMALL_MOE
     step_seconds: Callable[[int], float] = moe_seconds  # by the step's number of tokens
+    expert_exponent: float = 0.8  # of the active experts that a step reports
     noise: float = 0.05  # the standard deviation of a step's log time
     slowdown: Callable[[float], float] = lambda now: 1.0  # of the whole machine, by the time in seconds
-    stall_probability: float = 0.0  # that the machine pauses for a second, in a step
+    stall_every_steps: int = 0  # if set, the machine pauses for five seconds this often
     draft_model: ModelCost | None = None  # with none, the drafts are n-gram copies
     pass_seconds: float = 0.002  # of the draft model; each row, and so each prompt token, adds a tenth
     call_seconds: float = 0.0001  # of a round trip to the drafter
@@ -108,6 +111,7 @@ class Simulation:
         self.updates: list[RequestUpdate] = []  # of the last `run`
         self._rng = random.Random(seed)
         self._num_requests = 0
+        self._num_steps = 0
         self._in_flight: deque[StepPlan] = deque()
         self._drafter_free_at = 0.0
         self._num_read: dict[str, int] = {}  # by request id: the tokens that the draft model has computed
@@ -243,14 +247,16 @@ class Simulation:
         num_tokens = sum(len(segment.tokens) for segment in plan.segments)
         seconds = self.world.step_seconds(num_tokens)
         self._spend(seconds + min(seconds, max(self._drafter_free_at - self.now, 0) / 2))
-        if self._rng.random() < self.world.stall_probability:
-            self.now += 1
+        self._num_steps += 1
+        if self.world.stall_every_steps and self._num_steps % self.world.stall_every_steps == 100:
+            self.now += 5
         outputs = [
             SamplerOutput(verify_coupled(sampling_input.drafts, self.target_tokens(sampling_input.position)), [])
             for sampling_input in plan.sampling_inputs
         ]
         target = self.world.target
-        return StepResult(outputs, active_experts(num_tokens, target) if target.num_experts else 0.0)
+        num_experts = active_experts(num_tokens, target, self.world.expert_exponent) if target.num_experts else 0.0
+        return StepResult(outputs, num_experts)
 
     def publish_hidden_states(self) -> None:
         pass
@@ -280,6 +286,7 @@ WORLDS = {
     "long prompts for the drafter": replace(_MODEL, prompt_tokens=400, answer_tokens=40, pass_seconds=0.004),
     "slow round trip": World(call_seconds=0.004),
     "wrong priors": World(step_seconds=_compute_bound_seconds, acceptance=(0.6,)),
+    "tokens share their experts": World(step_seconds=partial(moe_seconds, exponent=0.3), expert_exponent=0.3),
     "drafts look free": World(cost_error=_FREE),
     "drafts look free, in waves": World(cost_error=_FREE, streams=16, in_waves=True),
     "a draft model looks free": replace(_MODEL, pass_seconds=0.02, cost_error=_FREE),
@@ -288,7 +295,7 @@ WORLDS = {
     "a cliff": World(step_seconds=_cliff_seconds, acceptance=(0.7,), streams=4),
     "drift": World(slowdown=_drifting, acceptance=(0.85,), noise=0.1),
     "drift, and drafts look free": World(slowdown=_drifting, cost_error=_FREE, noise=0.1),
-    "stalls": World(stall_probability=0.001, acceptance=(0.85,)),
+    "stalls": World(stall_every_steps=1000, acceptance=(0.85,)),
     "a late drafter": replace(_MODEL, late_probability=0.2),
     "a backlog": World(acceptance=(0.8,), streams=32, prompt_tokens=800, answer_tokens=30),
     "rejection sampling": replace(_MODEL, rejection=True, acceptance=(0.4, 0.8)),

@@ -7,7 +7,7 @@ The probabilities come from `calibration.py` and the times from `cost_model.py`.
 `regret_budget.py` measures what speculation really saves, and stops it before it has lost much.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 
 from raydec.core.scheduling.sequence import Sequence
@@ -19,7 +19,7 @@ from raydec.core.speculation.depth_reason import DepthReason
 from raydec.core.speculation.draft_budgets import ModelDrafterPolicy
 from raydec.core.speculation.drafter_speedups import DrafterSpeedups
 from raydec.core.speculation.gate import DraftPlan
-from raydec.core.speculation.proposal import MODELLED, DraftBudget, DraftResult, Proposal
+from raydec.core.speculation.proposal import COPIED, MODELLED, DraftBudget, DraftResult, Proposal
 from raydec.core.speculation.regret_budget import RegretBudget
 
 
@@ -43,7 +43,7 @@ class AdaptiveGate:
         self.model_drafters = {name: ModelDrafterPolicy(cost, self.step_cost) for name, cost in model_drafters.items()}
         self._max_depth = max_depth
         self._regret_budget = RegretBudget(lambda shape: self.step_cost.predict(shape), num_stages)
-        self._calibrations: defaultdict[tuple[str, str, bool, bool], Calibration] = defaultdict(Calibration)
+        self._calibrations: dict[tuple[str, str, bool, bool], Calibration] = {}
         self._price = 1.0  # for the step being planned
         self._plain_seconds = 0.0  # the measured time of a plain step, when a step last speculated
         self._last_shape: tuple[int, ...] = ()
@@ -276,4 +276,7 @@ class AdaptiveGate:
     def _calibration(self, sequence: Sequence, source: str, from_prompt: bool) -> Calibration:
         """Returns the calibration for one kind of draft. The kinds are accepted at different rates."""
         request = sequence.request
-        return self._calibrations[source, request.drafter, from_prompt, request.sampling.greedy]
+        kind = (source, request.drafter, from_prompt, request.sampling.greedy)
+        if kind not in self._calibrations:
+            self._calibrations[kind] = Calibration(is_copied=source == COPIED)
+        return self._calibrations[kind]

@@ -69,10 +69,15 @@ class _RequestRecord:
 
 
 class Calibration:
-    """Learns the acceptance rate in each confidence bin for one kind of draft, and each live request's own odds."""
+    """Learns the acceptance rate in each confidence bin for one kind of draft, and each live request's own odds.
 
-    def __init__(self) -> None:
-        self._bins = [AcceptanceRate((low + high) / 2) for low, high in pairwise((0, *tuning.CONFIDENCE_BIN_EDGES, 1))]
+    A bin starts at its own confidence. For copies it starts at the square of that: they are proposed whether or not
+    they are verified, so a low estimate is soon corrected for free, while a high one is paid for.
+    """
+
+    def __init__(self, is_copied: bool = False) -> None:
+        confidences = [(low + high) / 2 for low, high in pairwise((0, *tuning.CONFIDENCE_BIN_EDGES, 1))]
+        self._bins = [AcceptanceRate(confidence**2 if is_copied else confidence) for confidence in confidences]
         self._bin_rates = [each.value for each in self._bins]
         self._requests: defaultdict[str, _RequestRecord] = defaultdict(_RequestRecord)
 

@@ -17,6 +17,8 @@ from raydec.models.weights.source import ModelSource
 if TYPE_CHECKING:
     from raydec_kernels import Kernels
 
+_WARM_UP_TOKENS = 64  # enough for the kernels that prefill, whose slow first call would mislead the gate
+
 
 class DraftModelKind(ModelDrafterKind):
     """A model of any family that could be served as a target. It runs on the same model runner."""
@@ -54,12 +56,13 @@ class DraftModelKind(ModelDrafterKind):
         )
         warm_up = DraftRequest(
             request_id="warm-up",
-            tokens=[0],
+            tokens=list(range(min(_WARM_UP_TOKENS, resolved.max_positions(model) - 1))),  # with nothing to copy
             prompt_length=1,
             sampling=SamplingParams(seed=0),
             choice=0,
-            depth=1,
+            depth=2,
             budget=DraftBudget(),
+            cache_salt=b"warm-up",  # no request can find its pages in the prefix cache
         )
         drafter.propose([warm_up], timeout=0.0)
         drafter.release(warm_up.request_id)
