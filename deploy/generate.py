@@ -49,8 +49,10 @@ def _explicit_schemas(values: dict[str, Any]) -> dict[str, Schema]:
         "tracing.endpoint": {"type": ["string", "null"], "pattern": "^https?://"},
         "tracing.protocol": {"enum": ["http/protobuf", "grpc"]},
         "tracing.sampleRatio": {"type": "number", "minimum": 0, "maximum": 1},
-        **dict.fromkeys(("head.cpu", "router.cpu"), _CPU_QUANTITY),
-        **dict.fromkeys(("head.memory", "router.memory", "worker.memory", "cache.size"), _BYTE_QUANTITY),
+        **dict.fromkeys(("head.cpu", "router.cpu", "trainer.cpu"), _CPU_QUANTITY),
+        **dict.fromkeys(
+            ("head.memory", "router.memory", "worker.memory", "trainer.memory", "cache.size"), _BYTE_QUANTITY
+        ),
         **{f"secrets.{name}": _OBJECT_NAME for name in values["secrets"]},
     }
 
@@ -97,6 +99,7 @@ def values_schema() -> Schema:
         if name not in properties:
             properties[name] = _chart_key_schema(name, default, explicit)
     properties |= {"version": {"enum": [int(CONFIG_VERSION), CONFIG_VERSION]}, "global": {"type": "object"}}
+    del values["trainer"]  # not required, since `helm upgrade --reuse-values` from a chart without it would lack it
     return {"$schema": "http://json-schema.org/draft-07/schema#"} | _object_schema(properties, values)
 
 

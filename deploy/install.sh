@@ -5,8 +5,8 @@
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 case "${1:-}" in
-    cpu) extras= ;;
-    cuda) extras="[gpu]" ;;
+    cpu) extras="[train]" ;;
+    cuda) extras="[gpu,train]" ;;
     *) echo "usage: $0 cpu|cuda" >&2; exit 2 ;;
 esac
 cd "$root"

@@ -1,5 +1,5 @@
 # Every raydec setting (see docs/configuration.md) is a top-level key here, including those that aren't listed.
-# The chart sets host, address, router_resource and api_key itself.
+# The chart sets host, address, router_resource, learn_resource, api_key and admin_key itself.
 model: null
 drafter: ngram
 tp: 1
@@ -26,6 +26,7 @@ image:  # built from deploy/Dockerfile
 secrets:  # Each names a Secret that holds the key given beside it. They may all name the same Secret.
   hubToken: null  # HF_TOKEN
   apiKey: null  # RAYDEC_API_KEY
+  adminKey: null  # RAYDEC_ADMIN_KEY
   rayToken: null  # auth_token; by default KubeRay generates one for each cluster
   redisPassword: null  # REDIS_PASSWORD
   otlpHeaders: null  # OTEL_EXPORTER_OTLP_HEADERS
@@ -62,6 +63,14 @@ worker:  # the pods that run the ranks
   annotations: {}
   runtimeClassName: null
   rdma: {}  # extra device resources for each pod, such as rdma/ib: 1
+
+trainer:  # with `learn`, there are learn_workers of these pods (by default 1), each with one GPU of gpu.type
+  cpu: 4
+  memory: 32Gi
+  nodeSelector: {}  # replaces the selector that gpu.type implies
+  tolerations: []
+  annotations: {}
+  runtimeClassName: null
 
 env: {}  # environment variables for every pod, as NAME: value
 volumes: []

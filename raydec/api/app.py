@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from raydec.api.access import ApiKeyMiddleware
+from raydec.api.admin import Admin, add_admin_routes
 from raydec.api.backend import ApiError, Backend
 from raydec.api.console import add_console
 from raydec.api.formats import WIRE_FORMATS, error_response
@@ -19,9 +20,16 @@ from raydec.inputs.processor import InputProcessor
 
 
 def create_app(
-    backend: Backend, settings: ServeSettings, input_processor: InputProcessor, key_digest: bytes | None
+    backend: Backend,
+    settings: ServeSettings,
+    input_processor: InputProcessor,
+    key_digest: bytes | None,
+    admin: tuple[Admin, bytes] | None = None,
 ) -> FastAPI:
-    """`key_digest` is the digest of the API key that clients must send, or None if the server is open."""
+    """`key_digest` is the digest of the API key that clients must send, or None if the server is open.
+
+    `admin` carries out the routes under /admin/, and comes with the digest of their key.
+    """
     handlers: dict[Any, Any] = dict.fromkeys((RequestError, ApiError, HTTPException, Exception), _handle_error)
     app = FastAPI(title="raydec", docs_url=None, redoc_url=None, exception_handlers=handlers)
     frontend = Frontend(backend, settings, input_processor)
@@ -31,8 +39,9 @@ def create_app(
     _add_operator_routes(app, backend)
     add_console(app)
 
-    if key_digest:
-        app.add_middleware(ApiKeyMiddleware, digest=key_digest)
+    if admin:
+        add_admin_routes(app, admin[0])
+    app.add_middleware(ApiKeyMiddleware, digest=key_digest, admin_digest=admin[1] if admin else None)
     if settings.origins:  # added last so that it runs first, because a browser's preflight request has no key
         app.add_middleware(
             CORSMiddleware,

@@ -28,7 +28,7 @@ BodyT = TypeVar("BodyT", bound=RequestBody)
 T = TypeVar("T")
 
 
-async def _read_body(http_request: Request) -> bytes:
+async def read_body(http_request: Request) -> bytes:
     raw = bytearray()
     async for piece in http_request.stream():
         raw += piece
@@ -63,7 +63,7 @@ class Frontend:
         make_builder: Callable[[BodyT, ProcessedRequest], ResponseBuilder],
     ) -> Response:
         """Serves a route that generates text. The request starts on the backend when the response is sent."""
-        raw = await _read_body(http_request)
+        raw = await read_body(http_request)
         headers = {name: http_request.headers[name] for name in _TRACE_HEADERS if name in http_request.headers}
 
         def parse() -> tuple[BodyT, GenerationRequest]:
@@ -82,7 +82,7 @@ class Frontend:
         self, http_request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]
     ) -> Response:
         """Serves a route that needs no engine, such as /tokenize."""
-        raw = await _read_body(http_request)
+        raw = await read_body(http_request)
         is_large = len(raw) > _MAX_INLINE_BODY_BYTES
         return await self._run(lambda: handler(self._parse(body_type, raw)), in_thread=is_large)
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from raydec.cli.bench import bench
+from raydec.cli.drafter import app as drafter_commands
 from raydec.cli.fetch import fetch
 from raydec.cli.generate import generate
 from raydec.cli.plan import plan
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (serve, generate, plan, simulate, train_drafter, bench, status, fetch, selftest):
     app.command()(command)
+app.add_typer(drafter_commands, name="drafter")
 
 
 def _print_version(requested: bool) -> None:

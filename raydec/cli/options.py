@@ -10,7 +10,7 @@ import typer
 
 from raydec.cli.config_file import read_config_file
 from raydec.core.setting_spec import SettingSpec, setting_specs
-from raydec.core.settings import EngineSettings, ServeSettings
+from raydec.core.settings import SECRET_VARIABLES, EngineSettings, ServeSettings
 
 SettingsT = TypeVar("SettingsT", bound=EngineSettings)
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
@@ -65,13 +65,12 @@ def with_setting_flags(
 
 
 def merge_settings(settings_class: type[SettingsT], config: Path | None, flags: dict[str, Any]) -> SettingsT:
-    """Builds settings from the config file, then RAYDEC_API_KEY, then the flags. A later source overrides an earlier.
+    """Builds settings from the config file, then the keys' variables, then the flags. A later source wins.
 
     One file works for every command: all of its keys are checked, and those that `settings_class` lacks are dropped.
     """
     values = read_config_file(config) if config else {}
-    if api_key := os.environ.get("RAYDEC_API_KEY"):
-        values["api_key"] = api_key
+    values |= {name: key for name, variable in SECRET_VARIABLES.items() if (key := os.environ.get(variable))}
     values |= {name: value for name, value in flags.items() if value is not None}
     all_settings = ServeSettings.from_mapping(values)
     return settings_class(**{name: getattr(all_settings, name) for name in setting_specs(settings_class)})

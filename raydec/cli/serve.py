@@ -6,6 +6,8 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +15,8 @@ import typer
 from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_setting_flags
 from raydec.cli.progress import print_status, start_up_display
 from raydec.core.errors import SetupError
-from raydec.core.settings import ServeSettings
+from raydec.core.settings import SECRET_VARIABLES, ServeSettings
+from raydec.training.live.folder import LearningFolder
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _IDLE_SLEEP_SECONDS = 3600  # any length will do, since a signal interrupts the sleep
@@ -36,8 +39,23 @@ def _check_single_machine(settings: ServeSettings) -> None:
     _check_port_is_free(settings.host, settings.port)
     if (settings.ranks_per_host or settings.num_ranks) != settings.num_ranks:
         raise SetupError("ranks_per_host spreads a replica over several hosts, so it needs a cluster's --address")
-    if settings.router_resource:
-        raise SetupError("router_resource marks a cluster's nodes, so it needs a cluster's --address")
+    for name in ("router_resource", "learn_resource"):
+        if getattr(settings, name):
+            raise SetupError(f"{name} marks a cluster's nodes, so it needs a cluster's --address")
+
+
+def _with_learning_folder(settings: ServeSettings) -> ServeSettings:
+    """Checks what can be checked of `learn` before anything starts, and makes its path absolute for the actors."""
+    assert settings.learn
+    folder = LearningFolder(settings.learn)
+    if settings.learn_workers and not find_spec("pyarrow"):
+        raise SetupError("learn_workers needs Ray Train; install raydec's `train` extra")
+    if not settings.address:
+        try:
+            folder.create()
+        except OSError as error:
+            raise SetupError(f"learn: can't write to {folder.path}: {error.strerror}") from error
+    return replace(settings, learn=str(folder.path.absolute()))
 
 
 def _install_signal_handlers() -> None:
@@ -65,7 +83,10 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
     export_protocol()  # refuses bad OTEL_* variables before anything starts
     if not settings.address:
         _check_single_machine(settings)
-    os.environ.pop("RAYDEC_API_KEY", None)  # Ray's processes inherit the environment, and must not get the key
+    for variable in SECRET_VARIABLES.values():
+        os.environ.pop(variable, None)  # Ray's processes inherit the environment, and must not get the keys
+    if settings.learn:
+        settings = _with_learning_folder(settings)
     configure_ray(local=not settings.address)  # Ray reads its environment variables on import, so this comes first
     _install_signal_handlers()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -81,7 +102,7 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
         _install_signal_handlers()  # again, because Ray has installed its own
         resolved = wait_until_resolved()
         with start_up_display() as show_progress:
-            deployment = make_deployment(resolved, settings.api_key)
+            deployment = make_deployment(resolved, settings.api_key, settings.admin_key)
             stack.enter_context(serving(deployment, show_progress, build or build_application))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         print_status(

@@ -2,13 +2,12 @@
 
 import json
 import time
-import urllib.error
-import urllib.request
 from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
+from raydec.cli.server_client import DEFAULT_URL, call_server
 from raydec.core.errors import SetupError
 
 _TIMEOUT_SECONDS = 10  # for the server's response
@@ -16,24 +15,7 @@ _REFRESH_SECONDS = 1  # under --watch
 
 
 def _fetch_status(url: str, api_key: str | None) -> dict[str, Any]:
-    """Returns the server's status. `url` may lack its scheme, or end in `/v1` as an OpenAI client's does."""
-    if "://" not in url:
-        url = f"http://{url}"
-    root = url.rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    try:
-        request = urllib.request.Request(f"{root}/status", headers=headers)
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            status: dict[str, Any] = json.load(response)
-    except urllib.error.HTTPError as error:
-        hint = "; give its key with --api-key or RAYDEC_API_KEY" if error.code == 401 else ""
-        raise SetupError(f"{root} answered {error.code}{hint}") from error
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "reason", type(error).__name__)
-        raise SetupError(f"no raydec server answers at {root}: {cause}") from error
-    if not isinstance(status, dict) or "replicas" not in status:
-        raise SetupError(f"{root} is not a raydec server")
-    return status
+    return call_server(url, "/status", api_key, "replicas", timeout=_TIMEOUT_SECONDS)
 
 
 def _format_processes(processes: list[dict[str, Any]]) -> str:
@@ -48,6 +30,11 @@ def _replica_table(status: dict[str, Any]) -> Any:
     table = Table("Replica", "State", "Running", "Waiting", "Ranks", "Drafters")
     table.title = Text(status["model"])
     table.caption = f"{status['queued']} queued at the routers"
+    if learning := status.get("learning"):
+        current = next((each for each in learning["versions"] if each["state"] == "current"), None)
+        table.caption += f"; learning from {learning['num_requests']} requests"
+        if current:
+            table.caption += f", at version {current['number']}, expected to gain {current['expected_gain']:.2f}"
     for replica in status["replicas"]:
         state = replica["state"]
         if "phase" in replica:
@@ -65,7 +52,7 @@ def _replica_table(status: dict[str, Any]) -> Any:
 
 
 def status(
-    url: Annotated[str, typer.Option(help="The server's URL.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, typer.Option(help="The server's URL.")] = DEFAULT_URL,
     api_key: Annotated[
         str | None, typer.Option(envvar="RAYDEC_API_KEY", help="The server's API key, if it has one.")
     ] = None,

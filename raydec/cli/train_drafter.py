@@ -1,10 +1,10 @@
-"""`raydec train-drafter`: trains a DFlash drafter, in this process or on Ray Train."""
+"""`raydec train-drafter`: trains a drafter, in this process or on Ray Train."""
 
 import math
 import os
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -30,10 +30,14 @@ def train_drafter(
     minutes: Annotated[
         float, typer.Option(help="The time budget of the whole run. Time spent before a resume counts too.")
     ] = 30.0,
-    init: Annotated[str | None, typer.Option(help="The hub id or folder of a DFlash drafter to train further.")] = None,
+    architecture: Annotated[
+        Literal["dflash", "eagle3"] | None,
+        typer.Option(help="The kind of drafter. By default dflash; eagle3 learns faster on a CPU."),
+    ] = None,
+    init: Annotated[str | None, typer.Option(help="The hub id or folder of a drafter to train further.")] = None,
     layers: Annotated[
         int | None,
-        typer.Option(min=1, max=32, help="The drafter's number of layers. By default, 2 on a CPU and 5 on a GPU."),
+        typer.Option(min=1, max=32, help="A DFlash drafter's number of layers. By default, 2 on a CPU and 5 on a GPU."),
     ] = None,
     block_size: Annotated[
         int | None,
@@ -64,6 +68,8 @@ def train_drafter(
     kernels: Annotated[
         str, typer.Option(metavar="auto|gpu|cpu|reference", help="Which kernels run the target, as for `raydec serve`.")
     ] = "auto",
+    tp: Annotated[int, typer.Option(help="The target's tensor-parallel size, on this machine's devices.")] = 1,
+    pp: Annotated[int, typer.Option(help="The target's pipeline-parallel size, on this machine's devices.")] = 1,
 ) -> None:
     """Train a drafter on a model's own answers to your prompts. Repeat the command to resume an interrupted run."""
     start_time = time.time()
@@ -76,15 +82,20 @@ def train_drafter(
         revision=revision,
         quantize=quantize,
         kernels=kernels,
+        tp=tp,
+        pp=pp,
         drafter="none",
         kv_cache_tokens=_KV_CACHE_TOKENS,
     )
+    if engine_settings.num_ranks > 1 and (workers > 1 or address):
+        raise SetupError("--tp and --pp run on this machine, so they can't be given with --workers or --address")
     job = TrainingJob(
         engine=engine_settings,
         prompts=read_prompts(prompts),
         out=out.expanduser().resolve(),
         minutes=minutes,
         started_at=start_time,
+        architecture=architecture,
         init=init,
         layers=layers,
         block_size=block_size,

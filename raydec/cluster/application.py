@@ -4,7 +4,8 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
 from raydec.cluster.autoscaling import QueuedWorkPolicy
-from raydec.cluster.deployment import REPLICA_NAME, ROUTER_NAME, Deployment
+from raydec.cluster.deployment import LEARNING_NAME, REPLICA_NAME, ROUTER_NAME, Deployment
+from raydec.cluster.learning import Learning
 from raydec.cluster.ray_internals import HEAD_NODE_RESOURCE
 from raydec.cluster.replica.rank import Rank
 from raydec.cluster.replica.replica import Replica
@@ -94,4 +95,13 @@ def build_application(
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config=SERVE_LOGGING_CONFIG,
     )
-    return router.bind(deployment, replica.bind(deployment, rank_class))
+    if not settings.learn:
+        return router.bind(deployment, replica.bind(deployment, rank_class))
+    learning = serve.deployment(
+        Learning,
+        name=LEARNING_NAME,
+        ray_actor_options={"num_cpus": 0, "resources": {router_resource: _ROUTER_RESOURCE_AMOUNT}},
+        graceful_shutdown_wait_loop_s=_ROUTER_DRAIN_POLL_SECONDS,
+        logging_config=SERVE_LOGGING_CONFIG,
+    )
+    return router.bind(deployment, replica.bind(deployment, rank_class), learning.bind(deployment))

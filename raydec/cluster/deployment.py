@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.resolved_config import ResolvedConfig
 
-# The names that Ray Serve knows the application and its two Serve deployments by.
+# The names that Ray Serve knows the application and its Serve deployments by.
 APP_NAME = "raydec"
 ROUTER_NAME = "Router"
 REPLICA_NAME = "Replica"
+LEARNING_NAME = "Learning"
 
 SHARED_RANK_CPUS = 0.05  # the nominal reservation of a rank that shares its cores with other ranks
 
@@ -20,6 +21,7 @@ class Deployment:
     id: str  # separates this deployment's entries in the status store from those of any other
     resolved: ResolvedConfig
     key_digest: bytes | None = field(repr=False)  # a hash of the API key; the key itself is never sent to an actor
+    admin_key_digest: bytes | None = field(default=None, repr=False)
 
     @property
     def settings(self) -> ServeSettings:
@@ -48,6 +50,10 @@ class Deployment:
         Pipeline parallelism doesn't need this, since it already keeps another forward pass in flight.
         """
         return self.resolved.on_gpu and self.settings.pp == 1
+
+    @property
+    def drafters_can_change(self) -> bool:
+        return bool(self.settings.learn or self.admin_key_digest)
 
     @property
     def has_drafter_actor(self) -> bool:

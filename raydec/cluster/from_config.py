@@ -11,7 +11,7 @@ from raydec.cluster.application import build_application
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.launch import make_deployment
 from raydec.core.errors import SetupError
-from raydec.core.settings import ServeSettings
+from raydec.core.settings import SECRET_VARIABLES, ServeSettings
 from raydec.engine.startup.resolve import resolve_config
 from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.telemetry.tracing import export_protocol
@@ -49,14 +49,16 @@ def _stable_deployment_id(resolved: ResolvedConfig) -> str:
 
 def read_deployment(arguments: dict[str, Any]) -> Deployment:
     """Validates a Serve config's `args`, and resolves them against the model."""
-    if "api_key" in arguments:
-        raise SetupError(
-            "api_key can't be in a Serve config, which Ray displays and logs; set RAYDEC_API_KEY on every node instead"
-        )
+    for name, variable in SECRET_VARIABLES.items():
+        if name in arguments:
+            raise SetupError(
+                f"{name} can't be in a Serve config, which Ray displays and logs; set {variable} on every node instead"
+            )
+    keys = {name: os.environ.get(variable) for name, variable in SECRET_VARIABLES.items()}
     export_protocol()  # raises on invalid tracing variables, before any actor starts
-    settings = ServeSettings.from_mapping(arguments | {"address": "auto", "api_key": os.environ.get("RAYDEC_API_KEY")})
+    settings = ServeSettings.from_mapping(arguments | {"address": "auto"} | keys)
     resolved, _ = resolve_config(settings, replicas_here=0)
-    return replace(make_deployment(resolved, settings.api_key), id=_stable_deployment_id(resolved))
+    return replace(make_deployment(resolved, settings.api_key, settings.admin_key), id=_stable_deployment_id(resolved))
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:

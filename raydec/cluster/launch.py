@@ -13,7 +13,7 @@ from raydec.api.access import key_digest
 from raydec.cluster.application import SERVE_LOGGING_CONFIG, build_application
 from raydec.cluster.deployment import APP_NAME, SHARED_RANK_CPUS, Deployment
 from raydec.cluster.ray_session import join_cluster, shutting_down_ray, start_local_ray
-from raydec.cluster.transport.messages import ReplicaStatus, RouterStatus
+from raydec.cluster.transport.messages import DrafterChange, ReplicaStatus, RouterStatus
 from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
@@ -26,13 +26,14 @@ _SPARE_REPLICAS = 2  # a private cluster has CPUs for this many extra replicas, 
 ShowProgress = Callable[[str, float], None]
 
 
-def make_deployment(resolved: ResolvedConfig, api_key: str | None) -> Deployment:
-    """Returns a deployment with a random id. It holds only a hash of the API key, since every actor gets a copy."""
-    settings_without_key = replace(resolved.settings, api_key=None)  # type: ignore[call-arg]
+def make_deployment(resolved: ResolvedConfig, api_key: str | None, admin_key: str | None = None) -> Deployment:
+    """Returns a deployment with a random id. It holds only hashes of the keys, since every actor gets a copy."""
+    settings_without_key = replace(resolved.settings, api_key=None, admin_key=None)  # type: ignore[call-arg]
     return Deployment(
         id=secrets.token_hex(6),
         resolved=replace(resolved, settings=settings_without_key),
         key_digest=key_digest(api_key) if api_key else None,
+        admin_key_digest=key_digest(admin_key) if admin_key else None,
     )
 
 
@@ -53,8 +54,12 @@ def running_serve(settings: ServeSettings, worker_launcher: Sequence[str] = ()) 
 
 
 def _private_cluster_cpus(settings: ServeSettings) -> int:
-    """Returns enough logical CPUs for the most replicas allowed."""
-    return int(SHARED_RANK_CPUS * settings.num_ranks * (settings.replica_limit + _SPARE_REPLICAS)) + 1
+    """Returns enough logical CPUs for the most replicas allowed, and for any trainers."""
+    return (
+        int(SHARED_RANK_CPUS * settings.num_ranks * (settings.replica_limit + _SPARE_REPLICAS))
+        + 1
+        + settings.learn_workers
+    )
 
 
 @contextmanager
@@ -110,3 +115,4 @@ def _remove_from_cluster(deployment: Deployment) -> None:
         serve.delete(APP_NAME)
     StatusStore(deployment.id, ReplicaStatus).clear()
     StatusStore(deployment.id, RouterStatus).clear()
+    StatusStore(deployment.id, DrafterChange).clear()

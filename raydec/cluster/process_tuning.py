@@ -33,6 +33,14 @@ def importing_quickly() -> Iterator[None]:
         gc.enable()
 
 
+def run_only_when_idle() -> None:
+    """Makes the calling thread, and those that it starts, give up their cores at once to any other."""
+    try:
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    except (AttributeError, OSError):  # only Linux has this scheduling policy
+        os.nice(19)
+
+
 def set_wakeup_preemption(enabled: bool) -> None:
     """Sets whether the calling thread may displace a running thread from its core as soon as it wakes.
 

@@ -2,6 +2,7 @@
 
 import { fetchApi } from "./api.js";
 import { bar, byId, formatNumber } from "./dom.js";
+import { showLearning } from "./learning.js";
 
 const HISTORY_POLLS = 40; // the length of the throughput chart
 const TIMEOUT_MS = 10_000;
@@ -59,7 +60,9 @@ function showAcceptance(metrics) {
 
 export async function refreshLive() {
   const options = { signal: AbortSignal.timeout(TIMEOUT_MS) };
-  showReplicas(await (await fetchApi("status", options)).json());
+  const status = await (await fetchApi("status", options)).json();
+  showReplicas(status);
+  showLearning(status.learning);
   const metrics = await (await fetchApi("metrics", options)).text();
   showThroughput(metrics);
   showAcceptance(metrics);

@@ -29,6 +29,7 @@ class EngineRequest:
     prediction: list[int] = field(default_factory=list)  # OpenAI's predicted output, a source of drafts
     return_prompt_logprobs: bool = False  # whether to return the logprobs of the prompt's tokens
     cache_salt: bytes = b""  # requests share cached prefixes and earlier answers only if this digest is the same
+    learn: bool = True  # whether a server that learns a drafter may capture it
 
 
 @dataclass(frozen=True)

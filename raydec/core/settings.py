@@ -15,10 +15,15 @@ from raydec.core.fast_paths import FAST_PATHS
 from raydec.core.request import DEFAULT_DRAFTER, MAX_DEPTH
 from raydec.core.setting_spec import setting, setting_specs
 
+SECRET_VARIABLES = {"api_key": "RAYDEC_API_KEY", "admin_key": "RAYDEC_ADMIN_KEY"}  # that may hold these settings
 _DRAFTER_KEYWORDS = ("ngram", "none", "mtp")
 
 
-def _normalize_drafter(text: str) -> str:
+def is_drafter_name(text: str) -> bool:
+    return re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII) is not None
+
+
+def normalize_drafter(text: str) -> str:
     """Lowercases a keyword such as `NGRAM`. Anything else is a hub id or a path, and keeps its case."""
     return text.lower() if text.lower() in _DRAFTER_KEYWORDS else text
 
@@ -181,7 +186,7 @@ class EngineSettings:
             is_unset = value is None and spec.default is None
             if not is_unset:
                 object.__setattr__(self, name, spec.convert(name, value))
-        object.__setattr__(self, "drafter", _normalize_drafter(self.drafter))
+        object.__setattr__(self, "drafter", normalize_drafter(self.drafter))
         if self.drafters and "none" in self.named_drafters.values():
             raise SetupError(
                 "drafters can't be used with a drafter of none; to turn speculation off for one request, "
@@ -208,11 +213,11 @@ class EngineSettings:
             named[DEFAULT_DRAFTER] = self.drafter
         for entry in filter(str.strip, (self.drafters or "").split(",")):
             name, _, drafter = map(str.strip, entry.partition("="))
-            if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) or not drafter:
+            if not is_drafter_name(name) or not drafter:
                 raise SetupError(f"drafters takes NAME=DRAFTER, with a name of letters and digits, not {entry!r}")
             if name in named:
                 raise SetupError(f"drafters: the name {name} is taken")
-            named[name] = _normalize_drafter(drafter)
+            named[name] = normalize_drafter(drafter)
         return named
 
     @property
@@ -248,6 +253,31 @@ class ServeSettings(EngineSettings):
         help="Where the drafter runs. actor gives it a process of its own, which can restart alone. inline runs it "
         "in the ranks, which saves a round trip and a wait for the device in each step, but then a drafter's crash is "
         "the replica's too.",
+    )
+    swap_drafters: bool = setting(
+        bool,
+        default=False,
+        help="Let `raydec drafter load` load drafters that read the target's hidden states. Rank 0 then keeps each "
+        "cached token's states unprojected, which takes several times the memory. learn implies it.",
+    )
+    learn: str | None = setting(
+        str,
+        default=None,
+        help="A folder in which to train the default drafter on this server's traffic. It holds what users wrote, "
+        "and every replica and trainer must be able to write to it. Its `current` is a drafter that any server can "
+        "load.",
+    )
+    learn_disk_gb: int = setting(int, default=8, help="The most disk space that learn's captured requests may take.")
+    learn_workers: int = setting(
+        int,
+        default=0,
+        minimum=0,
+        maximum=1024,
+        help="How many Ray Train workers learn, each on a device of its own. With 0, one process learns on the CPU, "
+        "and only while no replica has a request.",
+    )
+    learn_resource: str | None = setting(
+        str, default=None, help="A custom Ray resource that marks the trainers' nodes. Each worker takes 1 of it."
     )
     ranks_per_host: int | None = setting(
         int,
@@ -301,6 +331,13 @@ class ServeSettings(EngineSettings):
         help="A key that clients must send as a bearer token. Prefer the RAYDEC_API_KEY variable or the config "
         "file, since other users can see a flag in the process list.",
     )
+    admin_key: str | None = setting(
+        str,
+        default=None,
+        secret=True,
+        help="The operator's key for `raydec drafter`, which must differ from api_key. Without one, a running server "
+        "can't be changed. Prefer the RAYDEC_ADMIN_KEY variable or the config file.",
+    )
     served_model_name: str | None = setting(
         str,
         default=None,
@@ -333,6 +370,12 @@ class ServeSettings(EngineSettings):
             raise SetupError(f"ranks_per_host ({self.ranks_per_host}) is above tp times pp ({self.num_ranks})")
         if self.drafter_tp > 1 and self.pp > 1 and self.drafter_mode == "inline":
             raise SetupError("with pp above 1, a drafter_tp above 1 needs drafter_mode actor")
+        if (self.learn or self.swap_drafters) and (self.drafter == "none" or self.drafter_mode != "actor"):
+            raise SetupError("learn and swap_drafters need drafter_mode actor, and a drafter other than none")
+        if self.learn and self.depth != "auto":
+            raise SetupError("learn judges a drafter by what the gate expects of it, so it needs depth auto")
+        if self.admin_key and self.admin_key == self.api_key:
+            raise SetupError("admin_key must differ from api_key, which clients hold")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+", origin):
                 raise SetupError(f"cors_origins takes * or origins such as https://example.com, not {origin!r}")

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from raydec.core.scheduling.step_plan import SamplingInput
 from raydec.core.speculation.proposal import MODELLED, DraftBudget, DraftRequest, Proposal, worth_another_pass
+from raydec.drafters.ngram import blend_with_ngram
+from raydec.drafters.suffix_index import SuffixIndex
 from raydec.worker.cuda_graphs import CaptureFunction, RowGraphs
 from raydec.worker.sampler import apply_logits_processors, row_noise_key, sampling_filters
 from raydec.worker.transfers import download, upload
@@ -50,6 +52,8 @@ class PartialDraft:
     confidences: list[float] = field(default_factory=list)
     distributions: list[Tensor] = field(default_factory=list)
     survival: float = 1.0  # the estimated probability that every token so far is accepted
+    # If set, each greedy token is blended with the n-gram draft from this index of the request's tokens.
+    ngram_index: SuffixIndex | None = None
 
     @property
     def last_token(self) -> int:
@@ -87,6 +91,9 @@ class PartialDraft:
         )
 
     def append(self, sampled: SampledDraftToken) -> None:
+        if self.ngram_index and self.request.sampling.greedy:
+            copied = self.ngram_index.lookup(self.request.tokens + self.tokens, depth=1)
+            sampled = SampledDraftToken(*blend_with_ngram(copied, sampled.token, sampled.confidence))
         self.tokens.append(sampled.token)
         self.confidences.append(sampled.confidence)
         if sampled.distribution is not None:

@@ -127,7 +127,9 @@ class LearnedDrafter(ABC):
                 and len(missing) <= request.budget.max_prefill_tokens * CONTEXT_TOKENS_PER_ROW
             ):
                 depth = min(request.depth, self._learned.max_drafts or request.depth)
-                draft = PartialDraft(request, request.budget, depth)
+                # A published drafter has learnt to copy, and raydec's own have had far less data.
+                index = self._ngram.indexes[request.request_id] if self._learned.training_record else None
+                draft = PartialDraft(request, request.budget, depth, ngram_index=index)
                 if self._fill_from_block_ahead(draft):
                     drafted_ahead.append(draft)
                     continue

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.speculation.proposal import Drafter, DraftRequest, DraftResult, Proposal
 
 
@@ -16,12 +17,16 @@ class MultiDrafter:
         proposals: list[Proposal] = []
         by_drafter: dict[str, DraftResult] = {}
         for name, drafter in self.drafters.items():
-            own_requests = [request for request in draft_requests if request.drafter == name]
+            own_requests = [request for request in draft_requests if self._name_for(request) == name]
             if own_requests:
                 result = drafter.propose(own_requests, timeout)
                 proposals += result.proposals
                 by_drafter[name] = replace(result, proposals=[])
         return DraftResult(proposals, by_drafter=by_drafter)
+
+    def _name_for(self, request: DraftRequest) -> str:
+        """A running request may name a drafter that has been removed."""
+        return request.drafter if request.drafter in self.drafters else DEFAULT_DRAFTER
 
     def release(self, request_id: str) -> None:
         for drafter in self.drafters.values():

@@ -7,6 +7,11 @@ from raydec.drafters.suffix_index import NgramDraft, SuffixIndex
 
 # Drafters that have a model try an n-gram lookup first, and skip their forward pass if the match is this long.
 LONG_MATCH_TOKENS = 10
+# When a model and an n-gram agree, the product of their odds is raised to this power and multiplied by this. Both were
+# fitted by logistic regression, and need only be rough, since the gate calibrates the result.
+_AGREEMENT_EXPONENT = 0.65
+_AGREEMENT_ODDS = 6.0
+_MAX_CONFIDENCE = 0.9999
 
 
 def ngram_proposal(request: DraftRequest, draft: NgramDraft) -> Proposal:
@@ -42,3 +47,21 @@ class NgramDrafter:
 
     def release(self, request_id: str) -> None:
         self.indexes.pop(request_id, None)
+
+
+def blend_with_ngram(copied: NgramDraft, token: int, probability: float) -> tuple[int, float]:
+    """Chooses between a model's token and the first of an n-gram draft. Returns the choice, with a confidence.
+
+    A drafter with little training has not learnt to copy names and numbers, so the two are right in different places.
+    """
+    if not copied.tokens:
+        return token, probability
+    probability = min(probability, _MAX_CONFIDENCE)
+    confidence = min(copied.confidences[0], _MAX_CONFIDENCE)
+    if copied.tokens[0] == token:
+        odds_product = probability / (1 - probability) * confidence / (1 - confidence)
+        odds = _AGREEMENT_ODDS * odds_product**_AGREEMENT_EXPONENT
+        return token, odds / (1 + odds)
+    # As if they were independent, and given that both can't be right.
+    chosen = copied.tokens[0] if confidence > probability else token
+    return chosen, (max(probability, confidence) - probability * confidence) / (1 - probability * confidence)

@@ -1,7 +1,7 @@
 """The step loop. A step proposes drafts, gates them, schedules a batch and executes it, then commits and observes."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from raydec.core.speculation.answer_index import AnswerIndex
 from raydec.core.speculation.depth_reason import DepthReason
 from raydec.core.speculation.drafter_health import DrafterHealth
 from raydec.core.speculation.gate import DraftPlan, Gate
+from raydec.core.speculation.loaded_drafter import LoadedDrafter
 from raydec.core.speculation.proposal import Drafter, DraftResult, Proposal
 from raydec.engine.depth_reasons import depth_reasons
 from raydec.engine.protocols import Executor
@@ -64,6 +65,7 @@ class Engine:
         self.gate = gate
         self.drafter = drafter
         self.health = health
+        self.loaded_drafters: Mapping[str, LoadedDrafter] = {}  # by name
         self.structured_output = structured_output or StructuredOutputManager(None)
         self.last_step: StepRecord | None = None  # what the last `collect` finished; None if nothing was in flight
         self._request_drafts = RequestDrafts(self.structured_output.forced_tokens, answers)
@@ -92,6 +94,19 @@ class Engine:
         """Aborts a request, with no final update. An unknown id is ignored."""
         self.scheduler.cancel(request_id)
         self._release(request_id)
+
+    def set_drafters(self, drafters: Mapping[str, LoadedDrafter]) -> None:
+        """Says what `drafter` now serves under each name. It may be called at any point of a step."""
+        for name in {*drafters, *self.loaded_drafters}:
+            if drafters.get(name) == self.loaded_drafters.get(name):
+                continue
+            loaded = drafters.get(name, LoadedDrafter())
+            self.gate.replace_drafter(name, loaded.cost)
+            if self.health:
+                self.health.replace_drafter(name, loaded.trained_acceptance)
+                if not loaded.suits_target:
+                    self.health.report_target_mismatch(name)
+        self.loaded_drafters = drafters
 
     def step(self) -> list[RequestUpdate]:
         """Runs one whole step, for callers that have nothing to do while the forward pass runs."""

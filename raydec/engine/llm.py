@@ -73,11 +73,12 @@ class LLM:
         """Loads `model`, a hub id or a folder. Raises SetupError if it can't be run with these settings.
 
         `settings` are the engine's command-line flags, spelled with underscores. `progress` is called with the
-        fraction of the weights that has been loaded.
+        fraction of the weights that has been loaded. With `tp` or `pp`, the other ranks are child processes on this
+        machine, which end when this object is garbage collected.
         """
         engine_settings = EngineSettings.from_mapping({"model": os.fspath(model), **settings})
-        if engine_settings.num_ranks != 1:
-            raise SetupError("an in-process engine has one rank; use `raydec serve` for tp or pp above 1")
+        if engine_settings.drafter_tp > 1 and engine_settings.pp > 1:
+            raise SetupError("with pp above 1, a drafter_tp above 1 needs `raydec serve`")
         self._resolved, self._tokenizer = resolve_config(engine_settings)
         # The caller may use any message shape that the chat template accepts, so prompts are not screened.
         self._input_processor = InputProcessor(self._tokenizer, self._resolved.limits, screen_prompts=False)
@@ -142,7 +143,8 @@ class LLM:
     ) -> _LocalRequest:
         """Checks and tokenises one prompt, and picks its drafter and draft depth, as a server's router would."""
         settings = self._resolved.settings
-        check_drafter(settings, drafter, "drafter")
+        names = list(settings.named_drafters)
+        check_drafter(names, drafter, "drafter")
         if max_depth is not None:
             check_number("max_depth", max_depth, 0, 2**63 - 1, whole=True)
         request = GenerationRequest(
@@ -160,7 +162,7 @@ class LLM:
             tokens,
             sampling,
             max_depth=depth_cap(settings, processed.max_depth),
-            drafter=choose_drafter(settings, processed.drafter, self._engine.gate.speedups.read(), self._rng),
+            drafter=choose_drafter(settings, names, processed.drafter, self._engine.gate.speedups.read(), self._rng),
         )
         context = processed.detokenizer_context(tokens)
         return _LocalRequest(engine_request, TextStream(self._tokenizer, sampling, context, processed.parser_options))

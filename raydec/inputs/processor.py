@@ -78,6 +78,7 @@ class InputProcessor:
             headers={},
             drafter=request.drafter,
             cache_salt=salt_digest(request.cache_salt),
+            learn=not request.cache_salt if request.learn is None else request.learn,
             parser_options=parser_options,
             grammar=grammar,
             prediction=prediction,

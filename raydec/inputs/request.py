@@ -70,6 +70,7 @@ class GenerationRequest:
     max_depth: int | None = None  # a cap on the draft depth; 0 turns speculation off
     drafter: str | None = None
     cache_salt: str = ""  # only requests with the same one share cached prefixes and earlier answers
+    learn: bool | None = None  # whether a drafter may learn from it; by default, only if it has no salt
     priority: int = 0  # lower goes first
     deadline_seconds: float | None = None
 
@@ -102,6 +103,7 @@ class ProcessedRequest:
     headers: Mapping[str, str]  # the HTTP headers that carry the trace context and the client's request id
     drafter: str | None = None
     cache_salt: bytes = b""  # a digest, or empty
+    learn: bool = True
     parser_options: ParserOptions | None = None  # None if the output is not parsed for reasoning or tool calls
     grammar: str | None = None  # in llguidance's Lark
     prediction: list[int] = field(default_factory=list)

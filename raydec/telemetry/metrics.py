@@ -47,7 +47,14 @@ REPLICA_METRICS = {
         "Decode steps of requests, by whether the gate verified all, some or none of a draft.", "decision"
     ),
     "depth_reasons_total": _ReplicaMetric("Decode steps of requests, by what set their draft depth.", "reason"),
-    "drafter_restarts_total": _ReplicaMetric("Times that the drafter actor was replaced."),
+    "drafter_restarts_total": _ReplicaMetric("Times that the drafter actor was lost and replaced."),
+    "learning_version": _ReplicaMetric("The version of the learnt drafter that the replica runs, or 0 for none yet."),
+    "learning_expected_gain": _ReplicaMetric("That version's speedup for one stream, replayed on held-out requests."),
+    "learning_expected_acceptance": _ReplicaMetric("Acceptance of that version's first draft token, in that replay."),
+    "learning_trainer_up": _ReplicaMetric("1 if the trainer has reported in the last two minutes, and otherwise 0."),
+    "learning_requests_total": _ReplicaMetric(
+        "Requests that were captured for the trainer, or dropped because it or the disk was behind.", "outcome"
+    ),
 }
 
 

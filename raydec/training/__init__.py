@@ -1,5 +1,5 @@
-"""`raydec train-drafter`: distils a DFlash block drafter from a target model, given only prompts.
+"""Distils a drafter from a target model: offline, given only prompts, or in `live/`, from a server's traffic.
 
-`setup.py` checks the job, and `run.py` carries it out. The target answers the prompts while its hidden states are
-captured, a student network is trained on them, and the result is evaluated and written as a checkpoint.
+For `raydec train-drafter`, `setup.py` checks the job, and `run.py` carries it out. The target answers the prompts while
+its hidden states are captured, a student is trained on them, and the result is evaluated and written as a checkpoint.
 """

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from raydec.models.learned.head import LOGIT_EPS
-from raydec.training.student import Student
+from raydec.training.example import Example
+from raydec.training.students import Student
 from raydec.training.trainer import drafted_positions
-from raydec.training.workspace import Example
 
 _ANCHORS_PER_BATCH = 128
 _CALIBRATION_BINS = 10
@@ -26,9 +26,11 @@ _MIN_CURVATURE = 0.02  # a floor on p * (1 - p), which keeps a Newton step from 
 
 
 class ExampleDrafts(NamedTuple):
-    """How a greedy draft from each anchor of one example would fare. A draft has `block size - 1` positions."""
+    """How a greedy draft from each anchor of one example would fare."""
 
     anchors: Tensor  # [anchors]
+    tokens: Tensor  # [anchors, positions] a token means nothing if one before it is wrong
+    probabilities: Tensor  # [anchors, positions] the student's own
     accepted: Tensor  # [anchors, positions] this token and all before it match the answer
     verified: Tensor  # [anchors, positions] all tokens before it match, and the answer is long enough to check it
     features: Tensor  # [anchors, positions, H + 1] the final hidden state, and the logit of the token's probability
@@ -38,15 +40,17 @@ class ExampleDrafts(NamedTuple):
 def draft_example(student: Student, example: Example, vocabulary: Tensor) -> ExampleDrafts:
     """Drafts greedily from every anchor, over the token ids in `vocabulary`."""
     anchor_batches = example.anchors.split(_ANCHORS_PER_BATCH)
-    hidden = torch.cat([student(example.tokens, example.tap_states, anchors) for anchors in anchor_batches])
+    depth = student.evaluation_depth
+    hidden = torch.cat([student(example.tokens, example.tap_states, anchors, depth) for anchors in anchor_batches])
     logits = student.logits(hidden, student.lm_head[vocabulary].float())
     probabilities, columns = logits.softmax(-1).max(-1)
-    positions, in_answer = drafted_positions(example, example.anchors, student.learned.block_size)
+    positions, in_answer = drafted_positions(example, example.anchors, depth)
     correct = (vocabulary[columns] == example.tokens[positions]) & in_answer
     accepted = correct.cumprod(1).bool()
     verified = torch.cat([in_answer[:, :1], accepted[:, :-1] & in_answer[:, 1:]], dim=1)
     features = torch.cat([hidden, probabilities.logit(LOGIT_EPS)[..., None]], dim=-1)
-    return ExampleDrafts(example.anchors.cpu(), accepted.cpu(), verified.cpu(), features.cpu())
+    fields = (example.anchors, vocabulary[columns], probabilities, accepted, verified, features)
+    return ExampleDrafts(*(each.cpu() for each in fields))
 
 
 def acceptance_report(examples: list[ExampleDrafts]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class TrainingJob:
     out: Path
     minutes: float
     started_at: float  # when this attempt at the job started, by time.time()
+    architecture: str | None = None  # "dflash", the default, or "eagle3"
     init: str | None = None
     layers: int | None = None
     block_size: int | None = None

@@ -17,11 +17,11 @@ _MAX_ROTATED_INPUTS = 4096  # a wider matrix gets plain Adam, since its eigenbas
 
 # The gradients' covariance is updated at every step at first, and then at intervals.
 _COVARIANCE_WARM_UP_STEPS = 8
-_COVARIANCE_EVERY_STEPS = 4
+_COVARIANCE_EVERY_STEPS = 8
 _COVARIANCE_DECAY = 0.9
 # The eigenbasis is recomputed at these early steps, and then at intervals.
-_EARLY_BASIS_STEPS = (1, 4, 16)
-_BASIS_EVERY_STEPS = 32
+_EARLY_BASIS_STEPS = (1, 8)
+_BASIS_EVERY_STEPS = 40
 
 
 class OneSidedSoap(torch.optim.Optimizer):

@@ -1,25 +1,19 @@
 """One worker's part in a training job. All workers answer prompts and train; the first also evaluates and saves."""
 
+import gc
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from raydec.core.errors import SetupError
-from raydec.engine.startup.checkpoints import open_checkpoint
-from raydec.engine.startup.model_runner import build_kernels, check_gpu_kernels
-from raydec.models.learned.dflash import DFlashSpec
-from raydec.models.learned.spec import EXTRAS_FILE, TRAINING_RECORD_KEY, TRAINING_RECORD_VERSION
-from raydec.models.sharding import Shard
-from raydec.models.weights.parameters import ParameterLoader
-from raydec.models.weights.source import SINGLE_FILE, locate_model, read_json
-from raydec.models.weights.weight_map import outer_weight_map
-from raydec.training.capture import ExampleGenerator
+from raydec.engine.startup.machine import usable_cores
+from raydec.training.drafter_folder import StudentFactory, save_drafter
 from raydec.training.evaluate import (
     ExampleDrafts,
     acceptance_report,
@@ -27,13 +21,19 @@ from raydec.training.evaluate import (
     draft_example,
     fit_confidence_head,
 )
-from raydec.training.initialization import initialize
+from raydec.training.generation import ExampleGenerator
 from raydec.training.job import TimeBudget, TrainingJob
 from raydec.training.report import CHART_FILE, REPORT_FILE, REPORT_VERSION, write_chart
 from raydec.training.setup import TrainingSetup
 from raydec.training.speed import measure_speed
-from raydec.training.student import Student
-from raydec.training.trainer import Trainer, mean_over_workers, reduced_vocabulary, shuffled_epochs
+from raydec.training.students import Student
+from raydec.training.trainer import (
+    Trainer,
+    mean_over_workers,
+    reduced_vocabulary,
+    scheduled_rate_factor,
+    shuffled_epochs,
+)
 from raydec.training.workspace import DataSplit, Workspace, split_examples
 
 ProgressCallback = Callable[
@@ -41,12 +41,8 @@ ProgressCallback = Callable[
 ]  # takes the share of the job's time that has passed, and a line of status
 
 _MIN_ANSWERS_PER_WORKER = 4  # generated even if the deadline has passed
-_TAP_SCALE_EXAMPLES = 64  # over which the scale of each input channel is measured
-_TAP_SCALE_EPS = 1e-12
-_INITIALIZATION_EXAMPLES = 16
+_INITIALIZATION_EXAMPLES = 64
 
-_MAX_LEARNING_RATE = 5e-3  # the rate is 1 / hidden size, up to this
-_FINE_TUNING_RATE_FACTOR = 0.3  # when starting from `--init`
 _STEPS_PER_CURVE_POINT = 20
 _MIN_CHECKPOINTS_PER_JOB = 10
 _MAX_SECONDS_BETWEEN_CHECKPOINTS = 60.0
@@ -70,28 +66,28 @@ class TrainingRun:
         self._worker_index = dist.get_rank() if dist.is_initialized() else 0
         self._num_workers = dist.get_world_size() if dist.is_initialized() else 1
         self._clock = TimeBudget(job, self._workspace.read_progress().get("spent", 0.0))
-        self._kernels = build_kernels(setup.resolved, workers_here)
-        check_gpu_kernels(setup.resolved, self._kernels)
-        self._device = self._kernels.device
-        self._target = setup.resolved.target
-        self._spec, self._learned = DFlashSpec.read(
-            locate_model(str(self._workspace.drafter_folder)), self._target.spec
-        )
+        settings = setup.resolved.settings
+        threads = settings.threads or max(usable_cores() // (workers_here * settings.num_ranks), 1)
+        self._resolved = replace(setup.resolved, settings=replace(settings, threads=threads))
+        self._students = StudentFactory(setup.resolved.target, self._workspace.drafter_folder)
+        self._device = self._students.device
 
     def run(self) -> None:
         if not self._workspace.read_progress().get("answered"):
             self._generate_examples()
+            gc.collect()  # frees the target's memory, and ends its other ranks
         self._mean_over_workers(0.0)  # a barrier: afterwards every worker's examples are on disk
         self._record_progress(answered=True)
         split = self._split_examples()
 
-        student, vocabulary = self._new_student(split.training)
+        student, token_counts = self._new_student(split.training)
+        vocabulary = reduced_vocabulary(token_counts)
         untrained = self._draft_examples(student, vocabulary, split.test[:_MIN_EVALUATED_EXAMPLES], self._clock.now)
         history = {
             "answers": len(split.training),
             "tokens_a_step_before": acceptance_report(untrained)["tokens_a_step"],
         }
-        history |= self._train(student, vocabulary, split.training)
+        history |= self._train(student, token_counts, split.training)
         if self._worker_index == 0:
             self._evaluate_and_save(student, vocabulary, split, history)
 
@@ -111,7 +107,7 @@ class TrainingRun:
         clock = self._clock
         prompts = self._setup.prompts
         self._record_progress("Loading the target")
-        generator = ExampleGenerator(self._setup.resolved, self._kernels, self._learned.taps, self._job.max_tokens)
+        generator = ExampleGenerator(self._resolved, self._students.learned.taps, self._job.max_tokens)
 
         own_indices = range(self._worker_index, len(prompts), self._num_workers)
         done = set(workspace.example_indices()).intersection(own_indices)
@@ -148,45 +144,20 @@ class TrainingRun:
         return split
 
     def _new_student(self, training: list[int]) -> tuple[Student, Tensor]:
-        """Returns the student before training and its reduced vocabulary, which are the same on every worker."""
-        embedding, lm_head = self._load_target_embedding_and_head()
-        torch.manual_seed(0)
-        student = Student(self._spec, self._learned, embedding, lm_head).to(self._device)
-
-        token_counts = torch.zeros(len(lm_head), dtype=torch.int64, device=self._device)
-        mean_squares: list[Tensor] = []
+        """Returns the student before training, and how often each token occurs. Both are the same on every worker."""
+        first_examples = [
+            self._workspace.load_example(each, self._device) for each in training[:_INITIALIZATION_EXAMPLES]
+        ]
+        student = self._students.start(first_examples, self._job.init)
+        token_counts = torch.zeros(len(student.lm_head), device=self._device)
         for index in training:
-            example = self._workspace.load_example(index, self._device)
-            token_counts += example.tokens[example.anchors[0] :].bincount(minlength=len(lm_head))
-            if len(mean_squares) < _TAP_SCALE_EXAMPLES:
-                mean_squares.append(example.tap_states[example.anchors - 1].flatten(1).float().square().mean(0))
-        student.tap_scales.copy_(torch.stack(mean_squares).mean(0).add(_TAP_SCALE_EPS).rsqrt())
+            token_counts += self._workspace.load_example(index, self._device).token_counts(len(token_counts))
+        return student, token_counts
 
-        if self._job.init:
-            tensors: dict[str, Tensor] = {}
-            for path in locate_model(self._job.init).weight_files():
-                tensors |= load_file(path)
-            student.load_weights({name: tensors[name] for name, _ in student.named_parameters()})
-        else:
-            indices = training[:_INITIALIZATION_EXAMPLES]
-            initialize(student, [self._workspace.load_example(index, self._device) for index in indices])
-        return student, reduced_vocabulary(token_counts)
-
-    def _load_target_embedding_and_head(self) -> tuple[Tensor, Tensor]:
-        checkpoint = open_checkpoint(self._target)
-        weight_map = outer_weight_map(checkpoint.spec, Shard(), checkpoint.entries)
-        parameters = ParameterLoader(checkpoint, weight_map, self._kernels)
-        embedding = parameters.read_floats("embedding").to(self._device)
-        lm_head = parameters.read_floats("head").to(self._device) if "head" in parameters else embedding
-        return embedding, lm_head
-
-    def _train(self, student: Student, vocabulary: Tensor, training: list[int]) -> dict[str, Any]:
+    def _train(self, student: Student, token_counts: Tensor, training: list[int]) -> dict[str, Any]:
         """Trains until the deadline, and for at least one step. Returns the report's fields about training."""
         clock = self._clock
-        learning_rate = min(1 / self._spec.hidden_size, _MAX_LEARNING_RATE)
-        if self._job.init:
-            learning_rate *= _FINE_TUNING_RATE_FACTOR
-        trainer = Trainer(student, vocabulary, self._target.spec.logit_scale, learning_rate)
+        trainer = Trainer(student, token_counts, self._resolved.target.spec.logit_scale, bool(self._job.init))
 
         num_steps = 0
         curve: list[list[float]] = []  # [step, accuracy of the first draft token]
@@ -211,7 +182,7 @@ class TrainingRun:
             if num_steps and now >= clock.training_deadline:
                 return {"training_steps": num_steps, "curve": curve}
             progress = min((now - started_at) / training_seconds, 1.0) if num_steps else 0.0
-            accuracies.append(trainer.step(examples, progress))
+            accuracies.append(trainer.step(examples, scheduled_rate_factor(progress)))
             num_steps += 1
 
             if len(accuracies) == _STEPS_PER_CURVE_POINT or not curve:
@@ -252,18 +223,13 @@ class TrainingRun:
         calibration_drafts = self._draft_examples(student, vocabulary, split.calibration, clock.now + seconds_per_set)
         confidence_head = fit_confidence_head(calibration_drafts)
         test_drafts = self._draft_examples(student, vocabulary, split.test, clock.now + seconds_per_set)
-        report = {"version": REPORT_VERSION, "held_out": len(test_drafts)} | history | acceptance_report(test_drafts)
+        report: dict[str, Any] = {"version": REPORT_VERSION, "held_out": len(test_drafts)}
+        report |= history | acceptance_report(test_drafts)
         report["calibration"] = calibration_report(test_drafts, confidence_head)
 
-        config = read_json(folder / "config.json")
-        config[TRAINING_RECORD_KEY] = {
-            "version": TRAINING_RECORD_VERSION,
-            "target_fingerprint": self._setup.target_fingerprint,
-            "acceptance": report["acceptance"],
-        }
-        save_file(student.export_weights(), folder / SINGLE_FILE, {"format": "pt"})
-        save_file({"vocabulary": vocabulary.cpu(), "confidence": confidence_head}, folder / EXTRAS_FILE)
-        (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
+        extras = {"vocabulary": vocabulary, "confidence": confidence_head}
+        config = self._students.config
+        save_drafter(folder, config, student, extras, self._setup.target_fingerprint, report["acceptance"])
         if find_spec("matplotlib"):
             write_chart(report, folder / CHART_FILE)
 

@@ -10,14 +10,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from raydec.core.errors import RequestError, SetupError
-from raydec.engine.startup.checkpoints import open_checkpoint
+from raydec.engine.startup.checkpoints import check_weights, open_checkpoint
+from raydec.engine.startup.drafter_kinds import resolve_drafter
 from raydec.engine.startup.resolve import resolve_config
-from raydec.engine.startup.resolved_config import ResolvedConfig
-from raydec.models.learned.dflash import DFlashSpec
-from raydec.models.learned.loader import LearnedCheckpoint
+from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
+from raydec.models.learned.config import ConfigJson
 from raydec.models.weights.source import locate_model
 from raydec.text.tokenizer import Tokenizer
-from raydec.training.drafter_config import starting_config
+from raydec.training.drafter_config import existing_config, new_dflash_config, new_eagle3_config
 from raydec.training.job import TrainingJob
 from raydec.training.prompts import Prompt
 from raydec.training.workspace import Workspace, write_atomically
@@ -72,14 +72,26 @@ def _lock_working_folder(job: TrainingJob, stack: ExitStack) -> None:
         raise SetupError(f"can't write to {job.out}: {error.strerror}") from error
 
 
+def _starting_config(job: TrainingJob, target: ResolvedModel) -> ConfigJson:
+    if job.init:
+        if job.architecture or job.layers or job.block_size:
+            raise SetupError(
+                "--architecture, --layers and --block-size can't be given with --init, whose drafter has its own"
+            )
+        config = existing_config(locate_model(job.init), target)
+        check_weights(resolve_drafter(job.engine, job.init, target), target)
+        return config
+    if job.architecture != "eagle3":
+        return new_dflash_config(target, job.layers, job.block_size)
+    if job.layers or job.block_size:
+        raise SetupError("--layers and --block-size are for DFlash; an EAGLE-3 drafter has one layer and no blocks")
+    return new_eagle3_config(target)
+
+
 def _prepare(job: TrainingJob, workspace: Workspace) -> TrainingSetup:
     resolved, tokenizer = resolve_config(job.engine)
     target = open_checkpoint(resolved.target)
-    config = starting_config(job, resolved.target)
-    if job.init:
-        source = locate_model(job.init)
-        spec, learned = DFlashSpec.read(source, target.spec)
-        LearnedCheckpoint(source, spec, learned, target)  # opening it checks its tensors
+    config = _starting_config(job, resolved.target)
     prompts = _tokenize_prompts(job.prompts, tokenizer, min(resolved.limits.max_model_len, _MAX_PROMPT_TOKENS))
     fingerprint = target.fingerprint()
 

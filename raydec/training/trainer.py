@@ -8,17 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from raydec.training.example import Example
 from raydec.training.optimizer import OneSidedSoap
-from raydec.training.student import Student
-from raydec.training.workspace import Example
+from raydec.training.students import Student
 
-_EXAMPLES_PER_STEP = 3  # on each worker
-_ANCHORS_PER_EXAMPLE = 96
+EXAMPLES_PER_STEP = 3  # on each worker
+_MAX_LEARNING_RATE = 5e-3  # the rate is 1 / hidden size, up to this
+_FINE_TUNING_RATE_FACTOR = 0.3  # for a drafter that was trained already
 
-# The softmax runs over a reduced vocabulary, which the finished drafter uses too.
+# The finished drafter chooses among a reduced vocabulary.
 _MAX_VOCAB_SIZE = 32768
 _VOCAB_SIZE_MULTIPLE = 1024
-_RANDOM_TOKENS_PER_STEP = 512  # added to it, so that the drafter also works with the whole LM head
+# An example's softmax runs over its own tokens, the commonest ones, and random ones from the reduced and the whole
+# vocabulary.
+_COMMON_TOKENS = 1536
+_RANDOM_TOKENS = 256
 
 # A greedy draft must match the target's token, and a sampled one its distribution. The labels mix the two.
 _HARD_LABEL_WEIGHT = 0.5
@@ -41,12 +45,17 @@ def reduced_vocabulary(token_counts: Tensor) -> Tensor:
     return by_count[: min(size, _MAX_VOCAB_SIZE)].sort().values
 
 
-def drafted_positions(example: Example, anchors: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """The positions that each anchor's block predicts, and whether each is in the example: [anchors, block_size - 1].
+def scheduled_rate_factor(progress: float) -> float:
+    """The share of the full learning rate to use, when this share of a fixed training time has passed."""
+    return min(_INITIAL_RATE_FACTOR + progress / _WARM_UP_SHARE, 1.0, _DECAY_SLOPE * (1 - progress))
+
+
+def drafted_positions(example: Example, anchors: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+    """The positions that each anchor's draft predicts, and whether each is in the example: [anchors, depth].
 
     Positions past the end are clamped to the last one, so that they can be used as indices.
     """
-    positions = anchors[:, None] + torch.arange(1, block_size, device=anchors.device)
+    positions = anchors[:, None] + torch.arange(1, depth + 1, device=anchors.device)
     return positions.clamp(max=len(example.tokens) - 1), positions < len(example.tokens)
 
 
@@ -66,64 +75,73 @@ def mean_over_workers(tensor: Tensor) -> Tensor:
 
 
 class Trainer:
-    """Updates a student, with gradients averaged over the workers. `vocabulary` has the reduced vocabulary's ids."""
+    """Updates a student, with gradients averaged over the workers.
 
-    def __init__(self, student: Student, vocabulary: Tensor, target_logit_scale: float, learning_rate: float) -> None:
-        self.optimizer = OneSidedSoap(student.parameters(), learning_rate)
+    `token_counts` [V] says how common each token is in the examples. The caller may update it in place.
+    """
+
+    def __init__(self, student: Student, token_counts: Tensor, target_logit_scale: float, fine_tuning: bool) -> None:
+        self._learning_rate = min(1 / student.fc.out_features, _MAX_LEARNING_RATE)
+        if fine_tuning:
+            self._learning_rate *= _FINE_TUNING_RATE_FACTOR
+        self.optimizer = OneSidedSoap(student.parameters(), self._learning_rate)
         self._student = student
-        self._vocabulary = vocabulary
+        self._token_counts = token_counts
         self._target_logit_scale = target_logit_scale
-        self._learning_rate = learning_rate
-        self._device = vocabulary.device
+        self._device = token_counts.device
         self._use_bf16 = self._device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-        block_size = student.learned.block_size
-        decay = max(_POSITION_DECAY_BLOCKS * block_size, _MIN_POSITION_DECAY)
-        self._position_weights = torch.exp(-torch.arange(block_size - 1, device=self._device) / decay)
+        depth = student.training_depth
+        decay = max(_POSITION_DECAY_BLOCKS * (depth + 1), _MIN_POSITION_DECAY)
+        self._position_weights = torch.exp(-torch.arange(depth, device=self._device) / decay)
 
-    def step(self, examples: Iterator[Example], progress: float) -> float:
-        """Takes one optimizer step, and returns the accuracy of the first draft tokens.
+    def step(self, examples: Iterator[Example], rate_factor: float) -> float:
+        """Takes one optimizer step at this share of the learning rate. Returns the accuracy of the first draft tokens.
 
-        `progress` is the share of the training time that has passed, from 0 to 1.
+        A step whose gradient is not finite changes nothing.
         """
         student = self._student
-        random_tokens = torch.randint(len(student.lm_head), (_RANDOM_TOKENS_PER_STEP,), device=self._device)
-        token_ids = torch.cat([self._vocabulary, random_tokens]).unique()
-        lm_head = student.lm_head[token_ids].float()
         first_correct = []
-        for _ in range(_EXAMPLES_PER_STEP):
-            loss, correct = self._loss(next(examples), token_ids, lm_head)
+        for _ in range(EXAMPLES_PER_STEP):
+            loss, correct = self._loss(next(examples))
             loss.backward()
             first_correct.append(correct)
 
         for parameter in student.parameters():
             assert parameter.grad is not None
             mean_over_workers(parameter.grad)
-        torch.nn.utils.clip_grad_norm_(student.parameters(), _MAX_GRAD_NORM)
-        rate_factor = min(_INITIAL_RATE_FACTOR + progress / _WARM_UP_SHARE, 1.0, _DECAY_SLOPE * (1 - progress))
-        for group in self.optimizer.param_groups:
-            group["lr"] = self._learning_rate * rate_factor
-        self.optimizer.step()
+        if torch.nn.utils.clip_grad_norm_(student.parameters(), _MAX_GRAD_NORM).isfinite():
+            for group in self.optimizer.param_groups:
+                group["lr"] = self._learning_rate * rate_factor
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return float(torch.cat(first_correct).float().mean())
 
-    def _loss(self, example: Example, token_ids: Tensor, lm_head: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the cross-entropy at a sample of anchors, and whether each one's first draft token was correct.
+    def _softmax_tokens(self, example: Example) -> Tensor:
+        counts = self._token_counts
+        common = counts.topk(min(_COMMON_TOKENS, len(counts))).indices
+        used = torch.cat([counts.nonzero().flatten(), example.tokens])
+        random_used = used[torch.randint(len(used), (_RANDOM_TOKENS,), device=self._device)]
+        random_any = torch.randint(len(counts), (_RANDOM_TOKENS,), device=self._device)
+        return torch.cat([example.tokens, common, random_used, random_any]).unique()
 
-        `lm_head` has the rows of the target's LM head for `token_ids`.
-        """
+    def _loss(self, example: Example) -> tuple[Tensor, Tensor]:
+        """Returns the cross-entropy at a sample of anchors, and whether each one's first draft token was correct."""
         student = self._student
-        anchors = example.anchors[torch.randperm(len(example.anchors), device=self._device)[:_ANCHORS_PER_EXAMPLE]]
-        positions, in_example = drafted_positions(example, anchors, student.learned.block_size)
+        token_ids = self._softmax_tokens(example)
+        lm_head = student.lm_head[token_ids].float()
+        order = torch.randperm(len(example.anchors), device=self._device)
+        anchors = example.anchors[order[: student.anchors_per_example]]
+        positions, in_example = drafted_positions(example, anchors, student.training_depth)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._use_bf16):
             hidden = student(example.tokens, example.tap_states, anchors)
             logits = student.logits(hidden, lm_head).float()
-            # Blocks overlap, so the target's distribution is computed once for each distinct position.
+            # Drafts overlap, so the target's distribution is computed once for each distinct position.
             distinct, to_distinct = positions.unique(return_inverse=True)
             target_hidden = example.final_states[distinct - 1].float() * self._target_logit_scale
             soft_labels = (target_hidden @ lm_head.T).float().softmax(-1)
-        hard_labels = (token_ids == example.tokens[distinct, None]).float()
-        labels = torch.lerp(soft_labels, hard_labels, _HARD_LABEL_WEIGHT)
+        likeliest = soft_labels.argmax(-1, keepdim=True)
+        labels = soft_labels * (1 - _HARD_LABEL_WEIGHT)
+        labels.scatter_(1, likeliest, _HARD_LABEL_WEIGHT + labels.gather(1, likeliest))
         losses = -(labels[to_distinct] * logits.log_softmax(-1)).sum(-1)
-        loss = (losses * self._position_weights * in_example).sum() / (_EXAMPLES_PER_STEP * _ANCHORS_PER_EXAMPLE)
-        first_correct = token_ids[logits[:, 0].argmax(-1)] == example.tokens[positions[:, 0]]
-        return loss, first_correct
+        loss = (losses * self._position_weights * in_example).sum() / (EXAMPLES_PER_STEP * student.anchors_per_example)
+        return loss, logits[:, 0].argmax(-1) == likeliest[to_distinct[:, 0], 0]

@@ -13,31 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from raydec.models.weights.source import read_json
+from raydec.training.example import Example
 
 # Of every so many prompts, the first two are held out, until there are enough.
 _HOLD_OUT_EVERY = 24
 _HOLD_OUT_BEFORE_INDEX = 1440
-
-
-class Example(NamedTuple):
-    """A prompt with the target's answer and hidden states. The field names are the tensor names in its file."""
-
-    tokens: Tensor  # [L] the prompt, then the answer
-    states: Tensor  # [L - 1, taps + 1, H] the drafter's taps, then the final hidden state
-    anchors: Tensor  # the positions from which a server would run the drafter
-
-    @property
-    def tap_states(self) -> Tensor:
-        """[L - 1, taps, H], the drafter's input."""
-        return self.states[:, :-1]
-
-    @property
-    def final_states(self) -> Tensor:
-        """[L - 1, H], from which the target's LM head gives its distribution over each next token."""
-        return self.states[:, -1]
 
 
 class DataSplit(NamedTuple):

@@ -2,6 +2,9 @@
 
 The states are tapped from a few layers, like vLLM's auxiliary hidden states. Since they are stored by slot, a prefix
 cache hit has them too, and a drafter that has restarted, timed out or been skipped can read what it missed.
+
+Usually each drafter has a table of its own projection of the taps. Where drafters may be replaced, or learn, one table
+holds the taps themselves, and each drafter projects what it reads.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +19,7 @@ from raydec.worker.shared_table import Opener, SharedTable
 from raydec.worker.transfers import upload
 from raydec_kernels import PAGE_SIZE
 
+ALL_TAPS = "*"  # the name of the table of unprojected taps, which no drafter can have
 _MAX_PENDING_ROWS = 256  # this many rows are written out even if no drafter is about to read
 
 
@@ -93,6 +97,7 @@ class HiddenStateReader:
     """Gives one shard of a learned drafter whole rows of hidden states, [rows, `width`], passed through `norm`.
 
     If the table `is_split`, each shard has its own columns of it. Otherwise the first has all, and the others none.
+    `project` is given if the table holds `num_taps` unprojected states of `tap_width` values each.
     """
 
     def __init__(
@@ -104,7 +109,12 @@ class HiddenStateReader:
         shard: Shard,
         group: ProcessGroup | None,
         is_split: bool,
+        project: Callable[[Tensor], Tensor] | None = None,
+        num_taps: int = 0,
+        tap_width: int = 0,
     ) -> None:
+        self._project = project
+        self._num_taps = num_taps
         self._width = width
         self._norm = norm
         self._device = device
@@ -112,7 +122,8 @@ class HiddenStateReader:
         self._is_split = is_split
         self._has_table = is_split or shard.tp_rank == 0
         # This one page serves the warm-up, which may come before the target has allocated the table.
-        self._table = torch.zeros(PAGE_SIZE, len(shard.local_range(width)) if is_split else width, device=device)
+        table_width = num_taps * tap_width or (len(shard.local_range(width)) if is_split else width)
+        self._table = torch.zeros(PAGE_SIZE, table_width, device=device)
         self._flush: Callable[[], None] = lambda: None
 
     def attach(self, table: Tensor, store: HiddenStateStore | None = None) -> None:
@@ -125,6 +136,8 @@ class HiddenStateReader:
         self._flush()
         if self._has_table:
             rows = read_hidden_states(self._table, slots, self._device)
+            if self._project:
+                rows = self._project(rows.view(len(slots), self._num_taps, -1)).float()
         else:
             rows = torch.zeros(len(slots), self._width, device=self._device)
         if self._group:

@@ -11,7 +11,7 @@ from raydec.core.speculation.drafter_speedups import DrafterSpeedups
 def choices(speedups, named=None, **settings):
     chosen = EngineSettings(model="m", drafters="a=x,b=y", **settings)
     rng = Random(0)
-    return Counter(choose_drafter(chosen, named, speedups, rng) for _ in range(1000))
+    return Counter(choose_drafter(chosen, list(chosen.named_drafters), named, speedups, rng) for _ in range(1000))
 
 
 def test_each_is_tried_and_then_the_best_gets_nearly_all():

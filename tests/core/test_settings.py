@@ -7,8 +7,8 @@ from raydec.core.settings import ServeSettings
 SPECS = setting_specs(ServeSettings)
 
 
-def test_the_api_key_is_the_only_secret_setting():
-    assert [name for name, spec in SPECS.items() if spec.secret] == ["api_key"]
+def test_the_keys_are_the_only_secret_settings():
+    assert [name for name, spec in SPECS.items() if spec.secret] == ["api_key", "admin_key"]
 
 
 def test_a_repr_leaves_out_the_api_key():

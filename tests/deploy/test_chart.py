@@ -106,6 +106,11 @@ def test_rays_autoscaler_bounds_match_the_pods_that_the_replicas_need(
         ({"name": "1st"}, "must start with a letter"),
         ({"name": "x" * 34}, "at most 40 characters long"),
         ({"api_key": "hunter2"}, "secrets.apiKey"),
+        ({"admin_key": "hunter2"}, "secrets.adminKey"),
+        ({"learn": "/tmp/learnt", "drafter_mode": "actor"}, "a folder that every pod shares"),
+        ({"learn": "/cache/../learnt", "drafter_mode": "actor"}, "a folder that every pod shares"),
+        ({"learn": "/cache/learnt", "drafter_mode": "inline"}, "need drafter_mode actor"),
+        ({"learn": "/cache/learnt", "drafter_mode": "actor", "depth": 0}, "needs depth auto"),
         ({"env": {"HF_TOKEN": "hunter2"}}, "secrets.hubToken"),
         ({"redis": {"address": "redis://:hunter2@redis:6379"}}, "secrets.redisPassword"),
         ({"tracing": {"endpoint": "https://me:hunter2@collector"}}, "secrets.otlpHeaders"),
@@ -133,18 +138,29 @@ def fetch_job_settings(release):
     return merge_settings(ServeSettings, flags.pop("config"), flags)
 
 
-@pytest.mark.parametrize("left_out", [("decode_context_parallel", "drafter_tp"), ("resident_tokens", "pp")])
+@pytest.mark.parametrize(
+    "left_out",
+    [
+        ("decode_context_parallel", "drafter_tp", "learn", "swap_drafters"),
+        ("resident_tokens", "pp", "depth", "drafter_mode"),
+    ],
+)
 def test_every_setting_reaches_the_server_and_the_fetch_job(left_out):
     """Some settings exclude each other, so it takes two releases to set them all."""
     given = {"model": "a/b", "drafters": "b=ngram", "max_replicas": 50, "kernels": "reference", "ranks_per_host": 1}
     given |= {"cors_origins": "*", "disable_fast_paths": "pdl, wide_tiles"}
+    given |= {} if "learn" in left_out else {"learn": "/cache/learnt"}
+    set_by_the_chart = {
+        "router_resource": "raydec-router",
+        "learn_resource": "raydec-trainer" if "learn" in given else None,
+    }
     for name, spec in setting_specs(ServeSettings).items():
-        if name not in ("host", "port", "address", "router_resource", "api_key", *given, *left_out):
+        if name not in ("host", "port", "address", "api_key", "admin_key", *set_by_the_chart, *given, *left_out):
             number = spec.default + 1 if type(spec.default) is int else min(spec.maximum, 2_000_000)
             non_default = {bool: not spec.default, int: number, str: (spec.choices or ["text"])[-1]}
             given[name] = non_default[spec.value_type]
     release = render(None, **given, cache={"size": "1Gi", "fetch": True})
-    expected = ServeSettings(**given, router_resource="raydec-router")
+    expected = ServeSettings(**given, **set_by_the_chart)
     assert ServeSettings.from_mapping(release.settings) == fetch_job_settings(release) == expected
 
 
@@ -181,6 +197,25 @@ def test_secrets_are_referenced_and_never_rendered(full):
     assert render().cluster["authOptions"] == {"mode": "token"}
     assert list(full.cluster["gcsFaultToleranceOptions"]["redisPassword"]) == ["valueFrom"]
     assert not full.all("Secret")
+
+
+def test_trainers_get_pods_gpus_and_the_folder_and_no_replica_fits_on_one():
+    values = {"learn": "/cache/learnt", "learn_workers": 2, "drafter_mode": "actor", "secrets": {"adminKey": "keys"}}
+    release = render(KIMI, **values)
+    cluster = {"metadata": {"name": "chat", "namespace": "llm"}, "spec": release.cluster}
+    trainers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["trainer"]
+    assert (trainers["min_workers"], trainers["max_workers"]) == (2, 2)
+    assert {name: amount for name, amount in trainers["resources"].items() if amount and name != "memory"} == {
+        "GPU": 1,
+        release.settings["learn_resource"]: 1,
+    }
+    assert release.pods["trainer"]["spec"]["nodeSelector"] == release.pods["worker"]["spec"]["nodeSelector"]
+    for pod in ("trainer", "worker", "router"):
+        assert any("persistentVolumeClaim" in volume for volume in release.pods[pod]["spec"]["volumes"])
+        assert release.variables(pod)["RAYDEC_ADMIN_KEY"] == ("keys", "RAYDEC_ADMIN_KEY")
+    protected = [each["spec"]["podSelector"]["matchLabels"] for each in release.all("NetworkPolicy")]
+    assert {"trainer"} in [release.selected_by(labels) for labels in protected]
+    assert "trainer" not in render(KIMI).groups
 
 
 def test_clients_reach_only_routers_which_hold_no_gpu(full):

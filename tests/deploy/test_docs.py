@@ -56,7 +56,8 @@ def test_every_example_command_uses_flags_that_exist():
     assert examples
     for example in examples:
         name, *words = shlex.split(example, comments=True)
-        flags = {flag for parameter in commands[name].params for flag in (*parameter.opts, *parameter.secondary_opts)}
+        command = commands[name].commands[words[0]] if hasattr(commands[name], "commands") else commands[name]
+        flags = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
         assert {word for word in words if word.startswith("--")} <= flags, example
 
 

@@ -16,6 +16,8 @@ def generate_in_one_process(target, prompt, sampling, **settings):
 
 def record_drafts(monkeypatch):
     """Returns a dictionary that gets each draft and its logits, by the length of the sequence that it extends."""
+    # A CPU rounds the drafters that raydec trained to 8 bits, which no reference does.
+    monkeypatch.setattr("raydec.engine.startup.drafter_kinds.learned._TRAINED_CPU_FORMAT", "none")
     drafts = {}
     unclaimed_logits = []  # a block that is drafted ahead is sampled before its `propose`
     start = DraftSampler._start

@@ -6,7 +6,6 @@ does. There the real clock limits how long a run takes, but no test asserts on a
 
 import itertools
 import json
-import random
 import re
 import shutil
 import subprocess
@@ -18,30 +17,29 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from loadtests.server import wait_for
 from raydec import LLM, SamplingParams
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
-from raydec.engine.startup.model_runner import build_kernels
 from raydec.engine.startup.resolve import resolve_config
 from raydec.models.learned.dflash import DFlashSpec
 from raydec.models.learned.networks import DraftNetwork
 from raydec.models.weights.source import locate_model
-from raydec.training.capture import ExampleGenerator
+from raydec.training.generation import ExampleGenerator
 from raydec.training.job import TrainingJob
 from raydec.training.prompts import read_prompts
 from raydec.training.report import summarize_report
 from raydec.training.run import TrainingRun
 from raydec.training.setup import set_up
-from raydec.training.student import Student
-from tests.checkpoints import oracle, save_model
+from raydec.training.students import build_student
+from tests.checkpoints import oracle
 from tests.drafters.logit_comparison import assert_logits_match
 from tests.drafters.upstream import dflash_reference
 from tests.models.passes import TOKENS
+from tests.training.targets import TARGET_SIZES, random_prompts, save_learnable_target
 
-TARGET_SIZES = {"num_hidden_layers": 5, "hidden_size": 64}
 MAX_TOKENS = 24
 GREEDY = SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
 UNSEEN_CHATS = [[{"role": "user", "content": f"unseen {index}"}] for index in range(40)]
@@ -55,19 +53,13 @@ class FinishedJob(NamedTuple):
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    """Its embedding is scaled up to dominate its layers, which makes its next token quick to learn."""
-    folder = save_model(tmp_path_factory.mktemp("target"), "qwen3", **TARGET_SIZES)
-    path = folder / "model.safetensors"
-    tensors = {name: tensor * 12 if "embed" in name else tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(tensors, path)
-    return str(folder)
+    return save_learnable_target(tmp_path_factory.mktemp("target"))
 
 
 @pytest.fixture(scope="module")
 def prompts(tmp_path_factory):
-    rng = random.Random(0)
     path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
-    path.write_text("\n".join("".join(rng.choices("abcdefghijklmnop", k=8)) for _ in range(400)))
+    path.write_text("\n".join(random_prompts(400)))
     return path
 
 
@@ -183,7 +175,7 @@ def assert_training_matches(reference, target, drafter_folder):
     """Checks the captured hidden states against transformers, and the student's logits against the reference."""
     resolved, _ = resolve_config(EngineSettings(model=target, drafter="none"))
     spec, learned = DFlashSpec.read(locate_model(str(drafter_folder)), resolved.target.spec)
-    generator = ExampleGenerator(resolved, build_kernels(resolved), learned.taps, max_tokens=6)
+    generator = ExampleGenerator(resolved, learned.taps, max_tokens=6)
     generator.add(0, TOKENS[:20])
     examples = []
     while generator.busy:
@@ -191,7 +183,7 @@ def assert_training_matches(reference, target, drafter_folder):
     ((_, example),) = examples
 
     target_model = oracle(target)
-    student = Student(spec, learned, target_model.get_input_embeddings().weight, target_model.lm_head.weight)
+    student = build_student(spec, learned, target_model.get_input_embeddings().weight, target_model.lm_head.weight)
     student.load_weights(load_file(drafter_folder / "model.safetensors"))
     hidden_by_anchor = student(example.tokens, example.tap_states, example.anchors)
     for anchor, hidden in zip(example.anchors.tolist(), hidden_by_anchor, strict=True):
@@ -214,6 +206,15 @@ def test_two_ray_train_workers_fine_tune_an_existing_drafter(target, prompts, tr
     assert 0 < (after - before).norm() < before.norm()
 
 
+@pytest.mark.slow
+def test_it_trains_an_eagle3_drafter_for_a_sharded_target(target, prompts, tmp_path):
+    out = tmp_path / "chain"
+    flags = ("--architecture", "eagle3", "--tp", 2, "--pp", 2)
+    report = run_to_completion(train_command(target, prompts, out, 1.5, *flags), out).report
+    assert report["tokens_a_step"] > report["tokens_a_step_before"] + 0.2
+    assert json.loads((out / "config.json").read_text())["speculators_model_type"] == "eagle3"
+
+
 def test_a_bad_job_is_refused_and_never_touches_other_files(target, prompts, briefly_trained, tmp_path):
     def assert_refused(message, out, **options):
         with pytest.raises(SetupError, match=message), set_up(new_job(target, prompts, out, **options)):
@@ -223,6 +224,7 @@ def test_a_bad_job_is_refused_and_never_touches_other_files(target, prompts, bri
     assert_refused("is not empty", briefly_trained.folder)
     assert_refused("needs 8 different prompts", out, num_prompts=7)
     assert_refused("only a plain, unquantised drafter", out, init=target)
+    assert_refused("are for DFlash", out, architecture="eagle3", layers=2)
     assert not any(tmp_path.iterdir())
 
     example = working_folder(out) / "examples/0.safetensors"

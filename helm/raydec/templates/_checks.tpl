@@ -11,7 +11,11 @@
 {{- if $v.api_key }}
   {{- fail "api_key would be readable in the RayService: name a Secret in secrets.apiKey" }}
 {{- end }}
+{{- if $v.admin_key }}
+  {{- fail "admin_key would be readable in the RayService: name a Secret in secrets.adminKey" }}
+{{- end }}
 {{- range $variable, $key := dict
+  "RAYDEC_ADMIN_KEY" "adminKey"
   "HF_TOKEN" "hubToken" "HUGGING_FACE_HUB_TOKEN" "hubToken" "RAYDEC_API_KEY" "apiKey" "RAY_AUTH_TOKEN" "rayToken"
   "REDIS_PASSWORD" "redisPassword" "OTEL_EXPORTER_OTLP_HEADERS" "otlpHeaders" "OTEL_EXPORTER_OTLP_TRACES_HEADERS" "otlpHeaders"
 }}
@@ -24,7 +28,7 @@
     {{- fail (printf "a password in an address would be readable in the RayService: name a Secret in secrets.%s" $key) }}
   {{- end }}
 {{- end }}
-{{- range list "host" "address" "router_resource" }}
+{{- range list "host" "address" "router_resource" "learn_resource" }}
   {{- if get $v . }}
     {{- fail (printf "%s is for a server outside Kubernetes, and the chart sets its own: remove it" .) }}
   {{- end }}
@@ -59,6 +63,27 @@
   {{- fail "secrets.redisPassword needs redis.address" }}
 {{- end }}
 {{- include "raydec.checkVolumes" . }}
+{{- if or $v.learn $v.swap_drafters }}
+  {{- if or (eq (lower $v.drafter) "none") (eq ($v.drafter_mode | default "actor") "inline") }}
+    {{- fail "learn and swap_drafters need drafter_mode actor, and a drafter other than none" }}
+  {{- end }}
+{{- end }}
+{{- if $v.learn }}{{ include "raydec.checkLearning" . }}{{ end }}
+{{- end }}
+
+{{/* Replicas and trainers meet in the folder, so it must be on a volume that all of their pods share. */}}
+{{- define "raydec.checkLearning" -}}
+{{- $v := .Values }}
+{{- if not (or (kindIs "invalid" $v.depth) (eq (toString $v.depth) "auto")) }}
+  {{- fail "learn judges a drafter by what the gate expects of it, so it needs depth auto" }}
+{{- end }}
+{{- $isShared := and (hasPrefix "/cache/" (clean $v.learn)) (or $v.cache.size $v.cache.existingClaim) (eq $v.cache.accessMode "ReadWriteMany") }}
+{{- range $v.volumeMounts }}
+  {{- $isShared = or $isShared (hasPrefix (printf "%s/" (clean .mountPath)) (printf "%s/" (clean $v.learn))) }}
+{{- end }}
+{{- if not $isShared }}
+  {{- fail "learn must be a folder that every pod shares: under /cache with a ReadWriteMany cache.size, or under one of volumeMounts" }}
+{{- end }}
 {{- end }}
 
 {{/* Refuses clashing volumes and mounts. The API server would accept such a RayService, and only later refuse its pods. */}}

@@ -50,6 +50,10 @@
 {{- end }}
 {{- $_ := set $settings "router_resource" "raydec-router" }}
 {{- $_ = set $settings "ranks_per_host" $layout.ranksPerHost }}
+{{- if .Values.learn }}
+  {{- $_ = set $settings "learn_workers" (.Values.learn_workers | default 1) }}
+  {{- $_ = set $settings "learn_resource" "raydec-trainer" }}
+{{- end }}
 {{- if $layout.gpus }}
   {{- $_ = set $settings "kernels" "gpu" }}
 {{- end }}

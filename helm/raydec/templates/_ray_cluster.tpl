@@ -14,12 +14,18 @@ object-store-memory: "268435456"
 {{- $memory := mul $layout.ranksPerHost (empty $layout.gpus | ternary 8 24) }}
 {{- $_ = set $group "memory" ($group.memory | default (printf "%dGi" $memory)) }}
 {{- $_ = set $group "devices" (deepCopy $group.rdma) }}
-{{- if $layout.gpus }}
-  {{- $_ = set $group.devices "nvidia.com/gpu" $layout.gpus }}
+{{- include "raydec.withGpus" (list $group $layout.gpus $layout.product) }}
+{{- end }}
+
+{{/* A group's values as JSON, with its GPUs, their toleration and their node selector. Takes (list GROUP GPUS PRODUCT). */}}
+{{- define "raydec.withGpus" -}}
+{{- $group := first . }}
+{{- with index . 1 }}
+  {{- $_ := set $group.devices "nvidia.com/gpu" . }}
   {{- $_ = set $group "tolerations" (append $group.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
 {{- end }}
-{{- if and $layout.product (not $group.nodeSelector) }}
-  {{- $_ = set $group "nodeSelector" (dict "nvidia.com/gpu.product" $layout.product) }}
+{{- if and (last .) (not $group.nodeSelector) }}
+  {{- $_ := set $group "nodeSelector" (dict "nvidia.com/gpu.product" (last .)) }}
 {{- end }}
 {{- toJson $group }}
 {{- end }}
@@ -40,6 +46,22 @@ rayStartParams:  {{- /* exactly one placement bundle, so that a new replica make
   {{- include "raydec.rayStartParams" (list $layout.cpus $layout.gpus) | nindent 2 }}
 template:
   {{- include "raydec.rayNode" (dict "root" . "component" "worker" "group" $group "gpus" $layout.gpus) | nindent 2 }}
+{{- end }}
+
+{{/* Trainers' pods offer Ray no CPUs, so that no replica is placed on one. */}}
+{{- define "raydec.trainerGroup" -}}
+{{- $layout := include "raydec.layout" . | fromJson }}
+{{- $gpus := min $layout.gpus 1 | int }}
+{{- $group := include "raydec.withGpus" (list (set (deepCopy .Values.trainer) "devices" dict) $gpus $layout.product) | fromJson -}}
+groupName: trainer
+{{- range list "replicas" "minReplicas" "maxReplicas" }}
+{{ . }}: {{ $.Values.learn_workers | default 1 | int }}
+{{- end }}
+rayStartParams:
+  {{- include "raydec.rayStartParams" (list 0 $gpus) | nindent 2 }}
+  resources: '"{\"raydec-trainer\": 1}"'
+template:
+  {{- include "raydec.rayNode" (dict "root" . "component" "trainer" "group" $group "gpus" $gpus) | nindent 2 }}
 {{- end }}
 
 {{- define "raydec.rayCluster" -}}
@@ -79,6 +101,9 @@ workerGroupSpecs:
     template:
       {{- include "raydec.rayNode" (dict "root" . "component" "router" "group" .Values.router) | nindent 6 }}
   - {{ include "raydec.workerGroup" . | indent 4 | trim }}
+  {{- if .Values.learn }}
+  - {{ include "raydec.trainerGroup" . | indent 4 | trim }}
+  {{- end }}
 {{- end }}
 
 {{/* KubeRay can't change running pods. So under InPlace, the RayService's name ends in a hash of the cluster's spec:

@@ -13,8 +13,9 @@
   {{- $_ = set $variables "OTEL_TRACES_SAMPLER" "parentbased_traceidratio" }}
   {{- $_ = set $variables "OTEL_TRACES_SAMPLER_ARG" (toString .Values.tracing.sampleRatio) }}
 {{- end }}
-{{- /* Serve may build the application on any node, so every node needs the API key. */}}
+{{- /* Serve may build the application on any node, so every node needs the keys. */}}
 {{- include "raydec.secretVariable" (list "RAYDEC_API_KEY" .Values.secrets.apiKey) }}
+{{ include "raydec.secretVariable" (list "RAYDEC_ADMIN_KEY" .Values.secrets.adminKey) }}
 {{ include "raydec.secretVariable" (list "OTEL_EXPORTER_OTLP_HEADERS" .Values.secrets.otlpHeaders) }}
 {{ include "raydec.variables" (list . $variables) }}
 {{- end }}
@@ -71,7 +72,7 @@ spec:
   {{- include "raydec.pod" (list $root .group) | nindent 2 }}
   automountServiceAccountToken: {{ eq .component "head" }}  {{- /* only Ray's autoscaler needs it */}}
   terminationGracePeriodSeconds: {{ add $root.Values.drain_seconds 30 }}
-  {{- if ne .component "worker" }}
+  {{- if has .component (list "head" "router") }}
   affinity:
     nodeAffinity:
       preferredDuringSchedulingIgnoredDuringExecution:
@@ -100,7 +101,7 @@ spec:
             command: [sleep, "10"]
       ports:
         - {name: metrics, containerPort: 8080}
-        {{- if ne .component "worker" }}
+        {{- if has .component (list "head" "router") }}
         - {name: serve, containerPort: 8000}
         {{- end }}
         {{- if eq .component "head" }}

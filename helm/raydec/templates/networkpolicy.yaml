@@ -10,6 +10,9 @@
   {{- $_ := set $operator "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" .)) }}
 {{- end }}
 {{- $openPorts := dict "worker" dict "router" (dict "8000" .apiFrom) "head" (dict "8265" (list $operator)) }}
+{{- if $.Values.learn }}
+  {{- $_ := set $openPorts "trainer" dict }}
+{{- end }}
 {{- if $.Values.monitoring.podMonitor }}
   {{- $_ := set $openPorts.head "8000" $scrapers }}
 {{- end }}

@@ -91,6 +91,7 @@ def _generation_request(
         score_prompt=score_prompt,
         max_depth=body.speculation.max_depth if body.speculation else None,
         drafter=body.speculation.drafter if body.speculation else None,
+        learn=body.speculation.learn if body.speculation else None,
         cache_salt=body.cache_salt or "",
         priority=body.priority or 0,
         deadline_seconds=body.deadline_ms / 1000 if body.deadline_ms else None,

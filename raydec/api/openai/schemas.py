@@ -83,6 +83,7 @@ class SpeculationOptions(StrictModel, extra="forbid"):
 
     max_depth: int | None = Field(None, ge=0)
     drafter: str | None = None
+    learn: bool | None = None  # whether a server that learns a drafter may capture this request
     detail: bool | None = None  # whether each choice lists its steps, and which tokens were drafts
 
 

@@ -12,17 +12,17 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raydec.cluster.deployment import Deployment
 from raydec.cluster.process_tuning import freeze_heap
 from raydec.cluster.replica.worker import Worker, log_disabled_fast_path
 from raydec.cluster.transport.channel import Address, Receiver, Sender, broadcast
-from raydec.cluster.transport.messages import DrafterReady, DraftRpcReply, DraftRpcRequest
+from raydec.cluster.transport.messages import DrafterReady, DrafterSet, DraftRpcReply, DraftRpcRequest
 from raydec.cluster.transport.rpc import RpcConnection
 from raydec.core.speculation.draft_command import DraftCommand
 from raydec.engine.startup.drafter_kinds.base import DraftFollowers
-from raydec.engine.startup.drafters import DraftFollower, attach_hidden_states, build_drafter
+from raydec.engine.startup.drafters import DraftFollower, attach_hidden_states, build_drafter, describe_drafters
 from raydec.engine.startup.model_runner import build_kernels, check_gpu_kernels
 from raydec.engine.startup.read_ahead import read_ahead
+from raydec.engine.startup.resolved_config import ResolvedConfig
 
 if TYPE_CHECKING:
     from raydec.models.process_group import ProcessGroup
@@ -42,9 +42,9 @@ class _Received(NamedTuple):
 class DrafterActor(Worker):
     """The first of a `DrafterGroup` calls `load` and then `run`. Any other calls `run_follower`."""
 
-    def __init__(self, deployment: Deployment, tp_rank: int, secret: bytes) -> None:
+    def __init__(self, resolved: ResolvedConfig, tp_rank: int, secret: bytes) -> None:
         super().__init__()
-        self._resolved = deployment.resolved
+        self._resolved = resolved
         self._tp_rank = tp_rank
         self._commands: Receiver[DraftCommand] | None = None
         if tp_rank:
@@ -56,6 +56,13 @@ class DrafterActor(Worker):
         assert self._commands
         return self._commands.address
 
+    def resolve(self, drafter_set: DrafterSet) -> ResolvedConfig:
+        """Makes `load` load these drafters instead of the configured ones. Returns the config for the followers."""
+        from raydec.engine.startup.drafter_swap import with_drafters
+
+        self._resolved = with_drafters(self._resolved, drafter_set.drafters, drafter_set.revisions)
+        return self._resolved
+
     def load(self, rendezvous: tuple[str, int] | None, follower_addresses: list[Address]) -> None:
         """Builds the drafter, loading any draft models."""
         self._prepare_thread(uses_device=bool(self._resolved.model_drafters))
@@ -66,6 +73,7 @@ class DrafterActor(Worker):
             senders = [Sender(address) for address in follower_addresses]
             followers = DraftFollowers(group, partial(broadcast, senders)) if group else None
         self._drafter = build_drafter(self._resolved, kernels, followers)
+        self._descriptions = describe_drafters(self._resolved)
         freeze_heap()
 
     def run_follower(self, rendezvous: tuple[str, int]) -> None:
@@ -137,7 +145,7 @@ class DrafterActor(Worker):
         secret = engine_address.secret
         with socket.create_server((host, 0)) as listener, closing(Sender(engine_address)) as sender:
             port = listener.getsockname()[1]
-            sender.send(DrafterReady(Address(f"tcp://{host}:{port}", secret)))
+            sender.send(DrafterReady(Address(f"tcp://{host}:{port}", secret), self._descriptions))
             while True:
                 accepted, _ = listener.accept()
                 connection: RpcConnection[DraftRpcRequest] = RpcConnection(accepted, secret, DraftRpcRequest)

@@ -1,7 +1,7 @@
 """The loop that rank 0 runs for as long as it lives: handle commands, step the engine, and send the tokens."""
 
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.replica.engine_stats import EngineStats
@@ -14,6 +14,9 @@ from raydec.core.request import RequestUpdate
 from raydec.core.routing.pacing import replica_interval_seconds
 from raydec.core.scheduling.step_plan import StepRecord
 from raydec.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from raydec.training.live.recorder import Recorder
 
 _REPORT_INTERVAL_SECONDS = 0.25
 _LONG_PREFILL_TOKENS = 32  # a step with more prompt tokens is slow enough that buffered tokens shouldn't wait for it
@@ -34,7 +37,9 @@ class EngineLoop:
         commands: Receiver[EngineCommand],
         replica: Sender,
         health_probe: HealthProbe,
+        recorder: "Recorder | None" = None,
     ) -> None:
+        self._recorder = recorder
         self._engine = engine
         self._commands = commands
         self._replica = replica
@@ -42,6 +47,8 @@ class EngineLoop:
         self._stream_interval_ms = deployment.settings.stream_interval_ms
         self._overlap = deployment.overlaps_device
         self._remote_drafter = engine.drafter if isinstance(engine.drafter, RemoteDrafter) else None
+        if self._remote_drafter:
+            self._remote_drafter.on_connect = engine.set_drafters
         self._stats = EngineStats(deployment.resolved, engine)
         self._token_sender = TokenSender()
         self._deferred_output: _StepOutput | None = None
@@ -51,6 +58,9 @@ class EngineLoop:
         while True:
             self._report_if_due()
             self._handle_commands()
+            if self._recorder:
+                # An idle engine has just waited for a command, so the gaps between back-to-back requests don't count.
+                self._recorder.signal_busy(self._has_work)
             if self._has_work:
                 self._step()
             elif self._remote_drafter:
@@ -119,5 +129,8 @@ class EngineLoop:
         now = time.monotonic()
         if now - self._reported_at >= _REPORT_INTERVAL_SECONDS:
             self._reported_at = now
-            self._replica.send(self._stats.report())
+            report = self._stats.report()
+            for outcome, count in self._recorder.outcomes.items() if self._recorder else ():
+                report.metrics[f"learning_requests_total/{outcome}"] = count
+            self._replica.send(report)
             self._token_sender.close_idle_connections()

@@ -31,7 +31,6 @@ class EngineStats:
 
     def __init__(self, resolved: ResolvedConfig, engine: Engine) -> None:
         self._engine = engine
-        self._model_drafter_names = list(resolved.model_drafters)
         self._service_rate_meter = ServiceRateMeter(resolved.target.cost, engine.scheduler.max_running)
         self._counters = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _GATE_DECISIONS})
         self._counters.update({f"depth_reasons_total/{reason}": 0.0 for reason in get_args(DepthReason)})
@@ -85,7 +84,8 @@ class EngineStats:
         metrics = {f"drafter_gain/{name}": speedup for name, speedup in self._engine.gate.speedups.read().items()}
         if health := self._engine.health:
             metrics |= {f"drafter_acceptance/{name}": rate for name, rate in health.acceptance.items()}
-            metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in self._model_drafter_names}
+            with_models = [name for name, drafter in self._engine.loaded_drafters.items() if drafter.cost]
+            metrics |= {f"drafter_suspect/{name}": float(health.is_suspect(name)) for name in with_models}
         drafter = self._engine.drafter
         if isinstance(drafter, RemoteDrafter):
             metrics |= {"drafter_up": float(drafter.connected), "drafter_requests": drafter.num_requests}

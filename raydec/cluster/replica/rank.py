@@ -90,6 +90,10 @@ class Rank(Worker):
         """Compiles the kernels, joins the other ranks, loads this shard's weights and allocates its KV cache."""
         resolved = self._resolved
         self._prepare_thread()
+        if self._rank == 0 and self._deployment.settings.learn:
+            from raydec.training.live.recorder import check_learning
+
+            check_learning(resolved)
         store, min_across_ranks = self._join_store(rendezvous, self._rank, resolved.settings.num_ranks)
         with self._probe.phase("compile"):
             self._kernels.compile()
@@ -118,7 +122,13 @@ class Rank(Worker):
                 drafter = build_inline_drafter(self._resolved, self._runner, followers)
             executor = self._build_executor(to_followers, drafter)
             engine = self._build_engine(executor, drafter)
-        EngineLoop(self._deployment, engine, self._receiver, Sender(replica_address), self._probe).run()
+            recorder = None
+            if self._deployment.settings.learn:
+                from raydec.training.live.recorder import Recorder
+
+                assert self._runner.hidden_states
+                recorder = Recorder(self._resolved, engine, self._runner.hidden_states)
+        EngineLoop(self._deployment, engine, self._receiver, Sender(replica_address), self._probe, recorder).run()
 
     def _build_engine(self, executor: Executor, drafter: Drafter | None) -> Engine:
         return build_engine(self._resolved, executor, drafter, self._num_pages, _log_suspect_drafter)

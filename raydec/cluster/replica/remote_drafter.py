@@ -1,10 +1,12 @@
 """Rank 0's client for the drafter actor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from raydec.cluster.transport.channel import Receiver
 from raydec.cluster.transport.messages import DrafterReady, DraftRpcReply, DraftRpcRequest
 from raydec.cluster.transport.rpc import RpcConnection
+from raydec.core.speculation.loaded_drafter import LoadedDrafter
 from raydec.core.speculation.proposal import DraftRequest, DraftResult
 from raydec.models.cache_config import pages_for
 
@@ -37,6 +39,8 @@ class RemoteDrafter:
         self._sent: dict[str, _Sent] = {}  # by request id
         self._unsent_releases: list[str] = []  # the ids of ended requests, which go out with the next call
         self.num_requests = 0  # the number of requests that the drafter has state for, as of its last reply
+        # Called with what each new drafter serves, by name.
+        self.on_connect: Callable[[dict[str, LoadedDrafter]], None] = lambda drafters: None
 
     @property
     def connected(self) -> bool:
@@ -98,6 +102,7 @@ class RemoteDrafter:
             announcement = self._announcements.receive(0)
             if announcement:
                 self._connection = RpcConnection.connect(announcement.address, DraftRpcReply)
+                self.on_connect(announcement.drafters)
                 self._send_call([])  # the drafter accepts a connection only once it has seen a signed message
                 self._receive_reply(_HANDSHAKE_WAIT_SECONDS)
         if self._awaiting_reply:

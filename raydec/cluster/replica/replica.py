@@ -29,8 +29,10 @@ from raydec.core.request import EngineRequest
 from raydec.telemetry.engine_spans import record_timeline
 from raydec.telemetry.logs import log
 from raydec.telemetry.tracing import Tracing, extract
+from raydec.training.live.folder import LearningFolder
 
 _PUBLISH_INTERVAL_SECONDS = 0.35
+_LEARNING_POLL_SECONDS = 2.0
 _EXIT_DELAY_SECONDS = 0.2  # lets open handle calls return their cause before the process exits
 _TRACE_FLUSH_TIMEOUT_SECONDS = 1.0
 
@@ -81,6 +83,8 @@ class Replica:
         self._tasks.append(
             asyncio.create_task(self._workers.supervise_drafter(lambda: self._to_rank0.send(DrafterLost())))
         )
+        if deployment.settings.learn:
+            self._tasks.append(asyncio.create_task(self._follow_learning(LearningFolder(deployment.settings.learn))))
 
     async def generate(self, attempt: Attempt, replica: str) -> str | None:
         """Runs an attempt. Returns None once the engine has ended it, or else the reason that it must fail over.
@@ -117,6 +121,13 @@ class Replica:
             with suppress(Exception):  # the head node may be restarting; routers notice if that lasts
                 await asyncio.to_thread(self._status_store.publish, self._name, self._status)
             await asyncio.sleep(_PUBLISH_INTERVAL_SECONDS)
+
+    async def _follow_learning(self, folder: LearningFolder) -> None:
+        """Routers may not have the folder, so replicas pass on what the trainer writes there."""
+        while True:
+            with suppress(Exception):  # whatever is wrong with the folder, the trainer reports it
+                self._status.learning = await asyncio.to_thread(folder.read_progress)
+            await asyncio.sleep(_LEARNING_POLL_SECONDS)
 
     async def _exit_when_a_rank_is_lost(self) -> None:
         """Ranks share collectives, so they can only restart together. Serve replaces a replica that exits."""

@@ -1,4 +1,4 @@
-"""Starts one replica's rank actors and drafter actors, watches their health, and restarts the drafter."""
+"""Starts one replica's rank actors and drafter actors, and watches their health."""
 
 import asyncio
 import time
@@ -6,24 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
 
 from raydec.cluster.deployment import Deployment
-from raydec.cluster.replica.actors import describe_failure, placed, race, watch
-from raydec.cluster.replica.drafter_group import DrafterGroup
+from raydec.cluster.replica.actors import placed, race, watch
+from raydec.cluster.replica.drafter_supervisor import DrafterSupervisor
 from raydec.cluster.replica.gpu_assignment import GpuAssignment, assign_gpus
 from raydec.cluster.replica.health_probe import HealthStatus
 from raydec.cluster.replica.rank import Rank
 from raydec.cluster.transport.channel import Address
 from raydec.cluster.transport.messages import ReplicaStatus
-from raydec.telemetry.logs import log
 
 _PROGRESS_POLL_SECONDS = 0.2  # between two readings of rank 0's start-up progress
-
-# A drafter that is lost within _CRASH_LOOP_SECONDS is restarted after an exponential backoff, and any other at once.
-_CRASH_LOOP_SECONDS = 10
-_MIN_BACKOFF_SECONDS = 0.25
-_MAX_BACKOFF_SECONDS = 30
 
 
 class WorkerGroup:
@@ -39,7 +32,9 @@ class WorkerGroup:
         self._placement_group = ray.util.get_current_placement_group()
         self._gpus: list[GpuAssignment] = []
         self._ranks = [self._spawn_rank(rank_class, rank, secret) for rank in range(deployment.settings.num_ranks)]
-        self._drafter = DrafterGroup(deployment, self._placement_group) if deployment.has_drafter_actor else None
+        self._drafter = None
+        if deployment.has_drafter_actor:
+            self._drafter = DrafterSupervisor(deployment, self._placement_group, self._ranks[0], status)
 
     def _spawn_rank(self, rank_class: type[Rank], rank: int, secret: bytes) -> Any:
         deployment = self._deployment
@@ -67,12 +62,12 @@ class WorkerGroup:
         spawn_seconds = time.monotonic() - started_at
 
         addresses = await asyncio.gather(*(rank.addresses.remote() for rank in self._ranks))
-        command_address, self._drafter_announce_address = addresses[0]
+        command_address, drafter_announce_address = addresses[0]
         follower_addresses = [address for address, _ in addresses[1:]]
 
         await self._load()
         if self._drafter:
-            await self._run_drafter(self._drafter)
+            await self._drafter.run(drafter_announce_address)
 
         # These calls never return, so one that finishes has failed.
         self._rank_loops = [leader.run_engine.remote(follower_addresses, replica_address)]
@@ -108,49 +103,16 @@ class WorkerGroup:
             self._status.progress = health.progress
             await asyncio.sleep(_PROGRESS_POLL_SECONDS)
 
-    async def _run_drafter(self, drafter: DrafterGroup) -> None:
-        openers = await self._ranks[0].hidden_state_openers.remote()
-        self._status.drafters = await drafter.run(self._drafter_announce_address, openers)
-
     async def watch_ranks(self) -> None:
         """Waits until any rank is lost, and then raises ActorLost."""
         hang_seconds = self._deployment.settings.hang_seconds
         loops = enumerate(zip(self._ranks, self._rank_loops, strict=True))
         await race(*(watch(f"rank {rank}", actor, loop, hang_seconds) for rank, (actor, loop) in loops))
 
-    async def supervise_drafter(self, on_loss: Callable[[], None]) -> None:
-        """Replaces the drafter's actors each time that one is lost, after calling `on_loss`.
-
-        Returns if the replica has no drafter actor, or once rank 0 has died.
-        """
-        backoff_seconds = 0.0
-        is_replacement = False
-        while self._drafter:
-            started_at = time.monotonic()
-            try:
-                if is_replacement:  # `start` has done this for the first drafter
-                    await self._drafter.load(self._gpus)
-                    await self._run_drafter(self._drafter)
-                await self._drafter.watch()
-            except Exception as error:
-                cause = describe_failure(error)
-            on_loss()
-            try:
-                await self._ranks[0].health.remote()
-            except RayError:
-                return  # the drafter only lost its connection to a dead rank 0, and the whole replica is ending
-
-            log("drafter_lost", "warning", cause=cause)
-            self._drafter.shut_down()
-            self._status.drafters = []
-            self._status.drafter_restarts += 1
-            if time.monotonic() - started_at < _CRASH_LOOP_SECONDS:
-                backoff_seconds = min(2 * backoff_seconds + _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS)
-            else:
-                backoff_seconds = 0.0
-            await asyncio.sleep(backoff_seconds)
-            self._drafter = DrafterGroup(self._deployment, self._placement_group)
-            is_replacement = True
+    async def supervise_drafter(self, disconnect: Callable[[], None]) -> None:
+        """As `DrafterSupervisor.supervise`. It returns at once if the replica has no drafter actor."""
+        if self._drafter:
+            await self._drafter.supervise(disconnect)
 
     def shut_down(self) -> None:
         for rank in self._ranks:

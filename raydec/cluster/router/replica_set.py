@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +17,7 @@ from raydec.cluster.transport.messages import ReplicaStatus
 from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.routing.service_rate import ServiceRate, mean_service_rate
 from raydec.telemetry.logs import log
+from raydec.training.live.folder import LearningProgress
 
 # Only a ready replica is given requests. "draining" covers every replica that is past starting but isn't ready.
 REPLICA_STATES = ("starting", "ready", "draining")
@@ -48,9 +49,26 @@ class ReplicaInfo:
             "ranks": msgspec.to_builtins(published.ranks),
             "drafters": msgspec.to_builtins(published.drafters),
         }
+        if published.drafter_set and published.drafter_set.version is not None:
+            entry["drafter_version"] = published.drafter_set.version
+        if published.drafter_refusal:
+            entry["drafter_problem"] = published.drafter_refusal.cause
         if self.state == "starting":
             entry |= {"phase": published.phase}
         return entry
+
+
+def _learning_metrics(published: ReplicaStatus) -> dict[str, float]:
+    progress = published.learning
+    if progress is None:
+        return {}
+    number = published.drafter_set.version if published.drafter_set else None
+    metrics = {"learning_version": number or 0, "learning_trainer_up": float(progress.trainer_is_up(time.time()))}
+    for version in progress.versions:
+        if version.number == number:
+            metrics["learning_expected_gain"] = version.expected_gain
+            metrics["learning_expected_acceptance"] = version.expected_acceptance
+    return metrics
 
 
 class ReplicaSet:
@@ -132,6 +150,17 @@ class ReplicaSet:
                 loads[name] = (published.report.free_cache_tokens, num_other_streams)
         return loads
 
+    def drafter_names(self) -> list[str]:
+        """Returns the names that any ready replica has a drafter for. Another replica uses its default one for them."""
+        sets = [each.published.drafter_set for each in self.replicas.values() if each.state == "ready"]
+        return list(dict.fromkeys(name for drafter_set in sets if drafter_set for name in drafter_set.drafters))
+
+    def learning(self) -> dict[str, Any]:
+        """Returns the `learning` object of the `/status` response, from the replica that read it last."""
+        read = [each.published.learning for each in self.replicas.values() if each.published.learning]
+        progress = max(read, key=lambda each: each.updated_at, default=LearningProgress())
+        return asdict(progress) | {"trainer_up": progress.trainer_is_up(time.time())}
+
     def speedups(self) -> dict[str, float]:
         """Returns each drafter's speedup over plain decoding, averaged over the replicas that have measured it."""
         measured = defaultdict[str, list[float]](list)
@@ -155,5 +184,5 @@ class ReplicaSet:
             if published.report and published.ready and name not in self._timed_out:
                 cold_start = {f"cold_start_seconds/{phase}": seconds for phase, seconds in published.cold_start.items()}
                 restarts = {"drafter_restarts_total": published.drafter_restarts}
-                metrics[name] = published.report.metrics | cold_start | restarts
+                metrics[name] = published.report.metrics | cold_start | restarts | _learning_metrics(published)
         return metrics

@@ -114,6 +114,7 @@ class RequestTracker:
                 choice=choice,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
+                learn=request.learn,
                 grammar=request.grammar,
                 prediction=request.prediction,
                 return_prompt_logprobs=request.score_prompt,

@@ -23,6 +23,7 @@ from raydec.cluster.deployment import Deployment
 from raydec.cluster.process_tuning import freeze_heap
 from raydec.cluster.ray_internals import LateBoundIngress
 from raydec.cluster.replica.replica import Attempt
+from raydec.cluster.router.drafter_admin import DrafterAdmin
 from raydec.cluster.router.replica_set import REPLICA_STATES, ReplicaSet
 from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.cluster.transport.channel import Receiver, new_secret
@@ -50,7 +51,10 @@ _TRACE_FLUSH_TIMEOUT_SECONDS = 1.0  # how long shutdown waits for the last spans
 class Router(LateBoundIngress):
     """One router process. `start`, `accepting`, `status` and `metrics` are the API's `Backend` protocol."""
 
-    async def __init__(self, deployment: Deployment, replica_handle: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, deployment: Deployment, replica_handle: DeploymentHandle[Any], *unused: DeploymentHandle[Any]
+    ) -> None:
+        """Serve deploys only what is bound to the ingress, which is the purpose of any `unused` handle."""
         from raydec.engine.startup.resolve import load_tokenizer
 
         resolved = deployment.resolved
@@ -82,13 +86,15 @@ class Router(LateBoundIngress):
     def build_app(self) -> FastAPI:
         resolved = self._deployment.resolved
         input_processor = InputProcessor(self._tokenizer, resolved.limits, self._grammar_compiler)
-        app = create_app(self, self._settings, input_processor, self._deployment.key_digest)
+        admin_digest = self._deployment.admin_key_digest
+        admin = (DrafterAdmin(self._deployment, self._replica_set), admin_digest) if admin_digest else None
+        app = create_app(self, self._settings, input_processor, self._deployment.key_digest, admin)
         return add_roofline(app, lambda: served_page_data(resolved, self._settings.served_name))
 
     def start(self, request: ProcessedRequest) -> RequestOutput:
         """Queues a request, and returns the stream of its output. Raises ApiError if it is refused."""
         try:
-            check_drafter(self._settings, request.drafter, "speculation.drafter")
+            check_drafter(self._tracker.streams.drafter_names, request.drafter, "speculation.drafter")
         except RequestError as error:
             raise ApiError(400, "invalid_value", str(error), error.field) from error
         _, sampling = request.prompts[0]
@@ -110,7 +116,10 @@ class Router(LateBoundIngress):
     def status(self) -> dict[str, Any]:
         """Returns the `/status` response, which covers every router."""
         num_queued = self._tracker.streams.num_queued + sum(peer.queued for peer in self._peers.values())
-        return {"model": self._settings.served_name, "queued": num_queued, "replicas": self._replica_set.status()}
+        status = {"model": self._settings.served_name, "queued": num_queued, "replicas": self._replica_set.status()}
+        if self._settings.learn:
+            status["learning"] = self._replica_set.learning()
+        return status
 
     async def metrics(self) -> str:
         """Returns the `/metrics` page, which covers every router and replica."""
@@ -150,7 +159,9 @@ class Router(LateBoundIngress):
         replica_set = self._replica_set
         await replica_set.poll(queue_empty=not self._tracker.streams.num_queued)
         self._tracker.set_replicas(replica_set.loads(self._name), replica_set.alive())
-        self._tracker.streams.drafter_speedups = replica_set.speedups() if self._settings.drafters else {}
+        streams = self._tracker.streams
+        streams.drafter_names = replica_set.drafter_names() or streams.drafter_names
+        streams.drafter_speedups = replica_set.speedups() if len(streams.drafter_names) > 1 else {}
         if replica_set.count("ready") >= max(self._settings.min_replicas, 1):
             self._started = True
 

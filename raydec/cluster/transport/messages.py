@@ -6,8 +6,10 @@ from raydec.cluster.transport.channel import Address
 from raydec.core.request import EngineRequest, RequestUpdate
 from raydec.core.routing.demand import Demand
 from raydec.core.routing.service_rate import ServiceRate
+from raydec.core.speculation.loaded_drafter import LoadedDrafter
 from raydec.core.speculation.proposal import DraftRequest, DraftResult
 from raydec.core.timeline import RequestTimeline
+from raydec.training.live.folder import LearningProgress
 
 # The result of a handle call that reached the wrong replica, or one that is shutting down. The attempt never started.
 MISDIRECTED = "misdirected"
@@ -63,6 +65,7 @@ class DrafterReady(Struct):
     """The drafter has loaded, and listens for rank 0's RPC connection at this address."""
 
     address: Address
+    drafters: dict[str, LoadedDrafter] = {}  # by name
 
 
 class DraftRpcRequest(Struct):
@@ -83,6 +86,26 @@ class Process(Struct):
     node: str
 
 
+class DrafterChange(Struct):
+    """An operator's latest change to the drafter of one name."""
+
+    drafter: str | None  # as `--drafter` would give it; None removes it
+    revision: str  # differs for each change, so that loading a folder again reads it again
+
+
+class DrafterSet(Struct):
+    """The drafters that a replica has, or should have."""
+
+    drafters: dict[str, str]  # by name
+    revisions: dict[str, str] = {}  # of the operator's changes, by name
+    version: int | None = None  # of the default drafter, if it was learnt
+
+
+class DrafterRefusal(Struct):
+    drafter_set: DrafterSet
+    cause: str  # why it could not be loaded
+
+
 class ReplicaStatus(Struct):
     """What a replica publishes for the routers and for the command that launched it."""
 
@@ -98,6 +121,9 @@ class ReplicaStatus(Struct):
     report: EngineReport | None = None
     cold_start: dict[str, float] = {}  # seconds, by start-up phase
     drafter_restarts: int = 0
+    drafter_set: DrafterSet | None = None  # that its drafter actors run
+    drafter_refusal: DrafterRefusal | None = None
+    learning: LearningProgress | None = None  # as it last read it from the folder
 
 
 class RouterStatus(Struct):

@@ -9,15 +9,15 @@ from typing import Generic, TypeVar
 import msgspec
 
 from raydec.cluster.ray_internals import ClusterKeyValueStore
-from raydec.cluster.transport.messages import ReplicaStatus, RouterStatus
+from raydec.cluster.transport.messages import DrafterChange, ReplicaStatus, RouterStatus
 
 _NAMESPACE = b"raydec"
 
-StatusT = TypeVar("StatusT", ReplicaStatus, RouterStatus)
+StatusT = TypeVar("StatusT", ReplicaStatus, RouterStatus, DrafterChange)
 
 
 class StatusStore(Generic[StatusT]):
-    """The latest status of each of one deployment's replicas, or of each of its routers, by name.
+    """The latest status of each of one deployment's replicas, or routers, or changed drafters, by name.
 
     Every method blocks on the head node, so an event loop should call it in a thread.
     """

@@ -39,6 +39,7 @@ class StreamTable(Generic[StreamT]):
 
     def __init__(self, settings: ServeSettings) -> None:
         self.dispatcher = Dispatcher(settings.max_running, settings.max_batch_tokens)
+        self.drafter_names = list(settings.named_drafters)
         self.drafter_speedups: dict[str, float] = {}  # by drafter name, as the replicas measure them
         self.running: dict[str, StreamT] = {}  # by attempt id
         self._settings = settings
@@ -86,7 +87,9 @@ class StreamTable(Generic[StreamT]):
                 stream.request,
                 id=stream.attempt_id,
                 max_depth=depth_cap(self._settings, stream.requested_depth),
-                drafter=choose_drafter(self._settings, stream.requested_drafter, self.drafter_speedups, self._rng),
+                drafter=choose_drafter(
+                    self._settings, self.drafter_names, stream.requested_drafter, self.drafter_speedups, self._rng
+                ),
                 output=list(stream.output_tokens),
             )
             attempts.append((stream, entry.replica, request))

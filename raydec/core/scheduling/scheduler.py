@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from raydec.core.request import EngineRequest, RequestUpdate, SpeculationStats
 from raydec.core.scheduling.page_pool import PagePool
@@ -40,6 +40,8 @@ class Scheduler:
         self.waiting: dict[str, Sequence] = {}
         self.paused: set[str] = set()  # ids of sequences that must not decode yet; the engine sets this
         self.num_preemptions = 0
+        # Called with a running sequence that has finished or been cancelled, while it still has its pages.
+        self.on_end: Callable[[Sequence], None] = lambda sequence: None
         self._waiting_heap: list[Sequence] = []  # the waiting sequences, and cancelled ones that are dropped lazily
         self._num_waiting_tokens = 0
         self._arrival_counter = itertools.count()
@@ -62,6 +64,7 @@ class Scheduler:
         elif sequence := self.running.get(request_id):
             sequence.cancelled = True
             if not sequence.in_flight:  # otherwise a rank is still writing its pages, and `commit` removes it
+                self.on_end(sequence)
                 self._remove(sequence)
 
     def next_decodes(self) -> list[Sequence]:
@@ -131,6 +134,7 @@ class Scheduler:
 
             self.pool.cache_full_pages(sequence.page_table, sequence.tokens, sequence.num_computed)
             if finished:
+                self.on_end(sequence)
                 self._remove(sequence)
             else:
                 self.pool.shrink(sequence.page_table, len(sequence.tokens))  # frees the pages of rejected drafts

@@ -226,14 +226,14 @@ class AdaptiveGate:
         results = step.draft_result.by_drafter or dict.fromkeys(names, step.draft_result)
 
         def predict(name: str, result: DraftResult) -> float:
-            if not result.num_passes:
+            if not result.num_passes or name not in self.model_drafters:
                 return tuning.DRAFTER_CALL_SECONDS
             return self.model_drafters[name].cost.predict(result.num_passes, result.num_rows)
 
         predicted = {name: predict(name, result) for name, result in results.items()}
         shares = {name: step.draft_seconds * seconds / sum(predicted.values()) for name, seconds in predicted.items()}
         for name, result in results.items():
-            if result.num_passes:
+            if result.num_passes and name in self.model_drafters:  # it may have been removed during the step
                 self.model_drafters[name].cost.observe(result.num_passes, result.num_rows, shares[name])
         return shares
 
@@ -262,13 +262,23 @@ class AdaptiveGate:
             matches = [draft == token for draft, token in zip(proposal.tokens, target_tokens, strict=False)]
             calibration = self._calibration(sequence, proposal.source, proposal.from_prompt)
             calibration.record(proposal.request_id, proposal.confidences[: len(matches)], matches.count(True))
-            if matches and proposal.source == MODELLED:
-                self.model_drafters[sequence.request.drafter].acceptance.record(matches[0])
+            model = self.model_drafters.get(sequence.request.drafter)
+            if model and matches and proposal.source == MODELLED:
+                model.acceptance.record(matches[0])
 
     def release(self, request_id: str) -> None:
         self._num_misses = 0  # the request that takes its place may have more to copy
         for calibration in self._calibrations.values():
             calibration.release(request_id)
+
+    def replace_drafter(self, name: str, model: ModelCost | None) -> None:
+        """A new version of a model keeps its timings and its calibration, and gets a fresh trial of its acceptance."""
+        self.speedups.forget(name)
+        before = self.model_drafters.pop(name, None)
+        if model:
+            self.model_drafters[name] = ModelDrafterPolicy(model, self.step_cost)
+            if before and before.model == model:
+                self.model_drafters[name].cost = before.cost
 
     def _model_curve(self, sequence: Sequence) -> AcceptanceCurve:
         return self._calibration(sequence, MODELLED, from_prompt=False).curve(sequence.id)

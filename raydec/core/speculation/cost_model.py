@@ -189,5 +189,11 @@ class DraftCostModel:
     def predict(self, num_passes: float, num_rows: float) -> float:
         return self._estimator.predict(self._amounts(num_passes, num_rows))
 
+    def round_seconds(self, num_drafting: int, depth: int) -> float:
+        """The time to draft this deep for this many sequences, whose context it has read."""
+        if self.block_size > 1:
+            return self.predict(1, num_drafting * self.block_size)
+        return self.predict(depth, num_drafting * depth)
+
     def observe(self, num_passes: int, num_rows: int, seconds: float) -> None:
         self._estimator.observe(self._amounts(num_passes, num_rows), seconds)

@@ -14,6 +14,7 @@ class ModelDrafterPolicy:
     """What the gate has learnt about one drafter that runs a model, and the budgets that follow from it."""
 
     def __init__(self, model: ModelCost, step_cost: StepCostModel) -> None:
+        self.model = model
         self.cost = DraftCostModel(model)
         self.acceptance = AcceptanceRate(tuning.PRIOR_ACCEPTANCE)  # of its first draft token
         self._step_cost = step_cost
@@ -41,7 +42,7 @@ class ModelDrafterPolicy:
 
         def tokens_per_second(depth: int) -> float:
             tokens = shape.num_sequences + num_drafting * sum(acceptance ** (index + 1) for index in range(depth))
-            added_seconds = self._draft_seconds(num_drafting, depth) + step_seconds[depth] - plain_seconds
+            added_seconds = self.cost.round_seconds(num_drafting, depth) + step_seconds[depth] - plain_seconds
             return tokens / (plain_seconds + price * max(added_seconds, 0.0))
 
         best_rate = max(map(tokens_per_second, depths))
@@ -72,11 +73,6 @@ class ModelDrafterPolicy:
     def _step_seconds(self, shape: BatchShape, num_drafts: int) -> float:
         mean_context = shape.context_tokens // shape.num_sequences
         return self._step_cost.predict(shape.with_drafts(num_drafts, num_drafts * mean_context))
-
-    def _draft_seconds(self, num_drafting: int, depth: int) -> float:
-        if self.cost.block_size > 1:
-            return self.cost.predict(1, num_drafting * self.cost.block_size)
-        return self.cost.predict(depth, num_drafting * depth)
 
     def _next_token_seconds(self, step_seconds: dict[int, float], num_drafting: int) -> list[float]:
         """Returns the cost of drafting and verifying one more token, for a draft of each length from 0.

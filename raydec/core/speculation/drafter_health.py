@@ -20,7 +20,7 @@ class DrafterHealth:
 
     def __init__(self, trained_acceptance: Mapping[str, float], warn: Callable[[str, str], None]) -> None:
         self.acceptance: dict[str, float] = {}  # the recent rate, by the drafter's name
-        self._trained_acceptance = trained_acceptance
+        self._trained_acceptance = dict(trained_acceptance)
         self._warn = warn
         self._num_trials: dict[str, int] = {}
         self._trained_for_other_target: set[str] = set()
@@ -29,6 +29,14 @@ class DrafterHealth:
     def is_suspect(self, name: str) -> bool:
         """Whether a warning about this drafter still stands. This is the `drafter_suspect` metric."""
         return name in self._trained_for_other_target or name in self._underperforming
+
+    def replace_drafter(self, name: str, trained_acceptance: float) -> None:
+        """Forgets all that was observed under this name. A drafter that raydec didn't train has an acceptance of 0."""
+        self.acceptance.pop(name, None)
+        self._num_trials.pop(name, None)
+        self._trained_for_other_target.discard(name)
+        self._underperforming.discard(name)
+        self._trained_acceptance[name] = trained_acceptance
 
     def report_target_mismatch(self, name: str) -> None:
         """Reports that a drafter's checkpoint names a different target from the one being served."""

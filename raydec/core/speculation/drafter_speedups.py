@@ -50,5 +50,9 @@ class DrafterSpeedups:
         self._costs[name] *= decay
         self.add(name, num_streams * num_steps, num_streams * num_steps + drafting_cost)
 
+    def forget(self, name: str) -> None:
+        self._tokens.pop(name, None)
+        self._costs.pop(name, None)
+
     def read(self) -> dict[str, float]:
         return {name: tokens / self._costs[name] for name, tokens in self._tokens.items() if self._costs[name] > 0}

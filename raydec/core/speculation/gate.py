@@ -6,6 +6,7 @@ from typing import Protocol
 from raydec.core.scheduling.sequence import Sequence
 from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.speculation import tuning
+from raydec.core.speculation.cost_model import ModelCost
 from raydec.core.speculation.depth_reason import DepthReason
 from raydec.core.speculation.drafter_speedups import DrafterSpeedups
 from raydec.core.speculation.proposal import DraftBudget, DraftRequest, Proposal
@@ -40,6 +41,9 @@ class Gate(Protocol):
     def release(self, request_id: str) -> None:
         """Drops what it holds for a request that has ended."""
 
+    def replace_drafter(self, name: str, model: ModelCost | None) -> None:
+        """Takes note that another drafter, or none, now has this name. `model` is the cost of its model, if any."""
+
 
 class FixedGate:
     """Asks for `depth` draft tokens and verifies all that are proposed, whether or not they pay.
@@ -65,4 +69,7 @@ class FixedGate:
         pass
 
     def release(self, request_id: str) -> None:
+        pass
+
+    def replace_drafter(self, name: str, model: ModelCost | None) -> None:
         pass

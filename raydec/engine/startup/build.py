@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 from raydec.core.scheduling.scheduler import Scheduler
 from raydec.core.speculation.adaptive_gate import AdaptiveGate
 from raydec.core.speculation.answer_index import AnswerIndex
+from raydec.core.speculation.drafter_health import DrafterHealth
 from raydec.core.speculation.gate import FixedGate, Gate
 from raydec.core.speculation.proposal import Drafter
 from raydec.engine.engine import Engine
 from raydec.engine.protocols import Executor
+from raydec.engine.startup.drafter_kinds.base import DraftFollowers
 from raydec.engine.startup.drafters import (
     WarnCallback,
-    build_drafter_health,
     build_inline_drafter,
+    describe_drafters,
     prepare_drafting_ahead,
 )
 from raydec.engine.startup.model_runner import build_kernels, build_page_pool, build_runner, check_gpu_kernels
@@ -61,23 +63,39 @@ def build_engine(
     scheduler = Scheduler(pool, settings.max_batch_tokens, settings.max_running, settings.pp)
     grammar_compiler = GrammarCompiler(resolved.vocabulary, resolved.limits) if resolved.vocabulary else None
     structured_output = StructuredOutputManager(grammar_compiler)
-    health = build_drafter_health(resolved, warn)
+    health = DrafterHealth({}, warn)
     # An earlier answer often matches by chance, so it needs a gate that weighs each draft.
     keeps_answers = settings.answer_index_tokens and isinstance(gate, AdaptiveGate)
     answers = AnswerIndex(settings.answer_index_tokens) if keeps_answers else None
-    return Engine(
+    engine = Engine(
         scheduler, executor, gate, drafter, health=health, structured_output=structured_output, answers=answers
     )
+    engine.set_drafters(describe_drafters(resolved))
+    return engine
 
 
 def build_local_engine(resolved: ResolvedConfig, progress: "Progress | None" = None) -> Engine:
-    """Builds an engine that runs the whole target and its drafters in this process."""
+    """Builds an engine that runs rank 0 and the drafters in this process, and any other ranks in child processes.
+
+    The engine's executor is a `RankExecutor`. The children end when it is garbage collected.
+    """
+    from raydec.engine.follower_processes import FollowerProcesses
     from raydec.worker.executor import RankExecutor
 
     read_ahead(resolved.target)
-    kernels = build_kernels(resolved)
-    check_gpu_kernels(resolved, kernels)
-    runner = build_runner(resolved, resolved.target, kernels, progress=progress)
-    drafter = build_inline_drafter(resolved, runner)
-    executor = RankExecutor(runner, drafter=prepare_drafting_ahead(resolved, drafter))
+    broadcast = None
+    draft_followers = None
+    if resolved.settings.num_ranks == 1:
+        kernels = build_kernels(resolved)
+        check_gpu_kernels(resolved, kernels)
+        runner = build_runner(resolved, resolved.target, kernels, progress=progress)
+    else:
+        followers = FollowerProcesses(resolved)
+        runner = followers.load(progress)
+        broadcast = followers.broadcast
+        if resolved.settings.drafter_tp > 1:
+            assert runner.model.group
+            draft_followers = DraftFollowers(runner.model.group, broadcast)
+    drafter = build_inline_drafter(resolved, runner, draft_followers)
+    executor = RankExecutor(runner, broadcast, drafter=prepare_drafting_ahead(resolved, drafter))
     return build_engine(resolved, executor, drafter, runner.cache_config.num_pages)

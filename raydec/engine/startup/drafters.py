@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.speculation.draft_command import DraftCommand
-from raydec.core.speculation.drafter_health import DrafterHealth
+from raydec.core.speculation.loaded_drafter import LoadedDrafter
 from raydec.core.speculation.proposal import Drafter
 from raydec.drafters.multi import MultiDrafter
 from raydec.engine.startup.drafter_kinds import DRAFTER_KINDS
@@ -18,7 +18,6 @@ from raydec.engine.startup.resolved_config import ResolvedConfig
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from raydec.drafters.learned import LearnedDrafter
     from raydec.models.process_group import ProcessGroup
     from raydec.worker.executor import DraftsAhead
     from raydec.worker.hidden_states import HiddenStateStore
@@ -37,7 +36,7 @@ def build_drafter(
     `attach_hidden_states` has been called. If it is sharded, each of its `followers` must run a `DraftFollower`.
     """
     drafters: dict[str, Drafter] = {}
-    for name, drafter in resolved.settings.named_drafters.items():
+    for name, drafter in resolved.named_drafters.items():
         if model := resolved.model_drafters.get(name):
             kind = DRAFTER_KINDS[model.drafter_kind]
             assert isinstance(kind, ModelDrafterKind)
@@ -57,10 +56,18 @@ def _naming_commands(followers: DraftFollowers, name: str) -> DraftFollowers:
 def attach_hidden_states(
     drafter: Drafter | None, tables: Mapping[str, "Tensor"], store: "HiddenStateStore | None" = None
 ) -> None:
-    """Gives each learned drafter, by name, its table of hidden states, and their `store` if it is in this process."""
-    for name, table in tables.items():
-        learned = drafter.drafters[name] if isinstance(drafter, MultiDrafter) else drafter
-        cast("LearnedDrafter", learned).hidden_states.attach(table, store)
+    """Gives each learned drafter its table of hidden states, and their `store` if it is in this process.
+
+    `tables` has one for each drafter's name, or else the one that all of them read.
+    """
+    if not tables or drafter is None:
+        return
+    from raydec.drafters.learned import LearnedDrafter
+    from raydec.worker.hidden_states import ALL_TAPS
+
+    for name, each in (drafter.drafters if isinstance(drafter, MultiDrafter) else {DEFAULT_DRAFTER: drafter}).items():
+        if isinstance(each, LearnedDrafter):
+            each.hidden_states.attach(tables[ALL_TAPS if ALL_TAPS in tables else name], store)
 
 
 def build_inline_drafter(
@@ -109,21 +116,13 @@ class DraftFollower:
         self._runners[command.drafter].follow(command)
 
 
-def build_drafter_health(resolved: ResolvedConfig, warn: WarnCallback) -> DrafterHealth:
-    """Sets up the warnings for drafters from `raydec train-drafter`.
+def describe_drafters(resolved: ResolvedConfig) -> dict[str, LoadedDrafter]:
+    described = dict.fromkeys(resolved.named_drafters, LoadedDrafter())
+    for name, model in resolved.model_drafters.items():
+        described[name] = LoadedDrafter(model.source.location, model.cost)
+        if model.learned and (record := model.learned.training_record):
+            from raydec.engine.startup.checkpoints import open_checkpoint
 
-    One is given at once for a drafter that was trained on other weights, and later if acceptance falls well below
-    what training measured.
-    """
-    records = {
-        name: model.learned.training_record
-        for name, model in resolved.model_drafters.items()
-        if model.learned and model.learned.training_record
-    }
-    health = DrafterHealth({name: record.acceptance for name, record in records.items()}, warn)
-    for name, record in records.items():
-        from raydec.engine.startup.checkpoints import open_checkpoint
-
-        if record.target_fingerprint != open_checkpoint(resolved.target).fingerprint():
-            health.report_target_mismatch(name)
-    return health
+            suits_target = record.target_fingerprint == open_checkpoint(resolved.target).fingerprint()
+            described[name] = replace(described[name], trained_acceptance=record.acceptance, suits_target=suits_target)
+    return described

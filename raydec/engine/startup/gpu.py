@@ -20,6 +20,9 @@ from raydec.worker.gpu_model_runner import GpuModelRunner
 
 _RESERVED_BYTES = 2 << 30  # GPU memory left free for logits, allocator fragmentation and a drafter's CUDA context
 _BF16_BYTES = 2
+# Upper bounds on the five-layer drafter that raydec trains for a GPU.
+_TRAINED_DRAFTER_SQUARES = 70  # its parameters, in squares of the hidden size
+_TRAINED_DRAFTER_KV_VALUES = 5 * 2 * 2048  # per token
 
 
 def wants_gpu(kernels: str, runs_here: bool = True) -> bool:
@@ -52,6 +55,22 @@ def _build_warm_runner(decoder: Decoder, cache_config: CacheConfig, max_position
     return runner
 
 
+def _spare_drafter_bytes(resolved: ResolvedConfig) -> int:
+    """What a drafter's GPU leaves free for a replacement, which loads while the drafters before it still run."""
+    own = resolved.drafter_shards[0]
+    sizes = [
+        weight_bytes(each.spec, own) + state_bytes(each.spec, own, each.cache_config)
+        for each in resolved.model_drafters.values()
+    ]
+    if sizes:
+        return _RESERVED_BYTES + sum(sizes)
+    # No drafter has a model yet, so two must fit. The allowance is for the size that raydec trains.
+    hidden_size = resolved.target.spec.hidden_size
+    weights = _TRAINED_DRAFTER_SQUARES * hidden_size**2 + 2 * resolved.target.spec.vocab_size * hidden_size
+    rings = resolved.target.cache_config.max_running * resolved.settings.draft_context * _TRAINED_DRAFTER_KV_VALUES
+    return 2 * (_RESERVED_BYTES + _BF16_BYTES * (weights + rings) // own.tp_size)
+
+
 def _pages_that_fit(resolved: ResolvedConfig, decoder: Decoder) -> int:
     """How many of the target's KV pages fit on this rank's GPU, up to the number that was resolved.
 
@@ -66,12 +85,16 @@ def _pages_that_fit(resolved: ResolvedConfig, decoder: Decoder) -> int:
     del profiling_runner
 
     bytes_per_page = page_bytes(target.spec, shard, target.cache_config)
+    if resolved.kept_taps and shard.is_last_stage and shard.tp_rank < resolved.settings.drafter_tp:
+        free_bytes -= _spare_drafter_bytes(resolved)
+        if shard.tp_rank == 0:
+            bytes_per_page += hidden_state_bytes_per_page(target, (), len(resolved.kept_taps))
     for drafter in resolved.model_drafters.values() if shard.is_last_stage else ():
         spec = drafter.spec
         cache_config = drafter.cache_config
         num_table_shards = len(resolved.hidden_state_shards)
-        if drafter.learned and shard.tp_rank < num_table_shards:
-            bytes_per_page += hidden_state_bytes_per_page([drafter]) // num_table_shards
+        if drafter.learned and shard.tp_rank < num_table_shards and not resolved.kept_taps:
+            bytes_per_page += hidden_state_bytes_per_page(target, [drafter], 0) // num_table_shards
             projection_elements = len(drafter.learned.taps) * spec.hidden_size * target.spec.hidden_size
             free_bytes -= _BF16_BYTES * projection_elements // num_table_shards  # this rank has yet to load it
         shards = drafter_shards(resolved.settings, bool(drafter.learned))

@@ -21,6 +21,7 @@ _MAX_DEFAULT_CACHE_BYTES = 4e9  # for a KV cache in host memory, and for a draft
 _MAX_DEFAULT_CACHE_SHARE = 0.5  # of the host memory that is free for it
 _MIN_DEFAULT_CACHE_TOKENS = 256
 _PROCESS_OVERHEAD_BYTES = 0.6e9  # per rank or drafter, besides its weights and its caches
+_BF16_BYTES = 2
 _EXTRA_DRAFTER_PAGES = 2  # per request: the first page, which is kept, and one that the window covers only in part
 
 
@@ -61,28 +62,34 @@ def cache_config_without_pages(
     )
 
 
-def hidden_state_bytes_per_page(drafters: Iterable[ResolvedModel]) -> int:
+def hidden_state_bytes_per_page(target: ResolvedModel, drafters: Iterable[ResolvedModel], num_kept_taps: int) -> int:
     """The size of the hidden states that are stored for learned drafters beside each of the target's pages."""
+    if num_kept_taps:
+        return PAGE_SIZE * num_kept_taps * target.spec.hidden_size * _BF16_BYTES
     return sum(
         PAGE_SIZE * model.spec.hidden_size * model.cache_config.element_bytes for model in drafters if model.learned
     )
 
 
 def size_caches(
-    settings: EngineSettings, target: ResolvedModel, drafters: dict[str, ResolvedModel], replicas_here: int
+    settings: EngineSettings,
+    target: ResolvedModel,
+    drafters: dict[str, ResolvedModel],
+    replicas_here: int,
+    num_kept_taps: int = 0,
 ) -> SizedCaches:
     """Chooses every model's number of pages, or raises `SetupError` if the replica can't fit in memory.
 
     `replicas_here` share this machine's memory. With 0 they run elsewhere, and memory is not checked.
     """
-    budget = _memory_budget(settings, target, drafters, replicas_here)
+    budget = _memory_budget(settings, target, drafters, replicas_here, num_kept_taps)
     tokens = settings.kv_cache_tokens or _default_cache_tokens(settings, target, budget)
     target_pages = pages_for(tokens)
     cache_bytes = tokens * budget.per_token
     sized_drafters = {}
     for name, drafter in drafters.items():
-        drafter_pages = _drafter_pages(settings, drafter, target_pages)
-        sized_drafters[name] = _with_pages(drafter, drafter_pages)
+        sized_drafters[name] = with_drafter_pages(settings, drafter, target_pages)
+        drafter_pages = sized_drafters[name].cache_config.num_pages
         # The budget counts every drafter's cache as being as long as the target's.
         cache_bytes -= (target_pages - drafter_pages) * _drafter_page_bytes(drafter)
     if cache_bytes > budget.free_for_cache:
@@ -91,12 +98,16 @@ def size_caches(
 
 
 def _memory_budget(
-    settings: EngineSettings, target: ResolvedModel, drafters: dict[str, ResolvedModel], replicas_here: int
+    settings: EngineSettings,
+    target: ResolvedModel,
+    drafters: dict[str, ResolvedModel],
+    replicas_here: int,
+    num_kept_taps: int,
 ) -> _MemoryBudget:
     shards = [(target, shard) for shard in target_shards(settings)]
     shards += [(each, shard) for each in drafters.values() for shard in drafter_shards(settings, bool(each.learned))]
     bytes_per_page = sum(page_bytes(model.spec, shard, model.cache_config) for model, shard in shards)
-    bytes_per_page += hidden_state_bytes_per_page(drafters.values())
+    bytes_per_page += hidden_state_bytes_per_page(target, drafters.values(), num_kept_taps)
     in_this_hosts_memory = replicas_here and not target.cache_config.on_gpu
     return _MemoryBudget(
         available=available_memory() / replicas_here if in_this_hosts_memory else math.inf,
@@ -132,6 +143,10 @@ def _drafter_pages(settings: EngineSettings, drafter: ResolvedModel, target_page
         affordable_pages = int(_MAX_DEFAULT_CACHE_BYTES / _drafter_page_bytes(drafter))
         pages = min(pages, max(affordable_pages, pages_per_request))
     return pages
+
+
+def with_drafter_pages(settings: EngineSettings, drafter: ResolvedModel, target_pages: int) -> ResolvedModel:
+    return _with_pages(drafter, _drafter_pages(settings, drafter, target_pages))
 
 
 def _with_pages(model: ResolvedModel, pages: int) -> ResolvedModel:

@@ -63,12 +63,11 @@ def build_runner(
     group: "ProcessGroup | None" = None,
     progress: "Progress | None" = None,
     min_across_ranks: Callable[[int], int] = int,
-    taps: tuple[int, ...] = (),
 ) -> "ModelRunner":
     """Loads one shard of `model`, which is the target or a draft model, and allocates its caches.
 
     `min_across_ranks` returns the smallest of the values that the replica's ranks pass to it. The target outputs the
-    hidden states that its drafters read, and stores them. A caller that gives its own `taps` attaches its own store.
+    hidden states that its drafters read, and stores them.
     """
     from raydec.engine.startup.checkpoints import open_checkpoint
     from raydec.engine.startup.gpu import build_gpu_runner
@@ -79,7 +78,7 @@ def build_runner(
     shard = shard or Shard()
     decoder = load_decoder(open_checkpoint(model), kernels, resolved.max_positions(model), shard, group, progress)
     if model is resolved.target and shard.tp_rank < len(resolved.hidden_state_shards):
-        decoder = replace(decoder, taps=taps or resolved.taps)
+        decoder = replace(decoder, taps=resolved.taps)
 
     runner: ModelRunner
     if kernels.name.startswith("gpu"):
@@ -88,7 +87,7 @@ def build_runner(
         runner = CpuModelRunner(decoder, model.cache_config, resolved.max_positions(model))
     else:
         runner = ModelRunner(decoder, model.cache_config, resolved.max_positions(model))
-    if decoder.taps and shard.is_last_stage and not taps:
+    if decoder.taps and shard.is_last_stage:
         columns = resolved.hidden_state_shards[shard.tp_rank]
         runner.hidden_states = _build_hidden_state_store(resolved, kernels, runner.cache_config.num_pages, columns)
     return runner
@@ -97,15 +96,19 @@ def build_runner(
 def _build_hidden_state_store(
     resolved: ResolvedConfig, kernels: "Kernels", num_pages: int, shard: Shard
 ) -> "HiddenStateStore":
-    """Allocates a table for each learned drafter, with a row for every slot of the target's KV cache."""
+    """Allocates a table for the kept taps or for each learned drafter, with a row for every slot of the KV cache."""
     import torch
 
     from raydec.engine.startup.checkpoints import open_learned_checkpoint
-    from raydec.worker.hidden_states import HiddenStateStore, ProjectedStates
+    from raydec.worker.hidden_states import ALL_TAPS, HiddenStateStore, ProjectedStates
     from raydec.worker.shared_table import SharedTable
 
     # The tables go where the pages are, which is host memory if only some tokens are resident on the device.
     device = torch.device("cpu") if resolved.target.cache_config.residency else kernels.device
+    if resolved.kept_taps:
+        width = len(resolved.kept_taps) * resolved.target.spec.hidden_size
+        table = SharedTable(num_pages * PAGE_SIZE, width, torch.bfloat16, device)
+        return HiddenStateStore({ALL_TAPS: ProjectedStates(lambda taps: taps.flatten(1), table)}, kernels.device)
     readers = {}
     for name, model in resolved.model_drafters.items():
         if model.learned:

@@ -6,7 +6,7 @@ The cheapest checks come first, so that a mistake is reported before any long do
 from dataclasses import replace
 
 from raydec.core.errors import SetupError
-from raydec.core.request import RequestLimits
+from raydec.core.request import DEFAULT_DRAFTER, RequestLimits
 from raydec.core.settings import EngineSettings, ServeSettings
 from raydec.engine.startup.checkpoints import check_weights
 from raydec.engine.startup.drafter_kinds import has_model, resolve_drafter
@@ -15,6 +15,7 @@ from raydec.engine.startup.memory_budget import cache_config_without_pages, size
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
 from raydec.models.cache_config import Residency
 from raydec.models.config import read_config, read_eos_tokens, read_spec
+from raydec.models.learned.config import default_taps, learning_taps
 from raydec.models.sharding import check_drafter_layout, check_target_layout
 from raydec.models.sizes import model_cost
 from raydec.models.spec import ModelSpec
@@ -46,14 +47,15 @@ def resolve_config(settings: EngineSettings, replicas_here: int = 1) -> tuple[Re
         if has_model(drafter)
     }
     check_drafter_tp(settings, drafters)
-    kv_cache_tokens, target, drafters = size_caches(settings, target, drafters, replicas_here)
+    kept_taps, captured_taps = _choose_kept_taps(settings, target, drafters)
+    kv_cache_tokens, target, drafters = size_caches(settings, target, drafters, replicas_here, len(kept_taps))
     if settings.max_model_len and settings.max_model_len > kv_cache_tokens:
         raise SetupError(f"max_model_len {settings.max_model_len} doesn't fit kv_cache_tokens {kv_cache_tokens}")
 
     tokenizer = load_tokenizer(target.source, chat_template)
     for drafter in drafters.values():
         if not drafter.learned:  # a learned drafter has no tokenizer, and its config has been checked
-            _check_same_vocabulary(target, tokenizer, drafter)
+            check_same_vocabulary(target, tokenizer, drafter)
     if replicas_here:
         for model in (target, *drafters.values()):
             check_weights(model, target)
@@ -66,13 +68,39 @@ def resolve_config(settings: EngineSettings, replicas_here: int = 1) -> tuple[Re
         limits=RequestLimits(target.spec.vocab_size, max_model_len, _eos_token_ids(target, tokenizer)),
         chat_template=chat_template,
         vocabulary=tokenizer.serialize_for_grammars() if isinstance(settings, ServeSettings) else b"",
+        kept_taps=kept_taps,
+        captured_taps=captured_taps,
     )
     return resolved, tokenizer
 
 
+def _keeps_taps(settings: EngineSettings) -> bool:
+    return isinstance(settings, ServeSettings) and bool(settings.learn or settings.swap_drafters)
+
+
+def _choose_kept_taps(
+    settings: EngineSettings, target: ResolvedModel, drafters: dict[str, ResolvedModel]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the kept taps and the captured ones. They are fixed, since the target's recorded passes output them.
+
+    They are those of the starting drafters and, unless the default one has its own, those that raydec trains with.
+    """
+    if not _keeps_taps(settings):
+        return (), ()
+    assert isinstance(settings, ServeSettings)
+    default = drafters.get(DEFAULT_DRAFTER)
+    own_taps = default.learned.taps if default and default.learned else None
+    on_gpu = target.cache_config.on_gpu
+    kept = {tap for each in drafters.values() if each.learned for tap in each.learned.taps}
+    if settings.swap_drafters and not own_taps:
+        kept.update(default_taps(target.spec, on_gpu))
+    captured = (*(own_taps or learning_taps(target.spec, on_gpu)), len(target.spec.layers)) if settings.learn else ()
+    return tuple(sorted(kept.union(captured))), captured
+
+
 def check_drafter_tp(settings: EngineSettings, drafters: dict[str, ResolvedModel]) -> None:
     learned = [drafter for drafter in drafters.values() if drafter.learned]
-    if settings.drafter_tp > 1 and not learned:
+    if settings.drafter_tp > 1 and not learned and not _keeps_taps(settings):
         raise SetupError("drafter_tp shards only learned drafters (DFlash, EAGLE-3 or MTP), and none is set")
     for drafter in learned:
         check_drafter_layout(drafter.source.name, drafter.spec, settings.drafter_tp)
@@ -102,7 +130,7 @@ def _eos_token_ids(target: ResolvedModel, tokenizer: Tokenizer) -> tuple[int, ..
     return tuple(sorted(token for token in token_ids if 0 <= token < target.spec.vocab_size))
 
 
-def _check_same_vocabulary(target: ResolvedModel, tokenizer: Tokenizer, drafter: ResolvedModel) -> None:
+def check_same_vocabulary(target: ResolvedModel, tokenizer: Tokenizer, drafter: ResolvedModel) -> None:
     """The vocabulary sizes may differ only by padding after the last real token, which takes a tokenizer to show."""
     target_size = target.spec.vocab_size
     drafter_size = drafter.spec.vocab_size

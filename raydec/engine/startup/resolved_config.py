@@ -39,6 +39,19 @@ class ResolvedConfig:
     chat_template: str | None = field(default=None, repr=False)
     # The serialised vocabulary, with which a server's ranks compile grammars without loading a tokenizer.
     vocabulary: bytes = field(default=b"", repr=False)
+    # If set, rank 0 stores these taps unprojected, in ascending order. Any drafter that reads only them can be loaded.
+    kept_taps: tuple[int, ...] = ()
+    captured_taps: tuple[int, ...] = ()  # for a drafter to learn from: its own taps, then the final hidden state
+    swapped_drafters: dict[str, str] | None = None  # by name, if they are not those that the settings name
+
+    @property
+    def named_drafters(self) -> dict[str, str]:
+        return self.swapped_drafters or self.settings.named_drafters
+
+    @property
+    def num_drafter_actors(self) -> int:
+        """Only learned drafters are sharded."""
+        return self.settings.drafter_tp if any(model.learned for model in self.model_drafters.values()) else 1
 
     @property
     def on_gpu(self) -> bool:
@@ -46,9 +59,9 @@ class ResolvedConfig:
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The target's hidden states that any of its learned drafters reads, in ascending order."""
+        """The target's hidden states that are kept, or that any of its learned drafters reads, in ascending order."""
         taps = {tap for model in self.model_drafters.values() if model.learned for tap in model.learned.taps}
-        return tuple(sorted(taps))
+        return self.kept_taps or tuple(sorted(taps))
 
     @property
     def shards(self) -> list[Shard]:

@@ -10,11 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from raydec.core.errors import SetupError
+from raydec.models.learned.spec import TRAINING_RECORD_KEY, TRAINING_RECORD_VERSION, TrainingRecord
 from raydec.models.spec import AttentionSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec
 from raydec.models.weights.quantization_config import read_quantization
 from raydec.models.weights.source import ModelSource, read_json
 
 ConfigJson = dict[str, Any]
+
+_NUM_GPU_TAPS = 5
+_NUM_CPU_TAPS = 3
 
 
 def read_config_json(source: ModelSource) -> ConfigJson:
@@ -53,6 +57,17 @@ def read_draft_vocab_size(config: ConfigJson, target: ModelSpec) -> int:
     return read_int(config, "draft_vocab_size", default=target.vocab_size, high=target.vocab_size)
 
 
+def read_training_record(config: ConfigJson) -> TrainingRecord | None:
+    record = config.get(TRAINING_RECORD_KEY)
+    if record is None:
+        return None
+    if record["version"] != TRAINING_RECORD_VERSION:
+        raise SetupError(
+            f"it has format version {record['version']!r}; this raydec reads version {TRAINING_RECORD_VERSION}"
+        )
+    return TrainingRecord(str(record["target_fingerprint"]), float(record["acceptance"][0]))
+
+
 def to_taps(layer_ids: Any, target: ModelSpec, *, ids_name_outputs: bool) -> tuple[int, ...]:
     """Converts a config's list of the target's layers into taps.
 
@@ -64,6 +79,24 @@ def to_taps(layer_ids: Any, target: ModelSpec, *, ids_name_outputs: bool) -> tup
     if not is_int_list or not layer_ids or not all(0 <= layer_id + offset <= num_layers for layer_id in layer_ids):
         raise SetupError(f"it reads layers {layer_ids!r:.80}, and the target has {num_layers}")
     return tuple(layer_id + offset for layer_id in layer_ids)
+
+
+def default_taps(target: ModelSpec, on_gpu: bool) -> tuple[int, ...]:
+    """What a new DFlash drafter reads: the outputs of evenly spaced layers, from the second to the last but one.
+
+    The last is avoided, since transformers gives its output after the final norm, and other engines before it.
+    """
+    num_layers = len(target.layers)
+    num_taps = _NUM_GPU_TAPS if on_gpu else _NUM_CPU_TAPS
+    spaced = (round(1 + tap * (num_layers - 3) / (num_taps - 1)) for tap in range(num_taps))
+    layer_ids = {min(layer_id, num_layers - 2) for layer_id in spaced}
+    return tuple(sorted(max(layer_id, 0) + 1 for layer_id in layer_ids))
+
+
+def learning_taps(target: ModelSpec, on_gpu: bool) -> tuple[int, ...]:
+    """What a new EAGLE-3 drafter, or a new one of `--learn`, reads. With a CPU's data, more taps only slow it."""
+    taps = default_taps(target, on_gpu)
+    return taps if on_gpu else taps[-1:]
 
 
 def read_layer_config(config: ConfigJson, target: ModelSpec) -> Any:

@@ -16,15 +16,10 @@ from raydec.models.learned.config import (
     read_draft_vocab_size,
     read_int,
     read_layer_config,
+    read_training_record,
     to_taps,
 )
-from raydec.models.learned.spec import (
-    TRAINING_RECORD_KEY,
-    TRAINING_RECORD_VERSION,
-    DraftHeadSpec,
-    LearnedDrafterSpec,
-    TrainingRecord,
-)
+from raydec.models.learned.spec import DraftHeadSpec, LearnedDrafterSpec
 from raydec.models.learned.weight_map import (
     DrafterWeightMaps,
     embedding_and_head_weight_map,
@@ -88,7 +83,7 @@ class DFlashSpec(LearnedDrafterSpec):
                 head=_read_head(config, name, spec),
                 taps=_read_taps(config, len(spec.layers), target),
                 draft_vocab_size=read_draft_vocab_size(config, target),
-                training_record=_read_training_record(config),
+                training_record=read_training_record(config),
                 block_size=_read_block_size(config),
                 mask_token=read_int(config, "mask_token_id", low=0, high=target.vocab_size - 1),
                 sample_from_anchor=bool(config.get("sample_from_anchor", "dspark" in name)),
@@ -255,14 +250,3 @@ def _read_bidirectional(config: ConfigJson, name: str, layer_config: Any) -> tup
     sliding_default = is_speculators_format(config) and "dflash2" in name
     sliding_is_bidirectional = bool(config.get("sliding_window_non_causal", sliding_default))
     return tuple(layer_type == FULL_ATTENTION or sliding_is_bidirectional for layer_type in types)
-
-
-def _read_training_record(config: ConfigJson) -> TrainingRecord | None:
-    record = config.get(TRAINING_RECORD_KEY)
-    if record is None:
-        return None
-    if record["version"] != TRAINING_RECORD_VERSION:
-        raise SetupError(
-            f"it has format version {record['version']!r}; this raydec reads version {TRAINING_RECORD_VERSION}"
-        )
-    return TrainingRecord(str(record["target_fingerprint"]), float(record["acceptance"][0]))

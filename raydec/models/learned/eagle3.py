@@ -13,6 +13,7 @@ from raydec.models.learned.config import (
     read_config_json,
     read_draft_vocab_size,
     read_layer_config,
+    read_training_record,
     to_taps,
 )
 from raydec.models.learned.spec import LearnedDrafterSpec
@@ -57,6 +58,7 @@ class Eagle3Spec(LearnedDrafterSpec):
             return spec, cls(
                 taps=_read_taps(config, target),
                 draft_vocab_size=read_draft_vocab_size(config, target),
+                training_record=read_training_record(config),
                 fc_norm=bool(config.get("fc_norm")),
                 norm_before_fc=bool(config.get("norm_before_fc")),
                 norm_before_residual=bool(config.get("norm_before_residual")),

@@ -16,8 +16,10 @@ from raydec.models.sharding import UNSHARDED, Shard
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.checkpoint import Checkpoint
 from raydec.models.weights.loader import load_layer, rope_tables
+from raydec.models.weights.on_load import on_load_format
 from raydec.models.weights.parameters import ParameterLoader
 from raydec.models.weights.source import ModelSource
+from raydec.models.weights.tensor_slice import slice_of
 from raydec.models.weights.weight_map import WeightMap, outer_weight_map
 from raydec_kernels import Kernels, PackedWeight, WeightMatrix
 
@@ -150,11 +152,14 @@ class LearnedCheckpoint:
     def _load_lm_head(self, kernels: Kernels, outer: ParameterLoader, embedding: PackedWeight) -> PackedWeight:
         """The drafter's own LM head if it has one, or else the target's, cut to any reduced vocabulary."""
         if "head" in outer:
-            return outer.pack_weight("head")
+            quantize = self._spec.quantization.on_load
+            return ParameterLoader(self._checkpoint, self._weight_maps.outer, kernels, quantize).pack_weight("head")
         if self._target_ids is not None:
             columns = self._shard.local_range(len(self._target_ids))
             whole_head = self._target_parameters(kernels, UNSHARDED).read_floats("head")
-            return kernels.pack([WeightMatrix(whole_head[self._target_ids[columns.start : columns.stop]])])
+            rows = whole_head[self._target_ids[columns.start : columns.stop]]
+            on_load = on_load_format(self._spec.quantization.on_load, "head", slice_of("head", *rows.shape))
+            return kernels.pack([WeightMatrix(kernels.quantize(rows, *on_load) if on_load else rows)])
         target_map = self._target_weight_map(self._shard)
         target_is_tied = target_map["head"] == target_map["embedding"]
         if target_is_tied and "embedding" not in outer and not self._target.spec.quantization.on_load:

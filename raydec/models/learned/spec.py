@@ -13,7 +13,7 @@ from raydec.models.weights.source import ModelSource
 if TYPE_CHECKING:
     from raydec.models.learned.networks import DraftNetwork, NetworkParts
 
-# A drafter from `raydec train-drafter` is a DFlash checkpoint with two additions, which other engines ignore.
+# A drafter that raydec trained is a published kind of checkpoint with two additions, which other engines ignore.
 TRAINING_RECORD_KEY = "raydec"  # in config.json
 TRAINING_RECORD_VERSION = 1
 EXTRAS_FILE = "raydec.safetensors"  # holds the confidence head and the reduced vocabulary

@@ -5,10 +5,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raydec.core.settings import EngineSettings
+from raydec.core.speculation.cost_model import ModelCost
 from raydec.core.speculation.proposal import Drafter
 from raydec.engine.startup.drafter_kinds.base import DraftFollowers, ModelDrafterKind
 from raydec.engine.startup.memory_budget import cache_config_without_pages
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
+from raydec.models.cache_config import CacheConfig
 from raydec.models.learned.config import with_sliding_window
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.sizes import model_cost
@@ -19,6 +21,18 @@ if TYPE_CHECKING:
     from raydec.models.process_group import ProcessGroup
     from raydec.worker.draft_runner import DraftRunner
     from raydec_kernels import Kernels
+
+_TYPICAL_REDUCED_VOCAB_SIZE = 8192
+_TRAINED_CPU_FORMAT = "int8"  # for a drafter that raydec trained, since a CPU's pass is bound by reading the weights
+
+
+def learned_cost(spec: ModelSpec, learned: LearnedDrafterSpec, cache_config: CacheConfig) -> ModelCost:
+    """A drafter that raydec trained has a reduced vocabulary, which is taken to be the same in every version."""
+    vocab_size = learned.draft_vocab_size
+    if learned.training_record:
+        vocab_size = min(spec.vocab_size, _TYPICAL_REDUCED_VOCAB_SIZE)
+    cost = model_cost(replace(spec, vocab_size=vocab_size), cache_config)
+    return replace(cost, draft_block_size=learned.block_size)
 
 
 class LearnedKind(ModelDrafterKind):
@@ -40,12 +54,13 @@ class LearnedKind(ModelDrafterKind):
         max_positions = learned.block_size + (settings.max_model_len or target.spec.max_position_embeddings)
         window = min(max(settings.draft_context, 2 * learned.block_size), max_positions)
         spec = with_sliding_window(spec, window)
+        if learned.training_record and not target.cache_config.on_gpu:
+            spec = spec.quantized_on_load(_TRAINED_CPU_FORMAT)
 
         step_tokens = max(learned.block_size, target.cache_config.max_depth) + 1
         cache_config = cache_config_without_pages(settings, spec, step_tokens, on_gpu=target.cache_config.on_gpu)
         cache_config = replace(cache_config, num_snapshots=0)  # after a prefix hit it reads the target's hidden states
-        cost = model_cost(replace(spec, vocab_size=learned.draft_vocab_size), cache_config)
-        return ResolvedModel(source, spec, cache_config, replace(cost, draft_block_size=learned.block_size), learned)
+        return ResolvedModel(source, spec, cache_config, learned_cost(spec, learned, cache_config), learned)
 
     def build(
         self, resolved: ResolvedConfig, model: ResolvedModel, kernels: "Kernels", followers: DraftFollowers | None
@@ -83,6 +98,9 @@ def build_draft_runner(
     shard = resolved.drafter_shards[tp_rank]
     checkpoint = open_learned_checkpoint(model, resolved.target, shard)
     network, head = checkpoint.load(kernels, resolved.max_positions(model), model.cache_config.max_running, group)
+    project = None
+    if resolved.kept_taps and tp_rank == 0:
+        project = open_learned_checkpoint(model, resolved.target).load_projection(kernels, resolved.kept_taps)
     hidden_states = HiddenStateReader(
         width=model.spec.hidden_size,
         norm=network.norm_states,
@@ -90,6 +108,9 @@ def build_draft_runner(
         shard=shard,
         group=group,
         is_split=resolved.drafter_is_inline,
+        project=project,
+        num_taps=len(resolved.kept_taps),
+        tap_width=resolved.target.spec.hidden_size,
     )
     return DraftRunner(
         network=network,

@@ -1,0 +1,180 @@
+"""Serves one greedy stream with `--learn`, idle half of the time, and measures what the drafter has learnt.
+
+The traffic takes turns among the learnt drafter, the n-gram drafter and no speculation, which gives the chart. The
+targets are measured afterwards, in turns on unseen prompts, with no speculation on a server that doesn't learn.
+"""
+
+import itertools
+import json
+import tempfile
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import typer
+
+from loadtests.intervals import speed_ratio
+from loadtests.models import SMALL_MODEL
+from loadtests.report import LoadTestReport
+from loadtests.server import Server
+from loadtests.time_sharing import TimeSharedServers
+from raydec.bench.workloads import MIXED, Chat, read_workloads, select_workloads
+
+_SPECULATION: dict[str, dict[str, Any]] = {
+    "learnt": {"drafter": "default"},
+    "n-gram": {"drafter": "copies"},
+    "off": {"drafter": "copies", "max_depth": 0},
+}
+_TRAFFIC_TURNS = ("learnt", "n-gram", "learnt", "learnt", "off", "learnt", "learnt", "learnt")
+_BUSY_SECONDS = 30  # and then the server is idle for as long
+_CHART_POINTS = 12
+_MAX_TOKENS = 256
+_MAX_PROMPT_CHARACTERS = 2000
+_MIN_RATIO_TO_OFF = 0.98
+_MIN_RATIO_WHILE_LEARNING = 0.97
+
+
+class _Answer(NamedTuple):
+    text: str
+    num_tokens: int
+    num_steps: int
+    seconds: float
+
+
+def _ask(server: Server, chat: Chat, **speculation: Any) -> _Answer:
+    body = {"messages": chat, "temperature": 0, "max_tokens": _MAX_TOKENS, "speculation": speculation}
+    request = urllib.request.Request(f"{server.url}/v1/chat/completions", json.dumps(body).encode())
+    started_at = time.perf_counter()
+    with urllib.request.urlopen(request, timeout=600) as response:
+        answer = json.load(response)
+    text = answer["choices"][0]["message"]["content"]
+    seconds = time.perf_counter() - started_at
+    return _Answer(text, answer["usage"]["completion_tokens"], answer["speculation"]["steps"], seconds)
+
+
+def _read_chats(path: Path) -> list[Chat]:
+    chats = select_workloads(read_workloads(path), [MIXED])[MIXED]
+    return [chat for chat in chats if len(chat[-1]["content"]) <= _MAX_PROMPT_CHARACTERS]
+
+
+class _Experiment:
+    def __init__(self, report: LoadTestReport, servers: TimeSharedServers, learning: Server, plain: Server) -> None:
+        self.traffic: list[tuple[float, str, _Answer]] = []  # (minutes served, contender, answer)
+        self.minutes = 0.0
+        self._report = report
+        self._servers = servers
+        self._learning = learning
+        self._plain = plain
+
+    def serve(self, chats: Iterator[Chat], minutes: float) -> None:
+        self._servers.activate(self._learning)
+        origin = time.monotonic() - 60 * self.minutes
+        end = self.minutes + minutes
+        while self.minutes < end:
+            busy_since = time.monotonic()
+            while time.monotonic() - busy_since < _BUSY_SECONDS:
+                name = _TRAFFIC_TURNS[len(self.traffic) % len(_TRAFFIC_TURNS)]
+                answer = _ask(self._learning, next(chats), **_SPECULATION[name])
+                self.traffic.append(((time.monotonic() - origin) / 60, name, answer))
+            time.sleep(time.monotonic() - busy_since)
+            self.minutes = (time.monotonic() - origin) / 60
+        self._report.note(f"after {end:g} minutes", json.loads(self._learning.get("/status"))["learning"])
+
+    def measure(self, label: str, chats: list[Chat], min_to_ngram: float, min_to_off: float) -> None:
+        answers = defaultdict(list)
+        for index, chat in enumerate(chats):
+            for name in reversed(_SPECULATION) if index % 2 else _SPECULATION:
+                server = self._plain if name == "off" else self._learning
+                self._servers.activate(server)
+                options = {} if name == "off" else _SPECULATION[name]
+                answers[name].append(_ask(server, chat, learn=False, **options))
+        seconds = {name: [answer.seconds for answer in each] for name, each in answers.items()}
+        for baseline, minimum in (("n-gram", min_to_ngram), ("off", min_to_off)):
+            ratio = speed_ratio(seconds["learnt"], seconds[baseline])
+            self._report.check(f"{label}, learnt to {baseline} (at least {minimum:g})", ratio, ratio.value >= minimum)
+        for name, each in answers.items():
+            num_tokens = sum(answer.num_tokens for answer in each)
+            tokens_a_step = (num_tokens - len(each)) / sum(answer.num_steps for answer in each)
+            self._report.note(
+                f"{label}, {name}: tokens a second, and a step", [num_tokens / sum(seconds[name]), tokens_a_step]
+            )
+        all_same = len({tuple(answer.text for answer in each) for each in answers.values()}) == 1
+        self._report.check(f"{label}, the same answers", all_same, all_same)
+
+    def measure_cost_of_learning(self, chats: list[Chat]) -> None:
+        """Neither server speculates. The one that learns captures each request, and trains until the next one comes."""
+        seconds = defaultdict(list)
+        for chat in chats:
+            for server, options in ((self._plain, {}), (self._learning, _SPECULATION["off"])):
+                self._servers.activate(server)
+                seconds[server].append(_ask(server, chat, **options).seconds)
+        ratio = speed_ratio(seconds[self._learning], seconds[self._plain])
+        label = f"capturing and learning, to without (at least {_MIN_RATIO_WHILE_LEARNING:g})"
+        self._report.check(label, ratio, ratio.value >= _MIN_RATIO_WHILE_LEARNING)
+
+    def write_chart(self, changed_at: float | None) -> None:
+        from matplotlib.figure import Figure
+
+        window = self.minutes / _CHART_POINTS
+        totals: dict[str, dict[int, list[float]]] = {name: defaultdict(lambda: [0.0, 0.0]) for name in _SPECULATION}
+        for minute, name, answer in self.traffic:
+            totals[name][int(minute / window)][0] += answer.num_tokens
+            totals[name][int(minute / window)][1] += answer.seconds
+        figure = Figure((7, 3.4), layout="constrained")
+        axes = figure.subplots()
+        for name, windows in totals.items():
+            points = [((index + 0.5) * window, tokens / seconds) for index, (tokens, seconds) in windows.items()]
+            self._report.note(f"tokens a second by minute, {name}", points)
+            axes.plot(*zip(*points, strict=True), "o-", label=name)
+        if changed_at:
+            axes.axvline(changed_at, color="grey", linestyle=":", label="the subject changes")
+        axes.set(title=self._learning.model, xlabel="minutes served", ylabel="tokens per second", ylim=(0, None))
+        axes.legend()
+        figure.savefig(self._report.path(".png"), dpi=110)
+
+
+def main(
+    traffic: Path,
+    unseen: Path,
+    model: str = SMALL_MODEL,
+    minutes: float = 30,
+    requests: int = 24,
+    min_to_ngram: float = 1.4,
+    min_to_off: float = _MIN_RATIO_TO_OFF,
+    then: Path | None = None,
+    then_minutes: float = 10,
+    folder: Path | None = None,
+) -> None:
+    """Learn from the prompts in the file TRAFFIC, and measure on --requests of those in UNSEEN.
+
+    With --then, the traffic goes on with that file's prompts. The first are kept, to measure on before and after.
+    With --folder, what was learnt is kept, and an earlier run's learning goes on.
+    """
+    method = f"measured through HTTP, one greedy stream of up to {_MAX_TOKENS} tokens, prefill included"
+    report = LoadTestReport(f"learning-{model.rpartition('/')[2]}", method)
+    flags: dict[str, Any] = {"no_prefix_cache": True}  # otherwise only the first contender would prefill each prompt
+    with tempfile.TemporaryDirectory() as scratch, TimeSharedServers() as servers:
+        plain = Server(model, drafter="none", **flags)
+        learning = Server(model, learn=folder or scratch, drafters="copies=ngram", **flags)
+        servers.start(plain)
+        servers.start(learning)
+        experiment = _Experiment(report, servers, learning, plain)
+        chats = itertools.cycle(_read_chats(traffic))
+        experiment.serve(chats, minutes)
+        experiment.measure("unseen", _read_chats(unseen)[:requests], min_to_ngram, min_to_off)
+        experiment.measure_cost_of_learning(list(itertools.islice(chats, requests)))
+        changed_at = experiment.minutes if then else None
+        if then:
+            new_chats = _read_chats(then)
+            experiment.measure("new subject, at first", new_chats[:requests], _MIN_RATIO_TO_OFF, _MIN_RATIO_TO_OFF)
+            experiment.serve(itertools.cycle(new_chats[requests:]), then_minutes)
+            experiment.measure("new subject, at last", new_chats[:requests], _MIN_RATIO_TO_OFF, _MIN_RATIO_TO_OFF)
+        experiment.write_chart(changed_at)
+    report.finish()
+
+
+if __name__ == "__main__":
+    typer.run(main)
