@@ -159,11 +159,11 @@ def main(
     with tempfile.TemporaryDirectory() as scratch, TimeSharedServers() as servers:
         plain = Server(model, drafter="none", **flags)
         learning = Server(model, learn=folder or scratch, drafters="copies=ngram", **flags)
-        servers.start(plain)
         servers.start(learning)
         experiment = _Experiment(report, servers, learning, plain)
         chats = itertools.cycle(_read_chats(traffic))
         experiment.serve(chats, minutes)
+        servers.start(plain)
         experiment.measure("unseen", _read_chats(unseen)[:requests], min_to_ngram, min_to_off)
         experiment.measure_cost_of_learning(list(itertools.islice(chats, requests)))
         changed_at = experiment.minutes if then else None

@@ -93,7 +93,12 @@ def _parameters(name, function):
 
 def _commands():
     root = typer.main.get_command(internals.command_line)
-    for name, command in {"raydec": root, **root.commands}.items():
+    subcommands = {
+        f"{name} {subname}": subcommand
+        for name, command in root.commands.items()
+        for subname, subcommand in getattr(command, "commands", {}).items()
+    }
+    for name, command in {"raydec": root, **root.commands, **subcommands}.items():
         yield f"command {name}"
         arguments = [each for each in command.params if each.param_type_name == "argument"]
         for position, argument in enumerate(arguments):
