@@ -45,6 +45,7 @@ class TrainerActor:
         settings = deployment.settings
         assert settings.learn
         if not settings.learn_workers:
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # read when torch is imported
             run_only_when_idle()
             _learn(deployment)
             return

@@ -1,8 +1,11 @@
 """What the n-gram drafter copies, and how confident it is."""
 
+import pytest
+
 from raydec import SamplingParams
 from raydec.core.speculation.proposal import DraftRequest
-from raydec.drafters.ngram import NgramDrafter
+from raydec.drafters.ngram import NgramDrafter, blend_with_ngram
+from raydec.drafters.suffix_index import NgramDraft
 
 
 def propose(tokens, depth=4, drafter=None):
@@ -50,3 +53,14 @@ def test_copying_resumes_at_the_same_place_after_an_edit():
     assert draft_after(text[:6]) == [106, 107]
     assert draft_after([*text[:8], 999]) == [109, 5]
     assert draft_after([*text[:8], 999, 998, 5]) == [110, 111]  # and not what followed a later 5
+
+
+def test_blending_takes_the_surer_token_and_trusts_agreement_more_than_either():
+    def blend(token, probability, confidence):
+        return blend_with_ngram(NgramDraft([7, 8], [confidence, 0.99], 2, 0), token, probability)
+
+    assert blend_with_ngram(NgramDraft([], [], 0, 0), 5, 0.3) == (5, 0.3)
+    assert blend(5, 0.8, 0.5) == (5, pytest.approx(2 / 3))
+    assert blend(5, 0.5, 0.8) == (7, pytest.approx(2 / 3))
+    assert blend(7, 0.5, 0.6)[1] > 0.8
+    assert 0 < blend(5, 1.0, 1.0)[1] < blend(7, 1.0, 1.0)[1] <= 1

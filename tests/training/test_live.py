@@ -130,6 +130,8 @@ def test_current_is_an_ordinary_drafter_that_changes_no_token(target, learnt_fol
     assert [each.state for each in progress.versions][-2:] == ["replaced", "current"]
     assert progress.versions[-1].expected_gain > progress.versions[0].expected_gain
     assert len(learnt_folder.version_numbers()) <= 5
+    private = (learnt_folder.inbox, learnt_folder.examples, learnt_folder.checkpoint, learnt_folder.path / "versions")
+    assert not any(path.stat().st_mode & 0o077 for path in private)
 
     unseen = random_prompts(16, seed=1)
     plain = LLM(target, drafter="none").generate_batch(unseen, GREEDY)
@@ -315,18 +317,23 @@ def test_the_buffer_keeps_the_newest_within_its_size_and_age(replica, monkeypatc
     assert not any(replica.folder.examples.iterdir())
 
 
-def test_the_trainer_takes_requests_but_doesnt_train_while_a_replica_is_busy(replica):
-    learner = Learner(replica.resolved)
-    replica.recorder.signal_busy(True)
-    assert BusySignal(replica.folder).any_replica_is_busy()
-    thread = threading.Thread(target=learner.advance)
-    thread.start()
+def test_the_trainer_stops_within_a_pass_when_a_replica_gets_busy_but_still_takes_requests(replica):
     replica.answer(random_prompts(8, seed=8))
-    wait_for(lambda: learner._progress.num_requests == 104, "the trainer to take the requests")
-    assert learner._trainer is None
+    learner = Learner(replica.resolved)
+    assert learner.advance()
+    student = learner._student
+    hook = student.fc.register_forward_hook(lambda *_: replica.recorder.signal_busy(True))
+    thread = threading.Thread(target=learner.advance, daemon=True)
+    thread.start()
+    wait_for(lambda: replica.recorder._busy._is_raised, "the pass to start")
+    assert BusySignal(replica.folder).any_replica_is_busy()
+    replica.answer(random_prompts(8, seed=9))
+    wait_for(lambda: learner._progress.num_requests == 112, "the trainer to take the requests")
+    assert thread.is_alive()
+    assert student.norm.weight.grad is None
+    hook.remove()
     replica.recorder.signal_busy(False)
     thread.join()
-    assert learner._trainer
 
 
 def test_the_judge_prices_drafts_by_the_step_times():

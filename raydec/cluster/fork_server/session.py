@@ -35,8 +35,9 @@ def child_environment() -> dict[str, str]:
 
 def _spawn(socket_path: str, modules: Sequence[str]) -> subprocess.Popen[bytes]:
     """The socket listens before the server exists, so a launcher that comes early waits for the imports to finish."""
-    # Ray sets this for an actor that reserves less than two CPUs, but OpenMP and BLAS read it when they are imported.
-    environment = {"OMP_NUM_THREADS": "1"} | child_environment()
+    # OpenMP and BLAS read these when they are imported. Ray sets the first for an actor that reserves less than two
+    # CPUs. The second keeps a paused trainer's threads from spinning.
+    environment = {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(socket_path)
         listener.listen()

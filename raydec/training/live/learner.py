@@ -4,12 +4,15 @@ import copy
 import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from raydec.core.request import DEFAULT_DRAFTER
 from raydec.core.settings import ServeSettings
@@ -44,6 +47,18 @@ _MIN_STEPS_TO_JUDGE = 20
 _MAX_SECONDS_TO_JUDGE = 300
 
 
+class _BeforeEachOperation(TorchDispatchMode):
+    """Calls a function before every tensor operation, in the backward pass and the optimizer too."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        super().__init__()
+        self._function = function
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._function()
+        return func(*args, **kwargs or {})
+
+
 class Learner:
     """Goes on from whatever the folder holds. With several workers, torch.distributed must be initialised."""
 
@@ -71,9 +86,7 @@ class Learner:
         self._buffer = ReplayBuffer(self._folder, max_bytes, self._target.spec.vocab_size, self._students.device)
         self._progress = self._folder.read_progress()
         self._progress.trainer_pid = os.getpid()
-        self._versions = Versions(
-            self._folder, self._progress, self._students, self._starting_drafter, fingerprint, self._give_way
-        )
+        self._versions = Versions(self._folder, self._progress, self._students, self._starting_drafter, fingerprint)
         self._trainer: Trainer | None = None
         self._num_steps = 0
         self._num_draws = 0  # that count against `_MAX_EPOCHS`
@@ -101,12 +114,13 @@ class Learner:
         Returns whether it trained.
         """
         self._keep_house()
-        self._give_way()
-        can_train = self._agree(self._has_something_to_learn()) and (self._trainer is not None or self._start())
-        if can_train:
-            self._train_step()
-        if self._is_first and self._trainer and self._judging_is_due(can_train):
-            self._judge_and_save()
+        # A low priority is not enough to give way, since a rank's threads yield their cores between kernels.
+        with _BeforeEachOperation(self._give_way) if self._busy else nullcontext():
+            can_train = self._agree(self._has_something_to_learn()) and (self._trainer is not None or self._start())
+            if can_train:
+                self._train_step()
+            if self._is_first and self._trainer and self._judging_is_due(can_train):
+                self._judge_and_save()
         return can_train
 
     def _agree(self, condition: bool) -> bool:
@@ -143,7 +157,6 @@ class Learner:
 
     def _draw_examples(self) -> Iterator[Example]:
         for example in self._buffer.draws():
-            self._give_way()
             if example is not None:
                 yield example
             elif not self._buffer.training:  # every request has just expired
@@ -226,8 +239,13 @@ class Learner:
             "optimizer": self._trainer.optimizer.state_dict(),
             "token_counts": self._buffer.token_counts,
         }
+
+        def save(path: Path) -> None:
+            path.touch(mode=0o600)
+            torch.save(checkpoint, path)
+
         with self._surviving_a_full_disk():
-            write_whole(self._folder.checkpoint, lambda path: torch.save(checkpoint, path))
+            write_whole(self._folder.checkpoint, save)
         self._judged_step = self._num_steps
         self._judged_at = time.monotonic()
         self._newest_judged = names[-1]

@@ -1,7 +1,6 @@
 """Decides which drafter the replicas should run: it publishes a better candidate, and rolls back a worse one."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,10 +32,7 @@ class _Contender:
 
 
 class Versions:
-    """`progress.versions` is kept up to date. `starting_drafter` is what the replicas run before the first version.
-
-    `give_way` is called between requests, and returns when there is time to judge another.
-    """
+    """`progress.versions` is kept up to date. `starting_drafter` is what the replicas run before the first version."""
 
     def __init__(
         self,
@@ -45,9 +41,7 @@ class Versions:
         students: StudentFactory,
         starting_drafter: str | None,
         target_fingerprint: str,
-        give_way: Callable[[], None],
     ) -> None:
-        self._give_way = give_way
         self._folder = folder
         self._progress = progress
         self._students = students
@@ -132,7 +126,6 @@ class Versions:
         depth = len(self._step_seconds) - 1
         for name, example in held_out.items():
             if name not in contender.drafts:
-                self._give_way()
                 contender.drafts[name] = draft_request(example, contender.student, contender.vocabulary, depth)
         drafts = [contender.drafts[name] for name in held_out]
         contender.drafts = dict(sorted(contender.drafts.items())[-MAX_JUDGED_REQUESTS:])
