@@ -26,7 +26,7 @@ class RegretAccount:
 
     def __init__(self, plain_seconds: float) -> None:
         self._max_balance = tuning.MAX_CREDIT_PLAIN_STEPS * plain_seconds
-        self.balance = self._max_balance / 2
+        self.balance = tuning.INITIAL_CREDIT_PLAIN_STEPS * plain_seconds
         self._unsettled_seconds = 0.0  # credited since a plain step was last timed
 
     def book(self, credit_seconds: float, charge_seconds: float) -> None:

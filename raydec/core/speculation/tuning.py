@@ -9,7 +9,8 @@ from typing import NamedTuple
 # The regret budget, which bounds the loss by measured time
 
 LOSS_ALLOWANCE = 0.01  # the fraction of plain decoding's time that speculation may lose
-MAX_CREDIT_PLAIN_STEPS = 32.0  # an account starts with half of this and never holds more, so old gains fund little
+INITIAL_CREDIT_PLAIN_STEPS = 10.0  # of an account, which a short run may lose
+MAX_CREDIT_PLAIN_STEPS = 32.0  # an account never holds more, so old gains fund little
 MIN_OVERRUN = 1.5  # a smaller ratio of measured to predicted cost is left for the cost model to learn
 OVERRUN_PRIOR_PLAIN_STEPS = 1.0  # drafts' measured cost is compared with the predicted as if this much had matched it
 OVERRUN_MEMORY_STEPS = 128  # short, since the cost model soon learns the same
