@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 from raydec.core.errors import SetupError
-from raydec.core.speculation.draft_command import DraftCommand
-from raydec.engine.startup.drafters import DraftFollower
+from raydec.engine.startup.drafters import follow_rank0
 from raydec.engine.startup.kernel_checks import warn_of_fallback
+from raydec.engine.startup.machine import child_environment
 from raydec.engine.startup.model_runner import build_kernels, build_runner, check_gpu_kernels
 from raydec.engine.startup.process_group import join_process_group, max_hidden_size
 from raydec.engine.startup.resolved_config import ResolvedConfig
@@ -58,7 +58,7 @@ class FollowerProcesses:
     def __init__(self, resolved: ResolvedConfig) -> None:
         self._resolved = resolved
         self._store = open_rendezvous_store(_HOST)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = child_environment()
         command = [sys.executable, "-P", "-m", __name__]
         self._children = [
             # A process group of its own keeps Ctrl-C from it, so the engine stays usable after an interrupt.
@@ -102,18 +102,8 @@ def _follow() -> None:
     os.dup2(2, 1)  # the parent reads no more of that pipe
     resolved, rank, port = pickle.load(sys.stdin.buffer)
     runner = _load_rank(resolved, rank, join_rendezvous_store(_HOST, port), None)
-    drafter = None
-    if resolved.settings.drafter_tp > 1:
-        assert runner.model.group
-        drafter = DraftFollower(resolved, runner.model.kernels, rank, runner.model.group, runner.hidden_states)
-    with torch.inference_mode(), suppress(EOFError):
-        while True:
-            message = pickle.load(sys.stdin.buffer)
-            if isinstance(message, DraftCommand):
-                assert drafter
-                drafter.run(message)
-            else:
-                runner.run(message)
+    with suppress(EOFError):
+        follow_rank0(resolved, runner, lambda: pickle.load(sys.stdin.buffer))
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING
 
-from raydec.cluster.fork_server.session import child_environment
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
+from raydec.engine.startup.machine import child_environment
 
 if TYPE_CHECKING:
     from raydec.engine.startup.resolved_config import ResolvedConfig

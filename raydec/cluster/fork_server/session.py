@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 
 from raydec.cluster.fork_server import launcher
+from raydec.engine.startup.machine import child_environment
 
 # What the workers of a deployment import. None of these may initialise CUDA, which a forked child could then not use.
 WORKER_MODULES = (
@@ -26,11 +27,6 @@ WORKER_MODULES = (
     "numba.cpython.charseq",
     "llguidance",
 )
-
-
-def child_environment() -> dict[str, str]:
-    """Returns the environment in which another Python finds the same modules as this one."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def _spawn(socket_path: str, modules: Sequence[str]) -> subprocess.Popen[bytes]:

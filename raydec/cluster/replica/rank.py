@@ -6,7 +6,7 @@ torch are imported inside methods, so that the actor answers health checks while
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 
@@ -25,13 +25,15 @@ from raydec.engine.engine import Engine
 from raydec.engine.protocols import Executor
 from raydec.engine.startup.build import build_engine
 from raydec.engine.startup.drafter_kinds.base import DraftFollowers
-from raydec.engine.startup.drafters import DraftFollower, build_inline_drafter, prepare_drafting_ahead
+from raydec.engine.startup.drafters import (
+    build_inline_drafter,
+    follow_rank0,
+    inline_drafter_group,
+    prepare_drafting_ahead,
+)
 from raydec.engine.startup.model_runner import build_kernels, build_runner, check_gpu_kernels
 from raydec.engine.startup.read_ahead import read_ahead
 from raydec.telemetry.logs import log
-
-if TYPE_CHECKING:
-    from raydec.models.process_group import ProcessGroup
 
 _IDLE_WAIT_SECONDS = 1.0  # the length of one wait for the next step; an idle follower simply waits again
 
@@ -117,7 +119,7 @@ class Rank(Worker):
             to_followers = partial(broadcast, [Sender(address) for address in follower_addresses])
             drafter: Drafter | None = self._remote_drafter
             if drafter is None and self._resolved.settings.drafter != "none":
-                group = self._drafter_group()
+                group = inline_drafter_group(self._resolved, self._runner)
                 followers = DraftFollowers(group, to_followers) if group else None
                 drafter = build_inline_drafter(self._resolved, self._runner, followers)
             executor = self._build_executor(to_followers, drafter)
@@ -133,11 +135,6 @@ class Rank(Worker):
     def _build_engine(self, executor: Executor, drafter: Drafter | None) -> Engine:
         return build_engine(self._resolved, executor, drafter, self._num_pages, _log_suspect_drafter)
 
-    def _drafter_group(self) -> "ProcessGroup | None":
-        """Returns the ranks' own group if the drafter is sharded inside them."""
-        is_sharded_here = self._resolved.drafter_is_inline and self._resolved.settings.drafter_tp > 1
-        return self._runner.model.group if is_sharded_here else None
-
     def _build_executor(self, to_followers: Callable[[list[Segment]], None], drafter: Drafter | None) -> Executor:
         """Returns the executor that runs each step on this rank, and sends it to the followers."""
         from raydec.worker.executor import RankExecutor
@@ -147,17 +144,5 @@ class Rank(Worker):
 
     def run_follower(self) -> None:
         """Every rank but 0: runs each step and each draft command that rank 0 sends, until the process ends."""
-        import torch
-
         self._prepare_thread()
-        drafter = None
-        if group := self._drafter_group():
-            drafter = DraftFollower(self._resolved, self._kernels, self._rank, group, self._runner.hidden_states)
-        with torch.inference_mode():
-            while True:
-                message = self._receiver.receive(_IDLE_WAIT_SECONDS)
-                if isinstance(message, DraftCommand):
-                    assert drafter
-                    drafter.run(message)
-                elif message:
-                    self._runner.run(message)
+        follow_rank0(self._resolved, self._runner, partial(self._receiver.receive, _IDLE_WAIT_SECONDS))

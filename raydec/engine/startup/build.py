@@ -16,6 +16,7 @@ from raydec.engine.startup.drafters import (
     WarnCallback,
     build_inline_drafter,
     describe_drafters,
+    inline_drafter_group,
     prepare_drafting_ahead,
 )
 from raydec.engine.startup.model_runner import build_kernels, build_page_pool, build_runner, check_gpu_kernels
@@ -79,7 +80,6 @@ def build_local_engine(resolved: ResolvedConfig, progress: "Progress | None" = N
 
     The engine's executor is a `RankExecutor`. The children end when it is garbage collected.
     """
-    from raydec.engine.follower_processes import FollowerProcesses
     from raydec.worker.executor import RankExecutor
 
     read_ahead(resolved.target)
@@ -90,12 +90,13 @@ def build_local_engine(resolved: ResolvedConfig, progress: "Progress | None" = N
         check_gpu_kernels(resolved, kernels)
         runner = build_runner(resolved, resolved.target, kernels, progress=progress)
     else:
+        from raydec.engine.follower_processes import FollowerProcesses
+
         followers = FollowerProcesses(resolved)
         runner = followers.load(progress)
         broadcast = followers.broadcast
-        if resolved.settings.drafter_tp > 1:
-            assert runner.model.group
-            draft_followers = DraftFollowers(runner.model.group, broadcast)
+        if group := inline_drafter_group(resolved, runner):
+            draft_followers = DraftFollowers(group, broadcast)
     drafter = build_inline_drafter(resolved, runner, draft_followers)
     executor = RankExecutor(runner, broadcast, drafter=prepare_drafting_ahead(resolved, drafter))
     return build_engine(resolved, executor, drafter, runner.cache_config.num_pages)

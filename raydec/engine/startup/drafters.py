@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from raydec.core.request import DEFAULT_DRAFTER
+from raydec.core.scheduling.step_plan import Segment
 from raydec.core.speculation.draft_command import DraftCommand
 from raydec.core.speculation.loaded_drafter import LoadedDrafter
 from raydec.core.speculation.proposal import Drafter
@@ -114,6 +115,31 @@ class DraftFollower:
 
     def run(self, command: DraftCommand) -> None:
         self._runners[command.drafter].follow(command)
+
+
+def inline_drafter_group(resolved: ResolvedConfig, runner: "ModelRunner") -> "ProcessGroup | None":
+    """Returns the ranks' own group if the drafter is sharded inside them."""
+    return runner.model.group if resolved.drafter_is_inline and resolved.settings.drafter_tp > 1 else None
+
+
+def follow_rank0(
+    resolved: ResolvedConfig, runner: "ModelRunner", receive: Callable[[], list[Segment] | DraftCommand | None]
+) -> None:
+    """The loop of every other rank: runs each step and each draft command, until `receive` raises."""
+    import torch
+
+    drafter = None
+    if group := inline_drafter_group(resolved, runner):
+        tp_rank = runner.model.shard.tp_rank
+        drafter = DraftFollower(resolved, runner.model.kernels, tp_rank, group, runner.hidden_states)
+    with torch.inference_mode():
+        while True:
+            message = receive()
+            if isinstance(message, DraftCommand):
+                assert drafter
+                drafter.run(message)
+            elif message:
+                runner.run(message)
 
 
 def describe_drafters(resolved: ResolvedConfig) -> dict[str, LoadedDrafter]:

@@ -1,7 +1,8 @@
-"""The cores and the memory that this process may use, allowing for a container's cgroup limits."""
+"""The cores and memory that this process may use within a container's cgroup limits, and its children's environment."""
 
 import math
 import os
+import sys
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -42,3 +43,8 @@ def available_memory() -> int:
         in_use = _read_labelled_int(_CGROUP / "memory.stat", "anon") or 0  # cached files can be reclaimed
         return min(available, int(limit[0]) - in_use)
     return available
+
+
+def child_environment() -> dict[str, str]:
+    """Returns the environment in which another Python finds the same modules as this one."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
