@@ -31,7 +31,7 @@ def can_record(model: Decoder, cache_config: CacheConfig) -> bool:
     return hasattr(model.kernels, "capture") and model.group is None and cache_config.residency is None
 
 
-class _StaticMetadata:
+class StaticMetadata:
     """The arrays behind a recording's `AttentionMetadata`. Each token may be a sequence of its own."""
 
     def __init__(self, num_tokens: int, page_table: torch.Tensor) -> None:
@@ -59,8 +59,8 @@ class _RecordedPass(NamedTuple):
     replay: Callable[[], ForwardOutput]
     tokens: np.ndarray
     logits_indices: np.ndarray
-    paged: _StaticMetadata
-    ring: _StaticMetadata | None
+    paged: StaticMetadata
+    ring: StaticMetadata | None
     state_spans: np.ndarray
 
 
@@ -96,10 +96,10 @@ class CpuModelRunner(ModelRunner):
 
     def _record(self, num_tokens: int) -> _RecordedPass:
         tokens, logits_indices = np.zeros((2, num_tokens), np.int64)
-        paged = _StaticMetadata(num_tokens, self.page_tables.table)
+        paged = StaticMetadata(num_tokens, self.page_tables.table)
         ring = None
         if self.ring_pages:
-            ring = _StaticMetadata(num_tokens, torch.zeros(len(paged.page_table), self.ring_pages, dtype=torch.int64))
+            ring = StaticMetadata(num_tokens, torch.zeros(len(paged.page_table), self.ring_pages, dtype=torch.int64))
         state_spans = np.zeros((len(paged.page_table), STATE_SPAN_WIDTH), np.int64)
         batch = ForwardBatch(
             segments=[],

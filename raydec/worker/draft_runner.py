@@ -39,6 +39,15 @@ class _NetworkOutput(NamedTuple):
     next_states: Tensor | None  # [T, H] for a chain network's next pass
 
 
+def ring_segments(rows: list[DraftRows]) -> list[Segment]:
+    """Describes a command's rows as segments, of which only the rings are read."""
+    segments = []
+    for state_slot, start, tokens in rows:
+        state = StateUpdate(state_slot, num_committed=0, commit_until=0, fresh=False)
+        segments.append(Segment("", tokens, start, pages=[0], num_sampled=0, state=state))
+    return segments
+
+
 def _forward(
     network: DraftNetwork, head: DraftHead | None, caches: list[Any], batch: ForwardBatch, *states: Tensor
 ) -> _NetworkOutput:
@@ -125,16 +134,16 @@ class DraftRunner:
         self.cache_config = cache_config
         self.window = window
         self._device = kernels.device
-        self._ring_pages = cache_config.ring_pages(window)
+        self.ring_pages = cache_config.ring_pages(window)
         self._next_states: Tensor | None = None
 
         on_gpu = kernels.name.startswith("gpu")
-        caches = [layer.attention.new_cache(kernels, cache_config, self._ring_pages) for layer in network.layers]
+        caches = [layer.attention.new_cache(kernels, cache_config, self.ring_pages) for layer in network.layers]
         self._store_context: Callable[..., Any] = partial(network.store_context, caches)
         # A GPU's head costs the same for every row of a small pass as for some of them.
         self._forward: Callable[..., _NetworkOutput] = partial(_forward, network, head if on_gpu else None, caches)
         if isinstance(network, BlockNetwork):
-            self._block_ahead = _BlockAhead(network, self._forward, cache_config, self._ring_pages)
+            self._block_ahead = _BlockAhead(network, self._forward, cache_config, self.ring_pages)
             max_requests = min(GRAPH_BUCKETS[-1] // network.block_size, cache_config.max_running)
             self._block_ahead_graphs = RowGraphs(self._block_ahead, self._device, new_capture(), max_requests)
         if on_gpu:
@@ -174,6 +183,8 @@ class DraftRunner:
         if command.hidden_slots:
             return self.hidden_states.read(command.hidden_slots)
         assert self._next_states is not None
+        if len(command.source_rows) == len(self._next_states):
+            return self._next_states
         return self._next_states.index_select(0, upload(torch.tensor(command.source_rows), self._device))
 
     def _draft_rows(self, tensor: Tensor, command: DraftCommand) -> Tensor:
@@ -186,8 +197,4 @@ class DraftRunner:
         return blocks[:, first : first + command.depth].flatten(0, 1).contiguous()
 
     def _build_batch(self, rows: list[DraftRows]) -> ForwardBatch:
-        segments = []
-        for state_slot, start, tokens in rows:
-            state = StateUpdate(state_slot, num_committed=0, commit_until=0, fresh=False)
-            segments.append(Segment("", tokens, start, pages=[0], num_sampled=0, state=state))
-        return build_batch(segments, self._ring_pages, recurrent=False)
+        return build_batch(ring_segments(rows), self.ring_pages, recurrent=False)

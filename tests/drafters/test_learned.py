@@ -17,6 +17,7 @@ from raydec.core.errors import RequestError, SetupError
 from raydec.drafters.learned import LearnedDrafter
 from raydec.engine.startup.drafters import build_inline_drafter
 from raydec.engine.startup.model_runner import build_kernels
+from raydec.worker import cpu_draft_runner
 from tests.checkpoints import edit_config
 from tests.drafters import upstream
 from tests.drafters.logit_comparison import assert_logits_match
@@ -262,3 +263,15 @@ def test_a_mismatched_checkpoint_is_refused(target_and_drafter, tmp_path, name, 
 def test_bad_drafter_settings_are_refused(tiny, settings, message):
     with pytest.raises(SetupError, match=message):
         LLM(tiny(), **settings)
+
+
+@pytest.mark.parametrize("name", ["eagle", pytest.param("mtp", marks=slow)])
+def test_a_replayed_chain_pass_drafts_what_an_eager_one_does(target_and_drafter, proposals_by_input, monkeypatch, name):
+    model, drafter = target_and_drafter(name)
+    for max_recorded_rows in (8, 0):
+        monkeypatch.setattr(cpu_draft_runner, "_MAX_RECORDED_ROWS", max_recorded_rows)
+        generate_together(LLM(model, drafter=drafter, **SMALL_RINGS), JOBS)
+    assert proposals_by_input
+    for proposals in proposals_by_input.values():
+        assert len(proposals) >= 2
+        assert len({(*each.tokens, *each.confidences) for each in proposals}) == 1

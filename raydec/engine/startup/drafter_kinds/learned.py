@@ -91,6 +91,7 @@ def build_draft_runner(
 ) -> "DraftRunner":
     """Loads one shard of a learned drafter, and allocates its rings."""
     from raydec.engine.startup.checkpoints import open_learned_checkpoint
+    from raydec.worker.cpu_draft_runner import CpuChainRunner, can_record_drafter
     from raydec.worker.cuda_graphs import graph_capture
     from raydec.worker.draft_runner import DraftRunner
     from raydec.worker.hidden_states import HiddenStateReader
@@ -112,7 +113,8 @@ def build_draft_runner(
         num_taps=len(resolved.kept_taps),
         tap_width=resolved.target.spec.hidden_size,
     )
-    return DraftRunner(
+    runner_class = CpuChainRunner if can_record_drafter(network) else DraftRunner
+    return runner_class(
         network=network,
         head=head,
         hidden_states=hidden_states,
