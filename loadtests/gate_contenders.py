@@ -28,7 +28,7 @@ class SwitchingRank(Rank):
         for cost_error in COST_ERRORS.values():
             gate = build_gate(self._resolved)
             assert isinstance(gate, AdaptiveGate)
-            warm_up(executor, gate, self._resolved.limits)
+            warm_up(executor, [gate.step_cost] if isinstance(gate, AdaptiveGate) else [], self._resolved.limits)
             if cost_error != 1:
                 misprice(gate, cost_error)
             gates.append(gate)

@@ -8,8 +8,8 @@ from unittest import mock
 import uvicorn
 from opentelemetry.trace import NoOpTracer
 
-from raydec.api.access import key_digest
 from raydec.api.app import create_app
+from raydec.api.keys import ApiKeys, key_digest
 from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.build import build_local_engine
@@ -42,7 +42,8 @@ class LocalServer:
         self._tracker = RequestTracker(settings, tokenizer, self._send, lambda: False)
 
         input_processor = InputProcessor(tokenizer, limits, GrammarCompiler(tokenizer.serialize_for_grammars(), limits))
-        app = create_app(self, settings, input_processor, self.api_key and key_digest(self.api_key))
+        self.keys = ApiKeys(self.api_key and key_digest(self.api_key), settings.api_keys_file)
+        app = create_app(self, settings, input_processor, self, self.keys)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -66,12 +67,26 @@ class LocalServer:
         self._thread.join()
         self._silenced_log.stop()
 
+    async def run(self, job, num_bytes, caller):
+        """Stands in for the input processes."""
+        return await asyncio.to_thread(job)
+
+    def admit(self, caller):
+        self._tracker.admit(caller)
+
     def start(self, request):
         if self.watched_header and request.headers.get("x-request-id") == self.watched_header:
             self._watched_id = request.id
         _, sampling = request.prompts[0]
         telemetry = RequestTelemetry(
-            NoOpTracer(), self._metrics, request.id, request.operation, self.model, sampling, request.headers
+            NoOpTracer(),
+            self._metrics,
+            request.id,
+            request.operation,
+            self.model,
+            sampling,
+            request.headers,
+            request.caller.name,
         )
         return self._tracker.start(request, telemetry)
 

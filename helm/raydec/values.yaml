@@ -26,6 +26,7 @@ image:  # built from deploy/Dockerfile
 secrets:  # Each names a Secret that holds the key given beside it. They may all name the same Secret.
   hubToken: null  # HF_TOKEN
   apiKey: null  # RAYDEC_API_KEY
+  apiKeys: null  # keys.yaml, a file of named API keys, which routers read again when the Secret changes
   adminKey: null  # RAYDEC_ADMIN_KEY
   rayToken: null  # auth_token; by default KubeRay generates one for each cluster
   redisPassword: null  # REDIS_PASSWORD

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
 from raydec.api.body import RequestBody
-from raydec.api.frontend import read_body
+from raydec.api.body_budget import BodyBudget
 from raydec.core.errors import RequestError
 from raydec.core.settings import is_drafter_name, normalize_drafter
 
@@ -23,7 +23,7 @@ class _DrafterBody(RequestBody):
     drafter: str
 
 
-def add_admin_routes(app: FastAPI, admin: Admin) -> None:
+def add_admin_routes(app: FastAPI, admin: Admin, bodies: BodyBudget) -> None:
     @app.get("/admin/drafters")
     async def list_drafters() -> Response:
         return JSONResponse({"drafters": await admin.drafters()})
@@ -32,7 +32,8 @@ def add_admin_routes(app: FastAPI, admin: Admin) -> None:
     async def load_drafter(name: str, http_request: Request) -> Response:
         if not is_drafter_name(name):
             raise RequestError("name", "must be up to 64 letters, digits, dots, dashes and underscores")
-        drafter = normalize_drafter(_DrafterBody.parse(await read_body(http_request)).drafter.strip())
+        async with bodies.read(http_request, caller="") as raw:
+            drafter = normalize_drafter(_DrafterBody.parse(raw).drafter.strip())
         if drafter in ("", "none"):
             raise RequestError("drafter", "must be ngram, mtp, a hub id or a folder")
         await admin.set_drafter(name, drafter)

@@ -12,7 +12,8 @@ from raydec.api.admin import Admin, add_admin_routes
 from raydec.api.backend import ApiError, Backend
 from raydec.api.console import add_console
 from raydec.api.formats import WIRE_FORMATS, error_response
-from raydec.api.frontend import Frontend
+from raydec.api.frontend import Frontend, InputWorkers
+from raydec.api.keys import ApiKeys
 from raydec.api.openapi import describe_bodies
 from raydec.core.errors import RequestError
 from raydec.core.settings import ServeSettings
@@ -23,16 +24,14 @@ def create_app(
     backend: Backend,
     settings: ServeSettings,
     input_processor: InputProcessor,
-    key_digest: bytes | None,
-    admin: tuple[Admin, bytes] | None = None,
+    workers: InputWorkers,
+    keys: ApiKeys,
+    admin: Admin | None = None,
 ) -> FastAPI:
-    """`key_digest` is the digest of the API key that clients must send, or None if the server is open.
-
-    `admin` carries out the routes under /admin/, and comes with the digest of their key.
-    """
+    """`admin` carries out the routes under /admin/."""
     handlers: dict[Any, Any] = dict.fromkeys((RequestError, ApiError, HTTPException, Exception), _handle_error)
     app = FastAPI(title="raydec", docs_url=None, redoc_url=None, exception_handlers=handlers)
-    frontend = Frontend(backend, settings, input_processor)
+    frontend = Frontend(backend, settings, input_processor, workers)
     for wire_format in WIRE_FORMATS:
         wire_format.add_routes(app, frontend)
     describe_bodies(app, {path: body for each in WIRE_FORMATS for path, body in each.bodies.items()})
@@ -40,8 +39,8 @@ def create_app(
     add_console(app)
 
     if admin:
-        add_admin_routes(app, admin[0])
-    app.add_middleware(ApiKeyMiddleware, digest=key_digest, admin_digest=admin[1] if admin else None)
+        add_admin_routes(app, admin, frontend.bodies)
+    app.add_middleware(ApiKeyMiddleware, keys=keys)
     if settings.origins:  # added last so that it runs first, because a browser's preflight request has no key
         app.add_middleware(
             CORSMiddleware,
@@ -58,7 +57,7 @@ def _add_operator_routes(app: FastAPI, backend: Backend) -> None:
     async def health() -> Response:
         if backend.accepting():
             return JSONResponse({"status": "ok"})
-        raise ApiError(503, "not_ready", "the replicas are starting, or the queue is full")
+        raise ApiError(503, "not_ready", "the server is starting or stopping, or its queue is full")
 
     @app.get("/status")
     async def status() -> Response:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from raydec.core.request import SpeculationStats
+from raydec.core.routing.caller import Caller
 from raydec.inputs.request import ProcessedRequest
 from raydec.text.stream import Delta
 
@@ -14,11 +15,18 @@ class ApiError(Exception):
     `status` is the HTTP status, `code` is a stable name that clients may match, and `param` is the field at fault.
     """
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, retry_after_seconds: float = 0.0
+    ) -> None:
+        super().__init__(status, code, message, param, retry_after_seconds)  # which is what unpickling passes
+        self.message = message
+        self.retry_after_seconds = retry_after_seconds
         self.status = status
         self.code = code
         self.param = param
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,9 @@ class RequestOutput(Protocol):
 
 
 class Backend(Protocol):
+    def admit(self, caller: Caller, /) -> None:
+        """Counts a request against its caller's limits, before its body is read. Raises ApiError to refuse it."""
+
     def start(self, request: ProcessedRequest, /) -> RequestOutput:
         """Queues a request. Raises ApiError to refuse it."""
 

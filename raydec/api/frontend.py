@@ -1,26 +1,24 @@
 """What every wire format's routes do with a request: read the body, process the input, and start the response."""
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from raydec.api.backend import ApiError, Backend
 from raydec.api.body import RequestBody
+from raydec.api.body_budget import BodyBudget
 from raydec.api.streaming import GenerationResponse, ResponseBuilder
+from raydec.core.routing.caller import Caller
 from raydec.core.settings import ServeSettings
 from raydec.inputs.processor import InputProcessor
 from raydec.inputs.request import GenerationRequest, ProcessedRequest
 
-MAX_BODY_BYTES = 16 << 20
-# A larger body is parsed and tokenised in a thread, so that the event loop keeps sending other requests' tokens.
-_MAX_INLINE_BODY_BYTES = 16 << 10
-# There are many threads because most of them only wait for a grammar to compile.
-_NUM_INPUT_THREADS = 64
+# A body up to this size is parsed and tokenised on the event loop, which takes less time than Serve does to deliver it.
+_MAX_INLINE_BODY_BYTES = 4 << 10
 # Ray Serve's proxy adds x-request-id if the client sent none, and copies it to the response.
 _TRACE_HEADERS = ("traceparent", "tracestate", "x-request-id")
 
@@ -28,32 +26,73 @@ BodyT = TypeVar("BodyT", bound=RequestBody)
 T = TypeVar("T")
 
 
-async def read_body(http_request: Request) -> bytes:
-    raw = bytearray()
-    async for piece in http_request.stream():
-        raw += piece
-        if len(raw) > MAX_BODY_BYTES:
-            raise ApiError(413, "body_too_large", f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    return bytes(raw)
+class InputWorkers(Protocol):
+    """Parses and tokenises away from the event loop, so that it keeps sending other requests' tokens."""
+
+    async def run(self, job: Callable[[], T], num_bytes: int, caller: str) -> T:
+        """Runs a job for a body of this size. The job and its result are pickled, and may refer to the processor."""
+
+
+@dataclass(frozen=True)
+class _BodyReader:
+    """The part of a `Frontend` that goes to a worker with each job."""
+
+    input_processor: InputProcessor
+    model_name: str
+    accepted_names: frozenset[str]
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name.rstrip("/") not in self.accepted_names:
+            message = f"model {name!r:.200} is not served here; {self.model_name} is"
+            raise ApiError(404, "model_not_found", message, "model")
+
+    def parse(self, body_type: type[BodyT], raw: bytes) -> BodyT:
+        body = body_type.parse(raw)
+        self.check_model(body.model)
+        return body
+
+    def respond(self, body_type: type[BodyT], raw: bytes, handler: Callable[[BodyT], Response]) -> Response:
+        return handler(self.parse(body_type, raw))
+
+    def process(
+        self,
+        body_type: type[BodyT],
+        raw: bytes,
+        to_request: Callable[[BodyT], GenerationRequest],
+        make_builder: Callable[[BodyT, ProcessedRequest], ResponseBuilder],
+        cache_owner: str | None,
+        may_compile: bool,
+    ) -> tuple[ProcessedRequest, ResponseBuilder] | None:
+        """Returns None if the request needs a grammar, and `may_compile` is false."""
+        body = self.parse(body_type, raw)
+        request = to_request(body)
+        if request.needs_grammar and not may_compile:
+            return None
+        if cache_owner:  # a key's name has no NUL, so no salt can reach another key's cache
+            request = replace(request, cache_salt=f"{cache_owner}\0{request.cache_salt}")
+        processed = self.input_processor.process(request)
+        return processed, make_builder(body, processed)
 
 
 class Frontend:
-    """Serves requests for one model. A route supplies the functions that know its wire format."""
+    """Serves requests for one model. A route supplies the functions that know its wire format, which must pickle."""
 
-    def __init__(self, backend: Backend, settings: ServeSettings, input_processor: InputProcessor) -> None:
+    def __init__(
+        self, backend: Backend, settings: ServeSettings, input_processor: InputProcessor, workers: InputWorkers
+    ) -> None:
         self.model_name = settings.served_name
         self.input_processor = input_processor
+        self.bodies = BodyBudget(settings.body_memory_mb << 20, settings.body_timeout_seconds)
         self._backend = backend
-        self._accepted_names = {name.rstrip("/") for name in (settings.model, settings.served_name)}
-        # A pool of its own, so that slow grammars can't take the threads that the router needs.
-        self._threads = ThreadPoolExecutor(_NUM_INPUT_THREADS, "input")
+        self._workers = workers
+        self._separate_caches = settings.separate_caches
+        accepted_names = frozenset(name.rstrip("/") for name in (settings.model, settings.served_name))
+        self._reader = _BodyReader(input_processor, self.model_name, accepted_names)
         input_processor.tokenizer.warm_up()
 
     def check_model(self, name: str | None) -> None:
         """Raises a 404 if a request names another model. It may name none."""
-        if name is not None and name.rstrip("/") not in self._accepted_names:
-            message = f"model {name!r:.200} is not served here; {self.model_name} is"
-            raise ApiError(404, "model_not_found", message, "model")
+        self._reader.check_model(name)
 
     async def generate(
         self,
@@ -63,35 +102,26 @@ class Frontend:
         make_builder: Callable[[BodyT, ProcessedRequest], ResponseBuilder],
     ) -> Response:
         """Serves a route that generates text. The request starts on the backend when the response is sent."""
-        raw = await read_body(http_request)
+        caller: Caller = http_request.state.caller
+        self._backend.admit(caller)
+        cache_owner = caller.name if self._separate_caches else None
+        async with self.bodies.read(http_request, caller.name) as raw:
+            process = partial(self._reader.process, body_type, raw, to_request, make_builder, cache_owner)
+            result = process(may_compile=False) if len(raw) <= _MAX_INLINE_BODY_BYTES else None
+            result = result or await self._workers.run(partial(process, may_compile=True), len(raw), caller.name)
+        assert result
+        processed, builder = result
         headers = {name: http_request.headers[name] for name in _TRACE_HEADERS if name in http_request.headers}
-
-        def parse() -> tuple[BodyT, GenerationRequest]:
-            body = self._parse(body_type, raw)
-            return body, to_request(body)
-
-        def process(body: BodyT, request: GenerationRequest) -> Response:
-            processed = replace(self.input_processor.process(request), headers=headers)
-            return GenerationResponse(self._backend, processed, make_builder(body, processed))
-
-        is_large = len(raw) > _MAX_INLINE_BODY_BYTES
-        body, request = await self._run(parse, in_thread=is_large)
-        return await self._run(lambda: process(body, request), in_thread=is_large or request.needs_grammar)
+        priority = caller.allowed_priority(processed.priority)
+        processed = replace(processed, headers=headers, caller=caller, priority=priority)
+        return GenerationResponse(self._backend, processed, builder)
 
     async def respond(
         self, http_request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]
     ) -> Response:
         """Serves a route that needs no engine, such as /tokenize."""
-        raw = await read_body(http_request)
-        is_large = len(raw) > _MAX_INLINE_BODY_BYTES
-        return await self._run(lambda: handler(self._parse(body_type, raw)), in_thread=is_large)
-
-    def _parse(self, body_type: type[BodyT], raw: bytes) -> BodyT:
-        body = body_type.parse(raw)
-        self.check_model(body.model)
-        return body
-
-    async def _run(self, function: Callable[[], T], in_thread: bool) -> T:
-        if in_thread:
-            return await asyncio.wrap_future(self._threads.submit(function))
-        return function()
+        caller: Caller = http_request.state.caller
+        self._backend.admit(caller)
+        async with self.bodies.read(http_request, caller.name) as raw:
+            job = partial(self._reader.respond, body_type, raw, handler)
+            return job() if len(raw) <= _MAX_INLINE_BODY_BYTES else await self._workers.run(job, len(raw), caller.name)

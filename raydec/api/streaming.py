@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ from raydec.text.stream import Delta
 
 Json = dict[str, Any]
 
-# How long a client is told to wait after a 429 or a 503.
+# How long a client is told to wait after a 429 or a 503, unless the error says.
 _RETRY_AFTER_SECONDS = 2
 _EVENT_STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
 
@@ -49,7 +50,8 @@ def data_event(payload: Json) -> bytes:
 
 def json_error_response(error: ApiError, body: Json) -> JSONResponse:
     """Wraps a wire format's error body with the error's status and headers."""
-    headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if error.status in (429, 503) else None
+    retry_after = math.ceil(error.retry_after_seconds) or _RETRY_AFTER_SECONDS
+    headers = {"Retry-After": str(retry_after)} if error.status in (429, 503) else None
     return JSONResponse(body, error.status, headers)
 
 

@@ -1,8 +1,10 @@
 """Measures a server through its OpenAI-compatible chat API, with streaming requests."""
 
 import asyncio
+import itertools
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -16,6 +18,13 @@ from raydec.core.errors import SetupError
 _CONNECT_TIMEOUT_SECONDS = 10
 _READ_TIMEOUT_SECONDS = 900  # the longest silence within a response
 _MAX_ERROR_CHARACTERS = 300  # of an error response's body, quoted in our own message
+_OVERLOAD_STATUSES = (429, 503)
+
+_TimeRequest = Callable[[aiohttp.ClientSession, int], Awaitable[RequestTiming | None]]  # takes the request's index
+
+
+class _OverloadError(SetupError):
+    """The server refused a request because it has too many."""
 
 
 async def read_sse_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
@@ -56,8 +65,26 @@ class RemoteServer:
         self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
 
     def run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[RequestTiming]:
+        concurrency_limit = asyncio.Semaphore(streams)
+
+        async def time_request(session: aiohttp.ClientSession, index: int) -> RequestTiming:
+            async with concurrency_limit:
+                return await self._time_request(session, chats[index], max_tokens)
+
+        return self._run(time_request, len(chats))
+
+    def run_at(self, chats: list[Chat], arrival_seconds: list[float], max_tokens: int) -> list[RequestTiming]:
+        async def time_request(session: aiohttp.ClientSession, index: int) -> RequestTiming | None:
+            await asyncio.sleep(arrival_seconds[index])
+            with suppress(_OverloadError):
+                return await self._time_request(session, chats[index], max_tokens)
+            return None
+
+        return self._run(time_request, len(chats))
+
+    def _run(self, time_request: _TimeRequest, num_requests: int) -> list[RequestTiming]:
         try:
-            return asyncio.run(self._run(chats, streams, max_tokens))
+            return asyncio.run(self._run_all(time_request, num_requests))
         except SetupError:  # a ValueError too, which must not be rewrapped below
             raise
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -65,20 +92,15 @@ class RemoteServer:
         except (ValueError, LookupError, TypeError) as error:
             raise SetupError(f"{self.url} does not speak OpenAI's API: {error!r}") from error
 
-    async def _run(self, chats: list[Chat], streams: int, max_tokens: int) -> list[RequestTiming]:
+    async def _run_all(self, time_request: _TimeRequest, num_requests: int) -> list[RequestTiming]:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_SECONDS, sock_read=_READ_TIMEOUT_SECONDS)
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
             if self.model is None:
                 self.model = await self._first_model(session)
-            concurrency_limit = asyncio.Semaphore(streams)
-
-            async def time_request(chat: Chat) -> RequestTiming:
-                async with concurrency_limit:
-                    return await self._time_request(session, chat, max_tokens)
-
-            return await asyncio.gather(*map(time_request, chats))
+            timings = await asyncio.gather(*(time_request(session, index) for index in range(num_requests)))
+            return [timing for timing in timings if timing]
 
     async def _first_model(self, session: aiohttp.ClientSession) -> str:
         async with session.get(f"{self.url}/models") as response:
@@ -88,7 +110,8 @@ class RemoteServer:
     async def _raise_for_status(self, response: aiohttp.ClientResponse) -> None:
         if response.status != 200:
             one_line = " ".join((await response.text()).split())
-            raise SetupError(f"{self.url} answered {response.status}: {one_line[:_MAX_ERROR_CHARACTERS]}")
+            error_type = _OverloadError if response.status in _OVERLOAD_STATUSES else SetupError
+            raise error_type(f"{self.url} answered {response.status}: {one_line[:_MAX_ERROR_CHARACTERS]}")
 
     async def _time_request(self, session: aiohttp.ClientSession, chat: Chat, max_tokens: int) -> RequestTiming:
         body = {"model": self.model, "messages": chat, "max_tokens": max_tokens, "temperature": 0} | self.extra_body
@@ -115,4 +138,5 @@ class RemoteServer:
             prompt_tokens=usage_chunk["usage"]["prompt_tokens"],
             output_tokens=usage_chunk["usage"]["completion_tokens"],
             accepted_tokens=_accepted_tokens(usage_chunk),
+            gap_seconds=tuple(later - earlier for earlier, later in itertools.pairwise(output_times)),
         )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,14 +16,26 @@ from raydec.core.request import MAX_DEPTH
 from raydec.core.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from raydec.bench.rounds import Contender
+    from raydec.bench.remote import RemoteServer
 
 _DEFAULT_URL = "127.0.0.1:8000"
 _MAX_DRAFT_MS = 60_000
+_MAX_OPEN_LOOP_REQUESTS = 100_000  # in one measurement
 
 
 def _forced_option(help_text: str, **limits: Any) -> Any:
     return typer.Option(help=help_text, rich_help_panel="Forced acceptance: no server, and no real drafter", **limits)
+
+
+def _latency_option(help_text: str, **limits: Any) -> Any:
+    return typer.Option(help=help_text, rich_help_panel="Open-loop arrivals and latency goals", **limits)
+
+
+def _check_rates(rates: list[float], seconds: int, has_closed_loop_options: bool) -> None:
+    if rates and has_closed_loop_options:
+        raise SetupError("--rate takes no --concurrency, --requests-per-stream or --forced-acceptance")
+    if not all(0 < rate * seconds <= _MAX_OPEN_LOOP_REQUESTS for rate in rates):
+        raise SetupError(f"--rate must be above 0, and give at most {_MAX_OPEN_LOOP_REQUESTS} requests in --seconds")
 
 
 def _parse_body(text: str) -> dict[str, Any]:
@@ -44,11 +57,11 @@ def _split_name_and_url(text: str) -> tuple[str, str]:
 
 def _remote_contenders(
     urls: list[str], depth_caps: list[int], model: str | None, api_key: str | None, extra_body: dict[str, Any]
-) -> list["Contender"]:
+) -> list["RemoteServer"]:
     """Returns a contender for each server as it is, and one more for each depth cap."""
     from raydec.bench.remote import RemoteServer
 
-    contenders: list[Contender] = []
+    contenders = []
     for name, url in map(_split_name_and_url, urls):
         contenders.append(RemoteServer(name, url, model, api_key, extra_body))
         for cap in dict.fromkeys(depth_caps):
@@ -102,6 +115,16 @@ def bench(
     ] = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="Also write the report to this JSON file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw a chart in this .png, .svg or .pdf file.")] = None,
+    rate: Annotated[
+        list[float] | None,
+        _latency_option(
+            "Send this many requests per second, at random times, however slow the answers. May be repeated."
+        ),
+    ] = None,
+    seconds: Annotated[int, _latency_option("How long the arrivals of one measurement last.", min=1)] = 30,
+    goal_ttft_ms: Annotated[int | None, _latency_option("A goal for the time to the first token.", min=1)] = None,
+    goal_tpot_ms: Annotated[int | None, _latency_option("A goal for a request's mean time per token.", min=1)] = None,
+    goal_gap_ms: Annotated[int | None, _latency_option("A goal for a stream's longest gap.", min=1)] = None,
     forced_acceptance: Annotated[
         list[float] | None,
         _forced_option(
@@ -119,10 +142,16 @@ def bench(
     from rich.console import Console
 
     from raydec.bench import report
-    from raydec.bench.rounds import run_rounds
+    from raydec.bench.rounds import Contender, run_open_loop_rounds, run_rounds
     from raydec.bench.workloads import BUILT_IN_PROMPTS, read_workloads, select_workloads
 
     check_outputs(json_path, chart=chart)
+    _check_rates(rate or [], seconds, bool(concurrency or forced_acceptance or requests_per_stream > 1))
+    goals_ms = {"first_token_seconds": goal_ttft_ms, "seconds_per_token": goal_tpot_ms, "gap_seconds": goal_gap_ms}
+    limits = {name: milliseconds / 1000 for name, milliseconds in goals_ms.items() if milliseconds}
+    goal = report.LatencyGoal(**limits) if limits else None
+    contenders: Sequence[Contender]
+    servers = []
     workloads = select_workloads(read_workloads(prompts or BUILT_IN_PROMPTS), workload or [])
     if forced_acceptance:
         from raydec.bench.forced import forced_contenders
@@ -136,22 +165,28 @@ def bench(
         contenders = forced_contenders(settings, forced_acceptance, forced_depth, draft_ms)
         method = f"FORCED ACCEPTANCE, not a real drafter: depth {forced_depth}, {draft_ms:g} ms of drafting per step"
     else:
-        contenders = _remote_contenders(url or [_DEFAULT_URL], max_depth or [], model, api_key, _parse_body(body))
+        servers = _remote_contenders(url or [_DEFAULT_URL], max_depth or [], model, api_key, _parse_body(body))
+        contenders = servers
         method = f"Measured through HTTP: rounds {rounds}, answers of up to {max_tokens} tokens"
 
+    if rate:
+        measuring = run_open_loop_rounds(servers, workloads, rate, rounds, max_tokens, seconds)
+    else:
+        measuring = run_rounds(contenders, workloads, concurrency or [1], rounds, max_tokens, requests_per_stream)
     measurements = []
     try:
-        for measurement in run_rounds(
-            contenders, workloads, concurrency or [1], rounds, max_tokens, requests_per_stream
-        ):
+        for measurement in measuring:
             measurements.append(measurement)
-            print_status(f"{measurement.workload} x{measurement.streams} on {measurement.contender}")
+            load = f"at {measurement.rate:g}/s" if measurement.rate else f"x{measurement.streams}"
+            print_status(f"{measurement.workload} {load} on {measurement.contender}")
     except (SetupError, KeyboardInterrupt):
         method += " (cut short)"
         raise
     finally:  # whatever was measured is reported, even after a failure or Ctrl-C
-        if cells := report.summarize(measurements):
+        if cells := report.summarize(measurements, goal):
             Console().print(report.build_table(cells, method))
+            if servers or goal:
+                Console().print(report.build_latency_table(cells))
             if json_path:
                 report.write_json(cells, method, json_path)
             if chart:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -58,18 +59,37 @@ def _with_learning_folder(settings: ServeSettings) -> ServeSettings:
     return replace(settings, learn=str(folder.path.absolute()))
 
 
-def _install_signal_handlers() -> None:
-    """Makes the first stop signal raise KeyboardInterrupt, and ignores later ones so that the clean-up can finish."""
+def _with_keys_file(settings: ServeSettings) -> ServeSettings:
+    """Checks the file if the routers will run here, and makes its path absolute for them."""
+    from raydec.api.keys import key_digest, read_keys_file
 
-    def stop(number: int, frame: object) -> None:
+    assert settings.api_keys_file
+    path = Path(settings.api_keys_file).expanduser().absolute()
+    if not settings.address:
+        read_keys_file(path, {key_digest(key) for key in (settings.api_key, settings.admin_key) if key})
+    return replace(settings, api_keys_file=str(path))
+
+
+class _StopSignals:
+    """The first stop signal raises KeyboardInterrupt. Later ones are only counted, so that the clean-up can finish."""
+
+    def __init__(self) -> None:
+        self._received: list[int] = []
+
+    def install(self) -> None:
         for each in _STOP_SIGNALS:
-            signal.signal(each, signal.SIG_IGN)
-        raise KeyboardInterrupt
+            ignored_by_nohup = each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN
+            if not ignored_by_nohup:
+                signal.signal(each, self._on_signal)
 
-    for each in _STOP_SIGNALS:
-        ignored_by_nohup = each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN
-        if not ignored_by_nohup:
-            signal.signal(each, stop)
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._received.append(number)
+        if len(self._received) == 1:
+            raise KeyboardInterrupt
+
+    def may_drain(self) -> bool:
+        """SIGTERM and SIGHUP let the running requests finish. Ctrl-C, or a second signal, ends them with an error."""
+        return len(self._received) == 1 and self._received[0] != signal.SIGINT
 
 
 def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = None) -> None:
@@ -87,8 +107,11 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
         os.environ.pop(variable, None)  # Ray's processes inherit the environment, and must not get the keys
     if settings.learn:
         settings = _with_learning_folder(settings)
+    if settings.api_keys_file:
+        settings = _with_keys_file(settings)
     configure_ray(local=not settings.address)  # Ray reads its environment variables on import, so this comes first
-    _install_signal_handlers()
+    signals = _StopSignals()
+    signals.install()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         worker_launcher = [] if settings.address else stack.enter_context(running_fork_server())
         with importing_quickly():
@@ -99,18 +122,21 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
             from raydec.cluster.launch import make_deployment, running_serve, serving
 
         stack.enter_context(running_serve(settings, worker_launcher))
-        _install_signal_handlers()  # again, because Ray has installed its own
+        signals.install()  # again, because Ray has installed its own
         resolved = wait_until_resolved()
         with start_up_display() as show_progress:
             deployment = make_deployment(resolved, settings.api_key, settings.admin_key)
-            stack.enter_context(serving(deployment, show_progress, build or build_application))
+            stack.enter_context(serving(deployment, show_progress, signals.may_drain, build or build_application))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         print_status(
             f"Context of {resolved.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}"
         )
         print(f"raydec is serving {settings.model} at http://{host}:{settings.port}/v1", flush=True)
-        while True:
-            time.sleep(_IDLE_SLEEP_SECONDS)
+        with suppress(KeyboardInterrupt):
+            while True:
+                time.sleep(_IDLE_SLEEP_SECONDS)
+        if signals.may_drain():
+            print_status(f"Draining for up to {settings.drain_seconds} s; a second signal stops at once")
 
 
 @with_setting_flags(ServeSettings)

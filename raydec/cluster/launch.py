@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from ray import serve
 
-from raydec.api.access import key_digest
+from raydec.api.keys import key_digest
 from raydec.cluster.application import SERVE_LOGGING_CONFIG, build_application
 from raydec.cluster.deployment import APP_NAME, SHARED_RANK_CPUS, Deployment
 from raydec.cluster.ray_session import join_cluster, shutting_down_ray, start_local_ray
-from raydec.cluster.transport.messages import DrafterChange, ReplicaStatus, RouterStatus
+from raydec.cluster.shutdown import end_requests
+from raydec.cluster.transport.messages import DrafterChange, ReplicaStatus, RouterStatus, StopRequest
 from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
@@ -66,9 +67,13 @@ def _private_cluster_cpus(settings: ServeSettings) -> int:
 def serving(
     deployment: Deployment,
     show_progress: ShowProgress,
+    may_drain: Callable[[], bool],
     build: Callable[[Deployment], serve.Application] = build_application,
 ) -> Iterator[None]:
-    """Serves the deployment, inside `running_serve`. The block is entered once requests can be answered."""
+    """Serves the deployment, inside `running_serve`. The block is entered once requests can be answered.
+
+    When it ends, the requests that are running may finish for as long as `may_drain` says so.
+    """
     if APP_NAME in serve.status().applications:
         raise SetupError("raydec is already deployed on that cluster; stop it first")
     try:
@@ -80,6 +85,7 @@ def serving(
         _wait_until_ready(deployment, show_progress)
         yield
     finally:
+        end_requests(deployment, may_drain)  # a router may have taken some a moment before it was seen to be ready
         if deployment.settings.address:
             _remove_from_cluster(deployment)
 
@@ -116,3 +122,4 @@ def _remove_from_cluster(deployment: Deployment) -> None:
     StatusStore(deployment.id, ReplicaStatus).clear()
     StatusStore(deployment.id, RouterStatus).clear()
     StatusStore(deployment.id, DrafterChange).clear()
+    StatusStore(deployment.id, StopRequest).clear()

@@ -15,6 +15,11 @@ def freeze_heap() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(_GC_THRESHOLD_ALLOCATIONS)
+    return_free_memory()
+
+
+def return_free_memory() -> None:
+    """Gives the operating system the memory that has been freed, which malloc would otherwise keep."""
     with suppress(AttributeError):  # only glibc has malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
 

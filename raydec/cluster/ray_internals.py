@@ -84,23 +84,25 @@ class ClusterKeyValueStore:
     would also be awkward to call from the autoscaling policy, which runs synchronously inside Serve's controller.
     """
 
-    def __init__(self, namespace: bytes) -> None:
-        self._namespace = namespace
+    def __init__(self, namespace: bytes, timeout_seconds: float | None = None) -> None:
+        self._options = {"namespace": namespace, "timeout": timeout_seconds}
+
+    @property
+    def _client(self) -> Any:
+        return internal_kv.internal_kv_get_gcs_client()
 
     def put(self, key: str, value: bytes) -> None:
-        internal_kv._internal_kv_put(key, value, namespace=self._namespace)
+        self._client.internal_kv_put(key.encode(), value, overwrite=True, **self._options)
 
     def list_keys(self, prefix: str) -> list[bytes]:
-        return internal_kv._internal_kv_list(prefix, namespace=self._namespace)
+        return self._client.internal_kv_keys(prefix.encode(), **self._options)
 
     def get_many(self, keys: list[bytes]) -> dict[bytes, bytes]:
         """Returns the values of those keys that exist."""
-        if not keys:
-            return {}
-        return internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, self._namespace)
+        return self._client.internal_kv_multi_get(keys, **self._options) if keys else {}
 
     def delete(self, key: str, by_prefix: bool) -> None:
-        internal_kv._internal_kv_del(key, del_by_prefix=by_prefix, namespace=self._namespace)
+        self._client.internal_kv_del(key.encode(), del_by_prefix=by_prefix, **self._options)
 
 
 class ControllerClient:

@@ -151,6 +151,13 @@ class EngineSettings:
     prefix_cache: bool = setting(
         bool, default=True, help="Reuse the KV cache of a prompt prefix that an earlier request has computed."
     )
+    host_cache_gb: int | None = setting(
+        int,
+        default=None,
+        minimum=0,
+        help="Host memory, for each replica, that keeps the prefixes which its KV cache evicts. By default, 8 for "
+        "each GPU, or on a CPU what the KV cache leaves of its 4.",
+    )
     state_snapshots: int = setting(
         int,
         default=16,
@@ -308,21 +315,39 @@ class ServeSettings(EngineSettings):
         int,
         default=30,
         minimum=0,
-        help="How long the requests on a stopping replica may keep running before they move to another.",
+        help="How long the requests on a stopping replica may keep running before they move to another, and how long "
+        "`raydec serve` lets requests finish after SIGTERM.",
     )
     hang_seconds: int = setting(
         int,
         default=120,
         help="If one engine step takes longer than this, the replica is treated as dead and its requests move.",
     )
+    step_target_ms: int | str = setting(
+        int,
+        default="auto",
+        choices=("auto",),
+        help="While streams decode, prefill chunks shrink so that a step takes about this long at most. auto is the "
+        "longest of 100 ms, six steps of one token, and twice the batch's own decoding.",
+    )
     max_queue: int = setting(
         int,
         default=256,
         help="The most requests that may wait at one router, counting each choice of a request as one. "
-        "More are refused with status 429.",
+        "More are refused with status 429, unless their API key has less than its share of them.",
     )
     max_wait_seconds: int = setting(
         int, default=600, help="How long a request may wait for a replica before it fails with status 503."
+    )
+    body_memory_mb: int = setting(
+        int,
+        default=128,
+        minimum=16,
+        help="The memory, in MiB, that the request bodies which one router is reading or parsing may share. When it "
+        "is full, the largest is refused with status 503.",
+    )
+    body_timeout_seconds: int = setting(
+        int, default=30, help="How long a client may take to send a request's body before it gets status 408."
     )
     api_key: str | None = setting(
         str,
@@ -330,6 +355,17 @@ class ServeSettings(EngineSettings):
         secret=True,
         help="A key that clients must send as a bearer token. Prefer the RAYDEC_API_KEY variable or the config "
         "file, since other users can see a flag in the process list.",
+    )
+    api_keys_file: str | None = setting(
+        str,
+        default=None,
+        help="A YAML file of named API keys, each with its own limits and share. Every router must be able to read "
+        "it, and reads it again when it changes.",
+    )
+    separate_caches: bool = setting(
+        bool,
+        default=False,
+        help="Give each named API key a prefix cache and earlier answers of its own, as a cache_salt does.",
     )
     admin_key: str | None = setting(
         str,
@@ -385,6 +421,11 @@ class ServeSettings(EngineSettings):
         """The entries of `cors_origins` as a browser sends them: in lower case, with no trailing slash."""
         entries = (self.cors_origins or "").replace(",", " ").split()
         return [entry.rstrip("/").lower() for entry in entries]
+
+    @property
+    def step_target_seconds(self) -> float | None:
+        """`step_target_ms`, or None for auto."""
+        return self.step_target_ms / 1000 if isinstance(self.step_target_ms, int) else None
 
     @property
     def served_name(self) -> str:

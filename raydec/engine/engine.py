@@ -119,7 +119,7 @@ class Engine:
         while len(self._in_flight) < self.scheduler.num_stages:
             decoding = self.scheduler.next_decodes()
             num_prefill_tokens = self.scheduler.next_prefill_tokens()
-            backlog = num_prefill_tokens + len(decoding) > self.scheduler.max_batch_tokens
+            backlog = self.scheduler.has_backlog(decoding, num_prefill_tokens)
             draft_plan, drafts = self._propose(decoding, backlog)
             selected = self._select(decoding, draft_plan, drafts.result, num_prefill_tokens)
             plan = self.scheduler.schedule(self.structured_output.trim_drafts(selected))
@@ -213,6 +213,8 @@ class Engine:
             undisturbed=self._num_plain_launches >= len(self._in_flight) + self.scheduler.num_stages,
         )
         self.gate.observe(step_record)
+        if self.scheduler.sizer:
+            self.scheduler.sizer.observe(step_record)
         if self.health:
             self.health.observe(step_record)
         if not step_record.undisturbed:

@@ -1,6 +1,7 @@
 """Turns a request into engine input: applies the chat template, tokenises, and compiles any grammar."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from raydec.core.errors import RequestError
@@ -123,8 +124,12 @@ class InputProcessor:
 
     def _encode_chat(self, chat: ChatInput, max_contexts: int = 1) -> list[int]:
         chat_format = self.tokenizer.chat_format
+        check_length = None
         if self._screen_prompts:
-            self._check_length("messages", "".join(message["content"] for message in chat.messages), max_contexts)
+            if len(chat.messages) > max_contexts * self.limits.max_model_len:
+                raise RequestError("messages", f"are too many for the context of {self.limits.max_model_len} tokens")
+            check_length = partial(self._check_length, "messages", max_contexts=max_contexts)
+            check_length("".join(message["content"] for message in chat.messages))
         tools = [tool.for_template() for tool in chat.tools]
         check_schema_size(tools, "tools")
         if tools and not chat_format.renders_tools:
@@ -139,7 +144,7 @@ class InputProcessor:
         variables |= chat.template_variables
         if tools:
             variables["tools"] = tools
-        return self.tokenizer.encode_chat(chat.messages, variables)
+        return self.tokenizer.encode_chat(chat.messages, variables, check_length)
 
     def _reasoning_variables(self, effort: str | None) -> dict[str, Any]:
         """Translates a reasoning effort into this chat template's variables, or refuses one that it doesn't support."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydec.core.errors import RequestError
+from raydec.core.routing.caller import DEFAULT_CALLER, Caller
 from raydec.core.sampling import SamplingParams
 from raydec.inputs.tools import ToolChoice, ToolDefinition
 from raydec.text.parsers.chat_format import ParserOptions
@@ -17,6 +18,7 @@ from raydec.text.parsers.history import TemplateMessage
 
 # The most choices that one request may ask for, over all of its prompts.
 MAX_CHOICES = 128
+MAX_MESSAGES = 20_000
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class ProcessedRequest:
     prediction: list[int] = field(default_factory=list)
     score_prompt: bool = False
     continues_prompt: bool = True  # false where the output starts a text of its own, as a chat message does
+    caller: Caller = DEFAULT_CALLER
 
     def detokenizer_context(self, prompt: list[int]) -> list[int]:
         """Returns the tokens to decode the output after. They decide, for one, whether it keeps a leading space."""

@@ -42,6 +42,8 @@ class CacheConfig:
     num_pages: int  # in each full-attention layer
     max_running: int = 1  # sequences that may run at once, each with a state slot
     num_snapshots: int = 0  # further state slots, which hold snapshots for the prefix cache
+    num_host_pages: int = 0  # that the prefix cache keeps in host memory, once it has evicted them
+    num_host_snapshots: int = 0
     max_step_tokens: int = 512  # the most tokens that one step writes for one sequence
     max_depth: int = 16  # the most draft tokens that one step verifies for one sequence
     dtype: str = "auto"  # of the keys and values: the `kv_cache_dtype` setting

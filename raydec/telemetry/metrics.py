@@ -42,7 +42,7 @@ REPLICA_METRICS = {
     "cold_start_seconds": _ReplicaMetric("Seconds that each phase of the replica's start-up took.", "phase"),
     "engine_steps_total": _ReplicaMetric("Engine steps, each of which is one forward pass of the target model."),
     "engine_seconds_total": _ReplicaMetric("Seconds of engine steps spent drafting or in the target model.", "phase"),
-    "num_preemptions_total": _ReplicaMetric("Requests preempted because the KV cache was full."),
+    "num_preemptions_total": _ReplicaMetric("Requests preempted because the KV cache was full, or for an urgent one."),
     "gate_decisions_total": _ReplicaMetric(
         "Decode steps of requests, by whether the gate verified all, some or none of a draft.", "decision"
     ),
@@ -77,6 +77,9 @@ class RouterMetrics:
         self.successes = counter("request_success_total", "Choices that finished, by reason.", "finished_reason")
         self.failures = counter("request_failure_total", "Requests that were refused, failed or cancelled.", "reason")
         self.failovers = counter("failovers_total", "Streams that failed over after losing their replica.")
+        self.preemptions = counter("router_preemptions_total", "Streams sent back to the queue to let another in.")
+        self._key_requests = counter("key_requests_total", "Requests, by API key and error code.", "key", "outcome")
+        self._key_tokens = counter("key_tokens_total", "Tokens of ended requests, by API key.", "key", "token")
         self.prefix_queries = counter("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.")
         self.prefix_hits = counter("prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")
 
@@ -111,6 +114,12 @@ class RouterMetrics:
         for reason in ("queue_full", "deadline_exceeded", "no_replica", "replica_lost", "cancelled"):
             self.failures.labels(reason)
 
+    def record_usage(self, key_name: str, error: str | None, prompt_tokens: int = 0, output_tokens: int = 0) -> None:
+        """Counts a request that has ended or been refused."""
+        self._key_requests.labels(key_name, error or "success").inc()
+        self._key_tokens.labels(key_name, "prompt").inc(prompt_tokens)
+        self._key_tokens.labels(key_name, "output").inc(output_tokens)
+
     def record_drafts(self, num_drafted: int, num_accepted: int) -> None:
         """Counts one request's draft in one step, of which the first `num_accepted` tokens were accepted."""
         self._drafts.inc()
@@ -129,7 +138,7 @@ class RouterMetrics:
     def text(self) -> str:
         """Returns these metrics in Prometheus's text format, without the client library's `_created` series."""
         lines = generate_latest(self._registry).decode().splitlines(keepends=True)
-        return "".join(line for line in lines if "_created" not in line)
+        return "".join(line for line in lines if "_created" not in line.partition("{")[0])
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from opentelemetry import trace
 
 from raydec.core.request import SpeculationStats
+from raydec.core.routing.caller import DEFAULT_CALLER
 from raydec.core.sampling import SamplingParams
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics
@@ -34,7 +35,10 @@ class RequestTelemetry:
         model: str,
         sampling: SamplingParams,
         headers: Mapping[str, str],
+        key_name: str = DEFAULT_CALLER.name,
     ) -> None:
+        self._key_name = key_name
+        self._num_preemptions = 0
         self.metrics = metrics
         self._tracer = tracer
         self._request_id = request_id
@@ -80,6 +84,10 @@ class RequestTelemetry:
         self.metrics.prefix_queries.inc(prompt_tokens)
         self.metrics.prefix_hits.inc(cached_tokens)
 
+    def on_preemption(self) -> None:
+        self._num_preemptions += 1
+        self.metrics.preemptions.inc()
+
     def on_failover(
         self, since: float, choice: int, lost_replica: str, cause: str, num_output_tokens: int, resumed_on: str | None
     ) -> None:
@@ -121,6 +129,7 @@ class RequestTelemetry:
             self._observe_latencies(now, output_tokens, num_choices=len(finish_reasons))
         for reason in finish_reasons:
             self.metrics.successes.labels(reason).inc()
+        self.metrics.record_usage(self._key_name, error, prompt_tokens if self._first_token_at else 0, output_tokens)
 
         self._span.set_attributes(
             {
@@ -130,6 +139,7 @@ class RequestTelemetry:
                 "gen_ai.usage.input_tokens": prompt_tokens,
                 "gen_ai.usage.output_tokens": output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": cached_tokens,
+                "raydec.key": self._key_name,
                 "raydec.acceptance_length": speculation.acceptance_length,
                 **{f"raydec.{name}": count for name, count in vars(speculation).items()},
             }
@@ -143,6 +153,7 @@ class RequestTelemetry:
             request_id=self._request_id,
             x_request_id=self._header_request_id,
             trace_id=self._trace_id,
+            key=self._key_name,
             error=error,
             prompt_tokens=prompt_tokens,
             output_tokens=output_tokens,
@@ -150,6 +161,7 @@ class RequestTelemetry:
             seconds=round(now - self._arrived_at, 3),
             acceptance_length=round(speculation.acceptance_length, 2),
             failovers=self._num_failovers or None,
+            preemptions=self._num_preemptions or None,
         )
 
     def _observe_latencies(self, now: float, output_tokens: int, num_choices: int) -> None:

@@ -3,8 +3,9 @@
 import json
 import re
 import threading
+import time
 import zlib
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,23 @@ if TYPE_CHECKING:
 
 # A request is refused if its grammar takes longer than this to compile.
 MAX_COMPILE_SECONDS = 20
+_COMPILE_POLL_SECONDS = 0.2
 # Compiled grammars are cached, because a client that uses tools sends the same ones with every turn.
 _MAX_CACHED_GRAMMARS = 32
 # The stack of a compiling thread. llguidance recurses through a schema, and an overflow would kill the process.
 _COMPILE_STACK_BYTES = 256 << 20
 # How much of llguidance's error message reaches the client.
 _MAX_ERROR_CHARS = 400
+# Plain words for those of llguidance's messages that speak of its own workings, by a pattern that finds each.
+_PLAIN_MESSAGES = {
+    r"NoExtension|circular": "no output can match it, as when a $ref leads only back to itself",
+    r"Pointer '(.*)' does not exist": r"the $ref to #\1 names nothing in the schema",
+    r"Resource '(?:json-schema:///)?(.*)' is not present": r"the $ref to \1 is outside the schema, and none is fetched",
+    r"oneOf constraints are not supported": "oneOf needs choices that can't overlap; use anyOf",
+    r"Current row has|lexer.* too (big|large|expensive)|Too many items|[Ff]uel|too many states|too big \(limit": (
+        "it allows too many alternatives at one place; use fewer optional properties, enum values or repetitions"
+    ),
+}
 
 
 def _without_unicode_normalization(normalizer: Any) -> Any:
@@ -60,7 +72,11 @@ def describe_failure(matcher: "LLMatcher") -> str:
     """Returns a matcher's error as one line for the client, without llguidance's excerpt of the generated grammar."""
     message = re.split(r"\n\s*\d+ \||\n<state>", matcher.get_error())[0]
     message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
-    return " ".join(message.split())[:_MAX_ERROR_CHARS]
+    message = " ".join(message.split())
+    for pattern, plain in _PLAIN_MESSAGES.items():
+        if found := re.search(pattern, message):
+            return found.expand(plain)[:_MAX_ERROR_CHARS]
+    return message[:_MAX_ERROR_CHARS]
 
 
 class GrammarCompiler:
@@ -93,10 +109,15 @@ class GrammarCompiler:
         """Waits for a grammar to compile, and raises a RequestError that names `field` if it can't be enforced."""
         if self._unsupported_reason:
             raise RequestError(field, f"this model's output can't be constrained, since {self._unsupported_reason}")
-        try:
-            matcher = self.compile(grammar).result(MAX_COMPILE_SECONDS)
-        except TimeoutError:
-            raise RequestError(field, f"takes over {MAX_COMPILE_SECONDS} s to compile") from None
+        future = self.compile(grammar)
+        # A process of low priority may get little of the time that passes, so its CPU time must run out too.
+        cpu_deadline = time.process_time() + MAX_COMPILE_SECONDS
+        wait([future], MAX_COMPILE_SECONDS)
+        while not future.done() and time.process_time() < cpu_deadline:
+            wait([future], _COMPILE_POLL_SECONDS)
+        if not future.done():
+            raise RequestError(field, f"takes over {MAX_COMPILE_SECONDS} s to compile")
+        matcher = future.result()
         if matcher.is_error():
             raise RequestError(field, f"can't be enforced: {describe_failure(matcher)}")
 

@@ -7,6 +7,7 @@ end its turn or pose as another role.
 
 import re
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -195,8 +196,16 @@ class Tokenizer:
         stop_tokens = [self._control_tokens[tag] for tag in (*tags, *_INFILL_STOP_TAGS) if tag in self._control_tokens]
         return prompt, stop_tokens
 
-    def encode_chat(self, messages: list[TemplateMessage], variables: dict[str, Any] | None = None) -> list[int]:
-        """Applies the chat template, with further template `variables` such as `tools`, and tokenises the result."""
+    def encode_chat(
+        self,
+        messages: list[TemplateMessage],
+        variables: dict[str, Any] | None = None,
+        check_text: Callable[[str], None] | None = None,
+    ) -> list[int]:
+        """Applies the chat template, with further template `variables` such as `tools`, and tokenises the result.
+
+        `check_text` may refuse the prompt's text before it is tokenised.
+        """
         variables = variables or {}
         if not messages:
             raise RequestError("messages", "is empty")
@@ -208,6 +217,8 @@ class Tokenizer:
 
         nonce = secrets.token_hex(8)
         text = self._render(messages, {"add_generation_prompt": True} | variables, nonce)
+        if check_text:
+            check_text(self._unescape(text, nonce))
         if nonce not in text:  # nothing had to be escaped
             return self.encode(text, "messages", add_special_tokens=False)
         tokens: list[int] = []

@@ -1,18 +1,19 @@
 """Runs a batch of segments through one rank's shard of a model."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from raydec.core.scheduling.step_plan import Segment
+from raydec.core.scheduling.step_plan import HostCopies, Segment
 from raydec.models.batch import ForwardBatch, attention_indices, build_batch
 from raydec.models.cache_config import CacheConfig, pages_for
 from raydec.models.decoder import Decoder
 from raydec.models.layers.moe import Moe
 from raydec.worker.cuda_graphs import CaptureFunction
 from raydec.worker.hidden_states import HiddenStateStore
+from raydec.worker.host_cache import HostCache
 from raydec.worker.page_tables import PageTables
 
 
@@ -62,6 +63,8 @@ class ModelRunner:
         self.forward: Callable[[ForwardBatch], ForwardOutput] = partial(_forward, model, self.caches)
         self.hidden_states: HiddenStateStore | None = None  # set if anything reads this rank's hidden states
         self._recurrent = model.spec.has_recurrent_layers
+        self._state_tensors = [tensor for cache in self.caches for tensor in cache.state_tensors()]
+        self._host_snapshots = HostCache(self._state_tensors, cache_config.num_host_snapshots)
 
     def run(self, segments: list[Segment]) -> tuple[Tensor | None, Tensor]:
         """Runs one forward pass, as vLLM's `execute_model` does, but without sampling.
@@ -69,6 +72,8 @@ class ModelRunner:
         Returns the logits [R, V], or None if no row needs any, and the active experts summed over the layers [1].
         Only the last pipeline stage has logits, and only its first rank has all of their columns.
         """
+        if segments[0].host_copies:
+            self._copy_with_host(*segments[0].host_copies)
         state_updates = [segment.state for segment in segments if segment.state]
         for update in state_updates:
             if update.restore_from is not None:
@@ -104,5 +109,21 @@ class ModelRunner:
         return None
 
     def _copy_state_slot(self, source: int, destination: int) -> None:
-        for cache in self.caches:
-            cache.copy_state_slot(source, destination)
+        for tensor in self._state_tensors:
+            tensor[destination] = tensor[source]
+
+    def _copy_with_host(self, pages: HostCopies | None, snapshots: HostCopies | None) -> None:
+        if pages:
+            if self.hidden_states:
+                self.hidden_states.flush()
+            self._host_pages.copy(pages)
+        if snapshots:
+            self._host_snapshots.copy(snapshots)
+
+    @cached_property
+    def _host_pages(self) -> HostCache:
+        """A page's hidden states go with it, since a drafter reads them after a prefix hit."""
+        tensors = [tensor for cache in self.caches for tensor in cache.page_tensors()]
+        for _, table in self.hidden_states.projections.values() if self.hidden_states else ():
+            tensors.append(table.rows.view(self.cache_config.num_pages, -1))
+        return HostCache(tensors, self.cache_config.num_host_pages)

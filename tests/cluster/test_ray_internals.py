@@ -21,9 +21,6 @@ FUNCTIONS = {
     "ray._private.node:Node.start_monitor": [],
     "ray._private.services:start_ray_process": ["command", "process_type"],
     "ray._private.services:_site_flags": [],
-    "ray.experimental.internal_kv:_internal_kv_put": ["key", "value", "namespace"],
-    "ray.experimental.internal_kv:_internal_kv_list": ["prefix", "namespace"],
-    "ray.experimental.internal_kv:_internal_kv_del": ["key", "del_by_prefix", "namespace"],
     "ray.experimental.internal_kv:internal_kv_get_gcs_client": [],
     "ray.serve.context:_get_global_client": [],
     "ray.serve._private.controller:ServeController.get_deployment_details": ["app_name", "deployment_name"],
@@ -82,6 +79,7 @@ def test_each_private_attribute_and_string_exists():
     assert ray_internals.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME
     assert hasattr(ray_internals.LateBoundIngress, SERVE_BUILD_ASGI_APP_METHOD)
     assert "_site_flags" in services.start_raylet.__code__.co_names  # it builds the workers' command
-    assert hasattr(InnerGcsClient, "internal_kv_multi_get")  # GcsClient forwards its calls to this
+    for operation in ("put", "keys", "multi_get", "del"):
+        assert hasattr(InnerGcsClient, f"internal_kv_{operation}")  # GcsClient forwards its calls to this
     assert "_controller" in ServeControllerClient.__init__.__code__.co_names
     assert PendingRequest(args=[], kwargs={}, metadata=None, future=None).routing_context.should_backoff is False

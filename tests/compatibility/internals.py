@@ -37,6 +37,7 @@ def metrics_page():
     """The /metrics page of a deployment in which every metric has a sample."""
     router = RouterMetrics()
     router.record_drafts(1, 1)
+    router.record_usage("default", None)
     replica = {f"{name}/any": 0.0 for name in REPLICA_METRICS}
     return render({"any": router.text()}, {"any": replica}, {"ready": 1})
 

@@ -1,9 +1,7 @@
-import itertools
-
-from raydec.core.routing.dispatch import Dispatcher, QueueEntry
+from raydec.core.routing.dispatch import Dispatcher
+from raydec.core.routing.fair_queue import QueueEntry
 
 CACHE = 10_000
-arrivals = itertools.count()
 
 
 def fleet(max_running=8, **loads):
@@ -13,7 +11,7 @@ def fleet(max_running=8, **loads):
 
 
 def place(dispatcher, prompt, priority=0):
-    dispatcher.enqueue(entry := QueueEntry((priority, next(arrivals)), prompt))
+    dispatcher.enqueue(entry := QueueEntry(prompt, priority))
     list(dispatcher.assign())
     return entry
 

@@ -1,11 +1,11 @@
 """The dispatcher and its poison-request detector, on a replica that is replaced whenever it dies."""
 
-import itertools
 from random import Random
 
 import pytest
 
-from raydec.core.routing.dispatch import Dispatcher, QueueEntry
+from raydec.core.routing.dispatch import Dispatcher
+from raydec.core.routing.fair_queue import QueueEntry
 from raydec.core.routing.quarantine import HEALTHY_OUTPUT_TOKENS, FailureHistory, PoisonRequestDetector
 
 POISON = [0]
@@ -19,14 +19,13 @@ class Cluster:
         self.now = 0
         self.deaths = 0
         self.failed = []
-        self._serials = itertools.count()
 
     def serve(self, prompts, unlucky=lambda: False):
         """Serves the prompts until each has finished or failed, and returns how many replicas died."""
         dispatcher = self.dispatcher
         before = self.deaths
         for prompt in prompts:
-            dispatcher.enqueue(QueueEntry((0, next(self._serials)), prompt))
+            dispatcher.enqueue(QueueEntry(prompt))
         while dispatcher.queued:
             replica = f"replica {self.deaths}"
             dispatcher.set_replicas({replica: (10_000, 0)})
@@ -90,7 +89,7 @@ def test_ordinary_streams_survive_frequent_random_deaths():
 def test_a_second_retry_in_quarantine_keeps_new_work_off_its_replica_until_it_succeeds():
     dispatcher = Dispatcher(64, 512)
     dispatcher.set_replicas({"a": (10_000, 0)})
-    quarantined, other = QueueEntry((0, 0), [1]), QueueEntry((0, 1), [2])
+    quarantined, other = QueueEntry([1]), QueueEntry([2])
     assert all(dispatcher.poison_detector.record_failure(quarantined.history, replica, 0) for replica in "xyz")
     for entry in (quarantined, other):
         dispatcher.enqueue(entry)

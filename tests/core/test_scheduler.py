@@ -49,20 +49,25 @@ class SchedulerMachine(RuleBasedStateMachine):
         prefix_cache=st.booleans(),
         num_snapshots=st.sampled_from([None, 0, 1, 3]),
         num_stages=st.integers(1, 2),
+        num_host_slots=st.sampled_from([0, 1, 3, 16]),
     )
-    def start(self, num_pages, max_batch_tokens, max_running, prefix_cache, num_snapshots, num_stages):
-        state_slots = None if num_snapshots is None else StateSlotPool(max_running, num_snapshots)
-        pool = PagePool(num_pages, PAGE_SIZE, prefix_cache, state_slots)
+    def start(self, num_pages, max_batch_tokens, max_running, prefix_cache, num_snapshots, num_stages, num_host_slots):
+        state_slots = None if num_snapshots is None else StateSlotPool(max_running, num_snapshots, True, num_host_slots)
+        pool = PagePool(num_pages, PAGE_SIZE, prefix_cache, state_slots, num_host_slots)
         self.scheduler = Scheduler(pool, max_batch_tokens, max_running, num_stages)
         self.kv_cache = {}  # (page, offset) to the context that its key and value were computed from
         self.page_tables = {}  # by table id, as a rank keeps them
         self.recurrent_states = {}  # state slot to the tokens folded into it
+        self.host_pages = {}  # by slot
+        self.host_snapshots = {}
         self.expected_outputs = {}  # request id to the tokens that it has yet to get
         self.in_flight = deque()
         self.num_requests = 0
 
     @rule(
-        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=10),
+        # Most prompts start with one of a few prefixes, which the caches then share, evict and bring back.
+        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=10)
+        | st.tuples(st.integers(0, 3), st.integers(1, 9)).map(lambda drawn: [drawn[0]] * drawn[1] + [5]),
         max_tokens=st.integers(1, 14),
         priority=st.integers(0, 1),
         has_stop_token=st.booleans(),
@@ -101,6 +106,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule()
     def collect(self):
         plan = self.in_flight.popleft()
+        if plan.segments and plan.segments[0].host_copies:
+            self.copy_with_host(*plan.segments[0].host_copies)
         for segment in plan.segments:  # as in a real pass, every snapshot is restored before any is saved
             if segment.state and segment.state.restore_from is not None:
                 self.recurrent_states[segment.state.state_slot] = self.recurrent_states[segment.state.restore_from]
@@ -121,6 +128,16 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert (update.finish_reason is not None) == (len(update.tokens) == len(expected))
             if not update.finish_reason:
                 self.expected_outputs[update.request_id] = expected[len(update.tokens) :]
+
+    def copy_with_host(self, pages, snapshots):
+        for page, slot in pages.saves if pages else ():
+            self.host_pages[slot] = [self.kv_cache[page, offset] for offset in range(PAGE_SIZE)]
+        for page, slot in pages.loads if pages else ():
+            self.kv_cache.update({(page, offset): each for offset, each in enumerate(self.host_pages[slot])})
+        for state_slot, slot in snapshots.saves if snapshots else ():
+            self.host_snapshots[slot] = self.recurrent_states[state_slot]
+        for state_slot, slot in snapshots.loads if snapshots else ():
+            self.recurrent_states[state_slot] = self.host_snapshots[slot]
 
     def attend(self, segment, context):
         """Writes the segment's rows to the KV cache, and checks every slot that they read."""
@@ -174,10 +191,3 @@ class SchedulerMachine(RuleBasedStateMachine):
 @pytest.mark.parametrize("num_examples", [40, pytest.param(200, marks=pytest.mark.slow)])
 def test_every_request_gets_its_own_tokens_and_no_page_leaks(num_examples):
     run_state_machine_as_test(SchedulerMachine, settings=settings(max_examples=num_examples, stateful_step_count=50))
-
-
-def test_requests_are_scheduled_by_priority_then_arrival():
-    scheduler = Scheduler(PagePool(50, PAGE_SIZE), max_batch_tokens=100, max_running=2)
-    for request_id, priority in [("late", 5), ("first", 0), ("urgent", -1), ("second", 0)]:
-        scheduler.add(EngineRequest(request_id, [1], SamplingParams(max_tokens=1, seed=0), priority=priority))
-    assert [segment.request_id for segment in scheduler.schedule({}).segments] == ["urgent", "first"]

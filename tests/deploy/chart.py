@@ -19,7 +19,7 @@ EVERY_OPTION = {
     "max_replicas": 3,
     "routers": 3,
     "image": {"repository": "registry.example/raydec", "pullSecrets": ["registry"]},
-    "secrets": dict.fromkeys(("hubToken", "apiKey", "rayToken", "redisPassword", "otlpHeaders"), "keys"),
+    "secrets": dict.fromkeys(("hubToken", "apiKey", "apiKeys", "rayToken", "redisPassword", "otlpHeaders"), "keys"),
     "cache": {"size": "10Gi", "storageClass": "shared", "fetch": True},
     "redis": {"address": "redis:6379"},
     "head": {"nodeSelector": {"pool": "cpu"}},

@@ -106,6 +106,8 @@ def test_rays_autoscaler_bounds_match_the_pods_that_the_replicas_need(
         ({"name": "1st"}, "must start with a letter"),
         ({"name": "x" * 34}, "at most 40 characters long"),
         ({"api_key": "hunter2"}, "secrets.apiKey"),
+        ({"secrets": {"apiKeys": "keys"}}, "need secrets.apiKey"),
+        ({"secrets": {"apiKeys": "keys", "apiKey": "keys"}, "api_keys_file": "/keys"}, "only one"),
         ({"admin_key": "hunter2"}, "secrets.adminKey"),
         ({"learn": "/tmp/learnt", "drafter_mode": "actor"}, "a folder that every pod shares"),
         ({"learn": "/cache/../learnt", "drafter_mode": "actor"}, "a folder that every pod shares"),
@@ -159,7 +161,7 @@ def test_every_setting_reaches_the_server_and_the_fetch_job(left_out):
             number = spec.default + 1 if type(spec.default) is int else min(spec.maximum, 2_000_000)
             non_default = {bool: not spec.default, int: number, str: (spec.choices or ["text"])[-1]}
             given[name] = non_default[spec.value_type]
-    release = render(None, **given, cache={"size": "1Gi", "fetch": True})
+    release = render(None, **given, cache={"size": "1Gi", "fetch": True}, secrets={"apiKey": "keys"})
     expected = ServeSettings(**given, **set_by_the_chart)
     assert ServeSettings.from_mapping(release.settings) == fetch_job_settings(release) == expected
 
@@ -197,6 +199,16 @@ def test_secrets_are_referenced_and_never_rendered(full):
     assert render().cluster["authOptions"] == {"mode": "token"}
     assert list(full.cluster["gcsFaultToleranceOptions"]["redisPassword"]) == ["valueFrom"]
     assert not full.all("Secret")
+
+
+def test_only_routers_mount_the_named_keys_and_in_a_way_that_follows_the_secret():
+    release = render(secrets={"apiKey": "keys", "apiKeys": "named"})
+    for pod in NODES:
+        volumes = [each for each in release.pods[pod]["spec"]["volumes"] if "secret" in each]
+        assert [each["secret"]["secretName"] for each in volumes] == ["named"] * (pod == "router")
+    (mount,) = (each for each in release.container("router")["volumeMounts"] if each["name"] == "api-keys")
+    assert "subPath" not in mount
+    assert release.settings["api_keys_file"] == mount["mountPath"] + "/keys.yaml"
 
 
 def test_trainers_get_pods_gpus_and_the_folder_and_no_replica_fits_on_one():

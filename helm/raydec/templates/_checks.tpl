@@ -59,6 +59,12 @@
 {{- if and $v.cache.fetch (not $v.cache.size) (not $v.cache.existingClaim) }}
   {{- fail "cache.fetch needs a volume to fill: set cache.size or cache.existingClaim" }}
 {{- end }}
+{{- if and $v.secrets.apiKeys $v.api_keys_file }}
+  {{- fail "secrets.apiKeys sets api_keys_file, so give only one of them" }}
+{{- end }}
+{{- if and (or $v.secrets.apiKeys $v.api_keys_file) (not $v.secrets.apiKey) }}
+  {{- fail "named API keys need secrets.apiKey too, which is the key that `helm test` and Prometheus send" }}
+{{- end }}
 {{- if and $v.secrets.redisPassword (not $v.redis.address) }}
   {{- fail "secrets.redisPassword needs redis.address" }}
 {{- end }}

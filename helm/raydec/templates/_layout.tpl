@@ -54,6 +54,9 @@
   {{- $_ = set $settings "learn_workers" (.Values.learn_workers | default 1) }}
   {{- $_ = set $settings "learn_resource" "raydec-trainer" }}
 {{- end }}
+{{- if .Values.secrets.apiKeys }}
+  {{- $_ = set $settings "api_keys_file" "/etc/raydec/api-keys/keys.yaml" }}
+{{- end }}
 {{- if $layout.gpus }}
   {{- $_ = set $settings "kernels" "gpu" }}
 {{- end }}

@@ -61,6 +61,7 @@ readinessProbe:
 {{/* A Ray node's pod template. Takes (dict root component group gpus). */}}
 {{- define "raydec.rayNode" -}}
 {{- $root := .root }}
+{{- $apiKeys := and (eq .component "router") $root.Values.secrets.apiKeys }}
 {{- $annotations := .group.annotations | default dict | deepCopy }}
 {{- $_ := set $annotations "checksum/settings" (include "raydec.clusterReplacingSettings" $root | sha256sum) -}}
 metadata:
@@ -112,9 +113,16 @@ spec:
         {{- include "raydec.rayVariables" $root | nindent 8 }}
       volumeMounts:
         - {name: shared-memory, mountPath: /dev/shm}
+        {{- if $apiKeys }}  {{- /* with a subPath, the file would never be updated */}}
+        - {name: api-keys, mountPath: /etc/raydec/api-keys, readOnly: true}
+        {{- end }}
         {{- include "raydec.mounts" $root | nindent 8 }}
   volumes:
     - name: shared-memory  {{- /* for Ray's object store and NCCL's buffers */}}
       emptyDir: {medium: Memory, sizeLimit: {{ add1 (.gpus | default 0) }}Gi}
+    {{- with $apiKeys }}
+    - name: api-keys
+      secret: {secretName: {{ quote . }}, items: [{key: keys.yaml, path: keys.yaml}], defaultMode: 288}  {{- /* 0440 */}}
+    {{- end }}
     {{- include "raydec.volumes" (list $root (eq .component "worker")) | nindent 4 }}
 {{- end }}

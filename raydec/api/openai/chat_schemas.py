@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field
 from raydec.api.body import FailFastList, StrictModel
 from raydec.api.openai.schemas import Content, GenerationBody, OpenAIBody
 from raydec.core.sampling import MAX_LOGPROBS
+from raydec.inputs.request import MAX_MESSAGES
 from raydec.inputs.tools import MAX_TOOLS
 
 
@@ -74,7 +75,7 @@ class ConversationBody(OpenAIBody):
 class TokenizeBody(ConversationBody):
     """The body of /tokenize. It has either a prompt or messages."""
 
-    messages: FailFastList[Message] = Field(default_factory=list)
+    messages: FailFastList[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True  # applies to a prompt
     add_generation_prompt: bool = True  # applies to messages
@@ -83,7 +84,7 @@ class TokenizeBody(ConversationBody):
 class ChatBody(GenerationBody, ConversationBody):
     """The body of /v1/chat/completions."""
 
-    messages: FailFastList[Message] = Field(min_length=1)
+    messages: FailFastList[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     parallel_tool_calls: bool | None = None

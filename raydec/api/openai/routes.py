@@ -12,6 +12,7 @@ from raydec.api.openai.chat_schemas import ChatBody, TokenizeBody
 from raydec.api.openai.parsing import parse_chat, parse_completion, parse_tokenize
 from raydec.api.openai.response_builder import ChatResponseBuilder, CompletionResponseBuilder
 from raydec.api.openai.schemas import CompletionBody, DetokenizeBody
+from raydec.inputs.processor import InputProcessor
 
 # The body of each POST route, by its path.
 BODIES: dict[str, type[RequestBody]] = {
@@ -42,24 +43,23 @@ def _add_generation_routes(app: FastAPI, frontend: Frontend) -> None:
         return await frontend.generate(http_request, CompletionBody, parse_completion, completion_builder)
 
 
+def _encode(input_processor: InputProcessor, body: TokenizeBody) -> Response:
+    tokens = input_processor.tokenize(parse_tokenize(body), body.add_special_tokens)
+    return JSONResponse({"count": len(tokens), "max_model_len": input_processor.limits.max_model_len, "tokens": tokens})
+
+
+def _decode(input_processor: InputProcessor, body: DetokenizeBody) -> Response:
+    return JSONResponse({"prompt": input_processor.detokenize(body.tokens)})
+
+
 def _add_tokenizer_routes(app: FastAPI, frontend: Frontend) -> None:
-    input_processor = frontend.input_processor
-
-    def encode(body: TokenizeBody) -> Response:
-        tokens = input_processor.tokenize(parse_tokenize(body), body.add_special_tokens)
-        max_model_len = input_processor.limits.max_model_len
-        return JSONResponse({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
-
-    def decode(body: DetokenizeBody) -> Response:
-        return JSONResponse({"prompt": input_processor.detokenize(body.tokens)})
-
     @app.post("/tokenize")
     async def tokenize(http_request: Request) -> Response:
-        return await frontend.respond(http_request, TokenizeBody, encode)
+        return await frontend.respond(http_request, TokenizeBody, partial(_encode, frontend.input_processor))
 
     @app.post("/detokenize")
     async def detokenize(http_request: Request) -> Response:
-        return await frontend.respond(http_request, DetokenizeBody, decode)
+        return await frontend.respond(http_request, DetokenizeBody, partial(_decode, frontend.input_processor))
 
 
 def _add_model_routes(app: FastAPI, frontend: Frontend) -> None:

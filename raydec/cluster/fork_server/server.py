@@ -9,10 +9,13 @@ import json
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import sys
 from contextlib import suppress
+
+import psutil
 
 from raydec.cluster.fork_server.launcher import FORKED, SECRET_VARIABLE, STANDARD_STREAMS
 from raydec.cluster.process_tuning import importing_quickly, set_wakeup_preemption
@@ -25,12 +28,29 @@ def preload(modules: list[str]) -> None:
                 importlib.import_module(module)
 
 
+def _clean_up_after_command(listener: socket.socket) -> None:
+    """Runs only if the command was killed. Some of Ray's processes would take a minute to notice, and a hung one never.
+
+    Besides this process's children, the command's own are those that inherited its secret.
+    """
+    children = psutil.Process().children()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            has_secret = (
+                process.pid != os.getpid() and process.environ().get(SECRET_VARIABLE) == os.environ[SECRET_VARIABLE]
+            )
+            if has_secret or process in children:
+                process.kill()
+    shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)
+
+
 def _fork_for_each_connection(listener: socket.socket) -> socket.socket:
     """Returns only in a child, with the connection that it was forked for."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # has the kernel reap the children
     while True:
         readable, _, _ = select.select([sys.stdin, listener], [], [])
         if sys.stdin in readable:
+            _clean_up_after_command(listener)
             os._exit(0)
         connection, _ = listener.accept()
         if os.fork() == 0:

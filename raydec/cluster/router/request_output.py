@@ -60,14 +60,14 @@ class RoutedRequestOutput:
         self,
         request: ProcessedRequest,
         telemetry: RequestTelemetry,
-        remove_stream: Callable[[ChoiceStream], None],
+        on_close: Callable[["RoutedRequestOutput"], None],
         chunk_interval_seconds: Callable[[], float],
     ) -> None:
         self.request = request
         self.telemetry = telemetry
         self.choices: list[ChoiceStream] = []
         self.deadline: asyncio.TimerHandle | None = None
-        self._remove_stream = remove_stream
+        self._on_close = on_close
         self._chunk_interval_seconds = chunk_interval_seconds
         self._next_chunk_at = 0.0
         self._unsent: dict[int, Delta] = {}  # by choice index
@@ -144,8 +144,7 @@ class RoutedRequestOutput:
         self._chunk_ready.set()
         if self.deadline:
             self.deadline.cancel()
-        for stream in self.choices:
-            self._remove_stream(stream)
+        self._on_close(self)
         usage = self.usage()
         finish_reasons = [stream.text.finish_reason for stream in self.choices if stream.text.finish_reason]
         self.telemetry.on_finish(

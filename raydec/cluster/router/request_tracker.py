@@ -13,8 +13,10 @@ from raydec.api.backend import ApiError
 from raydec.cluster.router.request_output import ChoiceStream, Failover, HandleCall, RoutedRequestOutput
 from raydec.cluster.transport.messages import MISDIRECTED, RequestUpdates
 from raydec.core.request import EngineRequest, SpeculationStats
+from raydec.core.routing.caller import Caller
 from raydec.core.routing.demand import Demand
 from raydec.core.routing.pacing import router_interval_seconds
+from raydec.core.routing.rate_limits import RateLimiter
 from raydec.core.routing.stream_table import StreamTable
 from raydec.core.settings import ServeSettings
 from raydec.core.speculation.prediction_matcher import PredictionMatcher
@@ -29,6 +31,10 @@ CallReplica = Callable[[EngineRequest, str, dict[str, str]], HandleCall]
 _LAST_TOKENS_TIMEOUT_SECONDS = 10.0  # after a replica has closed an attempt's handle call
 
 
+def _stopping_error() -> ApiError:
+    return ApiError(503, "shutting_down", "the server is shutting down")
+
+
 class RequestTracker:
     """Owns every request in one router, from its admission to its last token. It runs on the router's event loop."""
 
@@ -41,6 +47,9 @@ class RequestTracker:
     ) -> None:
         """`has_unread_tokens` says whether tokens have reached the router that `on_tokens` has not been given yet."""
         self.streams = StreamTable[ChoiceStream](settings)
+        self.rate_limiter = RateLimiter()
+        self.open_requests: set[RoutedRequestOutput] = set()
+        self.is_stopping = False
         self._settings = settings
         self._tokenizer = tokenizer
         self._call_replica = call_replica
@@ -48,14 +57,31 @@ class RequestTracker:
         self._watch_tasks: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
         self._dispatch_scheduled = False
 
+    def admit(self, caller: Caller) -> None:
+        """Counts a request against its caller's rate limits. Raises ApiError if it can't be served now."""
+        if self.is_stopping:
+            raise _stopping_error()
+        now = time.monotonic()
+        if reached := self.rate_limiter.check(caller, now):
+            message = f"the API key {caller.name} has reached its {reached.limit} of {reached.per_minute}"
+            raise ApiError(429, "rate_limit_exceeded", message, retry_after_seconds=reached.wait_seconds)
+        self.rate_limiter.charge(caller.name, now, requests=1)
+
+    def stop(self, at_once: bool) -> None:
+        """Refuses new requests from now on. `at_once` also ends the others, with an error."""
+        self.is_stopping = True
+        for output in list(self.open_requests) if at_once else ():
+            output.fail(_stopping_error())
+
     def start(self, request: ProcessedRequest, telemetry: RequestTelemetry) -> RoutedRequestOutput:
-        """Queues a stream for each choice, and returns the request's output. Raises a 429 if the queue is full."""
-        if not self.streams.admit(time.monotonic(), request.prompts * request.n):
-            message = f"{self._settings.max_queue} requests are waiting already; try again soon"
-            error = ApiError(429, "queue_full", message)
+        """Queues a stream for each choice, and returns the request's output. Raises ApiError to refuse it."""
+        if error := self._refusal(request):
             telemetry.on_finish([], 0, 0, 0, SpeculationStats(), error.code)
             raise error
-        output = RoutedRequestOutput(request, telemetry, self._remove, self._chunk_interval_seconds)
+        num_prompt_tokens = sum(len(prompt) for prompt, _ in request.prompts)
+        self.rate_limiter.charge(request.caller.name, time.monotonic(), tokens=num_prompt_tokens)
+        output = RoutedRequestOutput(request, telemetry, self._on_close, self._chunk_interval_seconds)
+        self.open_requests.add(output)
         output.choices = self._create_choices(request, output)
         for stream in output.choices:
             self.streams.add(stream)
@@ -66,8 +92,17 @@ class RequestTracker:
         self._dispatch()
         return output
 
+    def _refusal(self, request: ProcessedRequest) -> ApiError | None:
+        if self.is_stopping:
+            return _stopping_error()
+        if not self.streams.admit(time.monotonic(), request.prompts * request.n, request.caller):
+            message = f"{self._settings.max_queue} requests are waiting already; try again soon"
+            return ApiError(429, "queue_full", message)
+        return None
+
     def on_tokens(self, updates: RequestUpdates) -> None:
         """Handles one message from a replica's rank 0."""
+        now = time.monotonic()
         for update in updates:
             stream = self.streams.running.get(update.request_id)
             if stream is None:
@@ -83,6 +118,7 @@ class RequestTracker:
             finished = stream.text.finish_reason is not None
             new_tokens = stream.text.tokens[len(stream.output_tokens) :]  # without any that follow a stop string
             self.streams.record_output(stream, new_tokens, finished)
+            self.rate_limiter.charge(stream.caller.name, now, tokens=len(new_tokens))
             if update.finish_reason:
                 stream.handle_call = None  # the engine has ended the attempt, so there is nothing to cancel
             if finished:
@@ -121,6 +157,7 @@ class RequestTracker:
             )
             stream = ChoiceStream(
                 request=engine_request,
+                caller=request.caller,
                 requested_depth=request.max_depth,
                 requested_drafter=request.drafter,
                 request_output=output,
@@ -142,7 +179,7 @@ class RequestTracker:
     def _dispatch(self) -> None:
         """Sends every queued stream that fits to its replica."""
         self._dispatch_scheduled = False
-        for stream, replica, request in self.streams.dispatch():
+        for stream, replica, request in self.streams.dispatch(self._preempt):
             telemetry = stream.request_output.telemetry
             stream.clear_timeout()
             stream.last_activity_at = time.time()
@@ -153,6 +190,11 @@ class RequestTracker:
             task = asyncio.create_task(self._watch_for_failure(request.id, stream.handle_call))
             self._watch_tasks.add(task)
             task.add_done_callback(self._watch_tasks.discard)
+
+    def _preempt(self, stream: ChoiceStream) -> None:
+        self._cancel_attempt(stream)
+        self._start_queue_timeout(stream)
+        stream.request_output.telemetry.on_preemption()
 
     def _dispatch_soon(self) -> None:
         """Dispatches on the loop's next turn, so that no stream is sent just before its request is cancelled."""
@@ -223,6 +265,11 @@ class RequestTracker:
         if stream.handle_call is not None:
             stream.handle_call.cancel()
             stream.handle_call = None
+
+    def _on_close(self, output: RoutedRequestOutput) -> None:
+        self.open_requests.discard(output)
+        for stream in output.choices:
+            self._remove(stream)
 
     def _remove(self, stream: ChoiceStream) -> None:
         """Forgets a stream, and cancels it on its replica if it is still running there."""

@@ -8,9 +8,12 @@ that replica's rank 0.
 import asyncio
 import contextvars
 import itertools
+import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import psutil
 import ray
 from fastapi import FastAPI
 from ray import serve
@@ -19,22 +22,29 @@ from ray.serve.handle import DeploymentHandle
 from raydec.api.app import create_app
 from raydec.api.backend import ApiError, RequestOutput
 from raydec.api.console import add_roofline
+from raydec.api.keys import ApiKeys
 from raydec.cluster.deployment import Deployment
-from raydec.cluster.process_tuning import freeze_heap
+from raydec.cluster.process_tuning import freeze_heap, return_free_memory
 from raydec.cluster.ray_internals import LateBoundIngress
 from raydec.cluster.replica.replica import Attempt
 from raydec.cluster.router.drafter_admin import DrafterAdmin
+from raydec.cluster.router.input_pool import InputPool
+from raydec.cluster.router.input_process import InputProcess
 from raydec.cluster.router.replica_set import REPLICA_STATES, ReplicaSet
 from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.cluster.transport.channel import Receiver, new_secret
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
-from raydec.cluster.transport.messages import RequestUpdates, RouterStatus
+from raydec.cluster.transport.messages import STOP_REQUEST_NAME, RequestUpdates, RouterStatus, StopRequest
 from raydec.cluster.transport.status_store import StatusStore
-from raydec.core.errors import RequestError
+from raydec.core.errors import RequestError, SetupError
 from raydec.core.request import EngineRequest
+from raydec.core.routing.caller import Caller
 from raydec.core.routing.drafter_choice import check_drafter
+from raydec.engine.startup.machine import usable_cores
+from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.inputs.processor import InputProcessor
 from raydec.inputs.request import ProcessedRequest
+from raydec.models.cache_config import PAGE_SIZE
 from raydec.planner.page import served_page_data
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics, render
@@ -46,33 +56,61 @@ _POLL_SECONDS = 0.35  # between two refreshes of the replica set, and two heartb
 _PEER_TIMEOUT_POLLS = 100  # another router's status is deleted after this many polls with no new heartbeat
 _SCALED_TO_ZERO_POLLS = 3  # until this many polls have passed, an empty replica set may only mean that Serve is slow
 _TRACE_FLUSH_TIMEOUT_SECONDS = 1.0  # how long shutdown waits for the last spans to be exported
+_KEYS_POLL_SECONDS = 2.0
+_MIN_INPUT_PROCESSES = 2
+_MAX_INPUT_PROCESSES = 4
+_MEMORY_POLL_SECONDS = 5.0
+_TRIM_ABOVE_GROWTH_BYTES = 48 << 20
+
+
+def _build_input_processor(resolved: ResolvedConfig, checks_grammars: bool) -> InputProcessor:
+    from raydec.engine.startup.resolve import load_tokenizer
+
+    tokenizer = load_tokenizer(resolved.target.source, resolved.chat_template)
+    grammars = GrammarCompiler(resolved.vocabulary, resolved.limits) if checks_grammars else None
+    return InputProcessor(tokenizer, resolved.limits, grammars)
+
+
+async def _return_memory_forever() -> None:
+    """A burst of large bodies leaves free memory in pieces, which malloc doesn't give back by itself."""
+    process = psutil.Process()
+    initial_bytes = process.memory_info().rss
+    while True:
+        await asyncio.sleep(_MEMORY_POLL_SECONDS)
+        if process.memory_info().rss > initial_bytes + _TRIM_ABOVE_GROWTH_BYTES:
+            await asyncio.to_thread(return_free_memory)
 
 
 class Router(LateBoundIngress):
-    """One router process. `start`, `accepting`, `status` and `metrics` are the API's `Backend` protocol."""
+    """One router process. `admit`, `start`, `accepting`, `status` and `metrics` are the API's `Backend` protocol."""
 
     async def __init__(  # type: ignore[misc]
         self, deployment: Deployment, replica_handle: DeploymentHandle[Any], *unused: DeploymentHandle[Any]
     ) -> None:
         """Serve deploys only what is bound to the ingress, which is the purpose of any `unused` handle."""
-        from raydec.engine.startup.resolve import load_tokenizer
-
         resolved = deployment.resolved
         self._deployment = deployment
         self._settings = deployment.settings
         self._name = serve.get_replica_context().replica_id.unique_id
         self._generate_handle = replica_handle.options(method_name="generate")
-        self._tokenizer = load_tokenizer(resolved.target.source, resolved.chat_template)
-        self._grammar_compiler = GrammarCompiler(resolved.vocabulary, resolved.limits)
+        self._input_processor = _build_input_processor(resolved, checks_grammars=False)
+        build = partial(_build_input_processor, resolved, checks_grammars=True)
+        num_processes = min(max(usable_cores() // 2, _MIN_INPUT_PROCESSES), _MAX_INPUT_PROCESSES)
+        self._input_pool = InputPool([InputProcess(self._input_processor, build) for _ in range(num_processes)])
+        self._keys = ApiKeys(deployment.key_digest, self._settings.api_keys_file, deployment.admin_key_digest)
 
         self._token_receiver: Receiver[RequestUpdates] = Receiver(
             ray.util.get_node_ip_address(), new_secret(), RequestUpdates
         )
-        self._tracker = RequestTracker(self._settings, self._tokenizer, self._send, self._token_receiver.has_message)
+        tokenizer = self._input_processor.tokenizer
+        self._tracker = RequestTracker(self._settings, tokenizer, self._send, self._token_receiver.has_message)
+        self._tracker.streams.dispatcher.host_cache_tokens = resolved.target.cache_config.num_host_pages * PAGE_SIZE
         self._token_receiver.listen(self._tracker.on_tokens)
 
         self._replica_set = ReplicaSet(deployment.id)
         self._status_store = StatusStore(deployment.id, RouterStatus)
+        self._stop_store = StatusStore(deployment.id, StopRequest)
+        self._stop_request: StopRequest | None = None
         self._peers: dict[str, RouterStatus] = {}  # the other routers
         self._peer_heartbeats = HeartbeatMonitor(_PEER_TIMEOUT_POLLS)
         self._started = False  # whether start-up is over; losing replicas later doesn't reset it
@@ -81,15 +119,23 @@ class Router(LateBoundIngress):
         self._metrics.num_waiting.set_function(lambda: self._tracker.streams.num_queued)
         self._tracing = Tracing("router", self._name)
         freeze_heap()
-        self._poll_task = asyncio.create_task(self._poll_forever())
+        self._tasks = [asyncio.create_task(self._poll_forever()), asyncio.create_task(_return_memory_forever())]
+        if self._settings.api_keys_file:
+            self._tasks.append(asyncio.create_task(self._follow_keys_forever()))
 
     def build_app(self) -> FastAPI:
         resolved = self._deployment.resolved
-        input_processor = InputProcessor(self._tokenizer, resolved.limits, self._grammar_compiler)
-        admin_digest = self._deployment.admin_key_digest
-        admin = (DrafterAdmin(self._deployment, self._replica_set), admin_digest) if admin_digest else None
-        app = create_app(self, self._settings, input_processor, self._deployment.key_digest, admin)
+        admin = DrafterAdmin(self._deployment, self._replica_set) if self._deployment.admin_key_digest else None
+        app = create_app(self, self._settings, self._input_processor, self._input_pool, self._keys, admin)
         return add_roofline(app, lambda: served_page_data(resolved, self._settings.served_name))
+
+    def admit(self, caller: Caller) -> None:
+        try:
+            self._tracker.admit(caller)
+        except ApiError as error:
+            self._metrics.failures.labels(error.code).inc()
+            self._metrics.record_usage(caller.name, error.code)
+            raise
 
     def start(self, request: ProcessedRequest) -> RequestOutput:
         """Queues a request, and returns the stream of its output. Raises ApiError if it is refused."""
@@ -106,12 +152,13 @@ class Router(LateBoundIngress):
             model=self._settings.served_name,
             sampling=sampling,
             headers=request.headers,
+            key_name=request.caller.name,
         )
         return self._tracker.start(request, telemetry)
 
     def accepting(self) -> bool:
-        """Returns whether `/health` should succeed: start-up is over, and the queue has room."""
-        return self._started and not self._tracker.streams.queue_full
+        """Returns whether `/health` should succeed: start-up is over, it isn't stopping, and the queue has room."""
+        return self._started and not self._tracker.is_stopping and not self._tracker.streams.queue_full
 
     def status(self) -> dict[str, Any]:
         """Returns the `/status` response, which covers every router."""
@@ -155,6 +202,21 @@ class Router(LateBoundIngress):
                 failing = True
             await asyncio.sleep(_POLL_SECONDS)
 
+    async def _follow_keys_forever(self) -> None:
+        """A file that can't be read changes nothing, so a mistake in it locks nobody out."""
+        problem = None
+        while True:
+            try:
+                if await asyncio.to_thread(self._keys.reload) or problem:
+                    log("api_keys_loaded", router=self._name, names=len(self._keys.named_callers))
+                problem = None
+            except SetupError as error:
+                if str(error) != problem:
+                    log("api_keys_unreadable", "warning", router=self._name, cause=str(error))
+                problem = str(error)
+            self._tracker.rate_limiter.know(self._keys.named_callers)
+            await asyncio.sleep(_KEYS_POLL_SECONDS)
+
     async def _poll_replicas(self) -> None:
         replica_set = self._replica_set
         await replica_set.poll(queue_empty=not self._tracker.streams.num_queued)
@@ -174,19 +236,30 @@ class Router(LateBoundIngress):
             demand=self._tracker.demand(),
             service_rate=self._replica_set.service_rate,
             metrics=self._metrics.text() if has_peers else "",  # only other routers read it
+            usage=dict(self._tracker.rate_limiter.usage) if has_peers else {},
+            num_requests=len(self._tracker.open_requests),
+            stop_request=self._stop_request,
         )
 
-        def publish_and_read() -> dict[str, RouterStatus]:
+        def publish_and_read() -> tuple[dict[str, RouterStatus], StopRequest | None]:
             self._status_store.publish(self._name, own_status)
-            return self._status_store.read() if has_peers else {}
+            stop_request = self._stop_store.read([STOP_REQUEST_NAME]).get(STOP_REQUEST_NAME)
+            return self._status_store.read() if has_peers else {}, stop_request
 
-        statuses = await asyncio.to_thread(publish_and_read)
+        statuses, stop_request = await asyncio.to_thread(publish_and_read)
         for name in self._peer_heartbeats.poll({name: status.heartbeat for name, status in statuses.items()}):
             await asyncio.to_thread(self._status_store.delete, name)
         self._peers = {name: status for name, status in statuses.items() if name != self._name}
+        peer_usage = {name: peer.usage for name, peer in self._peers.items()}
+        self._tracker.rate_limiter.follow_peers(peer_usage, time.monotonic())
+        if stop_request and stop_request != self._stop_request:
+            self._stop_request = stop_request
+            self._tracker.stop(stop_request.at_once)
+            await self._exchange_status(heartbeat)  # `raydec serve` is waiting for the answer
 
     async def __del__(self) -> None:
         """Serve calls this once the router has drained."""
-        self._poll_task.cancel()
+        for task in self._tasks:
+            task.cancel()
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.to_thread(self._tracing.flush), _TRACE_FLUSH_TIMEOUT_SECONDS)

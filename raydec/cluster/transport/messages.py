@@ -5,6 +5,7 @@ from msgspec import Struct
 from raydec.cluster.transport.channel import Address
 from raydec.core.request import EngineRequest, RequestUpdate
 from raydec.core.routing.demand import Demand
+from raydec.core.routing.rate_limits import CallerUsage
 from raydec.core.routing.service_rate import ServiceRate
 from raydec.core.speculation.loaded_drafter import LoadedDrafter
 from raydec.core.speculation.proposal import DraftRequest, DraftResult
@@ -126,6 +127,15 @@ class ReplicaStatus(Struct):
     learning: LearningProgress | None = None  # as it last read it from the folder
 
 
+STOP_REQUEST_NAME = "all"  # a deployment has at most one
+
+
+class StopRequest(Struct):
+    """Tells the routers to refuse new requests."""
+
+    at_once: bool  # and to end those that they have
+
+
 class RouterStatus(Struct):
     """What a router publishes for the other routers and for the autoscaler."""
 
@@ -134,3 +144,6 @@ class RouterStatus(Struct):
     demand: Demand
     service_rate: ServiceRate | None  # the mean over the replicas
     metrics: str  # in Prometheus' text format
+    usage: dict[str, CallerUsage] = {}  # by caller name
+    num_requests: int = 0  # queued or running
+    stop_request: StopRequest | None = None  # that it has acted on

@@ -9,11 +9,11 @@ from typing import Generic, TypeVar
 import msgspec
 
 from raydec.cluster.ray_internals import ClusterKeyValueStore
-from raydec.cluster.transport.messages import DrafterChange, ReplicaStatus, RouterStatus
+from raydec.cluster.transport.messages import DrafterChange, ReplicaStatus, RouterStatus, StopRequest
 
 _NAMESPACE = b"raydec"
 
-StatusT = TypeVar("StatusT", ReplicaStatus, RouterStatus, DrafterChange)
+StatusT = TypeVar("StatusT", ReplicaStatus, RouterStatus, DrafterChange, StopRequest)
 
 
 class StatusStore(Generic[StatusT]):
@@ -22,8 +22,8 @@ class StatusStore(Generic[StatusT]):
     Every method blocks on the head node, so an event loop should call it in a thread.
     """
 
-    def __init__(self, deployment_id: str, status_type: type[StatusT]) -> None:
-        self._store = ClusterKeyValueStore(_NAMESPACE)
+    def __init__(self, deployment_id: str, status_type: type[StatusT], timeout_seconds: float | None = None) -> None:
+        self._store = ClusterKeyValueStore(_NAMESPACE, timeout_seconds)
         self._prefix = f"{deployment_id}/{status_type.__name__}/"
         self._status_type: type[StatusT] = status_type
 

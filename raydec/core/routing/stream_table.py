@@ -5,16 +5,18 @@ real router drives with network events and the simulator drives with simulated o
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Generic, TypeVar
 
 from raydec.core.request import EngineRequest
+from raydec.core.routing.caller import DEFAULT_CALLER, Caller
 from raydec.core.routing.demand import Demand, DemandMeter, StreamProgress
 from raydec.core.routing.depth_cap import depth_cap
-from raydec.core.routing.dispatch import Dispatcher, QueueEntry
+from raydec.core.routing.dispatch import Dispatcher
 from raydec.core.routing.drafter_choice import choose_drafter
+from raydec.core.routing.fair_queue import QueueEntry
 from raydec.core.sampling import SamplingParams
 from raydec.core.settings import ServeSettings
 
@@ -24,6 +26,7 @@ class RoutedStream:
     """What routing needs to know of a stream. The router and the simulator each add their own fields."""
 
     request: EngineRequest  # each attempt gets a copy, with its own id, depth cap, drafter and output so far
+    caller: Caller = DEFAULT_CALLER
     requested_depth: int | None = None
     requested_drafter: str | None = None
     output_tokens: list[int] = field(default_factory=list)  # what a failover resumes from
@@ -62,23 +65,39 @@ class StreamTable(Generic[StreamT]):
     def queue_full(self) -> bool:
         return self.num_queued >= self._settings.max_queue
 
-    def admit(self, now: float, prompts: Iterable[tuple[list[int], SamplingParams]]) -> bool:
-        """Returns whether a request with these streams may be added. A refused one still counts as demand."""
+    def admit(
+        self, now: float, prompts: Iterable[tuple[list[int], SamplingParams]], caller: Caller = DEFAULT_CALLER
+    ) -> bool:
+        """Returns whether a request with these streams may be added. A refused one still counts as demand.
+
+        One caller's flood must not lock the others out, so each may take its share of a full queue.
+        """
         for prompt, sampling in prompts:
             self._demand_meter.record_arrival(now, len(prompt), sampling)
-        return not self.queue_full
+        return not self.queue_full or self.dispatcher.queue.is_below_share(caller, self._settings.max_queue)
 
     def add(self, stream: StreamT) -> None:
         """Queues a stream of an admitted request."""
-        sort_key = (stream.request.priority, next(self._counter))
-        stream.entry = QueueEntry(sort_key, stream.request.prompt, stream.request.cache_salt)
+        request = stream.request
+        stream.entry = QueueEntry(request.prompt, request.priority, request.cache_salt, stream.caller, request.id)
+        previous = next(reversed(self._streams), None)
+        if previous and previous.request_id == request.id and previous.prompt is request.prompt:
+            stream.entry.prefix_hashes = previous.prefix_hashes  # the choices of a long prompt hash it only once
         self._streams[stream.entry] = stream
         self.dispatcher.enqueue(stream.entry)
 
-    def dispatch(self) -> list[tuple[StreamT, str, EngineRequest]]:
-        """Starts an attempt for each stream that now fits. Returns its replica, and the request to send there."""
+    def dispatch(self, cancel: Callable[[StreamT], None]) -> list[tuple[StreamT, str, EngineRequest]]:
+        """Starts an attempt for each stream that now fits. Returns its replica, and the request to send there.
+
+        `cancel` is called with each running stream that is preempted for one of them, before it is queued again.
+        """
+
+        def preempt(entry: QueueEntry) -> None:
+            cancel(self._streams[entry])
+            self.requeue(self._streams[entry])
+
         attempts = []
-        for entry in list(self.dispatcher.assign()):
+        for entry in self.dispatcher.assign(preempt):
             assert entry.replica
             stream = self._streams[entry]
             stream.attempt_id = f"{stream.request.id}/{next(self._counter)}"
@@ -93,7 +112,7 @@ class StreamTable(Generic[StreamT]):
                 output=list(stream.output_tokens),
             )
             attempts.append((stream, entry.replica, request))
-        return attempts
+        return [attempt for attempt in attempts if attempt[2].id in self.running]
 
     def record_output(self, stream: StreamT, tokens: list[int], finished: bool) -> None:
         stream.output_tokens += tokens
@@ -102,7 +121,7 @@ class StreamTable(Generic[StreamT]):
             self._demand_meter.record_finish(len(stream.output_tokens))
 
     def requeue(self, stream: StreamT) -> None:
-        """Ends a stream's attempt, and queues the stream again at its old priority.
+        """Ends a stream's attempt, and queues the stream again in its old place.
 
         The next replica prefills the output so far. Sampling noise depends only on the seed and the position, so that
         replica continues with the same tokens.

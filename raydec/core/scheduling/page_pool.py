@@ -1,30 +1,44 @@
 """Allocates the KV cache's pages to sequences, and shares them between sequences that have a common prefix."""
 
+import bisect
+import itertools
 from collections import OrderedDict
 
+from raydec.core.scheduling.host_tier import HostTier
 from raydec.core.scheduling.page_table import PageTable
 from raydec.core.scheduling.prefix_index import PrefixIndex, extend_prefix_hashes
 from raydec.core.scheduling.state_slots import StateSlotPool
-from raydec.core.scheduling.step_plan import StateUpdate
+from raydec.core.scheduling.step_plan import HostCopies, StateUpdate
+
+# An eviction saves this many of the next pages to go, or this share of the host's tier, so that few steps copy any.
+_MAX_PAGES_SAVED_AHEAD = 64
+_MAX_SHARE_SAVED_AHEAD = 0.125
 
 
 class PagePool:
     """Hands out reference-counted page ids, as vLLM's `KVCacheManager` and `BlockPool` do. The ranks hold the tensors.
 
     A page is in one of three states. It is in use while any page table holds it. After that it is evictable if it is
-    in the prefix index, where a later prompt can still hit it, and otherwise it is empty.
+    in the prefix index, where a later prompt can still hit it, and otherwise it is empty. Up to `num_host_pages`
+    evicted pages are kept in host memory, and a prompt that hits one gets it copied back.
 
     `state_slots` is given for a model that keeps state besides pages. A sequence then gets a state slot with its pages.
     """
 
     def __init__(
-        self, num_pages: int, page_size: int, prefix_cache: bool = True, state_slots: StateSlotPool | None = None
+        self,
+        num_pages: int,
+        page_size: int,
+        prefix_cache: bool = True,
+        state_slots: StateSlotPool | None = None,
+        num_host_pages: int = 0,
     ) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
         self._state_slots = state_slots
         self._prefix_cache_enabled = prefix_cache
         self._prefix_index = PrefixIndex(page_size)
+        self._host_tier = HostTier(num_host_pages)
         self._ref_counts = [0] * num_pages
         self._empty = list(reversed(range(num_pages)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -46,37 +60,60 @@ class PagePool:
         Returns how many tokens were cached, or None if there is no room. The last token never counts as cached,
         since a forward pass must compute its logits.
         """
-        num_cacheable = (len(tokens) - 1) // self.page_size
-        hits = self._prefix_index.longest_match(
-            page_table.prefix_hashes, tokens, num_cacheable if use_prefix_cache else 0, page_table.cache_salt
-        )
+        hits = self._longest_match(page_table, tokens) if use_prefix_cache else []
         num_matched = len(hits)
-        snapshot_slot = None
         if self._state_slots:
-            num_resumable, snapshot_slot = self._state_slots.resumable_prefix(page_table.prefix_hashes, num_matched)
-            del hits[num_resumable:]
+            del hits[self._state_slots.num_resumable_pages(page_table.prefix_hashes, num_matched) :]
         num_cached_tokens = len(hits) * self.page_size
 
-        num_hits_in_use = sum(1 for page in hits if self._ref_counts[page])  # these take nothing from the free pages
+        # These take nothing from the free pages.
+        num_hits_in_use = sum(1 for page in hits if page is not None and self._ref_counts[page])
         if self._pages_for(len(tokens)) - num_hits_in_use > self.num_free:
             return None
 
         if self._state_slots:
             if not self._state_slots.num_free:
                 return None
-            self._state_slots.allocate(page_table, num_cached_tokens, snapshot_slot)
+            self._state_slots.allocate(page_table, len(hits), self.page_size)
             if self._prefix_cache_enabled and self._state_slots.num_snapshot_slots:
                 # Later prompts are likeliest to resume where this one diverges from a cached one, or at its end.
-                boundaries = {num_matched * self.page_size, num_cacheable * self.page_size}
+                boundaries = {num_matched * self.page_size, self._num_cacheable_pages(tokens) * self.page_size}
                 page_table.snapshot_boundaries = sorted(length for length in boundaries if length > num_cached_tokens)
 
-        for page in hits:
-            self._ref_counts[page] += 1
-            self._evictable.pop(page, None)
-        page_table.pages = hits  # a new list, by which `RemoteDrafter` tells that a preempted sequence has new pages
+        # A new list, by which `RemoteDrafter` tells that a preempted sequence has new pages.
+        page_table.pages = self._hold_hits(hits, page_table.prefix_hashes)
         page_table.num_indexed_pages = len(hits)
         self.grow(page_table, len(tokens))
         return num_cached_tokens
+
+    def num_cached_pages(self, page_table: PageTable, tokens: list[int]) -> int:
+        """Returns how many leading pages of a waiting sequence are in the prefix cache."""
+        return len(self._longest_match(page_table, tokens))
+
+    def share_upcoming_pages(
+        self, leader: PageTable, leader_tokens: list[int], follower: PageTable, tokens: list[int], num_cached_pages: int
+    ) -> int:
+        """Returns how many leading pages `follower` will hit once `leader` has prefilled them, or 0 if that is no more.
+
+        If a hit needs a snapshot, the leader is made to save one there.
+        """
+        slots = self._state_slots
+        needs_snapshot = slots is not None and slots.hits_need_snapshots
+        if not self._prefix_cache_enabled or (slots and needs_snapshot and not slots.num_snapshot_slots):
+            return 0
+        num_shared = num_cached_pages
+        while num_shared < min(len(leader_tokens) // self.page_size, self._num_cacheable_pages(tokens)):
+            for table, its_tokens in ((leader, leader_tokens), (follower, tokens)):
+                extend_prefix_hashes(table.prefix_hashes, its_tokens, self.page_size, num_shared + 1, table.cache_salt)
+            if leader.prefix_hashes[num_shared] != follower.prefix_hashes[num_shared]:
+                break
+            num_shared += 1
+        if num_shared <= max(num_cached_pages, leader.num_indexed_pages):
+            return 0
+        boundary = num_shared * self.page_size
+        if needs_snapshot and boundary > leader.num_committed and boundary not in leader.snapshot_boundaries:
+            bisect.insort(leader.snapshot_boundaries, boundary)
+        return num_shared
 
     def grow(self, page_table: PageTable, length: int) -> bool:
         """Adds pages until the table covers `length` tokens. Returns False, and adds none, if too few are free."""
@@ -144,6 +181,21 @@ class PagePool:
             self._prefix_index.add(page_table.prefix_hashes[index], page_table.pages[index])
         page_table.num_indexed_pages = num_full_pages
 
+    def cache_scheduled_pages(self, page_table: PageTable, tokens: list[int], end: int) -> None:
+        """Caches the pages of a prefill chunk as soon as it is scheduled, unless a hit needs a state slot's contents.
+
+        Plans run in order, and each layer stores a whole batch's keys before any row attends. So even another sequence
+        in the same plan may read them.
+        """
+        if self._state_slots is None:
+            self.cache_full_pages(page_table, tokens, end)
+
+    def take_host_copies(self) -> tuple[HostCopies | None, HostCopies | None] | None:
+        """Returns what the next plan must carry as `Segment.host_copies`."""
+        pages = self._host_tier.take_copies()
+        snapshots = self._state_slots.host_tier.take_copies() if self._state_slots else None
+        return (pages, snapshots) if pages or snapshots else None
+
     def prefill_chunk_end(self, page_table: PageTable, end: int) -> int:
         """Returns where a prefill chunk should stop: at `end`, or at a snapshot boundary that it would overshoot.
 
@@ -178,10 +230,44 @@ class PagePool:
     def _pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)  # rounds up
 
+    def _num_cacheable_pages(self, tokens: list[int]) -> int:
+        return (len(tokens) - 1) // self.page_size
+
+    def _longest_match(self, page_table: PageTable, tokens: list[int]) -> list[int | None]:
+        return self._prefix_index.longest_match(
+            page_table.prefix_hashes, tokens, self._num_cacheable_pages(tokens), page_table.cache_salt, self._host_tier
+        )
+
+    def _hold_hits(self, hits: list[int | None], prefix_hashes: list[bytes]) -> list[int]:
+        """Returns the pages of a prefix hit, with a newly loaded one for each that was only in host memory."""
+        # All are held before any page is taken, which could evict one. The prefix's start ends up most recently used.
+        for index, page in reversed(list(enumerate(hits))):
+            if page is None:
+                self._host_tier.pin(prefix_hashes[index])
+            else:
+                self._ref_counts[page] += 1
+                self._evictable.pop(page, None)
+        pages = []
+        for page, prefix_hash in zip(hits, prefix_hashes, strict=False):
+            if page is None:
+                page = self._take_page()
+                self._host_tier.load(prefix_hash, page)
+                self._prefix_index.add(prefix_hash, page)
+            pages.append(page)
+        return pages
+
+    def _save_next_evictions(self) -> None:
+        num_pages = 1
+        if self._prefix_index.hash_of(next(iter(self._evictable))) not in self._host_tier:
+            num_pages += min(int(_MAX_SHARE_SAVED_AHEAD * self._host_tier.num_slots), _MAX_PAGES_SAVED_AHEAD)
+        for page in itertools.islice(self._evictable, num_pages):
+            self._host_tier.save(self._prefix_index.hash_of(page), page)
+
     def _take_page(self) -> int:
         if self._empty:
             page = self._empty.pop()
         else:
+            self._save_next_evictions()
             page, _ = self._evictable.popitem(last=False)
             self._prefix_index.remove(page)
         self._ref_counts[page] = 1

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Container
 
 _HASH_BYTES = 16
 
@@ -39,14 +40,22 @@ class PrefixIndex:
         return page in self._hash_by_page
 
     def longest_match(
-        self, prefix_hashes: list[bytes], tokens: list[int], max_pages: int, cache_salt: bytes
-    ) -> list[int]:
-        """Returns the cached pages that `tokens` starts with. It extends `prefix_hashes` as far as it looks."""
+        self,
+        prefix_hashes: list[bytes],
+        tokens: list[int],
+        max_pages: int,
+        cache_salt: bytes,
+        on_host: Container[bytes],
+    ) -> list[int | None]:
+        """Returns the cached pages that `tokens` starts with, and None for each one that is only `on_host`.
+
+        It extends `prefix_hashes` as far as it looks.
+        """
         pages = []
         for index in range(max_pages):
             extend_prefix_hashes(prefix_hashes, tokens, self._page_size, index + 1, cache_salt)
             page = self._page_by_hash.get(prefix_hashes[index])
-            if page is None:
+            if page is None and prefix_hashes[index] not in on_host:
                 break
             pages.append(page)
         return pages
@@ -55,6 +64,9 @@ class PrefixIndex:
         """Indexes a page, unless another page already holds the same prefix."""
         if self._page_by_hash.setdefault(prefix_hash, page) == page:
             self._hash_by_page[page] = prefix_hash
+
+    def hash_of(self, page: int) -> bytes:
+        return self._hash_by_page[page]
 
     def remove(self, page: int) -> None:
         del self._page_by_hash[self._hash_by_page.pop(page)]

@@ -1,11 +1,12 @@
 """Decides which tokens each step computes, with continuous batching and chunked prefill."""
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from raydec.core.request import EngineRequest, RequestUpdate, SpeculationStats
+from raydec.core.scheduling.admission import AdmissionQueue
 from raydec.core.scheduling.page_pool import PagePool
 from raydec.core.scheduling.sequence import Sequence
 from raydec.core.scheduling.step_plan import (
@@ -16,34 +17,47 @@ from raydec.core.scheduling.step_plan import (
     StepPlan,
     StepResult,
 )
+from raydec.core.scheduling.step_sizer import PrefillBudget, StepSizer
+from raydec.core.scheduling.waiting_queue import MAX_TURNS_OVERTAKEN
 from raydec.core.speculation.depth_reason import DepthReason
 from raydec.core.speculation.proposal import Proposal
 
 _PREFILL_RESERVED_FRACTION = 0.5  # of the token budget that the decodes leave
+# A sequence that a more urgent one has preempted generates this many tokens before that can happen again.
+PROTECTED_OUTPUT_TOKENS = 32
 
 
 class Scheduler:
     """Spends one token budget per step: first on decodes, then on prefill chunks and drafts.
 
     Drafts get at most half of what the decodes leave while prefill wants it, and only the pages that admission leaves.
+    With a `sizer`, the chunks must fit a time too. The most urgent prompt is prefilled first, and then the shortest.
 
     `schedule` plans a step and `commit` applies its result. With pipeline parallelism, one plan per stage may be in
     flight between the two. When pages run out, the running sequence that sorts last is preempted, to be recomputed.
     """
 
-    def __init__(self, pool: PagePool, max_batch_tokens: int, max_running: int, num_stages: int = 1) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        max_batch_tokens: int,
+        max_running: int,
+        num_stages: int = 1,
+        sizer: StepSizer | None = None,
+    ) -> None:
         self.pool = pool
+        self.sizer = sizer
         self.num_stages = num_stages
         self.max_batch_tokens = max_batch_tokens
         self.max_running = min(max_running, max_batch_tokens)  # so that all decodes fit in one step
         self.running: dict[str, Sequence] = {}
-        self.waiting: dict[str, Sequence] = {}
+        self._queue = AdmissionQueue(pool)
+        self.waiting = self._queue.sequences
         self.paused: set[str] = set()  # ids of sequences that must not decode yet; the engine sets this
         self.num_preemptions = 0
         # Called with a running sequence that has finished or been cancelled, while it still has its pages.
         self.on_end: Callable[[Sequence], None] = lambda sequence: None
-        self._waiting_heap: list[Sequence] = []  # the waiting sequences, and cancelled ones that are dropped lazily
-        self._num_waiting_tokens = 0
+        self._num_steps_overtaken = 0  # in a row, in which the oldest prompt was not the first to be prefilled
         self._arrival_counter = itertools.count()
 
     def add(self, request: EngineRequest) -> None:
@@ -52,15 +66,12 @@ class Scheduler:
             raise ValueError(f"request {request.id} has already been added")
         if sequence.num_remaining < 1 or sequence.max_length > self.pool.num_pages * self.pool.page_size:
             raise ValueError(f"request {request.id} is already complete, or could never fit in the KV cache")
-        self._enqueue(sequence)
+        self._queue.add(sequence)
 
     def cancel(self, request_id: str) -> None:
         """Aborts a request. An unknown id is ignored, since the request may have just finished."""
-        if sequence := self.waiting.pop(request_id, None):
-            sequence.cancelled = True
-            self._num_waiting_tokens -= len(sequence.tokens)
-            if len(self._waiting_heap) > 2 * len(self.waiting):  # most of the heap is cancelled, so rebuild it
-                self._waiting_heap = sorted(self.waiting.values())
+        if sequence := self.waiting.get(request_id):
+            self._queue.cancel(sequence)
         elif sequence := self.running.get(request_id):
             sequence.cancelled = True
             if not sequence.in_flight:  # otherwise a rank is still writing its pages, and `commit` removes it
@@ -79,16 +90,24 @@ class Scheduler:
     def pending_prefill_tokens(self) -> int:
         """Returns how many tokens are still to be prefilled, over both running and waiting sequences."""
         prefilling = (sequence for sequence in self.running.values() if not sequence.is_decoding)
-        return self._num_waiting_tokens + sum(len(sequence.tokens) - sequence.num_computed for sequence in prefilling)
+        return self._queue.num_tokens + sum(len(sequence.tokens) - sequence.num_computed for sequence in prefilling)
 
     def next_prefill_tokens(self) -> int:
         """Estimates how many prefill tokens the next plan will hold."""
         num_tokens = self.pending_prefill_tokens()
         num_free_tokens = self.pool.num_free * self.pool.page_size
-        out_of_pages = self._waiting_heap and len(self._waiting_heap[0].tokens) > num_free_tokens
+        first = self._queue.first()
+        out_of_pages = first and len(first.tokens) > num_free_tokens
         if out_of_pages or len(self.running) >= self.max_running:
-            num_tokens -= self._num_waiting_tokens  # no waiting sequence can be admitted
+            num_tokens -= self._queue.num_tokens  # no waiting sequence can be admitted
         return min(num_tokens, self.max_batch_tokens)
+
+    def has_backlog(self, decodes: list[Sequence], num_prefill_tokens: int) -> bool:
+        """Returns whether this many prefill tokens are more than a step with these decodes can hold."""
+        if num_prefill_tokens + len(decodes) > self.max_batch_tokens:
+            return True
+        time_budget = self._time_budget(decodes) if num_prefill_tokens else None
+        return time_budget is not None and time_budget.take(0, num_prefill_tokens, True) < num_prefill_tokens
 
     def schedule(self, drafts: Mapping[str, Proposal]) -> StepPlan:
         """Plans the next step. `drafts` has the proposals to verify, by request id, each within its `draft_limit`."""
@@ -98,15 +117,23 @@ class Scheduler:
         for sequence in sorted(self.next_decodes()):
             if self._reserve_next_token_or_preempt(sequence):
                 decodes.append(sequence)
+        # A step that had to preempt is short of pages, so admitting a sequence would only cause another preemption.
+        if self.waiting and self.num_preemptions == preemptions_before:
+            self._admit()
+            self._preempt_for_most_urgent()
+            decodes = [sequence for sequence in decodes if sequence.is_decoding]
         token_budget = self.max_batch_tokens - len(decodes)
         num_drafts = sum(len(drafts[sequence.id].tokens) for sequence in decodes if sequence.id in drafts)
         prefill_budget = max(token_budget - num_drafts, math.ceil(token_budget * _PREFILL_RESERVED_FRACTION))
-        # A step that had to preempt is short of pages, so admitting a sequence would only cause another preemption.
-        chunks = self._choose_prefill_chunks(prefill_budget, may_admit=self.num_preemptions == preemptions_before)
+        chunks = self._choose_prefill_chunks(
+            decodes, prefill_budget, may_admit=self.num_preemptions == preemptions_before
+        )
         token_budget -= sum(end - sequence.num_computed for sequence, end in chunks)
         self._schedule_decodes(plan, decodes, drafts, token_budget)
         for sequence, end in chunks:
             self._add_segment(plan, sequence, end, proposal=None)
+        if plan.segments and (host_copies := self.pool.take_host_copies()):
+            plan.segments[0] = replace(plan.segments[0], host_copies=host_copies)
         return plan
 
     def commit(
@@ -133,6 +160,7 @@ class Scheduler:
                 finished = update.finish_reason is not None
 
             self.pool.cache_full_pages(sequence.page_table, sequence.tokens, sequence.num_computed)
+            self._queue.release_followers(sequence)
             if finished:
                 self.on_end(sequence)
                 self._remove(sequence)
@@ -152,53 +180,103 @@ class Scheduler:
                 draft_budget -= len(proposal.tokens)
             self._add_segment(plan, sequence, sequence.num_computed + 1, proposal)
 
-    def _choose_prefill_chunks(self, token_budget: int, may_admit: bool) -> list[tuple[Sequence, int]]:
-        """Returns (sequence, end position) pairs that fill the budget: running sequences, then newly admitted ones."""
-        prefilling = sorted(each for each in self.running.values() if not each.is_decoding and not each.in_flight)
+    def _time_budget(self, decodes: list[Sequence]) -> PrefillBudget | None:
+        if self.sizer is None:
+            return None
+        return self.sizer.budget(decodes, has_streams=any(each.is_decoding for each in self.running.values()))
+
+    def _choose_prefill_chunks(
+        self, decodes: list[Sequence], token_budget: int, may_admit: bool
+    ) -> list[tuple[Sequence, int]]:
+        """Returns (sequence, end position) pairs that fill the budgets of tokens and of time."""
+        prefilling = [each for each in self.running.values() if not each.is_decoding and not each.in_flight]
+        if not prefilling or not token_budget:
+            return []
+        self._sort_for_prefill(prefilling)
+        time_budget = self._time_budget(decodes)
         chunks = []
-        while token_budget and (prefilling or may_admit):
-            sequence = prefilling.pop(0) if prefilling else self._admit()
-            if sequence is None:
+        while token_budget and prefilling:
+            sequence = prefilling.pop(0)
+            start = sequence.num_computed
+            end = self.pool.prefill_chunk_end(sequence.page_table, min(start + token_budget, len(sequence.tokens)))
+            if time_budget:
+                end = start + time_budget.take(start, end - start, ends_prompt=end == len(sequence.tokens))
+            if end == start:
                 break
-            end = min(sequence.num_computed + token_budget, len(sequence.tokens))
-            end = self.pool.prefill_chunk_end(sequence.page_table, end)
             chunks.append((sequence, end))
-            token_budget -= end - sequence.num_computed
+            token_budget -= end - start
+            self.pool.cache_scheduled_pages(sequence.page_table, sequence.tokens, end)
+            if self._queue.release_followers(sequence) and may_admit:
+                prefilling = sorted(prefilling + self._admit(), key=self._queue.prefill_urgency)
         return chunks
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        self.waiting[sequence.id] = sequence
-        self._num_waiting_tokens += len(sequence.tokens)
-        heapq.heappush(self._waiting_heap, sequence)
+    def _sort_for_prefill(self, prefilling: list[Sequence]) -> None:
+        """Puts the oldest prompt first in one step of every few, so that a stream of short ones can't starve it."""
+        oldest = min(prefilling, key=lambda sequence: sequence.arrival_order)
+        prefilling.sort(key=self._queue.prefill_urgency)
+        if self._num_steps_overtaken >= MAX_TURNS_OVERTAKEN:
+            prefilling.remove(oldest)
+            prefilling.insert(0, oldest)
+        self._num_steps_overtaken = 0 if prefilling[0] is oldest else self._num_steps_overtaken + 1
 
-    def _admit(self) -> Sequence | None:
-        """Starts the first waiting sequence, if there is room for all of its tokens."""
-        while self._waiting_heap and self._waiting_heap[0].cancelled:
-            heapq.heappop(self._waiting_heap)
-        if not self._waiting_heap or len(self.running) >= self.max_running:
-            return None
-        sequence = self._waiting_heap[0]
+    def _admit(self) -> list[Sequence]:
+        """Starts waiting sequences in order, while there is room for all of the next one's tokens, and returns them."""
+        admitted = []
+        while len(self.running) < self.max_running and (sequence := self._queue.first()):
+            if self._queue.follow_a_leader(sequence, self.running.values()):
+                continue
+            if not self._start(sequence):
+                break
+            admitted.append(sequence)
+        return admitted
+
+    def _preempt_for_most_urgent(self) -> None:
+        """Makes room for the most urgent waiting sequence, by preempting those of a higher priority value."""
+        sequence = self._queue.most_urgent()
+        if sequence is None:
+            return
+        victims = sorted(
+            each
+            for each in self.running.values()
+            if each.request.priority > sequence.request.priority
+            and not each.in_flight
+            and len(each.tokens) >= each.protected_length
+        )
+        num_pages = self.pool.num_free + sum(len(each.page_table.pages) for each in victims)
+        if not victims or num_pages * self.pool.page_size < len(sequence.tokens):
+            return
+        if self._queue.follow_a_leader(sequence, self.running.values()):
+            return
+        while victims:
+            victim = victims.pop()
+            victim.protected_length = len(victim.tokens) + PROTECTED_OUTPUT_TOKENS
+            self._preempt(victim)
+            if self._start(sequence):
+                return
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Gives a waiting sequence its pages. Returns False if there are too few."""
         use_prefix_cache = not sequence.needs_prompt_logprobs  # a cached token has no logits
         num_cached = self.pool.allocate(sequence.page_table, sequence.tokens, use_prefix_cache)
         if num_cached is None:
-            return None
-        heapq.heappop(self._waiting_heap)
-        self.running[sequence.id] = self.waiting.pop(sequence.id)
-        self._num_waiting_tokens -= len(sequence.tokens)
+            return False
         sequence.num_computed = num_cached
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(num_cached, len(sequence.request.prompt))
-        return sequence
+        self._queue.start(sequence)
+        self.running[sequence.id] = sequence
+        return True
 
     def _remove(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
+        self._queue.release_followers(sequence, is_leaving=True)
         self.pool.release(sequence.page_table)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._remove(sequence)
         sequence.num_computed = 0
         sequence.is_decoding = False
-        self._enqueue(sequence)
+        self._queue.add(sequence)
         self.num_preemptions += 1
 
     def _reserve_next_token_or_preempt(self, sequence: Sequence) -> bool:

@@ -2,19 +2,21 @@
 
 from raydec.core.request import EngineRequest, Logprob
 from raydec.core.scheduling.page_table import PageTable
+from raydec.core.scheduling.waiting_queue import QueuePosition
 from raydec.core.speculation.proposal import DraftBudget, DraftRequest
 
 
 class Sequence:
     """A request's tokens so far, and its place in the cache. Only the scheduler changes it.
 
-    Sequences sort in scheduling order: by priority, then by arrival. vLLM's counterpart is `Request`.
+    Sequences sort by priority, then by arrival, and the last is preempted first. vLLM's counterpart is `Request`.
     """
 
     def __init__(self, request: EngineRequest, arrival_order: int) -> None:
         assert request.sampling.max_tokens is not None, "the request did not go through resolve_sampling"
         self.request = request
         self.id = request.id
+        self.arrival_order = arrival_order
         self.sort_key = (request.priority, arrival_order)
         self.tokens = request.prompt + request.output  # never includes unverified drafts
         self.max_length = len(request.prompt) + request.sampling.max_tokens
@@ -24,6 +26,8 @@ class Sequence:
         self.is_decoding = False  # it has sampled a token since it was last admitted, so its prefill is over
         self.in_flight = False  # it is in a plan that has not been committed yet
         self.cancelled = False
+        self.queue_position: QueuePosition | None = None
+        self.protected_length = 0  # until it has this many tokens, a more urgent sequence can't preempt it again
         self.prompt_logprobs: list[Logprob] = []  # gathered over the prefill chunks, for the first update
 
     def __lt__(self, other: "Sequence") -> bool:

@@ -5,8 +5,9 @@ recurrent state, and resident pages. Rings and recurrent state describe only the
 alone cannot resume a prefix. That also takes a snapshot: a copy of the state slot as it was at the prefix's end.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
+from raydec.core.scheduling.host_tier import HostTier
 from raydec.core.scheduling.page_table import PageTable, PendingSnapshot
 from raydec.core.scheduling.step_plan import StateUpdate
 
@@ -14,43 +15,65 @@ from raydec.core.scheduling.step_plan import StateUpdate
 class StateSlotPool:
     """Running sequences use the first `max_running` slots. The rest are an LRU cache of `num_snapshots` snapshots.
 
-    `hits_need_snapshots` is false if a slot's contents can be rebuilt from the pages, as resident pages can.
+    `hits_need_snapshots` is false if a slot's contents can be rebuilt from the pages, as resident pages can. Up to
+    `num_host_snapshots` evicted snapshots are kept in host memory.
     """
 
-    def __init__(self, max_running: int, num_snapshots: int, hits_need_snapshots: bool = True) -> None:
+    def __init__(
+        self, max_running: int, num_snapshots: int, hits_need_snapshots: bool = True, num_host_snapshots: int = 0
+    ) -> None:
+        self.host_tier = HostTier(num_host_snapshots)
         self.num_snapshot_slots = num_snapshots
         self._num_slots = max_running + num_snapshots
-        self._hits_need_snapshots = hits_need_snapshots
+        self.hits_need_snapshots = hits_need_snapshots
         # A stack: the slot freed last is reused first, since its memory has already been touched.
         self._free_slots = list(reversed(range(max_running)))
         self._free_snapshot_slots = list(reversed(range(max_running, self._num_slots)))
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # prefix hash to slot, least recently used first
+        self._num_restores = Counter[int]()  # by slot: the admitted sequences whose first pass will restore from it
 
     @property
     def num_free(self) -> int:
         """How many more sequences can be given a slot."""
         return len(self._free_slots)
 
-    def resumable_prefix(self, prefix_hashes: list[bytes], num_cached_pages: int) -> tuple[int, int | None]:
-        """Returns how many of a sequence's cached pages it can resume from, and the snapshot slot to restore."""
-        if not self._hits_need_snapshots:
-            return num_cached_pages, None
+    def num_resumable_pages(self, prefix_hashes: list[bytes], num_cached_pages: int) -> int:
+        """Returns how many of a sequence's cached pages it can resume from."""
+        if not self.hits_need_snapshots:
+            return num_cached_pages
+        can_load = bool(self._free_snapshot_slots) or self._next_to_evict() is not None
         for num_pages in range(num_cached_pages, 0, -1):
             prefix_hash = prefix_hashes[num_pages - 1]
-            if prefix_hash in self._snapshots:
-                self._snapshots.move_to_end(prefix_hash)
-                return num_pages, self._snapshots[prefix_hash]
-        return 0, None
+            if prefix_hash in self._snapshots or (can_load and prefix_hash in self.host_tier):
+                return num_pages
+        return 0
 
-    def allocate(self, page_table: PageTable, num_cached_tokens: int, snapshot_slot: int | None) -> None:
-        """Gives a slot to a sequence that resumes after `num_cached_tokens`, from the snapshot if there is one."""
+    def allocate(self, page_table: PageTable, num_resumable_pages: int, page_size: int) -> None:
+        """Gives a slot to a sequence that resumes after these pages."""
         page_table.state_slot = self._free_slots.pop()
         page_table.state_is_fresh = True
-        page_table.num_committed = num_cached_tokens
-        page_table.restore_from = snapshot_slot
+        page_table.num_committed = num_resumable_pages * page_size
+        if not num_resumable_pages or not self.hits_need_snapshots:
+            return
+        prefix_hash = page_table.prefix_hashes[num_resumable_pages - 1]
+        if prefix_hash not in self._snapshots:
+            self.host_tier.pin(prefix_hash)
+            slot = self._reserve_snapshot_slot()
+            assert slot is not None
+            self.host_tier.load(prefix_hash, slot)
+            self._snapshots[prefix_hash] = slot
+        self._snapshots.move_to_end(prefix_hash)
+        page_table.restore_from = self._snapshots[prefix_hash]
+        self._num_restores[page_table.restore_from] += 1
+
+    def _end_restore(self, page_table: PageTable) -> None:
+        if page_table.restore_from is not None:
+            self._num_restores[page_table.restore_from] -= 1
+            page_table.restore_from = None
 
     def release(self, page_table: PageTable) -> None:
         """Frees a sequence's slot, and drops any snapshot of it that is still pending."""
+        self._end_restore(page_table)
         if page_table.state_slot is not None:
             self._free_slots.append(page_table.state_slot)
         if page_table.pending_snapshot:
@@ -85,7 +108,7 @@ class StateSlotPool:
         )
         page_table.num_committed = commit_until
         page_table.state_is_fresh = False
-        page_table.restore_from = None
+        self._end_restore(page_table)
         return update
 
     def _reserve_snapshot_slot(self) -> int | None:
@@ -95,10 +118,17 @@ class StateSlotPool:
         """
         if self._free_snapshot_slots:
             return self._free_snapshot_slots.pop()
-        if self._snapshots:
-            _, slot = self._snapshots.popitem(last=False)
-            return slot
-        return None
+        prefix_hash = self._next_to_evict()
+        if prefix_hash is None:
+            return None
+        slot = self._snapshots.pop(prefix_hash)
+        self.host_tier.save(prefix_hash, slot)
+        return slot
+
+    def _next_to_evict(self) -> bytes | None:
+        return next(
+            (prefix_hash for prefix_hash, slot in self._snapshots.items() if not self._num_restores[slot]), None
+        )
 
     def cache_snapshot(self, page_table: PageTable, num_computed: int, page_size: int) -> None:
         """Makes a sequence's pending snapshot available to others, once all of its tokens are computed."""
@@ -116,3 +146,5 @@ class StateSlotPool:
         slots += [table.state_slot for table in page_tables if table.state_slot is not None]
         slots += [table.pending_snapshot.state_slot for table in page_tables if table.pending_snapshot]
         assert sorted(slots) == list(range(self._num_slots))
+        restores = Counter(table.restore_from for table in page_tables if table.restore_from is not None)
+        assert restores == +self._num_restores

@@ -22,6 +22,17 @@ class StateUpdate:
 
 
 @dataclass(frozen=True, slots=True)
+class HostCopies:
+    """Copies between the device's cache and its tier in host memory. All the saves come first.
+
+    Each pairs a page or a state slot on the device with a slot in host memory.
+    """
+
+    saves: list[tuple[int, int]]
+    loads: list[tuple[int, int]]
+
+
+@dataclass(frozen=True, slots=True)
 class Segment:
     """One sequence's rows in a forward pass: a prefill chunk, or its last token followed by its drafts.
 
@@ -39,6 +50,8 @@ class Segment:
     # The ranks keep a copy of the page table under this id, so that a step sends only what changed. None keeps no copy.
     table_id: int | None = None
     first_page: int = 0  # the ranks' copy is right up to here
+    # Only in a step's first segment: the copies of pages, and of snapshots, to make before the forward pass.
+    host_copies: tuple[HostCopies | None, HostCopies | None] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ import warnings
 from typing import TYPE_CHECKING
 
 from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.step_sizer import StepSizer
+from raydec.core.settings import ServeSettings
 from raydec.core.speculation.adaptive_gate import AdaptiveGate
 from raydec.core.speculation.answer_index import AnswerIndex
 from raydec.core.speculation.drafter_health import DrafterHealth
@@ -59,9 +61,14 @@ def build_engine(
     """
     settings = resolved.settings
     gate = build_gate(resolved)
-    warm_up(executor, gate, resolved.limits)
+    # Only a server has streams to keep smooth.
+    sizer = (
+        StepSizer(resolved.target.cost, settings.step_target_seconds) if isinstance(settings, ServeSettings) else None
+    )
+    timed = [each.step_cost for each in (gate, sizer) if isinstance(each, AdaptiveGate | StepSizer)]
+    warm_up(executor, timed, resolved.limits)
     pool = build_page_pool(resolved, resolved.target, num_pages)
-    scheduler = Scheduler(pool, settings.max_batch_tokens, settings.max_running, settings.pp)
+    scheduler = Scheduler(pool, settings.max_batch_tokens, settings.max_running, settings.pp, sizer)
     grammar_compiler = GrammarCompiler(resolved.vocabulary, resolved.limits) if resolved.vocabulary else None
     structured_output = StructuredOutputManager(grammar_compiler)
     health = DrafterHealth({}, warn)

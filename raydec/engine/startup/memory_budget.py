@@ -20,7 +20,10 @@ from raydec.models.spec import ModelSpec
 _MAX_DEFAULT_CACHE_BYTES = 4e9  # for a KV cache in host memory, and for a drafter's on a GPU
 _MAX_DEFAULT_CACHE_SHARE = 0.5  # of the host memory that is free for it
 _MIN_DEFAULT_CACHE_TOKENS = 256
+_DEFAULT_HOST_CACHE_BYTES_PER_GPU = 8e9
+_HOST_SNAPSHOT_SHARE = 0.5  # of the tier in host memory, for a model that needs snapshots
 _PROCESS_OVERHEAD_BYTES = 0.6e9  # per rank or drafter, besides its weights and its caches
+_MIN_HOST_PAGE_BYTES = 4096  # bounds the index too, for a model whose pages hold little or nothing
 _BF16_BYTES = 2
 _EXTRA_DRAFTER_PAGES = 2  # per request: the first page, which is kept, and one that the window covers only in part
 
@@ -37,7 +40,8 @@ class SizedCaches(NamedTuple):
 class _MemoryBudget:
     """The memory of one replica, in bytes, summed over its ranks and drafters."""
 
-    available: float
+    host: float  # this replica's part of the host's free memory, or infinite if it runs elsewhere
+    available: float  # where its weights go
     weights: int
     overhead: float
     state: int  # the state slots of sliding and recurrent layers
@@ -46,6 +50,11 @@ class _MemoryBudget:
     @property
     def free_for_cache(self) -> float:
         return self.available - self.weights - self.overhead - self.state
+
+    @property
+    def default_cache_limit(self) -> float:
+        """The most that a cache in host memory takes by default."""
+        return min(_MAX_DEFAULT_CACHE_BYTES, self.free_for_cache * _MAX_DEFAULT_CACHE_SHARE)
 
 
 def cache_config_without_pages(
@@ -94,7 +103,47 @@ def size_caches(
         cache_bytes -= (target_pages - drafter_pages) * _drafter_page_bytes(drafter)
     if cache_bytes > budget.free_for_cache:
         raise _too_little_memory(budget, tokens, cache_bytes)
-    return SizedCaches(tokens, _with_pages(target, target_pages), sized_drafters)
+    host_bytes = _host_cache_bytes(settings, target, budget, cache_bytes)
+    page_state_bytes = hidden_state_bytes_per_page(target, drafters.values(), num_kept_taps)
+    target = _with_host_cache(settings, _with_pages(target, target_pages), host_bytes, page_state_bytes)
+    return SizedCaches(tokens, target, sized_drafters)
+
+
+def _host_cache_bytes(
+    settings: EngineSettings, target: ResolvedModel, budget: _MemoryBudget, cache_bytes: float
+) -> float:
+    """On a CPU both tiers are the same memory, so by default the second gets only what the first leaves unused."""
+    if not settings.prefix_cache or target.cache_config.residency:
+        return 0
+    if settings.host_cache_gb is None:
+        if target.cache_config.on_gpu:
+            return min(_DEFAULT_HOST_CACHE_BYTES_PER_GPU * settings.num_ranks, budget.host * _MAX_DEFAULT_CACHE_SHARE)
+        return max(budget.default_cache_limit - cache_bytes, 0)
+    free_bytes = budget.host if target.cache_config.on_gpu else budget.free_for_cache - cache_bytes
+    if settings.host_cache_gb * 1e9 > free_bytes:
+        raise SetupError(
+            f"host_cache_gb is {settings.host_cache_gb}, and only {free_bytes / 1e9:.1f} GB is free for each replica's"
+        )
+    return settings.host_cache_gb * 1e9
+
+
+def _with_host_cache(
+    settings: EngineSettings, target: ResolvedModel, num_bytes: float, page_state_bytes: int
+) -> ResolvedModel:
+    """Divides the tier in host memory into pages and snapshots. `page_state_bytes` are a page's hidden states."""
+    cache_config = target.cache_config
+    shards = target_shards(settings)
+    num_snapshots = 0
+    if cache_config.num_snapshots:
+        all_slots_bytes = sum(state_bytes(target.spec, shard, cache_config) for shard in shards)
+        snapshot_bytes = all_slots_bytes / cache_config.num_state_slots
+        num_snapshots = int(_HOST_SNAPSHOT_SHARE * num_bytes / snapshot_bytes)
+        num_bytes -= num_snapshots * snapshot_bytes
+    bytes_per_page = sum(page_bytes(target.spec, shard, cache_config) for shard in shards) + page_state_bytes
+    num_pages = int(num_bytes / max(bytes_per_page, _MIN_HOST_PAGE_BYTES))
+    return replace(
+        target, cache_config=replace(cache_config, num_host_pages=num_pages, num_host_snapshots=num_snapshots)
+    )
 
 
 def _memory_budget(
@@ -108,9 +157,10 @@ def _memory_budget(
     shards += [(each, shard) for each in drafters.values() for shard in drafter_shards(settings, bool(each.learned))]
     bytes_per_page = sum(page_bytes(model.spec, shard, model.cache_config) for model, shard in shards)
     bytes_per_page += hidden_state_bytes_per_page(target, drafters.values(), num_kept_taps)
-    in_this_hosts_memory = replicas_here and not target.cache_config.on_gpu
+    host = available_memory() / replicas_here if replicas_here else math.inf
     return _MemoryBudget(
-        available=available_memory() / replicas_here if in_this_hosts_memory else math.inf,
+        host=host,
+        available=math.inf if target.cache_config.on_gpu else host,
         weights=sum(weight_bytes(model.spec, shard) for model, shard in shards),
         overhead=_PROCESS_OVERHEAD_BYTES * len(shards),
         state=sum(state_bytes(model.spec, shard, model.cache_config) for model, shard in shards),
@@ -124,8 +174,7 @@ def _default_cache_tokens(settings: EngineSettings, target: ResolvedModel, budge
     tokens: float = max_length * settings.max_running
     pages_are_in_host_memory = not target.cache_config.on_gpu or target.cache_config.residency
     if pages_are_in_host_memory:
-        max_bytes = min(_MAX_DEFAULT_CACHE_BYTES, budget.free_for_cache * _MAX_DEFAULT_CACHE_SHARE)
-        tokens = min(max_bytes / budget.per_token, tokens)
+        tokens = min(budget.default_cache_limit / budget.per_token, tokens)
     min_tokens = settings.max_model_len or min(max_length, _MIN_DEFAULT_CACHE_TOKENS)
     return max(int(tokens), min_tokens)
 

@@ -123,5 +123,11 @@ def build_page_pool(resolved: ResolvedConfig, model: ResolvedModel, num_pages: i
     cache_config = model.cache_config
     state_slots = None
     if model.spec.needs_state_slots or cache_config.residency:
-        state_slots = StateSlotPool(cache_config.max_running, cache_config.num_snapshots, model.spec.needs_state_slots)
-    return PagePool(num_pages or cache_config.num_pages, PAGE_SIZE, resolved.settings.prefix_cache, state_slots)
+        state_slots = StateSlotPool(
+            cache_config.max_running,
+            cache_config.num_snapshots,
+            model.spec.needs_state_slots,
+            cache_config.num_host_snapshots,
+        )
+    num_pages = num_pages or cache_config.num_pages
+    return PagePool(num_pages, PAGE_SIZE, resolved.settings.prefix_cache, state_slots, cache_config.num_host_pages)

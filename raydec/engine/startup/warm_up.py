@@ -6,9 +6,7 @@ from time import perf_counter
 from raydec.core.request import RequestLimits
 from raydec.core.sampling import SamplingParams
 from raydec.core.scheduling.step_plan import SamplingInput, Segment, StepPlan
-from raydec.core.speculation.adaptive_gate import AdaptiveGate
-from raydec.core.speculation.cost_model import BatchShape
-from raydec.core.speculation.gate import Gate
+from raydec.core.speculation.cost_model import BatchShape, StepCostModel
 from raydec.engine.protocols import Executor
 
 _TIMED_STEP_TOKENS = (1, 4, 8, 2, 16, 1)  # the size of each step that is timed for the cost model
@@ -24,16 +22,16 @@ def _verification_step(num_tokens: int, limits: RequestLimits, rng: random.Rando
     return StepPlan([segment], [sampling_input])
 
 
-def warm_up(executor: Executor, gate: Gate, limits: RequestLimits) -> None:
-    """Runs one untimed step, which compiles. If the gate has a cost model, it then times a few more."""
+def warm_up(executor: Executor, cost_models: list[StepCostModel], limits: RequestLimits) -> None:
+    """Runs one untimed step, which compiles. If there are cost models, it then times a few more for them."""
     rng = random.Random(0)
     executor.submit(_verification_step(1, limits, rng))
     executor.collect()
-    if not isinstance(gate, AdaptiveGate):
-        return
-    for num_tokens in _TIMED_STEP_TOKENS:
+    for num_tokens in _TIMED_STEP_TOKENS if cost_models else ():
         plan = _verification_step(num_tokens, limits, rng)
         start = perf_counter()
         executor.submit(plan)
         result = executor.collect()
-        gate.step_cost.observe(BatchShape.from_plan(plan), result.mean_active_experts, perf_counter() - start)
+        seconds = perf_counter() - start
+        for cost_model in cost_models:
+            cost_model.observe(BatchShape.from_plan(plan), result.mean_active_experts, seconds)

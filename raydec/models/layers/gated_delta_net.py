@@ -23,10 +23,12 @@ class RecurrentCache:
 
     state: DeltaState
 
-    def copy_state_slot(self, source: int, destination: int) -> None:
-        """Copies one state slot to another, to take or restore a snapshot."""
-        for tensor in (self.state.recurrent, self.state.input_log):
-            tensor[destination] = tensor[source]
+    def page_tensors(self) -> list[Tensor]:
+        return []
+
+    def state_tensors(self) -> list[Tensor]:
+        """Returns all that a snapshot must copy. Each tensor has one row per state slot."""
+        return [self.state.recurrent, self.state.input_log]
 
 
 @dataclass(frozen=True, kw_only=True)

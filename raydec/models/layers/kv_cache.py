@@ -25,8 +25,19 @@ class PagedCache:
         """
         return self.attention_metadata(batch), self.pages
 
-    def copy_state_slot(self, source: int, destination: int) -> None:
-        """Copies one state slot to another, to take or restore a snapshot. A paged cache keeps nothing in them."""
+    def page_tensors(self) -> list[Tensor]:
+        """Returns views of all that the scheduler's pages hold here, each with one row per page."""
+        # A rank that keeps a share of each page's positions has several pages' shares in one of its own.
+        num_shares = self.pages.shard.num_ranks if self.pages.shard else 1
+        return [tensor.view(len(tensor) * num_shares, -1) for tensor in self._keys_and_values()]
+
+    def state_tensors(self) -> list[Tensor]:
+        """Returns views of all that a snapshot must copy, each with one row per state slot."""
+        return []
+
+    def _keys_and_values(self) -> list[Tensor]:
+        pages = self.pages
+        return [pages.keys] if pages.keys is pages.values else [pages.keys, pages.values]
 
 
 class RingCache(PagedCache):
@@ -43,7 +54,8 @@ class RingCache(PagedCache):
         assert batch.ring
         return batch.ring
 
-    def copy_state_slot(self, source: int, destination: int) -> None:
-        for tensor in (self.pages.keys, self.pages.values):
-            rings = tensor.view(self._num_state_slots, -1)
-            rings[destination] = rings[source]
+    def page_tensors(self) -> list[Tensor]:
+        return []
+
+    def state_tensors(self) -> list[Tensor]:
+        return [tensor.view(self._num_state_slots, -1) for tensor in self._keys_and_values()]

@@ -142,7 +142,7 @@ class FleetSimulator:
         self._result.num_late += 1
 
     def _dispatch(self) -> None:
-        for stream, name, request in self._streams.dispatch():
+        for stream, name, request in self._streams.dispatch(self._cancel):
             replica = self._ready[name]
             replica.add(
                 request, self._scenario.acceptance.drafts_for(stream.index, stream.result.arrival.output_tokens)
@@ -150,6 +150,10 @@ class FleetSimulator:
             if not replica.stepping:
                 replica.stepping = True
                 self._schedule(self._now, partial(self._on_step_end, replica, []))
+
+    def _cancel(self, stream: _SimulatedStream) -> None:
+        assert stream.entry.replica and stream.attempt_id
+        self._ready[stream.entry.replica].engine.cancel(stream.attempt_id)
 
     def _on_step_end(self, replica: SimulatedReplica, updates: list[RequestUpdate]) -> None:
         """Delivers the tokens of the step that has just ended, and starts the replica's next step."""
@@ -231,7 +235,9 @@ class FleetSimulator:
     def _on_replica_ready(self, name: str) -> None:
         if name in self._starting:  # otherwise it was stopped while it started
             self._starting.remove(name)
-            self._ready[name] = SimulatedReplica(self._scenario.replica_config, self._result.policy, self._now)
+            self._ready[name] = SimulatedReplica(
+                self._scenario.replica_config, self._result.policy, self._now, self._settings.step_target_seconds
+            )
 
     def _on_drain_timeout(self, name: str) -> None:
         """Fails over the streams that are still running on a draining replica."""

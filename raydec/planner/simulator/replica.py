@@ -7,8 +7,9 @@ from raydec.core.request import DEFAULT_DRAFTER, EngineRequest, RequestUpdate
 from raydec.core.routing.service_rate import ServiceRateMeter
 from raydec.core.scheduling.page_pool import PagePool
 from raydec.core.scheduling.scheduler import Scheduler
+from raydec.core.scheduling.step_sizer import StepSizer
 from raydec.core.speculation.adaptive_gate import AdaptiveGate
-from raydec.core.speculation.cost_model import ModelCost
+from raydec.core.speculation.cost_model import ModelCost, StepCostModel
 from raydec.core.speculation.gate import FixedGate, Gate
 from raydec.engine.engine import Engine
 from raydec.models.cache_config import PAGE_SIZE, pages_for
@@ -61,22 +62,27 @@ class ReplicaConfig:
         if policy != AUTO:
             return FixedGate(max_depth if policy == ORACLE else 0)
         gate = AdaptiveGate(self.target_cost, self.draft_model_costs, max_depth, self.layout.settings.pp)
+        self.warm_up(gate.step_cost)
+        return gate
+
+    def warm_up(self, step_cost: StepCostModel) -> None:
         roofline = self.layout.roofline
         for tokens in _WARM_UP_STEP_TOKENS:
             shape = decode_shape(1, tokens, context=tokens)
-            gate.step_cost.observe(shape, roofline.active_experts(1, tokens), roofline.step_time(shape).total)
-        return gate
+            step_cost.observe(shape, roofline.active_experts(1, tokens), roofline.step_time(shape).total)
 
 
 class SimulatedReplica:
     """An engine with a clock of its own, which the fleet simulator advances one step at a time."""
 
-    def __init__(self, config: ReplicaConfig, policy: Policy, now: float) -> None:
+    def __init__(self, config: ReplicaConfig, policy: Policy, now: float, step_target_seconds: float | None) -> None:
         layout = config.layout
         self._clock = SimulatedClock(now)
         self._drafter = SimulatedDrafter(layout, self._clock, oracle=policy == ORACLE)
         pool = PagePool(pages_for(config.cache_tokens), PAGE_SIZE, prefix_cache=False)  # no prompts share a prefix
-        scheduler = Scheduler(pool, layout.settings.max_batch_tokens, config.max_running, layout.settings.pp)
+        sizer = StepSizer(config.target_cost, step_target_seconds)
+        config.warm_up(sizer.step_cost)
+        scheduler = Scheduler(pool, layout.settings.max_batch_tokens, config.max_running, layout.settings.pp, sizer)
         executor = SimulatedExecutor(layout.roofline, self._clock)
         self.engine = Engine(scheduler, executor, config.build_gate(policy), self._drafter, self._clock)
         self.meter = ServiceRateMeter(config.target_cost, scheduler.max_running)

@@ -6,6 +6,7 @@ that fits a schema, a name in capitals is a terminal (one lexeme), and a name in
 Errors here name the field `tools`. The input processor substitutes the right one when an output format is at fault.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from raydec.text.parsers.unquoted_arguments import Schema, enum_values, expand_b
 # llguidance's compile time and stack depth grow with these sizes.
 MAX_SUBSCHEMAS = 5000  # JSON objects in one schema
 MAX_PATTERN_CHARS = 4096  # of one regular expression
+MAX_OPTIONAL_PROPERTIES = 500  # in a row in one object. With more, its parser gives up at the first of them.
 _MAX_TOTAL_SCHEMA_BYTES = 8 << 20  # of all the schemas in one grammar
 
 # JSON is spaced as chat templates write it. Free whitespace would let a model wander, and would force fewer tokens.
@@ -67,7 +69,7 @@ def _any_of(expressions: list[str]) -> str:
 
 
 def _check_complexity(schema: Schema) -> None:
-    """Refuses a schema with too many subschemas, or with too long a pattern."""
+    """Refuses a schema with too many subschemas or optional properties, or with too long a pattern."""
     nodes: list[Any] = [schema]
     for node in nodes:  # breadth first: the list grows as it is read
         children = node.values() if isinstance(node, dict) else node
@@ -81,6 +83,20 @@ def _check_complexity(schema: Schema) -> None:
             patterns.extend(subschema["patternProperties"])
         if any(isinstance(pattern, str) and len(pattern) > MAX_PATTERN_CHARS for pattern in patterns):
             raise RequestError("tools", f"a pattern may have up to {MAX_PATTERN_CHARS} characters")
+        if _longest_optional_run(subschema) > MAX_OPTIONAL_PROPERTIES:
+            raise RequestError(
+                "tools", f"an object may have up to {MAX_OPTIONAL_PROPERTIES} optional properties in a row"
+            )
+
+
+def _longest_optional_run(schema: Schema) -> int:
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return 0
+    names = {name for name in required if isinstance(name, str)}
+    runs = itertools.groupby(properties, key=names.__contains__)
+    return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
 
 
 def _refuse_keywords(tool: Tool, keywords: set[str]) -> None:

@@ -23,11 +23,18 @@ def rounds_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(tiny, collector, rounds_folder):
+def keys_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    path.write_text("keys:\n")
+    return path
+
+
+@pytest.fixture(scope="package")
+def server(tiny, collector, rounds_folder, keys_file):
     model = tiny(max_position_embeddings=32768)
     environment = collector.environment() | FAST_SPAN_EXPORT | {"RAYDEC_API_KEY": "open-sesame"}
     flags = {"drafter": model, "depth": 4, "max_running": 4, "max_queue": 6, "record_rounds": rounds_folder}
-    with Server(model, environment=environment, **flags) as running:
+    with Server(model, environment=environment, api_keys_file=keys_file, **flags) as running:
         yield running
         running.stop()
         assert running.process.returncode == 0

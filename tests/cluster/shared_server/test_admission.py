@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from loadtests.server import wait_for
-from tests.clients import post
+from tests.clients import post, post_ok
 
 LONG_REQUEST = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True}
 
@@ -54,7 +54,8 @@ def test_a_disconnection_frees_everything(server, stream, prompt_tokens):
 
 def test_the_queue_honours_deadlines_its_limit_and_priorities(server, client):
     with ExitStack() as clients:
-        first, *_ = [clients.enter_context(send(server, LONG_REQUEST)) for _ in range(4)]
+        # These are too urgent for any other to preempt.
+        first, *_ = [clients.enter_context(send(server, LONG_REQUEST | {"priority": -1})) for _ in range(4)]
         wait_for_load(server, 4, 0)
         with pytest.raises(openai.APIStatusError, match="504"):
             client.completions.create(model=server.model, prompt="a", extra_body={"deadline_ms": 200})
@@ -71,6 +72,23 @@ def test_the_queue_honours_deadlines_its_limit_and_priorities(server, client):
         first.close()  # makes room for one request, which must be the urgent one although it came last
         assert urgent.getresponse().status == 200
         wait_for_load(server, 4, 4)
+    wait_until_idle(server)
+
+
+@pytest.mark.parametrize("newcomer", [{"priority": -1}, {}], ids=["urgent", "usual"])
+def test_a_request_gets_in_beside_one_with_many_choices_whose_tokens_stay_the_same(server, newcomer):
+    many = {"prompt": "a", "n": 5, "max_tokens": 500, "ignore_eos": True, "seed": 3}
+    expected = post_ok(server, "/v1/completions", **many)["choices"]
+    num_preemptions = server.metric("router_preemptions_total")
+    with send(server, many | {"stream": True}) as connection:
+        response = connection.getresponse()
+        post_ok(server, "/v1/completions", prompt="b", max_tokens=2, **newcomer)
+        texts = [""] * 5
+        for line in response:
+            for choice in json.loads(line[5:])["choices"] if line.startswith(b"data: {") else ():
+                texts[choice["index"]] += choice["text"]
+    assert texts == [choice["text"] for choice in expected]
+    assert server.metric("router_preemptions_total") == num_preemptions + 1
     wait_until_idle(server)
 
 
