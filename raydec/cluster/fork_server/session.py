@@ -72,6 +72,8 @@ def running_fork_server(modules: Sequence[str] = WORKER_MODULES) -> Iterator[lis
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="raydec-"))  # private to this user
                 os.environ[launcher.SOCKET_VARIABLE] = os.path.join(folder, "fork")
                 os.environ[launcher.SECRET_VARIABLE] = secrets.token_hex(32)
+                # The server finds this command's processes by that secret, which a new process title would overwrite.
+                os.environ["SPT_NOENV"] = "1"
                 server = stack.enter_context(_spawn(os.environ[launcher.SOCKET_VARIABLE], modules))
                 stack.callback(_kill_with_children, server)
                 arguments = [launcher.__file__]
