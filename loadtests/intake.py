@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import time
 from collections import Counter
 from contextlib import suppress
@@ -64,6 +65,8 @@ async def _send(url: str, case: _Case) -> str:
     """Sends one request on a connection of its own, and returns the status of the answer."""
     address = urlsplit(url)
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    # Otherwise each client would spend the server's cores on copying megabytes into its own kernel buffer.
+    writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _PIECE_BYTES)
 
     async def write() -> None:
         body = memoryview(case.body)[: None if case.finishes else -1]
@@ -72,7 +75,6 @@ async def _send(url: str, case: _Case) -> str:
             for start in range(0, len(body), _PIECE_BYTES):
                 writer.write(body[start : start + _PIECE_BYTES])
                 await writer.drain()
-                await asyncio.sleep(0)  # this process also reads the watched stream
 
     writing = asyncio.create_task(write())
     try:
@@ -101,9 +103,12 @@ async def _run_case(url: str, case: _Case, multiple: int) -> tuple[float, Counte
         except TimeoutError:
             outcomes["left"] += 1
 
+    async def clients() -> None:
+        await asyncio.gather(*(client() for _ in range(case.num_clients * multiple)))
+
     async with open_session() as session, WatchedStream(session, url) as stream:
         started_at = time.monotonic()
-        await asyncio.gather(*(client() for _ in range(case.num_clients * multiple)))
+        await asyncio.to_thread(asyncio.run, clients())  # on this loop, they would delay the reading of the stream
         seconds = time.monotonic() - started_at
         return await stream.longest_gap_ratio(), outcomes, seconds
 

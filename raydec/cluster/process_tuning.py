@@ -1,13 +1,18 @@
 """Keeps Python's garbage collector and Ray's background processes from delaying engine steps."""
 
+import asyncio
 import ctypes
 import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
+
 # Net allocations between collections. At Python's default of 700, one batch of messages triggers several.
 _GC_THRESHOLD_ALLOCATIONS = 20_000
+_MEMORY_POLL_SECONDS = 5.0
+_TRIM_ABOVE_GROWTH_BYTES = 48 << 20
 
 
 def freeze_heap() -> None:
@@ -22,6 +27,16 @@ def return_free_memory() -> None:
     """Gives the operating system the memory that has been freed, which malloc would otherwise keep."""
     with suppress(AttributeError):  # only glibc has malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
+
+
+async def return_free_memory_forever() -> None:
+    """A burst of large bodies leaves free memory in pieces, which malloc doesn't give back by itself."""
+    process = psutil.Process()
+    initial_bytes = process.memory_info().rss
+    while True:
+        await asyncio.sleep(_MEMORY_POLL_SECONDS)
+        if process.memory_info().rss > initial_bytes + _TRIM_ABOVE_GROWTH_BYTES:
+            await asyncio.to_thread(return_free_memory)
 
 
 @contextmanager

@@ -11,8 +11,11 @@ from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from raydec.cluster.process_tuning import return_free_memory_forever
+
 _BYTES_PER_SECOND = 32 << 20  # for all bodies together, past the first part of each
 _UNPACED_BYTES = 64 << 10
+_START_COST_BYTES = 256 << 10  # starting a request in Serve takes about as long as passing on this much
 _DISCARD_SECONDS = 5.0  # how long a refused body is still read, since many clients read no answer until it is sent
 _SEND_TIMEOUT_SECONDS = 60.0  # a client that reads nothing for this long is disconnected, which cancels its request
 
@@ -27,6 +30,8 @@ class _Exchange:
         self._num_bytes = 0
         headers = Headers(scope=scope)
         self._has_unread_body = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
+        declared = headers.get("content-length", "")
+        self.is_large = declared.isdecimal() and float(declared) > _UNPACED_BYTES
         self.was_refused_early = False
 
     async def receive(self) -> Message:
@@ -68,12 +73,17 @@ class Pacing:
         self._app = app
         self._turn = asyncio.Lock()
         self._free_at = 0.0  # on the event loop's clock
+        self._trimming: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        self._trimming = self._trimming or asyncio.create_task(return_free_memory_forever())
         exchange = _Exchange(self, scope, receive, send)
+        if exchange.is_large:
+            await self.wait_for_turn()
+            self.charge(_START_COST_BYTES)
         with suppress(TimeoutError):  # the server closes a connection whose response is left unfinished
             await self._app(scope, exchange.receive, exchange.send)
         if exchange.was_refused_early:

@@ -21,7 +21,7 @@ from raydec.engine.startup.machine import child_environment
 from raydec.inputs.processor import InputProcessor
 
 _NICENESS = 10  # where it shares cores with a rank, it gets about a tenth of one
-_MAX_GROWTH_BYTES = 96 << 20  # a process that keeps more than this after a job is replaced
+_MAX_GROWTH_BYTES = 64 << 20  # a process that keeps more than this after a job is replaced
 _THREAD_EXIT_SECONDS = 0.5
 
 

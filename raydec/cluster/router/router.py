@@ -13,7 +13,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import psutil
 import ray
 from fastapi import FastAPI
 from ray import serve
@@ -24,7 +23,7 @@ from raydec.api.backend import ApiError, RequestOutput
 from raydec.api.console import add_roofline
 from raydec.api.keys import ApiKeys
 from raydec.cluster.deployment import Deployment
-from raydec.cluster.process_tuning import freeze_heap, return_free_memory
+from raydec.cluster.process_tuning import freeze_heap, return_free_memory_forever
 from raydec.cluster.ray_internals import LateBoundIngress
 from raydec.cluster.replica.replica import Attempt
 from raydec.cluster.router.drafter_admin import DrafterAdmin
@@ -59,8 +58,6 @@ _TRACE_FLUSH_TIMEOUT_SECONDS = 1.0  # how long shutdown waits for the last spans
 _KEYS_POLL_SECONDS = 2.0
 _MIN_INPUT_PROCESSES = 2
 _MAX_INPUT_PROCESSES = 4
-_MEMORY_POLL_SECONDS = 5.0
-_TRIM_ABOVE_GROWTH_BYTES = 48 << 20
 
 
 def _build_input_processor(resolved: ResolvedConfig, checks_grammars: bool) -> InputProcessor:
@@ -69,16 +66,6 @@ def _build_input_processor(resolved: ResolvedConfig, checks_grammars: bool) -> I
     tokenizer = load_tokenizer(resolved.target.source, resolved.chat_template)
     grammars = GrammarCompiler(resolved.vocabulary, resolved.limits) if checks_grammars else None
     return InputProcessor(tokenizer, resolved.limits, grammars)
-
-
-async def _return_memory_forever() -> None:
-    """A burst of large bodies leaves free memory in pieces, which malloc doesn't give back by itself."""
-    process = psutil.Process()
-    initial_bytes = process.memory_info().rss
-    while True:
-        await asyncio.sleep(_MEMORY_POLL_SECONDS)
-        if process.memory_info().rss > initial_bytes + _TRIM_ABOVE_GROWTH_BYTES:
-            await asyncio.to_thread(return_free_memory)
 
 
 class Router(LateBoundIngress):
@@ -119,7 +106,7 @@ class Router(LateBoundIngress):
         self._metrics.num_waiting.set_function(lambda: self._tracker.streams.num_queued)
         self._tracing = Tracing("router", self._name)
         freeze_heap()
-        self._tasks = [asyncio.create_task(self._poll_forever()), asyncio.create_task(_return_memory_forever())]
+        self._tasks = [asyncio.create_task(self._poll_forever()), asyncio.create_task(return_free_memory_forever())]
         if self._settings.api_keys_file:
             self._tasks.append(asyncio.create_task(self._follow_keys_forever()))
 
