@@ -22,11 +22,14 @@ def _build(variant: str, deployment: Any) -> Any:
     from ray.serve.config import AutoscalingConfig
 
     from loadtests.gate_contenders import SwitchingRank
+    from loadtests.scripted_agent import ScriptedAgentRank
     from loadtests.simulated_rank import SimulatedRank
     from raydec.cluster.application import build_application
 
     if variant == "simulated":
         return build_application(deployment, rank_class=SimulatedRank)
+    if variant == "agent":
+        return build_application(deployment, rank_class=ScriptedAgentRank)
     if variant == "gates":
         return build_application(deployment, rank_class=SwitchingRank)
     settings = deployment.settings
@@ -36,8 +39,8 @@ def _build(variant: str, deployment: Any) -> Any:
 
 @with_setting_flags(ServeSettings)
 def main(variant: str, model: str, **flags: Any) -> None:
-    """Serve MODEL. VARIANT is `simulated` (no model), `gates` (several gates) or `serve-policy` (Serve's scaling)."""
-    if variant not in ("simulated", "gates", "serve-policy"):
+    """Serve MODEL. VARIANT is `simulated` or `agent` (no model), `gates` or `serve-policy` (Serve's scaling)."""
+    if variant not in ("simulated", "agent", "gates", "serve-policy"):
         raise typer.BadParameter(f"there is no variant {variant!r}")
     if variant == "simulated":  # its ranks hold neither weights nor a cache, so the check for enough memory must pass
         patch("raydec.engine.startup.memory_budget.available_memory", return_value=1 << 50).start()

@@ -18,10 +18,11 @@ def client_of(server, **options):
     return openai.OpenAI(base_url=f"{server.url}/v1", **options)
 
 
-def post(server, path, body):
+def post(server, path, body, headers=None):
     """Sends a raw request, for what the `openai` client won't send or show. Returns the status, headers and text."""
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    request = urllib.request.Request(server.url + path, raw, {"Authorization": f"Bearer {server.api_key}"})
+    headers = {"Authorization": f"Bearer {server.api_key}"} | (headers or {})
+    request = urllib.request.Request(server.url + path, raw, headers)
     try:
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             return response.status, response.headers, response.read().decode()
@@ -42,6 +43,16 @@ def refusal(server, path, body):
     assert status == 400, text
     error = json.loads(text)["error"]
     return error["param"], error["message"]
+
+
+def named_events(stream):
+    """Returns the payloads of a stream in which each event is named after its payload's type."""
+    events = []
+    for event in stream.strip().split("\n\n"):
+        name, data = event.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
 
 
 def new_trace():

@@ -10,14 +10,32 @@ from opentelemetry.trace import NoOpTracer
 
 from raydec.api.app import create_app
 from raydec.api.keys import ApiKeys, key_digest
+from raydec.api.response_store import ResponseStore
 from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.core.settings import ServeSettings
 from raydec.engine.startup.build import build_local_engine
 from raydec.engine.startup.resolve import resolve_config
 from raydec.inputs.processor import InputProcessor
 from raydec.telemetry.metrics import RouterMetrics
-from raydec.telemetry.request_telemetry import RequestTelemetry
+from raydec.telemetry.request_telemetry import RequestTelemetry, report_refusal
 from raydec.text.grammar_compiler import GrammarCompiler
+
+
+class DictionaryStore(dict):
+    """Stands in for Ray's key-value store."""
+
+    def put(self, key, value):
+        self[key.encode()] = value
+
+    def list_keys(self, prefix):
+        return [key for key in list(self) if key.startswith(prefix.encode())]
+
+    def get_many(self, keys):
+        return {key: self[key] for key in keys if key in self}
+
+    def delete(self, key, by_prefix):
+        for each in self.list_keys(key) if by_prefix else [key.encode()]:
+            self.pop(each, None)
 
 
 class LocalServer:
@@ -43,7 +61,8 @@ class LocalServer:
 
         input_processor = InputProcessor(tokenizer, limits, GrammarCompiler(tokenizer.serialize_for_grammars(), limits))
         self.keys = ApiKeys(self.api_key and key_digest(self.api_key), settings.api_keys_file)
-        app = create_app(self, settings, input_processor, self, self.keys)
+        self.store = ResponseStore(DictionaryStore(), "", settings.response_store_mb << 20, 3600)
+        app = create_app(self, settings, input_processor, self, self.keys, self.store)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -73,6 +92,9 @@ class LocalServer:
 
     def admit(self, caller):
         self._tracker.admit(caller)
+
+    def on_refusal(self, error, caller, headers):
+        report_refusal(self._metrics, error.code, error.param, caller and caller.name, headers)
 
     def start(self, request):
         if self.watched_header and request.headers.get("x-request-id") == self.watched_header:

@@ -1,5 +1,6 @@
 """Builds the ASGI application: each wire format's routes, the operator's routes, the console and the middleware."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -15,6 +16,7 @@ from raydec.api.formats import WIRE_FORMATS, error_response
 from raydec.api.frontend import Frontend, InputWorkers
 from raydec.api.keys import ApiKeys
 from raydec.api.openapi import describe_bodies
+from raydec.api.response_store import ResponseStore
 from raydec.core.errors import RequestError
 from raydec.core.settings import ServeSettings
 from raydec.inputs.processor import InputProcessor
@@ -26,12 +28,14 @@ def create_app(
     input_processor: InputProcessor,
     workers: InputWorkers,
     keys: ApiKeys,
+    store: ResponseStore | None,
     admin: Admin | None = None,
 ) -> FastAPI:
     """`admin` carries out the routes under /admin/."""
-    handlers: dict[Any, Any] = dict.fromkeys((RequestError, ApiError, HTTPException, Exception), _handle_error)
+    frontend = Frontend(backend, settings, input_processor, workers, store)
+    error_types = (RequestError, ApiError, HTTPException, Exception)
+    handlers: dict[Any, Any] = dict.fromkeys(error_types, partial(_handle_error, frontend))
     app = FastAPI(title="raydec", docs_url=None, redoc_url=None, exception_handlers=handlers)
-    frontend = Frontend(backend, settings, input_processor, workers)
     for wire_format in WIRE_FORMATS:
         wire_format.add_routes(app, frontend)
     describe_bodies(app, {path: body for each in WIRE_FORMATS for path, body in each.bodies.items()})
@@ -40,14 +44,14 @@ def create_app(
 
     if admin:
         add_admin_routes(app, admin, frontend.bodies)
-    app.add_middleware(ApiKeyMiddleware, keys=keys)
+    app.add_middleware(ApiKeyMiddleware, keys=keys, on_refusal=frontend.report_refusal)
     if settings.origins:  # added last so that it runs first, because a browser's preflight request has no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", "x-raydec-warnings"],
         )
     return app
 
@@ -68,15 +72,16 @@ def _add_operator_routes(app: FastAPI, backend: Backend) -> None:
         return PlainTextResponse(await backend.metrics(), media_type="text/plain; version=0.0.4")
 
 
-async def _handle_error(http_request: Request, error: Exception) -> Response:
+async def _handle_error(frontend: Frontend, http_request: Request, error: Exception) -> Response:
     """Answers with an error body. The client never sees the message of an unexpected exception."""
     if isinstance(error, ApiError):
         api_error = error
     elif isinstance(error, RequestError):
-        api_error = ApiError(400, "invalid_value", str(error), error.field)
+        api_error = ApiError.of(error)
     elif isinstance(error, HTTPException):  # no route has this path, or this method
         message = f"{error.detail}: {http_request.method} {http_request.url.path}"
         api_error = ApiError(error.status_code, "unknown_route", message)
     else:
         api_error = ApiError(500, "internal_error", "internal error")
+    frontend.report_refusal(http_request, api_error)
     return error_response(api_error, http_request.scope["path"])

@@ -1,8 +1,10 @@
 """The interface between the HTTP API and whatever runs its requests. In a deployment, that is the router."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from raydec.core.errors import RequestError
 from raydec.core.request import SpeculationStats
 from raydec.core.routing.caller import Caller
 from raydec.inputs.request import ProcessedRequest
@@ -24,6 +26,10 @@ class ApiError(Exception):
         self.status = status
         self.code = code
         self.param = param
+
+    @classmethod
+    def of(cls, error: RequestError) -> "ApiError":
+        return cls(400, error.code, str(error), error.field)
 
     def __str__(self) -> str:
         return self.message
@@ -64,6 +70,9 @@ class Backend(Protocol):
 
     def start(self, request: ProcessedRequest, /) -> RequestOutput:
         """Queues a request. Raises ApiError to refuse it."""
+
+    def on_refusal(self, error: ApiError, caller: Caller | None, headers: Mapping[str, str], /) -> None:
+        """Logs and counts a request that never reached `start`. It has no caller if its key was wrong."""
 
     def accepting(self) -> bool:
         """Returns whether a new request would be served, for /health."""

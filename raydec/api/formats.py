@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from fastapi import FastAPI
 from starlette.responses import JSONResponse
 
+from raydec.api.anthropic import response_builder as anthropic_builder
+from raydec.api.anthropic import routes as anthropic_routes
 from raydec.api.backend import ApiError
 from raydec.api.body import RequestBody
 from raydec.api.frontend import Frontend
-from raydec.api.openai import response_builder as openai_responses
 from raydec.api.openai import routes as openai_routes
-from raydec.api.streaming import Json, json_error_response
+from raydec.api.responses import routes as responses_routes
+from raydec.api.streaming import Json, error_body, json_error_response
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,12 @@ class WireFormat:
     error_body: Callable[[ApiError], Json]
 
 
-_OPENAI = WireFormat(openai_routes.add_routes, openai_routes.BODIES, openai_responses.error_body)
-WIRE_FORMATS = (_OPENAI,)
+_OPENAI = WireFormat(openai_routes.add_routes, openai_routes.BODIES, error_body)
+WIRE_FORMATS = (
+    _OPENAI,
+    WireFormat(responses_routes.add_routes, responses_routes.BODIES, error_body),
+    WireFormat(anthropic_routes.add_routes, anthropic_routes.BODIES, anthropic_builder.error_body),
+)
 
 
 def error_response(error: ApiError, path: str) -> JSONResponse:

@@ -1,6 +1,6 @@
 """What every wire format's routes do with a request: read the body, process the input, and start the response."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeVar
@@ -11,6 +11,7 @@ from starlette.responses import Response
 from raydec.api.backend import ApiError, Backend
 from raydec.api.body import RequestBody
 from raydec.api.body_budget import BodyBudget
+from raydec.api.response_store import ResponseStore
 from raydec.api.streaming import GenerationResponse, ResponseBuilder
 from raydec.core.routing.caller import Caller
 from raydec.core.settings import ServeSettings
@@ -62,9 +63,17 @@ class _BodyReader:
         make_builder: Callable[[BodyT, ProcessedRequest], ResponseBuilder],
         cache_owner: str | None,
         may_compile: bool,
-    ) -> tuple[ProcessedRequest, ResponseBuilder] | None:
-        """Returns None if the request needs a grammar, and `may_compile` is false."""
+        stored: Mapping[str, bytes] | None = None,
+    ) -> tuple[ProcessedRequest, ResponseBuilder] | list[str] | None:
+        """Returns None if the request needs a grammar, and `may_compile` is false.
+
+        If it refers to stored responses, and `stored` isn't given, this returns the keys to load.
+        """
         body = self.parse(body_type, raw)
+        if stored is not None:
+            body = body.with_stored(stored)
+        elif keys := body.stored_keys():
+            return keys
         request = to_request(body)
         if request.needs_grammar and not may_compile:
             return None
@@ -74,25 +83,46 @@ class _BodyReader:
         return processed, make_builder(body, processed)
 
 
+def _trace_headers(http_request: Request) -> dict[str, str]:
+    return {name: http_request.headers[name] for name in _TRACE_HEADERS if name in http_request.headers}
+
+
 class Frontend:
     """Serves requests for one model. A route supplies the functions that know its wire format, which must pickle."""
 
     def __init__(
-        self, backend: Backend, settings: ServeSettings, input_processor: InputProcessor, workers: InputWorkers
+        self,
+        backend: Backend,
+        settings: ServeSettings,
+        input_processor: InputProcessor,
+        workers: InputWorkers,
+        store: ResponseStore | None,
     ) -> None:
         self.model_name = settings.served_name
+        self.model_names = settings.served_names
+        self.store = store
         self.input_processor = input_processor
         self.bodies = BodyBudget(settings.body_memory_mb << 20, settings.body_timeout_seconds)
         self._backend = backend
         self._workers = workers
         self._separate_caches = settings.separate_caches
-        accepted_names = frozenset(name.rstrip("/") for name in (settings.model, settings.served_name))
+        names = (settings.model, settings.served_model_name or settings.model, *self.model_names)
+        accepted_names = frozenset(name.rstrip("/") for name in names)
         self._reader = _BodyReader(input_processor, self.model_name, accepted_names)
         input_processor.tokenizer.warm_up()
 
     def check_model(self, name: str | None) -> None:
         """Raises a 404 if a request names another model. It may name none."""
         self._reader.check_model(name)
+
+    def report_refusal(self, http_request: Request, error: ApiError) -> None:
+        """Has the backend log and count a refused request. A failed GET, such as a health probe, isn't one."""
+        if http_request.method != "GET":
+            caller = getattr(http_request.state, "caller", None)
+            self._backend.on_refusal(error, caller, _trace_headers(http_request))
+
+    async def load_stored(self, http_request: Request, keys: list[str]) -> dict[str, bytes]:
+        return await self.store.load(http_request.state.caller.name, keys) if self.store else {}
 
     async def generate(
         self,
@@ -109,12 +139,16 @@ class Frontend:
             process = partial(self._reader.process, body_type, raw, to_request, make_builder, cache_owner)
             result = process(may_compile=False) if len(raw) <= _MAX_INLINE_BODY_BYTES else None
             result = result or await self._workers.run(partial(process, may_compile=True), len(raw), caller.name)
-        assert result
+            if isinstance(result, list):
+                stored = await self.load_stored(http_request, result)
+                num_bytes = len(raw) + sum(map(len, stored.values()))
+                job = partial(process, may_compile=True, stored=stored)
+                result = await self._workers.run(job, num_bytes, caller.name)
+        assert isinstance(result, tuple)
         processed, builder = result
-        headers = {name: http_request.headers[name] for name in _TRACE_HEADERS if name in http_request.headers}
         priority = caller.allowed_priority(processed.priority)
-        processed = replace(processed, headers=headers, caller=caller, priority=priority)
-        return GenerationResponse(self._backend, processed, builder)
+        processed = replace(processed, headers=_trace_headers(http_request), caller=caller, priority=priority)
+        return GenerationResponse(self._backend, processed, builder, self.store)
 
     async def respond(
         self, http_request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]

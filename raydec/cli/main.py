@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from raydec.cli.batch import batch
 from raydec.cli.bench import bench
 from raydec.cli.drafter import app as drafter_commands
 from raydec.cli.fetch import fetch
@@ -17,6 +18,7 @@ from raydec.cli.serve import serve
 from raydec.cli.simulate import simulate
 from raydec.cli.status import status
 from raydec.cli.train_drafter import train_drafter
+from raydec.cli.vllm_command import VllmCompatibleCommand
 from raydec.core.errors import RequestError, SetupError
 
 app = typer.Typer(
@@ -24,9 +26,10 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's tables cut long flags short at 80 columns
 )
-for command in (serve, generate, plan, simulate, train_drafter, bench, status, fetch, selftest):
-    app.command()(command)
+for command in (serve, generate, batch, plan, simulate, train_drafter, bench, status, fetch, selftest):
+    app.command(cls=VllmCompatibleCommand if command in (serve, batch, fetch) else None)(command)
 app.add_typer(drafter_commands, name="drafter")
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from raydec.cli import vllm_flags
 from raydec.cli.config_file import read_config_file
 from raydec.core.setting_spec import SettingSpec, setting_specs
 from raydec.core.settings import SECRET_VARIABLES, EngineSettings, ServeSettings
@@ -35,7 +36,6 @@ def _flag_parameter(name: str, spec: SettingSpec) -> inspect.Parameter:
         help=help_text,
         metavar="|".join(placeholders) or None,
         show_default=False,
-        rich_help_panel="Engine" if name in setting_specs(EngineSettings) else "Server",
     )
     flag_type = bool | None if spec.value_type is bool else str | None
     annotation = Annotated[flag_type, option]  # type: ignore[valid-type]
@@ -64,12 +64,19 @@ def with_setting_flags(
     return decorate
 
 
+def _with_own_names(values: dict[str, Any]) -> dict[str, Any]:
+    """A config file may have been written for vLLM."""
+    theirs = {name: value for name, value in values.items() if vllm_flags.is_vllm_option(name)}
+    ours = {name: vllm_flags.own_value(name, value) for name, value in values.items() if name not in theirs}
+    return vllm_flags.translate(theirs) | {name: value for name, value in ours.items() if value is not None}
+
+
 def merge_settings(settings_class: type[SettingsT], config: Path | None, flags: dict[str, Any]) -> SettingsT:
     """Builds settings from the config file, then the keys' variables, then the flags. A later source wins.
 
     One file works for every command: all of its keys are checked, and those that `settings_class` lacks are dropped.
     """
-    values = read_config_file(config) if config else {}
+    values = _with_own_names(read_config_file(config)) if config else {}
     values |= {name: key for name, variable in SECRET_VARIABLES.items() if (key := os.environ.get(variable))}
     values |= {name: value for name, value in flags.items() if value is not None}
     all_settings = ServeSettings.from_mapping(values)

@@ -92,8 +92,15 @@ class _StopSignals:
         return len(self._received) == 1 and self._received[0] != signal.SIGINT
 
 
-def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = None) -> None:
-    """Serves until SIGINT, SIGTERM or SIGHUP. A load test may pass `build` to make its own Serve application."""
+def run_server(
+    settings: ServeSettings,
+    build: Callable[[Any], Any] | None = None,
+    while_serving: Callable[[str], None] | None = None,
+) -> None:
+    """Serves until SIGINT, SIGTERM or SIGHUP, or until `while_serving` returns, which is given the server's URL.
+
+    A load test may pass `build` to make its own Serve application.
+    """
     from raydec.cluster.fork_server.resolving import resolving
     from raydec.cluster.fork_server.session import running_fork_server
     from raydec.cluster.process_tuning import importing_quickly
@@ -131,6 +138,9 @@ def run_server(settings: ServeSettings, build: Callable[[Any], Any] | None = Non
         print_status(
             f"Context of {resolved.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}"
         )
+        if while_serving:
+            while_serving(f"http://{host}:{settings.port}")
+            return
         print(f"raydec is serving {settings.model} at http://{host}:{settings.port}/v1", flush=True)
         with suppress(KeyboardInterrupt):
             while True:
@@ -145,5 +155,5 @@ def serve(
     config: ConfigOption = None,
     **flags: Any,
 ) -> None:
-    """Serve a model through an OpenAI-compatible API, until Ctrl-C."""
+    """Serve a model through OpenAI's and Anthropic's APIs, until Ctrl-C. It takes vLLM's usual flags too."""
     run_server(merge_settings(ServeSettings, config, flags | {"model": model}))

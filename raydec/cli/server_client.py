@@ -11,16 +11,16 @@ from raydec.core.errors import SetupError
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
+def server_root(url: str) -> str:
+    """`url` may lack its scheme, or end in `/v1` as an OpenAI client's does."""
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
 def call_server(
     url: str, path: str, key: str | None, expected: str, *, timeout: float, method: str = "GET", body: Any = None
 ) -> dict[str, Any]:
-    """Returns the answer, which must have the field `expected`. Any failure raises `SetupError`.
-
-    `url` may lack its scheme, or end in `/v1` as an OpenAI client's does.
-    """
-    if "://" not in url:
-        url = f"http://{url}"
-    root = url.rstrip("/").removesuffix("/v1")
+    """Returns the answer, which must have the field `expected`. Any failure raises `SetupError`."""
+    root = server_root(url)
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     data = None if body is None else json.dumps(body).encode()
     try:

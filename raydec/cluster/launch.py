@@ -15,6 +15,7 @@ from raydec.cluster.deployment import APP_NAME, SHARED_RANK_CPUS, Deployment
 from raydec.cluster.ray_session import join_cluster, shutting_down_ray, start_local_ray
 from raydec.cluster.shutdown import end_requests
 from raydec.cluster.transport.messages import DrafterChange, ReplicaStatus, RouterStatus, StopRequest
+from raydec.cluster.transport.response_store import clear_response_store
 from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
@@ -123,3 +124,4 @@ def _remove_from_cluster(deployment: Deployment) -> None:
     StatusStore(deployment.id, RouterStatus).clear()
     StatusStore(deployment.id, DrafterChange).clear()
     StatusStore(deployment.id, StopRequest).clear()
+    clear_response_store(deployment)

@@ -8,6 +8,8 @@ class SetupError(ValueError):
 class RequestError(ValueError):
     """Raised for an invalid request. `field` names the field at fault, and `problem` says what is wrong with it."""
 
+    code = "invalid_value"  # as the HTTP API reports it
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
         self.field = field
@@ -15,3 +17,9 @@ class RequestError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+
+class ContextLengthError(RequestError):
+    """Raised for a prompt that doesn't fit the context. An agent then shortens its conversation, and goes on."""
+
+    code = "context_length_exceeded"

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from raydec.core.errors import RequestError
+from raydec.core.errors import ContextLengthError, RequestError
 from raydec.core.sampling import SamplingParams
 from raydec.core.speculation.depth_reason import DepthReason
 
@@ -38,6 +38,7 @@ class Logprob:
 
     value: float
     top: list[tuple[int, float]]  # (token id, log probability) of the likeliest tokens at this position
+    rank: int = 0  # of the token among all, where the likeliest is 1
 
 
 @dataclass
@@ -92,10 +93,7 @@ class RequestLimits:
         if not prompt:
             raise RequestError(prompt_field, "is empty")
         if max_output_tokens < 1:
-            raise RequestError(
-                prompt_field,
-                f"has {len(prompt)} tokens, which leaves no room for an answer in a context of {self.max_model_len}",
-            )
+            raise self.overflow(prompt_field, str(len(prompt)))
         if sampling.min_tokens > max_output_tokens:
             raise RequestError(
                 "min_tokens", f"is more than the {max_output_tokens} tokens that the context has room for"
@@ -103,6 +101,9 @@ class RequestLimits:
         self.check_tokens(prompt_field, prompt)
         self.check_tokens("logit_bias", sampling.logit_bias)
         self.check_tokens("stop_token_ids", sampling.stop_token_ids)
+        self.check_tokens("allowed_token_ids", sampling.allowed_token_ids)
+        for word in sampling.bad_words:
+            self.check_tokens("bad_words", word)
         stop_token_ids = set(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_token_ids.update(self.eos_tokens)
@@ -113,7 +114,15 @@ class RequestLimits:
             stop_token_ids=sorted(stop_token_ids),
         )
 
-    def check_tokens(self, name: str, tokens: Iterable[int]) -> None:
+    def overflow(self, name: str, num_tokens: str) -> ContextLengthError:
+        """Some clients match Anthropic's wording of this error, and others OpenAI's, so it has both."""
+        return ContextLengthError(
+            name,
+            f"the prompt is too long: {num_tokens} tokens > {self.max_model_len - 1} maximum. This model's maximum "
+            f"context length is {self.max_model_len} tokens, which must leave room for an answer.",
+        )
+
+    def check_tokens(self, name: str, tokens: Iterable[object]) -> None:
         """Raises a `RequestError` for the field `name` unless every token is an id in the vocabulary."""
         for token in tokens:
             if type(token) is not int or not 0 <= token < self.vocab_size:

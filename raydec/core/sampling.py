@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from raydec.core.errors import RequestError
 
 MAX_LOGPROBS = 20  # top logprobs per token
-MAX_STOPS = 64  # stop strings per request
+MAX_STOPS = 256  # stop strings per request
 MAX_STOP_LENGTH = 1024  # characters per stop string
+MAX_BAD_WORDS = 1024  # token sequences per request; a word given as text makes up to two
 _MIN_SAMPLING_TEMPERATURE = 1e-5  # a lower temperature means greedy decoding
 _MAX_INT64 = 2**63 - 1  # stands for "no upper limit"
 
@@ -28,9 +29,11 @@ _INTEGER_RANGES = {
     "top_k": (-1, _MAX_INT64),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (-1, _MAX_INT64),
 }
 _LOGIT_BIAS_RANGE = (-100, 100)
-_MAY_BE_NONE = ("max_tokens", "seed", "logprobs")
+_MAY_BE_NONE = ("max_tokens", "seed", "logprobs", "prompt_logprobs", "truncate_prompt_tokens")
 
 
 def check_number(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
@@ -65,6 +68,12 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many top logprobs to report beside each token's own; None reports nothing
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    bad_words: Sequence[str | Sequence[int]] = ()  # each is text or token ids; an engine gets only token ids
+    allowed_token_ids: Sequence[int] = ()  # empty allows all
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keeps this many of the prompt's last tokens; -1 keeps what fits
 
     def __post_init__(self) -> None:
         for name, (low, high) in _FLOAT_RANGES.items():
@@ -82,7 +91,13 @@ class SamplingParams:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        object.__setattr__(self, "allowed_token_ids", tuple(self.allowed_token_ids))
+        bad_words = [self.bad_words] if isinstance(self.bad_words, str) else self.bad_words
+        object.__setattr__(self, "bad_words", tuple(it if isinstance(it, str) else tuple(it) for it in bad_words))
 
+        if len(self.bad_words) > MAX_BAD_WORDS or not all(0 < len(it) <= MAX_STOP_LENGTH for it in self.bad_words):
+            problem = f"may hold up to {MAX_BAD_WORDS // 2} words, of 1 to {MAX_STOP_LENGTH} characters each"
+            raise RequestError("bad_words", problem)
         if len(self.stop) > MAX_STOPS:
             raise RequestError("stop", f"may hold up to {MAX_STOPS} strings")
         if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
@@ -94,8 +109,12 @@ class SamplingParams:
 
     @property
     def penalized(self) -> bool:
-        """Whether any penalty is on, in which case the sampler needs the sequence's earlier tokens."""
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether the sampler needs the sequence's earlier tokens."""
+        return self.penalized or bool(self.bad_words)
 
 
 def noise_key(seed: int, choice: int, position: int, rng_stream: int = 0) -> int:

@@ -1,12 +1,15 @@
 """How a setting is declared, and how a value from a flag, a config file or Python is converted and checked."""
 
+import re
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
 from typing import Any
 
 from raydec.core.errors import SetupError
 
 UNBOUNDED = 2**31  # the maximum of an integer setting that declares none; messages leave it out
 _MAX_DIGITS = 19  # longer text is refused before `int` sees it, since `int` raises on thousands of digits
+_MULTIPLIERS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # as vLLM reads them
 _BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -30,6 +33,8 @@ class SettingSpec:
             return word
         if self.value_type is bool and word in _BOOLEAN_WORDS:
             return _BOOLEAN_WORDS[word]
+        if self.value_type is int and (scaled := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])", text, re.ASCII)):
+            text = str(Fraction(scaled[1]) * _MULTIPLIERS[scaled[2]])
         if self.value_type is int and self._is_integer_in_range(text):
             return int(text)
         if self.value_type is str and not self.choices and text and not isinstance(value, bool | list | dict):

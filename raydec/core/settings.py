@@ -377,8 +377,17 @@ class ServeSettings(EngineSettings):
     served_model_name: str | None = setting(
         str,
         default=None,
-        help="The model name that the API reports. By default it is the value of model, which requests may always use.",
+        help="The model's name in the API, or several separated by commas, of which responses report the first. By "
+        "default it is the value of model, which requests may always use.",
     )
+    response_store_mb: int = setting(
+        int,
+        default=128,
+        minimum=0,
+        help="The memory, in MiB, on Ray's head node for the conversations that /v1/responses stores. They hold what "
+        "users wrote. 0 stores none, and previous_response_id then can't be used.",
+    )
+    response_store_seconds: int = setting(int, default=3600, help="How long a stored response is kept at most.")
     cors_origins: str | None = setting(
         str, default=None, help="The web origins whose pages may call the API, separated by commas, or * for any."
     )
@@ -430,7 +439,12 @@ class ServeSettings(EngineSettings):
     @property
     def served_name(self) -> str:
         """The model name that the API reports."""
-        return self.served_model_name or self.model
+        return self.served_names[0]
+
+    @property
+    def served_names(self) -> list[str]:
+        names = filter(None, map(str.strip, (self.served_model_name or "").split(",")))
+        return list(dict.fromkeys(names)) or [self.model]
 
     @property
     def replica_limit(self) -> int:

@@ -27,10 +27,10 @@ class _Verifying(NamedTuple):
 
 
 def _can_draft_ahead(draft: PartialDraft) -> bool:
-    """Penalties and `min_tokens` depend on which drafts are accepted, and the host applies them."""
+    """Penalties, bad words and `min_tokens` depend on which drafts are accepted, and the host applies them."""
     request = draft.request
     num_generated = len(request.tokens) - request.prompt_length
-    return not request.sampling.penalized and num_generated >= request.sampling.min_tokens
+    return not request.sampling.needs_history and num_generated >= request.sampling.min_tokens
 
 
 class BlockDrafter(LearnedDrafter):

@@ -86,7 +86,7 @@ class PartialDraft:
             choice=request.choice,
             prompt_length=request.prompt_length,
             position=len(request.tokens) + len(self.tokens),
-            history=request.tokens + self.tokens if request.sampling.penalized else [],
+            history=request.tokens + self.tokens if request.sampling.needs_history else [],
             drafts=lookahead,
         )
 
@@ -120,7 +120,8 @@ def worth_extending(drafts: Sequence[PartialDraft]) -> bool:
 
 def _is_plain_greedy(sampling_input: SamplingInput) -> bool:
     sampling = sampling_input.sampling
-    return sampling.greedy and not (sampling.logit_bias or sampling.penalized or sampling.min_tokens)
+    changes_logits = sampling.logit_bias or sampling.allowed_token_ids or sampling.needs_history or sampling.min_tokens
+    return sampling.greedy and not changes_logits
 
 
 def _sample_rows(

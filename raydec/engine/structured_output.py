@@ -118,14 +118,14 @@ class StructuredOutputManager:
 
     def __init__(self, grammars: GrammarCompiler | None) -> None:
         self.waiting: dict[str, EngineRequest] = {}  # requests that do not have their first mask yet
-        self._grammars = grammars
+        self.grammars = grammars
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "grammar")
         self._states: dict[str, _GrammarState] = {}
 
     def add(self, request: EngineRequest) -> None:
         """Starts compiling a request's grammar. `poll` returns the request when it is ready."""
-        assert self._grammars, "this engine was built without a grammar compiler"
-        self._states[request.id] = _GrammarState(self._grammars.compile(request.grammar or ""))
+        assert self.grammars, "this engine was built without a grammar compiler"
+        self._states[request.id] = _GrammarState(self.grammars.compile(request.grammar or ""))
         self.waiting[request.id] = request
 
     def release(self, request_id: str) -> None:

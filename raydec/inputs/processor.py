@@ -1,5 +1,7 @@
 """Turns a request into engine input: applies the chat template, tokenises, and compiles any grammar."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,17 +10,19 @@ from raydec.core.errors import RequestError
 from raydec.core.request import RequestLimits
 from raydec.core.sampling import SamplingParams
 from raydec.core.scheduling.prefix_index import salt_digest
+from raydec.inputs.grammars import build_grammar
+from raydec.inputs.reasoning import ReasoningEfforts
 from raydec.inputs.request import ChatInput, CompletionInput, GenerationRequest, ProcessedRequest
 from raydec.inputs.tools import check_schema_size
 from raydec.text.grammar_compiler import GrammarCompiler
-from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState
-from raydec.text.parsers.grammar import OutputFormat, write_grammar
+from raydec.text.parsers.chat_format import ParserOptions, ParserState
+from raydec.text.parsers.history import split_unfinished
 from raydec.text.tokenizer import Tokenizer
 
-_REASONING_EFFORTS = ("low", "medium", "high")
 # How much of a prompt's end is decoded to see whether the template has opened or closed the reasoning section.
 _PROMPT_END_TOKENS = 12
 # `tokenize` accepts this many times the context length, so that a client can measure a text that it must shorten.
+# So does a request that asks for its prompt to be truncated.
 _TOKENIZE_MAX_CONTEXTS = 8
 
 # A long text is measured by tokenising ever longer prefixes of it. The first has this many characters for each token
@@ -27,6 +31,10 @@ _FIRST_PREFIX_CHARS_PER_TOKEN = 8
 _PREFIX_GROWTH_FACTOR = 4
 # Cutting a text can split its last token into several, so a prefix may be over the limit by this much.
 _PREFIX_SLACK_TOKENS = 64
+
+
+def _max_contexts(sampling: SamplingParams) -> int:
+    return _TOKENIZE_MAX_CONTEXTS if sampling.truncate_prompt_tokens else 1
 
 
 class InputProcessor:
@@ -49,28 +57,38 @@ class InputProcessor:
         self.limits = limits
         self._grammars = grammars
         self._screen_prompts = screen_prompts
+        self._reasoning_efforts = ReasoningEfforts(tokenizer)
 
     def process(self, request: GenerationRequest) -> ProcessedRequest:
         """Checks the prompt, the prediction and the grammar, in that order.
 
         If `request.needs_grammar`, this blocks until the grammar has compiled, which can take seconds.
         """
+        request = replace(request, sampling=self._encode_bad_words(request.sampling))
         if isinstance(request.input, ChatInput):
-            tokens = self._encode_chat(request.input)
-            prompts = [(tokens, self.limits.resolve_sampling(tokens, request.sampling, request.prompt_field))]
-            parser_options = self._parser_options(request.input, tokens)
+            chat = self._without_unusable_tools(request.input)
+            request = replace(request, input=chat)
+            tokens = self._encode_chat(chat, _max_contexts(request.sampling))
+            prompts = [self._fit(tokens, request.sampling, request.prompt_field)]
+            parser_options = self._parser_options(chat, tokens)
         else:
             prompts = [self._process_prompt(prompt, request.input, request) for prompt in request.input.prompts]
+            chat = None
             parser_options = None
         prediction = self._encode_prediction(request.prediction)
         if request.deferred_error:
             raise request.deferred_error
-        grammar = self._build_grammar(request, parser_options) if request.needs_grammar else None
+        if chat and chat.continue_final_message and request.output_format:
+            raise RequestError(request.output_format_field, "can't apply to an answer that has already begun")
+        grammar = None
+        warnings: list[str] = []
+        if request.needs_grammar:
+            assert self._grammars, "this input processor was built without a grammar compiler"
+            grammar, warnings = build_grammar(self._grammars, self.tokenizer.chat_format, request, parser_options)
 
-        is_chat = isinstance(request.input, ChatInput)
         return ProcessedRequest(
             id=request.id,
-            operation="chat" if is_chat else "text_completion",
+            operation="chat" if chat else "text_completion",
             prompts=prompts,
             n=request.n,
             max_depth=request.max_depth,
@@ -83,14 +101,15 @@ class InputProcessor:
             parser_options=parser_options,
             grammar=grammar,
             prediction=prediction,
-            score_prompt=request.score_prompt,
-            continues_prompt=not is_chat,
+            score_prompt=request.score_prompt or request.sampling.prompt_logprobs is not None,
+            continues_prompt=not chat or chat.continue_final_message,
+            warnings=(*request.warnings, *warnings),
         )
 
     def tokenize(self, prompt: str | ChatInput, add_special_tokens: bool = True) -> list[int]:
         """Returns a prompt's tokens, even if they don't fit the context. `add_special_tokens` applies only to text."""
         if isinstance(prompt, ChatInput):
-            return self._encode_chat(prompt, _TOKENIZE_MAX_CONTEXTS)
+            return self._encode_chat(self._without_unusable_tools(prompt), _TOKENIZE_MAX_CONTEXTS)
         self._check_length("prompt", prompt, _TOKENIZE_MAX_CONTEXTS)
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
@@ -107,7 +126,7 @@ class InputProcessor:
         """Returns the tokens and the resolved sampling parameters of one of a completion's prompts."""
         sampling = request.sampling
         if isinstance(prompt, str) and self._screen_prompts:
-            self._check_length(request.prompt_field, prompt + completion.suffix)
+            self._check_length(request.prompt_field, prompt + completion.suffix, _max_contexts(sampling))
 
         if not isinstance(prompt, str):
             if completion.suffix:
@@ -120,14 +139,42 @@ class InputProcessor:
             tokens = self.tokenizer.encode(prompt, request.prompt_field, completion.add_special_tokens)
         else:
             tokens = []  # not even BOS, so that the prompt is refused as empty
-        return tokens, self.limits.resolve_sampling(tokens, sampling, request.prompt_field)
+        return self._fit(tokens, sampling, request.prompt_field)
+
+    def _fit(self, tokens: list[int], sampling: SamplingParams, field: str) -> tuple[list[int], SamplingParams]:
+        """Truncates a prompt if the request asks for that, and checks it against the model."""
+        num_kept = sampling.truncate_prompt_tokens
+        if num_kept == -1:
+            num_kept = max(self.limits.max_model_len - (sampling.max_tokens or 1), 1)
+        if num_kept:
+            tokens = tokens[-num_kept:]
+        return tokens, self.limits.resolve_sampling(tokens, sampling, field)
+
+    def _encode_bad_words(self, sampling: SamplingParams) -> SamplingParams:
+        """A word has other tokens after a space. A lone space before the same tokens needs no entry of its own."""
+        if not sampling.bad_words:
+            return sampling
+        sequences: list[Sequence[int]] = []
+        for word in sampling.bad_words:
+            if isinstance(word, str):
+                texts = (word.lstrip() or word, f" {word.lstrip() or word}")
+                bare, spaced = (self.tokenizer.encode(text, "bad_words", add_special_tokens=False) for text in texts)
+                sequences += [bare] if spaced[1:] == bare else [bare, spaced]
+            else:
+                sequences.append(word)
+        return replace(sampling, bad_words=sequences)
+
+    def _without_unusable_tools(self, chat: ChatInput) -> ChatInput:
+        """A model that has no tool-call format can still serve a request that forbids calls."""
+        is_unusable = chat.forbids_tool_calls and not self.tokenizer.chat_format.renders_tools
+        return replace(chat, tools=[]) if is_unusable else chat
 
     def _encode_chat(self, chat: ChatInput, max_contexts: int = 1) -> list[int]:
         chat_format = self.tokenizer.chat_format
         check_length = None
         if self._screen_prompts:
             if len(chat.messages) > max_contexts * self.limits.max_model_len:
-                raise RequestError("messages", f"are too many for the context of {self.limits.max_model_len} tokens")
+                raise self.limits.overflow("messages", f"at least {len(chat.messages)}")
             check_length = partial(self._check_length, "messages", max_contexts=max_contexts)
             check_length("".join(message["content"] for message in chat.messages))
         tools = [tool.for_template() for tool in chat.tools]
@@ -140,26 +187,15 @@ class InputProcessor:
                     raise RequestError(f"messages.{index}.tool_calls", "this model's chat template can't show them")
 
         variables: dict[str, Any] = {"add_generation_prompt": chat.add_generation_prompt}
-        variables |= self._reasoning_variables(chat.reasoning_effort)
+        variables |= self._reasoning_efforts.variables(chat.reasoning_effort)
         variables |= chat.template_variables
         if tools:
             variables["tools"] = tools
-        return self.tokenizer.encode_chat(chat.messages, variables, check_length)
-
-    def _reasoning_variables(self, effort: str | None) -> dict[str, Any]:
-        """Translates a reasoning effort into this chat template's variables, or refuses one that it doesn't support."""
-        if effort is None:
-            return {}
-        chat_format = self.tokenizer.chat_format
-        switches = chat_format.reasoning_variables - {"reasoning_effort"}  # the variables that turn reasoning off
-        supported: list[str] = []
-        if switches or not chat_format.has_reasoning:
-            supported.append("none")
-        if "reasoning_effort" in chat_format.reasoning_variables:
-            supported += _REASONING_EFFORTS
-        if effort not in supported:
-            raise RequestError("reasoning_effort", f"this model takes {' or '.join(supported) or 'no value for it'}")
-        return dict.fromkeys(switches, False) if effort == "none" else {"reasoning_effort": effort}
+        if chat.documents:
+            if not chat_format.renders_documents:
+                raise RequestError("documents", "this model's chat template can't show them")
+            variables["documents"] = chat.documents
+        return self.tokenizer.encode_chat(chat.messages, variables, check_length, chat.continue_final_message)
 
     def _parser_options(self, chat: ChatInput, prompt: list[int]) -> ParserOptions | None:
         """Returns None if the answer can have neither reasoning nor tool calls, or is wanted as the model wrote it."""
@@ -167,61 +203,42 @@ class InputProcessor:
         tools = {tool.name: tool.for_parser() for tool in chat.callable_tools}
         if not chat.parse_output or not (tools or chat_format.has_reasoning):
             return None
-        prompt_end = self.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
+        if chat.continue_final_message:
+            _, key = split_unfinished(chat_format, chat.messages[-1])
+            initial_state = ParserState.CONTENT if key == "content" else ParserState.REASONING
+        else:
+            prompt_end = self.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
+            initial_state = chat_format.initial_state(prompt_end)
         return ParserOptions(
-            initial_state=chat_format.initial_state(prompt_end),
+            initial_state=initial_state,
             tools=tools,
             tool_call_required=chat.tool_choice.required,
             single_tool_call=chat.tool_choice.single,
+            continues_message=chat.continue_final_message,
         )
 
     def _encode_prediction(self, prediction: str | None) -> list[int]:
         if prediction is None:
             return []
-        self._check_length("prediction", prediction)
-        tokens = self.tokenizer.encode_plain(prediction, "prediction")
-        if len(tokens) > self.limits.max_model_len:
+        is_far_too_long = self._tokens_past_limit("prediction", prediction, self.limits.max_model_len)
+        tokens = [] if is_far_too_long else self.tokenizer.encode_plain(prediction, "prediction")
+        if is_far_too_long or len(tokens) > self.limits.max_model_len:
             raise RequestError("prediction", f"is longer than the context of {self.limits.max_model_len} tokens")
         return tokens
 
     def _check_length(self, field: str, text: str, max_contexts: int = 1) -> None:
         """Refuses a text that is clearly longer than `max_contexts` contexts, without tokenising all of it."""
-        max_tokens = max_contexts * self.limits.max_model_len
-        may_fit = len(text) <= max_tokens * self.tokenizer.max_token_chars
+        if num_tokens := self._tokens_past_limit(field, text, max_contexts * self.limits.max_model_len):
+            raise self.limits.overflow(field, f"at least {num_tokens}")
+
+    def _tokens_past_limit(self, field: str, text: str, max_tokens: int) -> int:
+        """Returns a lower bound on the text's tokens if it is clearly over `max_tokens`, and otherwise 0."""
+        if len(text) > max_tokens * self.tokenizer.max_token_chars:
+            return math.ceil(len(text) / self.tokenizer.max_token_chars)
         prefix_chars = _FIRST_PREFIX_CHARS_PER_TOKEN * max_tokens
-        while may_fit and prefix_chars < len(text):
-            may_fit = len(self.tokenizer.encode(text[:prefix_chars], field)) <= max_tokens + _PREFIX_SLACK_TOKENS
+        while prefix_chars < len(text):
+            num_tokens = len(self.tokenizer.encode(text[:prefix_chars], field)) - _PREFIX_SLACK_TOKENS
+            if num_tokens > max_tokens:
+                return num_tokens
             prefix_chars *= _PREFIX_GROWTH_FACTOR
-        if not may_fit:
-            raise RequestError(field, f"is far longer than the context of {self.limits.max_model_len} tokens")
-
-    def _build_grammar(self, request: GenerationRequest, parser_options: ParserOptions | None) -> str:
-        """Writes the request's grammar, and compiles it so that a bad one is refused before the request is queued."""
-        if request.sampling.min_tokens or request.sampling.ignore_eos:
-            field = "min_tokens" if request.sampling.min_tokens else "ignore_eos"
-            problem = "can't be combined with an output format or an enforced tool call, which decides where to stop"
-            raise RequestError(field, problem)
-
-        # Output that isn't parsed must not contain tags, so its grammar is written for a chat format without any.
-        chat_format = self.tokenizer.chat_format if parser_options else ChatFormat("", {})
-        options = parser_options or ParserOptions(ParserState.CONTENT)
-        output_format = request.output_format
-        grammar = ""
-        if output_format:  # first without the tools, so that an error names the field at fault
-            without_tools = ParserOptions(options.initial_state)
-            grammar = self._checked_grammar(chat_format, without_tools, output_format, request.output_format_field)
-        if options.tools:
-            grammar = self._checked_grammar(chat_format, options, output_format, "tools")
-        return grammar
-
-    def _checked_grammar(
-        self, chat_format: ChatFormat, options: ParserOptions, output_format: OutputFormat | None, field: str
-    ) -> str:
-        """Writes and compiles one grammar, and attributes any error to `field`."""
-        assert self._grammars, "this input processor was built without a grammar compiler"
-        try:
-            grammar = write_grammar(chat_format, options, output_format)
-        except RequestError as error:
-            raise RequestError(field, error.problem) from None
-        self._grammars.check(grammar, field)
-        return grammar
+        return 0

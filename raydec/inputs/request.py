@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydec.core.errors import RequestError
+from raydec.core.request import EngineRequest
 from raydec.core.routing.caller import DEFAULT_CALLER, Caller
 from raydec.core.sampling import SamplingParams
 from raydec.inputs.tools import ToolChoice, ToolDefinition
@@ -28,9 +29,11 @@ class ChatInput:
     messages: list[TemplateMessage]
     tools: list[ToolDefinition] = field(default_factory=list)  # those that the prompt shows to the model
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    reasoning_effort: str | None = None  # "none", "low", "medium" or "high", as far as the model supports them
+    reasoning_effort: str | None = None  # as `ReasoningEfforts` takes it
     template_variables: dict[str, Any] = field(default_factory=dict)
+    documents: list[dict[str, Any]] = field(default_factory=list)  # for a template that grounds its answer in them
     add_generation_prompt: bool = True
+    continue_final_message: bool = False  # the answer goes on from the last message's end
     parse_output: bool = True  # whether reasoning and tool calls are separated from the answer's content
 
     @property
@@ -47,6 +50,11 @@ class ChatInput:
         tools = self.callable_tools
         is_subset = 0 < len(tools) < len(self.tools)
         return self.tool_choice.required or is_subset or any(tool.strict for tool in tools)
+
+    @property
+    def forbids_tool_calls(self) -> bool:
+        """Whether the prompt shows tools of which none may be called. They stay, to keep the cached prefix."""
+        return bool(self.tools) and not self.callable_tools
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class GenerationRequest:
     learn: bool | None = None  # whether a drafter may learn from it; by default, only if it has no salt
     priority: int = 0  # lower goes first
     deadline_seconds: float | None = None
+    warnings: tuple[str, ...] = ()  # each tells the client of something in the request that has no effect
 
     # The client's names for the fields that held the prompt and the output format, for errors to name.
     prompt_field: str = "prompt"
@@ -85,7 +94,10 @@ class GenerationRequest:
 
     @property
     def needs_grammar(self) -> bool:
-        return self.output_format is not None or (isinstance(self.input, ChatInput) and self.input.enforces_tool_calls)
+        if self.output_format or not isinstance(self.input, ChatInput):
+            return bool(self.output_format)
+        may_stop_early = not (self.sampling.min_tokens or self.sampling.ignore_eos)
+        return self.input.enforces_tool_calls or (self.input.forbids_tool_calls and may_stop_early)
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,26 @@ class ProcessedRequest:
     score_prompt: bool = False
     continues_prompt: bool = True  # false where the output starts a text of its own, as a chat message does
     caller: Caller = DEFAULT_CALLER
+    warnings: tuple[str, ...] = ()
+
+    def engine_requests(self) -> list[EngineRequest]:
+        """Returns one for each choice. All have this request's id, and no drafter or draft depth has been chosen."""
+        return [
+            EngineRequest(
+                id=self.id,
+                prompt=prompt,
+                sampling=sampling,
+                choice=choice,
+                priority=self.priority,
+                cache_salt=self.cache_salt,
+                learn=self.learn,
+                grammar=self.grammar,
+                prediction=self.prediction,
+                return_prompt_logprobs=self.score_prompt,
+            )
+            for prompt, sampling in self.prompts
+            for choice in range(self.n)
+        ]
 
     def detokenizer_context(self, prompt: list[int]) -> list[int]:
         """Returns the tokens to decode the output after. They decide, for one, whether it keeps a leading space."""

@@ -1,6 +1,7 @@
 """The tools that a request offers, and its rules for calling them."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from raydec.core.errors import RequestError
 from raydec.text.parsers.chat_format import Tool
 
 MAX_TOOLS = 512
+TOOL_NAME_PATTERN = r"^[a-zA-Z0-9_.:/-]{1,128}$"
 # The largest size, as compact JSON, of an output format, and of all of a request's tools together.
 MAX_SCHEMA_BYTES = 1 << 20
 
@@ -48,15 +50,21 @@ class ToolChoice:
         offered = {tool.name for tool in tools}
         for name in self.names or ():
             if name not in offered:
-                raise RequestError("tool_choice", f"{name} is not among the tools")
+                raise RequestError("tool_choice", f"{name:.200} is not among the tools")
         allowed = offered if self.names is None else self.names
         if self.required and not allowed:
             raise RequestError("tool_choice", "requires a tool call, but there are no tools")
 
 
-def check_unique_names(tools: list[ToolDefinition]) -> None:
+def check_tools(tools: list[ToolDefinition], choice: ToolChoice) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise RequestError("tools", f"may hold up to {MAX_TOOLS}")
+    for tool in tools:
+        if not re.fullmatch(TOOL_NAME_PATTERN, tool.name):
+            raise RequestError("tools", f"{tool.name!r:.40} is not a name of up to 128 letters, digits and _.:/-")
     if len({tool.name for tool in tools}) < len(tools):
         raise RequestError("tools", "two of them have the same name")
+    choice.check(tools)
 
 
 def check_schema_size(value: Any, field: str) -> None:

@@ -20,6 +20,21 @@ def _as_signed_64_bit(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
+def _header_request_id(headers: Mapping[str, str]) -> str | None:
+    return headers.get("x-request-id", "")[:_MAX_HEADER_ID_CHARACTERS] or None
+
+
+def report_refusal(
+    metrics: RouterMetrics, error: str, param: str | None, key_name: str | None, headers: Mapping[str, str]
+) -> None:
+    """Counts and logs a request that was refused before it was queued. The message may quote it, so isn't logged."""
+    metrics.failures.labels(error).inc()
+    if key_name:
+        metrics.record_usage(key_name, error)
+    param = param and param[:_MAX_HEADER_ID_CHARACTERS]
+    log("request_refused", "warning", x_request_id=_header_request_id(headers), key=key_name, error=error, param=param)
+
+
 class RequestTelemetry:
     """Created when a request arrives, which opens its server span. The router then calls a method for each event.
 
@@ -42,7 +57,7 @@ class RequestTelemetry:
         self.metrics = metrics
         self._tracer = tracer
         self._request_id = request_id
-        self._header_request_id = headers.get("x-request-id", "")[:_MAX_HEADER_ID_CHARACTERS] or None
+        self._header_request_id = _header_request_id(headers)
         self._model = model
         self._arrived_at = time.time()
         self._first_token_at: float | None = None

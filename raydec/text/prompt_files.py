@@ -5,6 +5,7 @@ A row that can't be parsed is yielded as a ValueError instead of being raised, s
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # concatenated files may have byte-order marks between their values
 _MESSAGE_LIST_START = re.compile(r'\[\s*\{\s*"(role|from|content)"')
 _MESSAGE_LIST_LOOKAHEAD_CHARS = 200  # how far past a "[" to look for the key of a chat message
-_CSV_PREAMBLE = re.compile(r"(\s*\n)?(sep=.\n)?(\s*\n)?")  # blank lines, and Excel's line that names the delimiter
+_MAX_CSV_HEADER_LINE = 100
 _CSV_DELIMITERS = ",;\t|"
 
 
@@ -86,23 +87,31 @@ def _json_rows(text: str) -> Iterator[Row]:
         yield line, ValueError("the file ends inside an array")
 
 
+def _find_header(lines: list[str]) -> tuple[int, str] | None:
+    """Returns the index of the first line that names a prompt column, and the delimiter that reveals it."""
+    for (index, line), delimiter in itertools.product(enumerate(lines), _CSV_DELIMITERS):
+        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if {name.strip().lower() for name in names} & set(TEXT_FIELDS):
+            return index, delimiter
+    return None
+
+
 def _csv_rows(text: str) -> Iterator[Row]:
-    """Yields each non-empty record as a dict. The delimiter is the first that reveals a prompt column in the header."""
-    preamble = _CSV_PREAMBLE.match(text)
-    assert preamble  # all of its parts are optional
-    body = text[preamble.end() :]
-    header_line = 1 + preamble[0].count("\n")
+    """Yields each non-empty record as a dict. Whatever is above the header, such as a title, is skipped."""
     csv.field_size_limit(MAX_FILE_BYTES)
-    for delimiter in _CSV_DELIMITERS:
-        reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            header = [name.strip().lower() for name in next(reader, [])]
-        except csv.Error:
-            continue
-        if set(header) & set(TEXT_FIELDS):
-            break
-    else:
-        yield header_line, ValueError(f"its first row must name a column: {', '.join(TEXT_FIELDS)}")
+    lines = text.split("\n", _MAX_CSV_HEADER_LINE)
+    found = _find_header(lines[:_MAX_CSV_HEADER_LINE])
+    if not found:
+        yield 1, ValueError(f"one of its first rows must name a column: {', '.join(TEXT_FIELDS)}")
+        return
+    header_index, delimiter = found
+    header_line = header_index + 1
+    body = io.StringIO("\n".join(lines[header_index:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        header = [name.strip().lower() for name in next(reader)]
+    except csv.Error as error:
+        yield header_line, ValueError(f"its quotes don't match ({error})")
         return
     while True:
         line = header_line + reader.line_num

@@ -5,6 +5,7 @@ Tokens are processed one at a time, so the text is the same however speculation 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from raydec.core.request import Logprob, RequestUpdate, SpeculationStats
@@ -15,6 +16,7 @@ from raydec.text.tokenizer import Tokenizer
 
 _REPLACEMENT_CHARACTER = "\ufffd"  # what the bytes of an incomplete UTF-8 character decode to
 _MAX_CONTEXT_TOKENS = 4  # enough to hold one whole character, which has at most four bytes
+_HIDDEN_MARKERS = range(0xD900, 0xE000)  # lone surrogates, past those that mark a chat format's tags
 
 
 class Detokenizer:
@@ -23,9 +25,9 @@ class Detokenizer:
     A token's text can depend on the token before it, so each is decoded at the end of a short window of tokens.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: list[int], skip_special_tokens: bool = True) -> None:
         """`context` holds the tokens whose text the output continues, if any."""
-        self._decode = tokenizer.decode
+        self._decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
         self._window = self._shortest_whole_suffix(context)
         self._num_prefix_tokens = len(self._window)  # the window's first tokens, which end on a whole character
         self._num_sent_chars = len(self._decode(self._window))  # of the window's text
@@ -62,6 +64,7 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.pending = ""  # the text that is held back
+        self.matched = ""  # the stop string that was found
 
     def push(self, new_text: str, may_stop: bool) -> tuple[str, bool]:
         """Returns the text that is safe to send, and whether a stop string follows it.
@@ -79,7 +82,8 @@ class StopScanner:
                     matches.append((start + len(stop), start))
             if matches:
                 self.pending = ""
-                _, start = min(matches)
+                end, start = min(matches)
+                self.matched = text[start:end]
                 return text[:start], True
         num_safe = len(text)
         for start in range(len(text)):
@@ -88,6 +92,27 @@ class StopScanner:
                 break
         self.pending = text[num_safe:]
         return text[:num_safe], False
+
+
+class _HiddenTokens:
+    """Lets stop strings name special tokens, such as `<|endoftext|>`, which are left out of the text.
+
+    The scanner sees a one-character marker for each, which is then removed.
+    """
+
+    def __init__(self, spellings: dict[int, str], stops: Sequence[str]) -> None:
+        unclosed = tuple(stop for stop in stops if len(stop) > 1)  # such as `<|im_`
+        joined = "\0".join(stops)
+        named = [token for token, spelling in spellings.items() if spelling in joined or spelling.startswith(unclosed)]
+        self.markers = dict(zip(named, map(chr, _HIDDEN_MARKERS), strict=False))
+        self.removal = dict.fromkeys(map(ord, self.markers.values()))  # for `str.translate`
+        self._spellings = {marker: spellings[token] for token, marker in self.markers.items()}
+
+    def marked_forms(self, stop: str) -> list[str]:
+        forms = [marker for marker, spelling in self._spellings.items() if len(stop) > 1 and spelling.startswith(stop)]
+        for marker, spelling in self._spellings.items():
+            stop = stop.replace(spelling, marker)
+        return [*forms, stop]
 
 
 class StepDetail(NamedTuple):
@@ -105,6 +130,7 @@ class Delta(ParsedText):
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
+    stop_string: str | None = None  # the one that ended the output
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     steps: list[StepDetail] = field(default_factory=list, compare=False)
 
@@ -116,6 +142,7 @@ class Delta(ParsedText):
         self.prompt_logprobs += later.prompt_logprobs
         self.steps += later.steps
         self.finish_reason = later.finish_reason
+        self.stop_string = later.stop_string
 
 
 class TextStream:
@@ -136,22 +163,27 @@ class TextStream:
 
         With `parser_options`, reasoning and tool calls are separated from the content.
         """
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, context)
+        self._new_detokenizer = partial(Detokenizer, tokenizer, skip_special_tokens=sampling.skip_special_tokens)
+        self._detokenizer = self._new_detokenizer(context)
+        self._includes_stop = sampling.include_stop_str_in_output
         self._min_tokens = sampling.min_tokens
         self._parser: OutputParser | None = None
         self._marker_by_token: dict[int, str] = {}
         self._header_boundaries: dict[int, bool] = {}
         self._in_header = False
-        stops = set(sampling.stop)
+        self._stops = {stop: stop for stop in sampling.stop}  # by each form in which the scanner may find one
         if parser_options:
             chat_format = tokenizer.chat_format
             self._parser = OutputParser(chat_format, parser_options)
             self._marker_by_token = chat_format.marker_by_token
             self._header_boundaries = chat_format.header_boundaries
             self._in_header = bool(self._header_boundaries) and parser_options.initial_state is ParserState.UNDECIDED
-            stops.update(chat_format.to_marked(stop) for stop in sampling.stop)  # a stop string may contain a tag
-        self._stop_scanner = StopScanner(list(stops))
+            self._stops |= {chat_format.to_marked(stop): stop for stop in sampling.stop}  # one may contain a tag
+        skipped = tokenizer.special_spellings if sampling.stop and sampling.skip_special_tokens else {}
+        hidden = {token: spelling for token, spelling in skipped.items() if token not in self._marker_by_token}
+        self._hidden = _HiddenTokens(hidden, sampling.stop)
+        self._stops |= {form: stop for each, stop in self._stops.items() for form in self._hidden.marked_forms(each)}
+        self._stop_scanner = StopScanner(list(self._stops))
 
         self.tokens: list[int] = []  # all output tokens so far
         self.speculation = SpeculationStats()
@@ -177,6 +209,7 @@ class TextStream:
         delta.logprobs = update.logprobs[:num_kept]
         delta.steps = [StepDetail(update.speculation.drafted, update.depth_reason, token_texts)]
         delta.finish_reason = self.finish_reason
+        delta.stop_string = self._stops.get(self._stop_scanner.matched)
         self.speculation += SpeculationStats(
             update.speculation.steps, update.speculation.drafted, accepted=num_kept - 1
         )
@@ -191,6 +224,10 @@ class TextStream:
         text, stopped = self._stop_scanner.push(text, may_stop)
         if engine_finish_reason:
             text += self._stop_scanner.pending
+        if stopped and self._includes_stop:
+            text += self._stop_scanner.matched
+        if self._hidden.markers:
+            text = text.translate(self._hidden.removal)
         self.finish_reason = "stop" if stopped else engine_finish_reason
         if self._parser is None:
             return ParsedText(text)
@@ -204,11 +241,13 @@ class TextStream:
 
     def _detokenize(self, token: int, engine_finish_reason: str | None) -> str:
         """Returns the token's text. For the parser, a tag's token becomes its marker (see `chat_format.py`)."""
-        if engine_finish_reason == "stop":  # a stop token contributes no text
+        if engine_finish_reason == "stop" and not self._includes_stop:  # a stop token contributes no text
             text = ""
         elif token in self._marker_by_token:
             text = self._detokenizer.flush() + self._marker_by_token[token]
-            self._detokenizer = Detokenizer(self._tokenizer, [])
+            self._detokenizer = self._new_detokenizer([])
+        elif token in self._hidden.markers:
+            text = self._hidden.markers[token]
         else:
             text = self._detokenizer.push(token)
         if engine_finish_reason:

@@ -23,6 +23,7 @@ from raydec.text.parsers.history import (
     adapt_messages,
     adapt_variables,
     merge_system_messages,
+    split_unfinished,
 )
 from raydec.text.tiktoken_model import TIKTOKEN_FILE, read_tiktoken
 
@@ -107,6 +108,7 @@ class Tokenizer:
 
         added = self._inner.added_tokens_decoder
         self._added_spellings = {token: entry.content for token, entry in added.items()}
+        self.special_spellings = {token: entry.content for token, entry in added.items() if entry.special}
         # Qwen and Kimi don't flag their tool and reasoning tags as special, so every token in angle brackets counts.
         self._control_tokens = {
             entry.content: token
@@ -201,6 +203,7 @@ class Tokenizer:
         messages: list[TemplateMessage],
         variables: dict[str, Any] | None = None,
         check_text: Callable[[str], None] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Applies the chat template, with further template `variables` such as `tools`, and tokenises the result.
 
@@ -216,7 +219,10 @@ class Tokenizer:
             messages = merge_system_messages(messages)
 
         nonce = secrets.token_hex(8)
-        text = self._render(messages, {"add_generation_prompt": True} | variables, nonce)
+        if continue_final_message:
+            text = self._render_unfinished(messages, variables, nonce)
+        else:
+            text = self._render(messages, {"add_generation_prompt": True} | variables, nonce)
         if check_text:
             check_text(self._unescape(text, nonce))
         if nonce not in text:  # nothing had to be escaped
@@ -228,6 +234,19 @@ class Tokenizer:
             else:
                 tokens += self.encode_plain(self._unescape(piece, nonce), "messages")
         return tokens
+
+    def _render_unfinished(self, messages: list[TemplateMessage], variables: dict[str, Any], nonce: str) -> str:
+        """Cuts the prompt at a mark that ends the last message's text, which also keeps a template from trimming it."""
+        if messages[-1].get("tool_calls"):
+            raise RequestError("messages", "the last one has tool calls, so it can't be continued")
+        last, key = split_unfinished(self.chat_format, messages[-1])
+        mark = secrets.token_hex(8)
+        marked = last | {key: f"{last.get(key) or ''}{mark}"}
+        rendered = self._render([*messages[:-1], marked], variables | {"add_generation_prompt": False}, nonce)
+        text, found, _ = rendered.rpartition(mark)
+        if not found:
+            raise RequestError("messages", f"the chat template leaves out the last one's {key}, so it can't go on")
+        return text
 
     @cached_property
     def _renders_later_system_messages(self) -> bool:

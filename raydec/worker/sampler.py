@@ -13,6 +13,8 @@ from raydec.worker.transfers import upload
 
 _GREEDY_FILTERS = (0, 0, 1, 0)  # temperature 0, with top-k, top-p and min-p off
 _NO_TOKEN = -1  # equals no token id
+# Finite, so that a row still has a token when a grammar or `min_tokens` rules out all the others.
+_BANNED_LOGIT = -1e9
 
 
 def row_spans(sampling_inputs: list[SamplingInput]) -> Iterator[tuple[SamplingInput, slice]]:
@@ -25,7 +27,7 @@ def row_spans(sampling_inputs: list[SamplingInput]) -> Iterator[tuple[SamplingIn
 
 
 def apply_logits_processors(logits: Tensor, sampling_inputs: list[SamplingInput]) -> None:
-    """Applies the logit bias, the penalties, `min_tokens` and the grammar's masks to `logits` [R, V], in place."""
+    """Applies each request's bias, penalties, bans, `min_tokens` and grammar masks to `logits` [R, V], in place."""
     for sampling_input, rows in row_spans(sampling_inputs):
         sampling = sampling_input.sampling
         if sampling.logit_bias:
@@ -34,6 +36,13 @@ def apply_logits_processors(logits: Tensor, sampling_inputs: list[SamplingInput]
             logits[rows, token_ids] += biases
         if sampling.penalized:
             _apply_penalties(logits[rows], sampling_input)
+        if sampling.allowed_token_ids:
+            token_ids = upload(torch.tensor(list(sampling.allowed_token_ids)), logits.device)
+            allowed_logits = logits[rows, token_ids]
+            logits[rows] = _BANNED_LOGIT
+            logits[rows, token_ids] = allowed_logits
+        if sampling.bad_words:
+            _ban_bad_words(logits[rows], sampling_input)
         num_below_min_tokens = sampling.min_tokens - (sampling_input.position - sampling_input.prompt_length)
         if num_below_min_tokens > 0 and sampling.stop_token_ids:
             stop_token_ids = upload(torch.tensor(list(sampling.stop_token_ids)), logits.device)
@@ -70,6 +79,17 @@ def _apply_penalties(logits: Tensor, sampling_input: SamplingInput) -> None:
     frequency_penalties = counts * sampling.frequency_penalty
     presence_penalties = (counts > 0) * float(sampling.presence_penalty)
     logits[:, token_ids] = values - frequency_penalties - presence_penalties
+
+
+def _ban_bad_words(logits: Tensor, sampling_input: SamplingInput) -> None:
+    """Bans each word's last token wherever the output ends in its others. Row i counts the first i drafts as output."""
+    words = sampling_input.sampling.bad_words
+    start = max(sampling_input.prompt_length, len(sampling_input.history) - max(map(len, words)))
+    for row in range(len(logits)):
+        recent = (*sampling_input.history[start:], *sampling_input.drafts[:row])
+        banned = [word[-1] for word in words if len(word) == 1 or recent[1 - len(word) :] == word[:-1]]
+        if banned:
+            logits[row].index_fill_(0, upload(torch.tensor(banned), logits.device), _BANNED_LOGIT)
 
 
 def _apply_grammar_masks(logits: Tensor, masks: list[bytes]) -> None:

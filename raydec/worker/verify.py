@@ -140,5 +140,5 @@ def _logprobs(logits: Tensor, tokens: list[int], num_top_logprobs: int) -> list[
         values = row.clone().log_softmax(0)  # a row on its own, in aligned memory, rounds the same in any batch
         top_values, top_ids = values.topk(min(num_top_logprobs, len(values)))
         top = list(zip(top_ids.tolist(), top_values.tolist(), strict=True))
-        logprobs.append(Logprob(float(values[token]), top))
+        logprobs.append(Logprob(float(values[token]), top, rank=1 + int((values > values[token]).sum())))
     return logprobs

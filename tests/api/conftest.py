@@ -4,7 +4,7 @@ import functools
 import pytest
 import torch
 
-from raydec.core.request import RequestLimits
+from raydec.core.request import Logprob, RequestLimits
 from raydec.core.scheduling.page_pool import PagePool
 from raydec.core.scheduling.scheduler import Scheduler
 from raydec.core.scheduling.step_plan import StepResult
@@ -37,6 +37,7 @@ class ScriptedModel:
 
     def __init__(self, limits):
         self.script = []
+        self.write_script = None  # if set, it gives each prompt its own script
         self.prompts = []  # of every request so far
         self._limits = limits
         self._kernels = load_kernels("reference", 1)
@@ -46,7 +47,9 @@ class ScriptedModel:
 
     def submit(self, plan):
         self._plan = plan
-        self.prompts += [segment.tokens for segment in plan.segments if not segment.start]
+        for prompt in (segment.tokens for segment in plan.segments if not segment.start):
+            self.prompts.append(prompt)
+            self.script = self.write_script(prompt) if self.write_script else self.script
 
     def collect(self):
         sampling_inputs = self._plan.sampling_inputs
@@ -55,7 +58,8 @@ class ScriptedModel:
             favoured += self._next_tokens(each.position - each.prompt_length, len(each.drafts) + 1)
         logits = torch.zeros(len(favoured), self._limits.vocab_size)
         logits[range(len(favoured)), favoured] = 50
-        return StepResult(verify(self._kernels, logits, sampling_inputs))
+        prompt_logprobs = [[Logprob(0.0, [])] * len(each.tokens) for each in self._plan.prompt_logprobs_inputs]
+        return StepResult(verify(self._kernels, logits, sampling_inputs), prompt_logprobs=prompt_logprobs)
 
     def propose(self, draft_requests, timeout):
         proposals = []
@@ -73,7 +77,15 @@ class ScriptedModel:
 
 class ScriptedServer(LocalServer):
     def script(self, output):
-        """Sets the text or the tokens that the model tries to generate for every later request."""
+        """Sets the text or the tokens that the model tries to generate for every later request.
+
+        It may also be a function from a prompt's text to the answer's.
+        """
+
+        def write_script(prompt):
+            return self.tokenizer.encode(output(self.tokenizer.decode(prompt, skip_special_tokens=False)))
+
+        self.engine.executor.write_script = write_script if callable(output) else None
         self.engine.executor.script = self.tokenizer.encode(output) if isinstance(output, str) else output
 
     @property

@@ -146,14 +146,13 @@ def test_steps_say_which_tokens_were_drafts(scripted_server):
 @pytest.mark.parametrize(
     ("body", "field"),
     [
-        *(({name: value}, name) for name, value in [("store", True), ("best_of", 2), ("bad_words", ["a"]), ("n", 129)]),
+        *(({name: value}, name) for name, value in [("audio", {"a": 1}), ("best_of", 2), ("n", 129)]),
         ({"tools": [{"function": {"name": "f"}}]}, "tools"),
-        ({"stop": ["a"] * 65}, "stop"),
+        ({"stop": ["a"] * 257}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"prompt": [1.5] * 300_000}, "prompt"),
+        ({"prompt": [1.5] * 300_000}, "prompt.0"),
         ({"logit_bias": dict.fromkeys(map(str, range(2000)))}, "body"),
         ({"stop": "a" * 1025}, "stop"),
-        ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
         ({"metadata": json.loads("[" * 300 + "]" * 300)}, "body"),
     ],
     ids=lambda value: str(value)[:30],

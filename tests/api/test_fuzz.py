@@ -10,9 +10,11 @@ pytestmark = pytest.mark.slow
 
 # Every route accepts this body.
 VALID = {"messages": [{"role": "user", "content": "a"}], "prompt": "a", "tokens": [9], "max_tokens": 8}
+VALID |= {"input": "a", "max_output_tokens": 8}
+PATHS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"]
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"])
+@pytest.mark.parametrize("path", PATHS)
 def test_no_body_causes_a_500(scripted_server, path):
     import schemathesis  # here, because it is slow to import
 

@@ -18,7 +18,7 @@ def test_a_body_with_many_faults_is_refused_for_each_in_a_fixed_order(scripted_s
         "temperature": {"temperature": 3},
         "tool_choice": {"tool_choice": "required"},
         "messages.0.content": {"messages": [{"role": "user"}]},
-        "reasoning_effort": {"reasoning_effort": "high"},
+        "reasoning_effort": {"reasoning_effort": "great"},
         "stop_token_ids": {"stop_token_ids": [10**6]},
         "prediction.content": {"prediction": {"content": [{"type": "image_url"}]}},
         "response_format.json_schema": {"response_format": {"type": "json_schema"}},

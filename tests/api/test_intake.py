@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loadtests.server import wait_for
 from raydec.api import body
+from raydec.api.body_budget import BodyBudget
 from raydec.core.errors import RequestError
 from tests.clients import post, post_ok, refusal
 from tests.local_server import LocalServer
@@ -38,11 +40,15 @@ def error_of(connection):
     return response.status, error["code"], error["message"]
 
 
-def test_uploads_that_never_finish_lose_their_memory_to_others_and_then_time_out(server):
+def test_uploads_that_never_finish_lose_their_memory_to_others_and_then_time_out(server, monkeypatch):
+    sizes = []
+    add = BodyBudget._add
+    monkeypatch.setattr(BodyBudget, "_add", lambda budget, body, size: (add(budget, body, size), sizes.append(size)))
     with ExitStack() as uploads:
         large, small, silent = [
             uploads.enter_context(start_upload(server, 15 * MIB, size)) for size in (12 * MIB, 3 * MIB, 0)
         ]
+        wait_for(lambda: sum(sizes) == 15 * MIB, "the server to read them", 20)
         post_ok(server, "/v1/completions", prompt="a", max_tokens=1, ignored="x" * (2 * MIB))
         assert error_of(large) == (503, "body_memory_full", mock.ANY)
         for upload in (small, silent):
@@ -63,7 +69,7 @@ def test_a_body_that_says_it_is_too_large_is_refused_before_it_is_sent(server):
     ("fields", "param", "words"),
     [
         ({"messages": [{"role": "user", "content": ""}] * 200_000}, "messages", "at most 20000"),
-        ({"messages": [{"role": "user", "content": ""}] * 5_000}, "messages", "too many for the context"),
+        ({"messages": [{"role": "user", "content": ""}] * 5_000}, "messages", "at least 5000 tokens"),
         ({"ignored": [[]] * 300_000}, "body", "250000 JSON arrays and objects"),
     ],
     ids=["messages", "messages for this context", "arrays"],

@@ -103,6 +103,8 @@ def test_rejection_sampling_keeps_the_masked_distribution(tiny):
         ({"structured_outputs": {"regex": r'\d{3}/"[a-c]\n'}}, r'[0-9]{3}/"[a-c]\n'),
         ({"structured_outputs": {"choice": ['sa"y\\', "🎉\n", "<|end|>"]}}, r'sa"y\\|🎉\n|<\|end\|>'),
         ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"grammar": 'root ::= "(" item ")"\nitem ::= [a-c] | "{}"'}, r"\(([a-c]|\{\})\)"),
+        ({"structured_outputs": {"grammar": 'start: TEXT "}"\nTEXT: /[xy]{2}/'}}, r"[xy]{2}\}"),
         ({"guided_choice": ["a<|end|>b"]}, r"a<\|end\|>b"),
         ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
         pytest.param(
@@ -119,6 +121,10 @@ def test_each_way_to_ask_for_a_format_is_enforced(server, body, pattern):
     assert texts(reply) == texts(complete(server, n=8, **body, **NO_SPECULATION))
 
 
+def strict(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}}
+
+
 def test_tokens_that_the_grammar_forces_are_drafted_and_all_accepted(server):
     counts = complete(server, guided_regex="Quick vixens jump, 0123456789!", max_tokens=30)["speculation"]
     assert counts["accepted"] == counts["drafted"] >= 24
@@ -127,7 +133,7 @@ def test_tokens_that_the_grammar_forces_are_drafted_and_all_accepted(server):
 @pytest.mark.parametrize(
     ("body", "field", "words"),
     [
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "guided_json", "uniqueItems"),
+        (strict({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         ({"guided_json": {"$ref": "#/$defs/absent"}}, "guided_json", "absent"),
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "guided_json", "minimum"),
         ({"guided_json": "{"}, "guided_json", "not a JSON object"),
@@ -136,16 +142,16 @@ def test_tokens_that_the_grammar_forces_are_drafted_and_all_accepted(server):
         ({"guided_json": {"properties": {f"p{index}": {} for index in range(4900)}}}, "guided_json", "500 optional"),
         ({"guided_json": {"$ref": "#"}}, "guided_json", "leads only back to itself"),
         ({"guided_json": {"$ref": "other.json"}}, "guided_json", "other.json is outside the schema"),
-        ({"guided_json": {"oneOf": [{"type": "string"}] * 2}}, "guided_json", "use anyOf"),
+        (strict({"oneOf": [{"type": "string"}] * 2}), "response_format", "use anyOf"),
         ({"guided_json": {"enum": list(map(str, range(90000)))}}, "guided_json", "too many alternatives"),
         ({"guided_regex": "a?" * 2049}, "guided_regex", "4096 characters"),
         ({"guided_regex": "(?=a)b"}, "guided_regex", "look-ahead"),
         ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
-        ({"guided_choice": []}, "guided_choice", "at least 1"),
+        ({"grammar": "root ::= ("}, "grammar", "GBNF"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "guided_choice"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos", "format"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "missing"),
-        ({"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "not permitted"),
+        ({"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "unknown name"),
         ({"prediction": {"content": "x" * 1025}}, "prediction", "longer than the context"),
     ],
     ids=lambda value: str(value)[:40],

@@ -117,8 +117,9 @@ def test_a_request_can_allow_only_one_call_or_none(scripted_server, name):
     server = scripted_server(name)
     server.script(CHAT_FORMATS[name].write("so", "", calls_of(name)))
     assert answer(server, tools=tools(), parallel_tool_calls=False)[1:] == ("", CALLS[:1], "tool_calls")
-    assert answer(server, tools=tools(), tool_choice="none")[2:] == ([], "stop")
-    assert "maxLength" not in server.tokenizer.decode(server.last_prompt)
+    prompt_with_tools = server.last_prompt
+    assert answer(server, tools=tools(), tool_choice="none", max_tokens=400)[2] == []
+    assert server.last_prompt == prompt_with_tools  # which keeps the cached prefix
 
 
 @each_format_slow_except("gpt-oss")
@@ -195,14 +196,11 @@ def test_kimi_may_call_without_closing_its_reasoning(scripted_server):
     assert answer(scripted_server("kimi"), tools=tools(strict=True)) == ("so", "", CALLS, "tool_calls")
 
 
-def test_reasoning_effort_becomes_the_templates_variable_or_is_refused(scripted_server):
+def test_reasoning_effort_becomes_the_templates_variable(scripted_server):
     scripted_server("qwen3.5").script("At once.")
     assert answer(scripted_server("qwen3.5"), reasoning_effort="none")[:2] == ("", "At once.")
     tokens = post_ok(scripted_server("gpt-oss"), "/tokenize", messages=CHAT, reasoning_effort="high")["tokens"]
     assert scripted_server("gpt-oss").tokenizer.decode(tokens).startswith("high")
-    for name, effort in (("qwen3", "high"), ("gpt-oss", "none"), ("granite", "low")):
-        field, _ = refusal(scripted_server(name), CHAT_PATH, {"messages": CHAT, "reasoning_effort": effort})
-        assert field == "reasoning_effort"
 
 
 def test_reasoning_tokens_are_counted(scripted_server):
@@ -262,10 +260,16 @@ def test_strict_unquoted_arguments_follow_references_and_unions(scripted_server,
     assert answer(scripted_server(name), tools=strict_tool({"n": {"type": "integer"}, "value": schema}))[2] == calls
 
 
-@pytest.mark.parametrize("branches", [[], [{"type": "string"}, {"type": "integer", "minimum": 3}]])
-def test_a_union_that_cannot_be_enforced_on_unquoted_arguments_is_refused(scripted_server, branches):
-    body = {"messages": CHAT, "tools": strict_tool({"a": {"anyOf": branches}})}
-    assert refusal(scripted_server("qwen3.5"), CHAT_PATH, body)[0] == "tools"
+@pytest.mark.parametrize("name", ["qwen3.5", "laguna"])
+def test_a_free_string_cannot_pose_as_a_value_that_its_union_forbids(scripted_server, name):
+    server = scripted_server(name)
+    schema = {"anyOf": [{"type": "string", "maxLength": 9}, {"type": "integer", "minimum": 3, "maximum": 5}]}
+    for wanted in (4, "2 b", 2):
+        server.script(CHAT_FORMATS[name].write("so", "", [("f", {"a": wanted})]))
+        ((_, arguments),) = answer(server, tools=strict_tool({"a": schema}), parallel_tool_calls=False)[2]
+        jsonschema.validate(arguments["a"], schema)
+        assert (arguments["a"] == wanted) == (wanted != 2)
+    assert refusal(server, CHAT_PATH, {"messages": CHAT, "tools": strict_tool({"a": {"anyOf": []}})})[0] == "tools"
 
 
 def test_a_stop_string_does_not_match_a_hidden_header(scripted_server):

@@ -1,14 +1,15 @@
-"""Renders output as OpenAI's responses, stream chunks and error bodies."""
+"""Renders output as OpenAI's responses and stream chunks."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from raydec.api.backend import ApiError, Usage
-from raydec.api.openai.schemas import CompletionBody, GenerationBody, StreamOptions
-from raydec.api.streaming import Json, data_event
+from raydec.api.openai.chat_schemas import ChatBody
+from raydec.api.openai.schemas import ChoicesBody, CompletionBody, StreamOptions
+from raydec.api.streaming import Json, ResponseBuilder, data_event, error_body, speculation_fields
 from raydec.core.request import Logprob
 from raydec.inputs.request import ProcessedRequest
 from raydec.text.parsers.parser import ToolCallDelta
@@ -22,23 +23,13 @@ _CALL_ID_RANDOM_CHARS = 16
 _DONE_EVENT = b"data: [DONE]\n\n"
 
 
-def error_body(error: ApiError) -> Json:
-    if error.status == 429:
-        error_type = "rate_limit_error"
-    elif error.status >= 500:
-        error_type = "server_error"
-    else:
-        error_type = "invalid_request_error"
-    return {"error": {"message": str(error), "type": error_type, "param": error.param, "code": error.code}}
-
-
-class _OpenAIResponseBuilder(ABC):
+class _OpenAIResponseBuilder(ResponseBuilder):
     """The `ResponseBuilder` logic that chat and completions share. They differ in what a choice contains."""
 
     _RESPONSE_OBJECT: str  # the `object` field of a whole response
     _CHUNK_OBJECT: str  # and of a stream chunk
 
-    def __init__(self, body: GenerationBody, request: ProcessedRequest, model_name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: ChoicesBody, request: ProcessedRequest, model_name: str, tokenizer: Tokenizer) -> None:
         self.streaming = bool(body.stream)
         self._request = request
         self._tokenizer = tokenizer
@@ -46,19 +37,24 @@ class _OpenAIResponseBuilder(ABC):
         self._stream_options = body.stream_options or StreamOptions()
         self._include_steps = bool(body.speculation and body.speculation.detail)
         _, sampling = request.prompts[0]
+        self._num_top_logprobs = sampling.logprobs
         self._include_logprobs = sampling.logprobs is not None
+        self._num_top_prompt_logprobs = sampling.prompt_logprobs
+        self._include_token_ids = bool(body.return_token_ids)
+        self._names_tokens_by_id = bool(body.return_tokens_as_token_ids)
         self._started_choices: set[int] = set()
 
     def body(self, deltas: dict[int, Delta], usage: Usage) -> Json:
         choices = [self._choice(index, delta) for index, delta in sorted(deltas.items())]
-        return self._common_fields | {"object": self._RESPONSE_OBJECT, "choices": choices} | self._usage_fields(usage)
+        return self._envelope(self._RESPONSE_OBJECT, choices) | self._usage_fields(usage)
 
     def events(self, deltas: dict[int, Delta], get_usage: Callable[[], Usage]) -> bytes:
         """Returns one chunk for each choice. After its first, a choice whose text is all held back gets none."""
         usage_fields = self._usage_fields(get_usage()) if self._stream_options.continuous_usage_stats else {}
         events = []
         for index, delta in deltas.items():
-            if index not in self._started_choices or self._include_steps or _has_output(delta):
+            shows_tokens = self._include_steps or self._include_token_ids
+            if index not in self._started_choices or shows_tokens or _has_output(delta):
                 events.append(data_event(self._chunk([self._choice(index, delta)]) | usage_fields))
         return b"".join(events)
 
@@ -66,9 +62,6 @@ class _OpenAIResponseBuilder(ABC):
         if self._stream_options.include_usage:
             return data_event(self._chunk([]) | self._usage_fields(get_usage())) + _DONE_EVENT
         return _DONE_EVENT
-
-    def error_body(self, error: ApiError) -> Json:
-        return error_body(error)
 
     def error_events(self, error: ApiError) -> bytes:
         return data_event(error_body(error)) + _DONE_EVENT
@@ -78,7 +71,10 @@ class _OpenAIResponseBuilder(ABC):
         """Returns a choice's text or message, and its logprobs. `is_first` is true for the choice's first delta."""
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return self._common_fields | {"object": self._CHUNK_OBJECT, "choices": choices}
+        return self._envelope(self._CHUNK_OBJECT, choices)
+
+    def _envelope(self, object_type: str, choices: list[Json]) -> Json:
+        return self._common_fields | {"object": object_type, "choices": choices}
 
     def _choice(self, index: int, delta: Delta) -> Json:
         is_first = index not in self._started_choices
@@ -86,7 +82,27 @@ class _OpenAIResponseBuilder(ABC):
         choice = {"index": index, "finish_reason": delta.finish_reason} | self._choice_content(index, delta, is_first)
         if self._include_steps:
             choice["steps"] = [_step_fields(step) for step in delta.steps]
+        if self._include_token_ids:
+            choice["token_ids"] = delta.tokens
+        if is_first:
+            prompt, _ = self._request.prompts[index // self._request.n]
+            choice |= self._prompt_fields(prompt, delta)
         return choice
+
+    def _prompt_fields(self, prompt: list[int], delta: Delta) -> Json:
+        """Returns vLLM's `prompt_token_ids` and `prompt_logprobs`, if they were asked for."""
+        fields: Json = {"prompt_token_ids": prompt} if self._include_token_ids else {}
+        if self._num_top_prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [None, *map(self._ranked_logprobs, prompt[1:], delta.prompt_logprobs)]
+        return fields
+
+    def _ranked_logprobs(self, token: int, logprob: Logprob) -> Json:
+        top = enumerate(logprob.top[: self._num_top_prompt_logprobs], 1)
+        ranked = [(logprob.rank, (token, logprob.value)), *top]
+        return {
+            str(each): {"logprob": max(_MIN_LOGPROB, value), "rank": rank, "decoded_token": self._token_text(each)}
+            for rank, (each, value) in ranked
+        }
 
     def _usage_fields(self, usage: Usage) -> Json:
         return {
@@ -101,11 +117,13 @@ class _OpenAIResponseBuilder(ABC):
                     "rejected_prediction_tokens": usage.rejected_prediction_tokens,
                 },
             },
-            "speculation": vars(usage.speculation) | {"acceptance_length": usage.speculation.acceptance_length},
+            **speculation_fields(usage),
         }
 
     def _token_text(self, token: int) -> str:
         """Returns a token as logprobs show it. Bytes that are not a whole character appear as `\\xNN`."""
+        if self._names_tokens_by_id:
+            return f"token_id:{token}"
         return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
 
@@ -115,10 +133,20 @@ class ChatResponseBuilder(_OpenAIResponseBuilder):
     _RESPONSE_OBJECT = "chat.completion"
     _CHUNK_OBJECT = "chat.completion.chunk"
 
+    def __init__(self, body: ChatBody, request: ProcessedRequest, model_name: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, request, model_name, tokenizer)
+        self._include_reasoning = body.include_reasoning
+
+    def _envelope(self, object_type: str, choices: list[Json]) -> Json:
+        """A chat has one prompt, so its fields go beside the choices."""
+        keys = ("prompt_token_ids", "prompt_logprobs")
+        prompt_fields = {key: choice.pop(key) for choice in choices for key in keys if key in choice}
+        return super()._envelope(object_type, choices) | prompt_fields
+
     def _choice_content(self, index: int, delta: Delta, is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = delta.text
-        if delta.reasoning:
+        if delta.reasoning and self._include_reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             message["tool_calls"] = [self._tool_call(index, fragment) for fragment in delta.tool_calls]
@@ -195,7 +223,8 @@ class CompletionResponseBuilder(_OpenAIResponseBuilder):
         tokens = echo_tokens + delta.tokens
         # No token precedes a prompt's first, so it has no logprob, and its entries are null.
         nulls = [None] if echo_tokens else []
-        scored = list(zip(tokens[len(nulls) :], delta.prompt_logprobs + delta.logprobs, strict=True))
+        logprobs = delta.prompt_logprobs + delta.logprobs if echo_tokens else delta.logprobs
+        scored = list(zip(tokens[len(nulls) :], logprobs, strict=True))
         return {
             "tokens": [self._token_text(token) for token in tokens],
             "token_logprobs": [*nulls, *(max(_MIN_LOGPROB, logprob.value) for _, logprob in scored)],
@@ -205,7 +234,7 @@ class CompletionResponseBuilder(_OpenAIResponseBuilder):
 
     def _top_logprobs(self, token: int, logprob: Logprob) -> dict[str, float]:
         """Returns the likeliest tokens, and the chosen one even if it is not among them."""
-        candidates = [*logprob.top, (token, logprob.value)]
+        candidates = [*logprob.top[: self._num_top_logprobs], (token, logprob.value)]
         return {self._token_text(candidate): max(_MIN_LOGPROB, value) for candidate, value in candidates}
 
     def _text_offsets(self, index: int, tokens: list[int], echo_text: str, num_echo_tokens: int) -> list[int]:

@@ -1,6 +1,6 @@
 """OpenAI's routes, and vLLM's /tokenize and /detokenize."""
 
-import time
+from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import FastAPI, Request
@@ -63,19 +63,18 @@ def _add_tokenizer_routes(app: FastAPI, frontend: Frontend) -> None:
 
 
 def _add_model_routes(app: FastAPI, frontend: Frontend) -> None:
-    model_card = {
-        "id": frontend.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "raydec",
-        "max_model_len": frontend.input_processor.limits.max_model_len,
-    }
+    """Anthropic's clients call the same paths, so each answer also has the fields that they read."""
+    now = datetime.now(UTC)
+    max_model_len = frontend.input_processor.limits.max_model_len
+    ours = {"object": "model", "created": int(now.timestamp()), "owned_by": "raydec", "max_model_len": max_model_len}
+    theirs = {"type": "model", "created_at": now.isoformat(), "lifecycle": "active", "max_input_tokens": max_model_len}
+    cards = {name: {"id": name, "display_name": name} | ours | theirs for name in frontend.model_names}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [model_card]})
+        return JSONResponse({"object": "list", "data": list(cards.values()), "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         frontend.check_model(name)
-        return JSONResponse(model_card)
+        return JSONResponse(cards.get(name, cards[frontend.model_name]))

@@ -1,153 +1,117 @@
-"""The bodies of /v1/completions and /detokenize, and the fields that chat shares with completions.
+"""The bodies of /v1/completions and /detokenize, and the fields that chat shares with completions."""
 
-These models check types. `SamplingParams` checks the ranges of the sampling fields.
-"""
-
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from raydec.api.body import FailFastList, RequestBody, StrictModel
-from raydec.core.errors import RequestError
+from raydec.api.body import FailFastList, JsonObject, RequestBody
+from raydec.api.conversation import Content
+from raydec.api.generation_body import GenerationBody
 from raydec.inputs.request import MAX_CHOICES
-
-# Fields that OpenAI, vLLM or llama.cpp define, and that would change the output if they were honoured. On a route whose
-# body doesn't declare one, it is refused unless it is null or has one of these values, which ask for nothing.
-_UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "grammar": ("",),
-    "guided_grammar": (),
-    "guided_whitespace_pattern": (),
-    "include_reasoning": (True,),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "modalities": (["text"],),
-    "moderation": (),
-    "prompt_cache_options": (),
-    "prompt_cache_retention": ("in_memory", "in-memory"),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "reasoning_effort": (),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "service_tier": ("auto", "default"),
-    "skip_special_tokens": (True,),
-    "store": (False,),
-    "structural_tag": (),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-
-# Text, or a list of typed parts such as {"type": "text", "text": "..."}.
-Content = str | FailFastList[dict[str, Any]]
 
 
 class OpenAIBody(RequestBody):
-    """A body that refuses the known fields that this server can't honour, and ignores other unknown fields."""
+    """A body that refuses the fields of OpenAI, vLLM and llama.cpp that this server can't honour."""
 
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        body = super().parse(raw)
-        for name, value in (body.model_extra or {}).items():
-            if name in _UNSUPPORTED_FIELDS and value is not None and value not in _UNSUPPORTED_FIELDS[name]:
-                raise RequestError(name, "is not supported")
-        return body
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "add_generation_prompt": (True,),
+        "add_special_tokens": (False,),
+        "audio": (),
+        "best_of": (0, 1),
+        "chat_template": (),
+        "continue_final_message": (False,),
+        "documents": (),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": (),
+        "guided_whitespace_pattern": (),
+        "length_penalty": (1,),
+        "logits_processors": (),
+        "modalities": (["text"],),
+        "moderation": (),
+        "prompt_embeds": (),
+        "structural_tag": (),
+        "suffix": (),
+        "tool_choice": ("none", "auto"),
+        "tools": (),
+        "top_logprobs": (0,),
+        "truncation_side": ("left",),
+        "use_beam_search": (False,),
+        "web_search_options": (),
+    }
 
 
-class StreamOptions(StrictModel):
+class StreamOptions(JsonObject):
     include_usage: bool | None = None  # in a last chunk of its own
     continuous_usage_stats: bool | None = None  # in every chunk
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: Literal[False, True] | None = None  # a hint, which has no effect
 
 
-class SpeculationOptions(StrictModel, extra="forbid"):
-    """raydec's own options for one request's speculative decoding."""
-
-    max_depth: int | None = Field(None, ge=0)
-    drafter: str | None = None
-    learn: bool | None = None  # whether a server that learns a drafter may capture this request
-    detail: bool | None = None  # whether each choice lists its steps, and which tokens were drafts
-
-
-class NamedSchema(StrictModel):
+class NamedSchema(JsonObject):
     schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
 
 
-class ResponseFormat(StrictModel):
+class ResponseFormat(JsonObject):
+    may_be_empty = ("schema",)
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp's clients put the schema
 
 
-class StructuredOutputs(StrictModel, extra="forbid"):
+class StructuredOutputs(JsonObject, extra="forbid"):
     """vLLM's way to ask for an output format. At most one field may be set."""
+
+    may_be_empty = ("json",)
 
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: FailFastList[str] | None = Field(None, min_length=1)
+    grammar: str | None = None
 
 
-class PredictedOutput(StrictModel):
+class PredictedOutput(JsonObject):
     """Text that the client expects as the output. It is used as a draft, and never changes the output."""
 
     type: Literal["content"] = "content"
     content: Content
 
 
-class GenerationBody(OpenAIBody):
+class ChoicesBody(GenerationBody, OpenAIBody):
     """The fields that chat and completions share."""
 
-    stream: bool | None = None
+    may_be_empty = ("guided_json",)
+
     stream_options: StreamOptions | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    seed: int | None = None
-    stop: str | FailFastList[str] | None = None
-    stop_token_ids: FailFastList[int] | None = None
-    ignore_eos: bool | None = None
-    speculation: SpeculationOptions | None = None
-    cache_salt: str | None = None
-    priority: int | None = Field(None, ge=-(2**31), lt=2**31)
-    deadline_ms: int | None = Field(None, ge=1, lt=2**31)
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None  # in logprobs
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    # vLLM's older names for the fields of `structured_outputs`.
+    # vLLM's older names for the fields of `structured_outputs`, and llama.cpp's for a grammar.
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: FailFastList[str] | None = Field(None, min_length=1)
+    guided_grammar: str | None = None
+    grammar: str | None = None
     prediction: PredictedOutput | None = None
 
+    @classmethod
+    def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("response_format") in ("text", "json", "json_object"):
+            values["response_format"] = {"type": "text" if values["response_format"] == "text" else "json_object"}
+        if values.get("best_of") == values.get("n"):
+            values.pop("best_of", None)
+        return super().translate(values)
 
-class CompletionBody(GenerationBody):
+
+class CompletionBody(ChoicesBody):
     """The body of /v1/completions."""
 
     prompt: str | FailFastList[int] | FailFastList[str] | FailFastList[FailFastList[int]]
@@ -155,6 +119,12 @@ class CompletionBody(GenerationBody):
     echo: bool | None = None
     suffix: str | None = None
     add_special_tokens: bool | None = None
+
+    @classmethod
+    def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(values.get("logprobs"), bool):  # as chat takes it
+            values["logprobs"] = values.pop("top_logprobs", None) or 0 if values["logprobs"] else None
+        return super().translate(values)
 
     @property
     def prompts(self) -> list[Any]:

@@ -5,7 +5,6 @@ The handle call carries no output. It lets Serve drain the replica, and it tells
 """
 
 import asyncio
-import itertools
 import time
 from collections.abc import Callable
 
@@ -142,19 +141,8 @@ class RequestTracker:
 
     def _create_choices(self, request: ProcessedRequest, output: RoutedRequestOutput) -> list[ChoiceStream]:
         choices: list[ChoiceStream] = []
-        for (prompt, sampling), choice in itertools.product(request.prompts, range(request.n)):
-            engine_request = EngineRequest(
-                id=request.id,
-                prompt=prompt,
-                sampling=sampling,
-                choice=choice,
-                priority=request.priority,
-                cache_salt=request.cache_salt,
-                learn=request.learn,
-                grammar=request.grammar,
-                prediction=request.prediction,
-                return_prompt_logprobs=request.score_prompt,
-            )
+        for engine_request in request.engine_requests():
+            context = request.detokenizer_context(engine_request.prompt)
             stream = ChoiceStream(
                 request=engine_request,
                 caller=request.caller,
@@ -162,7 +150,7 @@ class RequestTracker:
                 requested_drafter=request.drafter,
                 request_output=output,
                 index=len(choices),
-                text=TextStream(self._tokenizer, sampling, request.detokenizer_context(prompt), request.parser_options),
+                text=TextStream(self._tokenizer, engine_request.sampling, context, request.parser_options),
                 prediction_matcher=PredictionMatcher(request.prediction) if request.prediction else None,
             )
             choices.append(stream)

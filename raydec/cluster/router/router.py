@@ -9,6 +9,7 @@ import asyncio
 import contextvars
 import itertools
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -34,6 +35,7 @@ from raydec.cluster.router.request_tracker import RequestTracker
 from raydec.cluster.transport.channel import Receiver, new_secret
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import STOP_REQUEST_NAME, RequestUpdates, RouterStatus, StopRequest
+from raydec.cluster.transport.response_store import open_response_store, sweep_forever
 from raydec.cluster.transport.status_store import StatusStore
 from raydec.core.errors import RequestError, SetupError
 from raydec.core.request import EngineRequest
@@ -47,7 +49,7 @@ from raydec.models.cache_config import PAGE_SIZE
 from raydec.planner.page import served_page_data
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics, render
-from raydec.telemetry.request_telemetry import RequestTelemetry
+from raydec.telemetry.request_telemetry import RequestTelemetry, report_refusal
 from raydec.telemetry.tracing import Tracing
 from raydec.text.grammar_compiler import GrammarCompiler
 
@@ -69,7 +71,7 @@ def _build_input_processor(resolved: ResolvedConfig, checks_grammars: bool) -> I
 
 
 class Router(LateBoundIngress):
-    """One router process. `admit`, `start`, `accepting`, `status` and `metrics` are the API's `Backend` protocol."""
+    """One router process. Its public methods, but for `build_app`, are the API's `Backend` protocol."""
 
     async def __init__(  # type: ignore[misc]
         self, deployment: Deployment, replica_handle: DeploymentHandle[Any], *unused: DeploymentHandle[Any]
@@ -97,6 +99,7 @@ class Router(LateBoundIngress):
         self._replica_set = ReplicaSet(deployment.id)
         self._status_store = StatusStore(deployment.id, RouterStatus)
         self._stop_store = StatusStore(deployment.id, StopRequest)
+        self._responses = open_response_store(deployment)
         self._stop_request: StopRequest | None = None
         self._peers: dict[str, RouterStatus] = {}  # the other routers
         self._peer_heartbeats = HeartbeatMonitor(_PEER_TIMEOUT_POLLS)
@@ -107,29 +110,32 @@ class Router(LateBoundIngress):
         self._tracing = Tracing("router", self._name)
         freeze_heap()
         self._tasks = [asyncio.create_task(self._poll_forever()), asyncio.create_task(return_free_memory_forever())]
+        if self._responses:
+            self._tasks.append(asyncio.create_task(sweep_forever(self._responses)))
         if self._settings.api_keys_file:
             self._tasks.append(asyncio.create_task(self._follow_keys_forever()))
 
     def build_app(self) -> FastAPI:
         resolved = self._deployment.resolved
         admin = DrafterAdmin(self._deployment, self._replica_set) if self._deployment.admin_key_digest else None
-        app = create_app(self, self._settings, self._input_processor, self._input_pool, self._keys, admin)
+        app = create_app(
+            self, self._settings, self._input_processor, self._input_pool, self._keys, self._responses, admin
+        )
         return add_roofline(app, lambda: served_page_data(resolved, self._settings.served_name))
 
     def admit(self, caller: Caller) -> None:
-        try:
-            self._tracker.admit(caller)
-        except ApiError as error:
-            self._metrics.failures.labels(error.code).inc()
-            self._metrics.record_usage(caller.name, error.code)
-            raise
+        self._tracker.admit(caller)
+
+    def on_refusal(self, error: ApiError, caller: Caller | None, headers: Mapping[str, str]) -> None:
+        report_refusal(self._metrics, error.code, error.param, caller.name if caller else None, headers)
 
     def start(self, request: ProcessedRequest) -> RequestOutput:
         """Queues a request, and returns the stream of its output. Raises ApiError if it is refused."""
         try:
             check_drafter(self._tracker.streams.drafter_names, request.drafter, "speculation.drafter")
         except RequestError as error:
-            raise ApiError(400, "invalid_value", str(error), error.field) from error
+            self.on_refusal(ApiError.of(error), request.caller, request.headers)
+            raise ApiError.of(error) from error
         _, sampling = request.prompts[0]
         telemetry = RequestTelemetry(
             self._tracing.tracer,

@@ -319,14 +319,15 @@ class Scheduler:
         )
         plan.segments.append(segment)
         if next_prompt_tokens:
-            plan.prompt_logprobs_inputs.append(PromptLogprobsInput(next_prompt_tokens, request.sampling.logprobs or 0))
+            num_top = max(request.sampling.logprobs or 0, request.sampling.prompt_logprobs or 0)
+            plan.prompt_logprobs_inputs.append(PromptLogprobsInput(next_prompt_tokens, num_top))
         if num_sampled:
             sampling_input = SamplingInput(
                 sampling=request.sampling,
                 choice=request.choice,
                 prompt_length=len(request.prompt),
                 position=end,
-                history=list(sequence.tokens) if request.sampling.penalized else [],
+                history=list(sequence.tokens) if request.sampling.needs_history else [],
                 drafts=drafts,
                 draft_probabilities=proposal.probabilities if proposal else None,
             )

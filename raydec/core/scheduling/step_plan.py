@@ -65,7 +65,7 @@ class SamplingInput:
     choice: int
     prompt_length: int
     position: int
-    history: list[int]  # every token before `position`; empty unless a penalty needs them
+    history: list[int]  # every token before `position`; empty unless the sampler needs them
     drafts: list[int]
     draft_probabilities: bytes | None = None  # float32 [at least len(drafts), V], for rejection sampling
     masks: list[bytes] | None = None  # a grammar bitmask per row: one bit per token, lowest first, set if allowed

@@ -93,6 +93,7 @@ class ParserOptions:
     tools: dict[str, Tool] = field(default_factory=dict)  # those that may be called, by name
     tool_call_required: bool = False
     single_tool_call: bool = False  # the answer ends after its first tool call
+    continues_message: bool = False  # the prompt ends inside the answer, so leading whitespace is part of it
 
 
 class ChatFormat:
@@ -105,6 +106,8 @@ class ChatFormat:
         self.renders_tools = bool(self.tool_call_format and re.search(r"\btools\b", template))
         self.renders_tool_calls = "tool_calls" in template  # those of earlier assistant messages
         self.reasoning_variables = frozenset(_REASONING_VARIABLE.findall(template))
+        self.renders_documents = bool(re.search(r"\bdocuments\b", template))
+        self.quoted_words = frozenset(re.findall(r"""['"](\w+)['"]""", template))
 
         tags: list[str] = list(self.tool_call_format.value) if self.tool_call_format else []
         if self.has_think_tags:

@@ -6,22 +6,19 @@ that fits a schema, a name in capitals is a terminal (one lexeme), and a name in
 Errors here name the field `tools`. The input processor substitutes the right one when an output format is at fault.
 """
 
-import itertools
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from raydec.core.errors import RequestError
 from raydec.text.parsers import chat_format as tags
 from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState, Tool, ToolCallFormat
+from raydec.text.parsers.enforceable import SchemaRewriter
+from raydec.text.parsers.patterns import FORMATS, as_full_match
+from raydec.text.parsers.schema_limits import check_complexity
 from raydec.text.parsers.unquoted_arguments import Schema, enum_values, expand_branches, self_contained
 
-# llguidance's compile time and stack depth grow with these sizes.
-MAX_SUBSCHEMAS = 5000  # JSON objects in one schema
-MAX_PATTERN_CHARS = 4096  # of one regular expression
-MAX_OPTIONAL_PROPERTIES = 500  # in a row in one object. With more, its parser gives up at the first of them.
 _MAX_TOTAL_SCHEMA_BYTES = 8 << 20  # of all the schemas in one grammar
 
 # JSON is spaced as chat templates write it. Free whitespace would let a model wander, and would force fewer tokens.
@@ -29,9 +26,12 @@ _JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 _NEWLINE = r'"\n"'
 
 # The schema keywords that constrain nothing.
-_ANNOTATIONS = {"description", "title", "default", "examples", "$comment", "deprecated"}
+_ANNOTATIONS = {
+    *("description", "title", "default", "examples", "$comment", "deprecated", "readOnly", "writeOnly"),
+    *("contentEncoding", "contentMediaType", "contentSchema", "discriminator"),
+}
 # The keywords that can be enforced where arguments are unquoted: on a string, and on the arguments' object.
-_UNQUOTED_STRING_KEYWORDS = _ANNOTATIONS | {"type", "enum", "const", "minLength", "maxLength"}
+_UNQUOTED_STRING_KEYWORDS = _ANNOTATIONS | {"type", "enum", "const", "minLength", "maxLength", "pattern", "format"}
 _UNQUOTED_OBJECT_KEYWORDS = _ANNOTATIONS | {
     "type",
     "properties",
@@ -41,62 +41,79 @@ _UNQUOTED_OBJECT_KEYWORDS = _ANNOTATIONS | {
     "definitions",
     "$schema",
 }
+# The lexer is greedy, so a string is ruled out as soon as it starts like another value.
+_NUMBER_LOOKALIKE = r"\s*-?\d+(\.\d+)?([eE][+-]?\d+)?\s*([\n<](?s:.*))?"
+_LOOKALIKES = {
+    "integer": _NUMBER_LOOKALIKE,
+    "number": _NUMBER_LOOKALIKE,
+    "boolean": r"\s*([tT]rue|[fF]alse)\s*([\n<](?s:.*))?",
+    "array": r"\s*\[(?s:.*)",
+    "object": r"\s*\{(?s:.*)",
+}
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """A constraint on an answer's content. Exactly one of the fields is set."""
+    """A constraint on an answer's content. Exactly one of the first four fields is set."""
 
     schema: Schema | None = None  # the content is JSON that fits this schema
     regex: str | None = None
     choices: list[str] | None = None
+    grammar: str | None = None  # in GBNF or Lark
+    strict: bool = False  # whether a schema is refused if any of it can't be enforced
 
 
-def write_grammar(chat_format: ChatFormat, options: ParserOptions, output_format: OutputFormat | None) -> str:
-    """Returns the grammar of a whole answer. Raises RequestError if a schema is too large or can't be enforced."""
-    writer = _GrammarWriter(chat_format, options)
+def write_grammar(
+    chat_format: ChatFormat,
+    options: ParserOptions,
+    output_format: OutputFormat | None,
+    waived: frozenset[str] = frozenset(),
+) -> tuple[str, set[str]]:
+    """Returns the grammar of a whole answer, and the keywords of the output format's schema that it leaves out.
+
+    `waived` is as `SchemaRewriter` takes it. Raises RequestError if a schema is too large or can't be enforced.
+    """
+    writer = _GrammarWriter(chat_format, options, waived)
     content = writer.formatted_content(output_format) if output_format else None
     start = writer.answer(content)
-    return "\n".join([f"start: {start}", *writer.rules])
+    return "\n".join([f"start: {start}", *writer.rules]), writer.left_out
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would silently drop it
+        raise RequestError("tools", "a regular expression ends in a lone backslash")
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'  # \d and \w match only ASCII
+
+
+def _as_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return str(any_to_lark(grammar))
+    except Exception as error:  # the converter raises several types
+        raise RequestError("tools", f"is neither Lark with a `start` rule nor valid GBNF: {error!s:.200}") from None
+
+
+def _string_patterns(schema: Schema) -> tuple[list[str], set[str]]:
+    """Returns the expressions that all of a string must match, and the keywords that can't be enforced on bare text."""
+    required = schema.get("allOf", [])
+    parts = [schema, *required] if isinstance(required, list) else [schema]
+    if not all(isinstance(part, dict) and part.keys() <= {"type", "pattern"} for part in parts[1:]):
+        return [], {"allOf"}
+    patterns = [as_full_match(part["pattern"]) for part in parts if isinstance(part.get("pattern"), str)]
+    if isinstance(schema.get("format"), str):
+        patterns.append(FORMATS[schema["format"]])
+    return patterns, set(schema) - _UNQUOTED_STRING_KEYWORDS - {"allOf"}
+
+
 def _any_of(expressions: list[str]) -> str:
     return f"({' | '.join(expressions)})"
-
-
-def _check_complexity(schema: Schema) -> None:
-    """Refuses a schema with too many subschemas or optional properties, or with too long a pattern."""
-    nodes: list[Any] = [schema]
-    for node in nodes:  # breadth first: the list grows as it is read
-        children = node.values() if isinstance(node, dict) else node
-        nodes += [child for child in children if isinstance(child, dict | list)]
-    subschemas = [node for node in nodes if isinstance(node, dict)]
-    if len(subschemas) > MAX_SUBSCHEMAS:
-        raise RequestError("tools", f"a schema may hold up to {MAX_SUBSCHEMAS} objects")
-    for subschema in subschemas:
-        patterns = [subschema.get("pattern")]
-        if isinstance(subschema.get("patternProperties"), dict):
-            patterns.extend(subschema["patternProperties"])
-        if any(isinstance(pattern, str) and len(pattern) > MAX_PATTERN_CHARS for pattern in patterns):
-            raise RequestError("tools", f"a pattern may have up to {MAX_PATTERN_CHARS} characters")
-        if _longest_optional_run(subschema) > MAX_OPTIONAL_PROPERTIES:
-            raise RequestError(
-                "tools", f"an object may have up to {MAX_OPTIONAL_PROPERTIES} optional properties in a row"
-            )
-
-
-def _longest_optional_run(schema: Schema) -> int:
-    properties = schema.get("properties")
-    required = schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list):
-        return 0
-    names = {name for name in required if isinstance(name, str)}
-    runs = itertools.groupby(properties, key=names.__contains__)
-    return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
 
 
 def _refuse_keywords(tool: Tool, keywords: set[str]) -> None:
@@ -111,36 +128,39 @@ def _is_string(schema: Schema) -> bool:
     return bool(schema.get("type", "string") == "string")
 
 
-def _check_union(tool: Tool, key: str, branches: list[Schema]) -> None:
-    """Refuses a union of a free string with a constrained value of another type.
+def _lookalikes(branches: list[Schema]) -> list[str]:
+    """Returns expressions for the strings that would be read as a value of one of the constrained branches.
 
-    Without quotes, a free string can spell any other value, so the other branch's constraints would not hold.
+    Without quotes a string can spell any other value, so those branches' constraints hold only if it doesn't.
     """
-    if not branches:
-        raise RequestError("tools", f"{tool.name}: no value fits {key!r:.40}")
-    if any(_is_string(branch) and not enum_values(branch) for branch in branches):
-        for branch in branches:
-            if not _is_string(branch):
-                _refuse_keywords(tool, set(branch) - _ANNOTATIONS - {"type", "minLength", "maxLength"})
+    constrained = [branch for branch in branches if set(branch) - _ANNOTATIONS - {"type", "minLength", "maxLength"}]
+    types = dict.fromkeys(str(branch.get("type")) for branch in constrained)
+    return [_LOOKALIKES[name] for name in types if name in _LOOKALIKES]
 
 
 class _GrammarWriter:
     """Builds one grammar. Each method returns a Lark expression, and adds to `rules` the definitions that it uses."""
 
-    def __init__(self, chat_format: ChatFormat, options: ParserOptions) -> None:
+    def __init__(self, chat_format: ChatFormat, options: ParserOptions, waived: frozenset[str]) -> None:
+        self.left_out: set[str] = set()
         self._chat_format = chat_format
-        self._options = options
+        self._waived = waived
+        tools = {
+            name: replace(tool, parameters=self._enforceable(tool.parameters, strict=True)) if tool.strict else tool
+            for name, tool in options.tools.items()
+        }
+        self._options = replace(options, tools=tools)
         self._schema_bytes = 0
         self.rules = ["TEXT: /(?s:.*)/", r"BREAK: /\n{1,2}/"]
 
     def formatted_content(self, output_format: OutputFormat) -> str:
-        from llguidance import regex_to_lark
-
         if output_format.schema is not None:
-            return self._json(output_format.schema)
+            return self._json(self._enforceable(output_format.schema, output_format.strict))
+        if output_format.grammar is not None:
+            return self._rule(f"%lark {{\n{_as_lark(output_format.grammar)}\n}}")
         if output_format.regex is not None:
-            _check_complexity({"pattern": output_format.regex})
-            return self._rule(f"/{regex_to_lark(output_format.regex, 'dw')}/")  # \d and \w match only ASCII
+            check_complexity({"pattern": output_format.regex})
+            return self._rule(_regex(output_format.regex))
         return self._rule(_any_of([_literal(choice) for choice in output_format.choices or ()]))
 
     def answer(self, content: str | None) -> str:
@@ -218,8 +238,18 @@ class _GrammarWriter:
             return f"TEXT {self._tag(tag)}"
         return self._rule(f"TEXT {_literal(tag)}", lazy=True)
 
+    def _enforceable(self, schema: Schema, strict: bool) -> Schema:
+        check_complexity(schema)
+        rewriter = SchemaRewriter(schema, frozenset() if strict else self._waived)
+        rewritten: Schema = rewriter.rewrite(schema)
+        if strict and rewriter.left_out:
+            keywords = ", ".join(sorted(rewriter.left_out))
+            raise RequestError("tools", f"a strict schema must be enforced whole, and this one's {keywords} can't be")
+        self.left_out |= rewriter.left_out
+        return rewritten
+
     def _json(self, schema: Schema) -> str:
-        _check_complexity(schema)
+        check_complexity(schema)
         text = json.dumps(schema | {"x-guidance": _JSON_SPACING})
         self._schema_bytes += len(text)
         if self._schema_bytes > _MAX_TOTAL_SCHEMA_BYTES:
@@ -295,14 +325,18 @@ class _GrammarWriter:
 
         arguments = []
         for key, property_schema in properties.items():
+            if property_schema is False and key not in required:
+                continue
             branches = expand_branches(property_schema, schema)
-            _check_union(tool, key, branches)
-            values = [self._unquoted_value(tool, branch, padding, closer) for branch in branches]
+            if not branches:
+                raise RequestError("tools", f"{tool.name}: no value fits {key!r:.40}")
+            lookalikes = _lookalikes(branches)
+            values = [self._unquoted_value(tool, branch, lookalikes, padding, closer) for branch in branches]
             argument = f"({prefix.format(key=_literal(key))} {_any_of(values)} {separator})"
             arguments.append(argument if key in required else f"{argument}?")
         return " ".join(arguments)
 
-    def _unquoted_value(self, tool: Tool, schema: Schema, padding: str, closer: str) -> str:
+    def _unquoted_value(self, tool: Tool, schema: Schema, lookalikes: list[str], padding: str, closer: str) -> str:
         """Matches one value, its padding and the closing tag. A string is bare text, and any other value is JSON."""
         if not _is_string(schema):
             value = self._json(self_contained(schema, tool.parameters))
@@ -310,7 +344,8 @@ class _GrammarWriter:
                 return f"{value} {_literal(padding)} {self._tag(closer)}"
             return f"{value} {_literal(padding + closer)}"
 
-        _refuse_keywords(tool, set(schema) - _UNQUOTED_STRING_KEYWORDS)
+        patterns, other_keywords = _string_patterns(schema)
+        _refuse_keywords(tool, other_keywords)
         if values := enum_values(schema):
             literals = [_literal(value) for value in values if isinstance(value, str)]
             return _any_of([self._unquoted_string(literal, padding, closer) for literal in literals])
@@ -319,6 +354,8 @@ class _GrammarWriter:
         if type(min_length) is not int or (max_length != "" and type(max_length) is not int):
             raise RequestError("tools", f"{tool.name}: minLength and maxLength must be integers")
         text = f"/(?s:.{{{min_length},{max_length}}})/"
+        if conditions := [*map(_regex, patterns), *(f"~{_regex(each)}" for each in lookalikes)]:
+            text = f"({' & '.join([text, *conditions])})"
         if not self._has_token(closer):  # the text must not contain the tag's spelling
             escaped_closer = re.escape(closer).replace("/", r"\/")
             text = f"({text} & ~/(?s:.*){escaped_closer}(?s:.*)/)"

@@ -42,6 +42,18 @@ def adapt_variables(chat_format: ChatFormat, variables: dict[str, Any]) -> dict[
     return variables
 
 
+def split_unfinished(chat_format: ChatFormat, message: TemplateMessage) -> tuple[TemplateMessage, str]:
+    """Returns a message that the model is to continue, and the key of the text that it ends in."""
+    if chat_format.has_think_tags:
+        message = _split_off_reasoning(message)
+        content = str(message.get("content") or "")
+        if content.lstrip().startswith(THINK):
+            message = message | {"reasoning_content": content.partition(THINK)[2].lstrip("\n"), "content": ""}
+            return message, "reasoning_content"
+    in_reasoning = chat_format.has_think_tags and message.get("reasoning_content") and not message.get("content")
+    return message, "reasoning_content" if in_reasoning else "content"
+
+
 def merge_system_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Joins all system messages into one, at the start of the conversation."""
     system = "\n\n".join(str(message["content"]) for message in messages if message["role"] == "system")

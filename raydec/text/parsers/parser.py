@@ -134,7 +134,8 @@ class OutputParser:
         """Parses every format but Harmony: optional reasoning, and then content with tool calls in it."""
         reader = self._reader
         openers = self._chat_format.tool_call_openers if self._options.tools else ()
-        content = _TrimmingSink(self._emit_content, after_tag=self._chat_format.has_think_tags)
+        continues_content = self._options.continues_message and self._options.initial_state is ParserState.CONTENT
+        content = _TrimmingSink(self._emit_content, self._chat_format.has_think_tags and not continues_content)
         tag = yield from self._parse_reasoning(content, openers)
         if tag not in openers:
             tag = yield from reader.read_until(*openers, sink=content)
@@ -165,7 +166,8 @@ class OutputParser:
         closers = [tags.END_THINK]
         if self._chat_format.tool_call_format is ToolCallFormat.KIMI:
             closers += openers  # Kimi may call a tool without closing its reasoning
-        return (yield from reader.read_until(*closers, sink=_TrimmingSink(self._emit_reasoning, after_tag=True)))
+        reasoning = _TrimmingSink(self._emit_reasoning, after_tag=not self._options.continues_message)
+        return (yield from reader.read_until(*closers, sink=reasoning))
 
     def _parse_tool_calls(self) -> Parsing[None]:
         """Parses the tool calls that follow one opener."""

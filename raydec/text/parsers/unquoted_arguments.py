@@ -25,7 +25,7 @@ _SCHEMA_TYPES = {
 _MAX_EXPANDED_NODES = 256
 
 
-def _resolve_reference(reference: Any, root: Schema) -> Any:
+def resolve_reference(reference: Any, root: Schema) -> Any:
     """Follows a JSON pointer such as `#/$defs/size`. Returns None if it leads nowhere."""
     node: Any = root
     for segment in str(reference).split("/")[1:]:
@@ -53,7 +53,7 @@ def expand_branches(schema: Any, root: Schema) -> list[Schema]:
         values = enum_values(node)
         if keyword:
             siblings = {name: value for name, value in node.items() if name != keyword}
-            options = node[keyword] if isinstance(node[keyword], list) else [_resolve_reference(node[keyword], root)]
+            options = node[keyword] if isinstance(node[keyword], list) else [resolve_reference(node[keyword], root)]
             queue += [siblings | option for option in options if isinstance(option, dict)]
         elif isinstance(node.get("type"), list):
             for name in node["type"]:
