@@ -27,27 +27,28 @@ from raydec.models.weights.source import locate_model
 _DOCS = Path(__file__).parents[1] / "docs" / "clients.md"
 _DOCUMENTED_URL = "http://127.0.0.1:8000"
 _CONTEXT_TOKENS = 32768  # as in the docs
-_NOTE_LINES = 250  # about 4,500 tokens, so that the notes fill the context twice
+_NOTE_LINES = 250  # about 4,000 tokens, so that the notes overfill the context
 _TASK = f"Read the notes, and then fix the spelling in {scripted_agent.EDITED_FILE}."
 _QUESTION = "Use no tool. In one sentence, what is the capital of France?"
 _TIMEOUT_SECONDS = 900
 _IN_NAMESPACE = "RAYDEC_LOADTEST_IN_NAMESPACE"
 
 
-def _documented_settings(heading: str, server: Server) -> str:
+def _documented_settings(heading: str, server: Server, context: int) -> str:
     found = re.search(rf"## {heading}\n.*?```\w+\n(.*?)```", _DOCS.read_text("utf-8"), re.DOTALL)
     assert found, f"{_DOCS} has no settings for {heading}"
-    return found[1].replace(_DOCUMENTED_URL, server.url).replace("MODEL", server.model)
+    return found[1].replace(_DOCUMENTED_URL, server.url).replace("MODEL", server.model).replace("32768", str(context))
 
 
-def _run(agent: str, bin_folder: Path, server: Server, folder: Path, message: str, may_edit: bool) -> str:
+def _run(agent: str, bin_folder: Path, server: Server, folder: Path, message: str, context: int) -> str:
     """Returns what the agent printed on standard output, which is its last answer."""
+    may_edit = message == _TASK
     home = folder / "home"
     (home / ".codex").mkdir(parents=True)
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "RAYDEC_API_KEY": server.api_key or ""}
     if agent == "Codex":
         telemetry_off = "\n[analytics]\nenabled = false\n[feedback]\nenabled = false\n"
-        (home / ".codex" / "config.toml").write_text(_documented_settings(agent, server) + telemetry_off)
+        (home / ".codex" / "config.toml").write_text(_documented_settings(agent, server, context) + telemetry_off)
         command = [
             "codex",
             "exec",
@@ -56,7 +57,7 @@ def _run(agent: str, bin_folder: Path, server: Server, folder: Path, message: st
             "workspace-write" if may_edit else "read-only",
         ]
     else:
-        settings = json.loads(_documented_settings(agent, server)) | {"autoupdate": False, "share": "disabled"}
+        settings = json.loads(_documented_settings(agent, server, context)) | {"autoupdate": False, "share": "disabled"}
         settings |= {} if may_edit else {"permission": {"*": "ask"}}
         environment |= {"OPENCODE_CONFIG_CONTENT": json.dumps(settings), "OPENCODE_DISABLE_MODELS_FETCH": "1"}
         command = ["opencode", "run", "--pure", "--title", "A task"]
@@ -79,13 +80,15 @@ def _requests_since(server: Server, num_characters: int) -> list[dict[str, Any]]
     return [json.loads(line) for line in lines if re.search(r'"event": "request(_refused)?"', line)]
 
 
-def _do_task(report: LoadTestReport, agent: str, bin_folder: Path, server: Server, folder: Path) -> None:
+def _do_task(report: LoadTestReport, agent: str, bin_folder: Path, server: Server, folder: Path, context: int) -> None:
+    """`context` is the length that the agent is told."""
     for number in range(1, scripted_agent.NUM_NOTES + 1):
         (folder / "project" / f"notes{number}.txt").write_text(scripted_agent.note_text(number, _NOTE_LINES))
     edited = folder / "project" / scripted_agent.EDITED_FILE
     edited.write_text("Helo\n")
     log_size = len(server.log())
-    answer = _run(agent, bin_folder, server, folder, _TASK, may_edit=True)
+    answer = _run(agent, bin_folder, server, folder, _TASK, context)
+    agent += f", told of a context of {context},"
     time.sleep(1)  # Ray forwards log lines in batches
     sizes = [each.get("prompt_tokens", each.get("error")) for each in _requests_since(server, log_size)]
     served = [size for size in sizes if isinstance(size, int)]
@@ -95,9 +98,9 @@ def _do_task(report: LoadTestReport, agent: str, bin_folder: Path, server: Serve
     report.check(f"{agent} compacts: each prompt's tokens, or its error", sizes, has_shrunk)
 
 
-def _ask(report: LoadTestReport, agent: str, bin_folder: Path, server: Server, folder: Path) -> None:
+def _ask(report: LoadTestReport, agent: str, bin_folder: Path, server: Server, folder: Path, context: int) -> None:
     log_size = len(server.log())
-    answer = _run(agent, bin_folder, server, folder, _QUESTION, may_edit=False)
+    answer = _run(agent, bin_folder, server, folder, _QUESTION, context)
     time.sleep(1)
     requests = _requests_since(server, log_size)
     fields = ("prompt_tokens", "output_tokens", "first_token_seconds", "error")
@@ -107,7 +110,7 @@ def _ask(report: LoadTestReport, agent: str, bin_folder: Path, server: Server, f
     )
 
 
-def main(bin_folder: Path, scripted: bool = True, real: bool = True, only: str = "") -> None:
+def main(bin_folder: Path, scripted: bool = True, real: bool = True) -> None:
     """BIN_FOLDER is npm's node_modules/.bin. --no-real leaves out the turn on granite, which takes minutes."""
     if _IN_NAMESPACE not in os.environ:
         locate_model(GRANITE).weight_files()
@@ -120,10 +123,13 @@ def main(bin_folder: Path, scripted: bool = True, real: bool = True, only: str =
     parts = [(scripted_server, _do_task)] * scripted + [(Server(GRANITE, **options), _ask)] * real
     for server, check in parts:
         with server:
-            for agent in filter(lambda name: only in name, ("Codex", "opencode")):
+            runs = [("Codex", _CONTEXT_TOKENS), ("opencode", _CONTEXT_TOKENS)]
+            if check is _do_task:  # told too much, opencode learns of a full context only from the server's error
+                runs.append(("opencode", 4 * _CONTEXT_TOKENS))
+            for agent, context in runs:
                 with tempfile.TemporaryDirectory() as folder:
                     Path(folder, "project").mkdir()
-                    check(report, agent, bin_folder.absolute(), server, Path(folder))
+                    check(report, agent, bin_folder.absolute(), server, Path(folder), context)
     report.finish()
 
 

@@ -1,11 +1,14 @@
 """Writes and checks the grammar of a request that has an output format, or tool calls to enforce."""
 
 from raydec.core.errors import RequestError
-from raydec.inputs.request import GenerationRequest
+from raydec.inputs.request import ChatInput, GenerationRequest
 from raydec.text.grammar_compiler import GrammarCompiler
-from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState
+from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState, ToolCallFormat
 from raydec.text.parsers.enforceable import SOMETIMES_ENFORCED
-from raydec.text.parsers.grammar import write_grammar
+from raydec.text.parsers.grammar import OutputFormat, write_grammar
+
+# A grammar rules a tag's token out. Where a model also spells the tag, it would then open with that instead.
+_NOT_OPENING_WITH_A_TAG = OutputFormat(regex=r"\s*([^<\s](?s:.*))?")
 
 
 def build_grammar(
@@ -19,10 +22,14 @@ def build_grammar(
         field = "min_tokens" if request.sampling.min_tokens else "ignore_eos"
         problem = "can't be combined with an output format or an enforced tool call, which decides where to stop"
         raise RequestError(field, problem)
+    output_format = request.output_format
+    spells_opener = not chat_format.tag_tokens.keys() >= set(chat_format.tool_call_openers)
+    is_harmony = chat_format.tool_call_format is ToolCallFormat.HARMONY
+    if isinstance(request.input, ChatInput) and request.input.forbids_tool_calls and spells_opener and not is_harmony:
+        output_format = output_format or _NOT_OPENING_WITH_A_TAG
     if options is None:  # output that isn't parsed must not contain tags
         chat_format = ChatFormat("", {})
         options = ParserOptions(ParserState.CONTENT)
-    output_format = request.output_format
 
     def checked(options: ParserOptions, field: str, waived: frozenset[str]) -> tuple[str, set[str], frozenset[str]]:
         try:

@@ -174,7 +174,7 @@ def test_a_slow_grammar_stalls_no_other_request(server, monkeypatch, stuck):
     def blocking(self, argument):
         """Blocks only for this test's grammar. `argument` is the new tokens when masking, and otherwise the grammar."""
         is_ours = argument == server.tokenizer.encode("m") if stuck == "masking" else stuck in argument
-        if is_ours and ("engine" not in stuck or self is server.engine.structured_output._grammars):
+        if is_ours and ("engine" not in stuck or self is server.engine.structured_output.grammars):
             entered.set()
             assert released.wait(60)
         return real(self, argument)

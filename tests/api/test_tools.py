@@ -191,6 +191,13 @@ def test_a_tag_that_the_model_spells_with_ordinary_tokens_is_text(scripted_serve
     assert (reasoning, calls) == (text, [])
 
 
+def test_granite_cannot_open_with_a_spelt_call_when_none_is_allowed(scripted_server):
+    server = scripted_server("granite")
+    server.script('<tool_call>[{"name": "wait"}]')
+    (choice,) = post_ok(server, CHAT_PATH, messages=CHAT, tools=tools(), tool_choice="none", seed=1)["choices"]
+    assert "<tool_call>" not in choice["message"]["content"]
+
+
 def test_kimi_may_call_without_closing_its_reasoning(scripted_server):
     scripted_server("kimi").script(CHAT_FORMATS["kimi"].write("so", "", CALLS).replace("</think>", ""))
     assert answer(scripted_server("kimi"), tools=tools(strict=True)) == ("so", "", CALLS, "tool_calls")

@@ -29,7 +29,7 @@ def test_an_input_process_gives_what_the_router_does_and_is_replaced_when_it_die
 
 
 def test_an_input_process_returns_its_errors(server):
-    assert refusal(server, "/v1/completions", {"prompt": "a", "n": 0} | PADDING)[0] == "n"
+    assert refusal(server, "/v1/completions", {"prompt": "a", "n": -1} | PADDING)[0] == "n"
     status, _, text = post(server, "/v1/completions", {"prompt": "a", "model": "other"} | PADDING)
     assert (status, json.loads(text)["error"]["message"]) == (
         404,

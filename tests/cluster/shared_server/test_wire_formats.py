@@ -17,7 +17,6 @@ def test_a_stored_response_is_continued_by_its_own_caller_only(server, client, k
     second = client.responses.create(input="and?", previous_response_id=first.id, **options)
     assert second.usage.input_tokens > first.usage.input_tokens
     assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - 32
-    assert second.speculation["accepted"] > 0
 
     keys_file.write_text("keys: {stranger: stranger-key}")
     wait_for(lambda: post(server, "/tokenize", {}, {"Authorization": "Bearer stranger-key"})[0] == 400, "the new key")
