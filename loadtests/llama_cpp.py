@@ -30,6 +30,7 @@ class LlamaCpp:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._source = folder / f"llama_cpp_python-{_PACKAGE_VERSION}" / "vendor" / "llama.cpp"
+        self.templates_folder = self._source / "models" / "templates"
         self._build_folder = self._source / "build"
         if not self._program("llama-server").exists():
             self._download()

@@ -30,7 +30,12 @@ _VARIANTS = {
 }
 
 
-def _perplexity(text: str, chunks: int, **settings: str) -> float:
+def longest_prompts(prose: Path, chunks: int) -> str:
+    prompts = (chat[0]["content"] for chats in read_workloads(prose).values() for chat in chats)
+    return "\n\n".join(sorted(prompts, key=len, reverse=True))[: _MAX_CHARACTERS_PER_TOKEN * chunks * _CHUNK_TOKENS]
+
+
+def perplexity(text: str, chunks: int, **settings: str) -> float:
     """Returns the perplexity over the second half of each chunk of the text, as llama.cpp computes it."""
     values = {"model": GRANITE, "kv_cache_tokens": _CHUNK_TOKENS} | settings
     resolved, tokenizer = resolve_config(EngineSettings.from_mapping(values))
@@ -65,9 +70,8 @@ def main(prose: Path, folder: Path = DEFAULT_FOLDER, chunks: int = 8, peer: bool
     report = LoadTestReport(
         "perplexity", f"measured over the second halves of {chunks} chunks of {_CHUNK_TOKENS} tokens"
     )
-    prompts = (chat[0]["content"] for chats in read_workloads(prose).values() for chat in chats)
-    text = "\n\n".join(sorted(prompts, key=len, reverse=True))[: _MAX_CHARACTERS_PER_TOKEN * chunks * _CHUNK_TOKENS]
-    perplexities = {name: _perplexity(text, chunks, **settings) for name, settings in _VARIANTS.items()}
+    text = longest_prompts(prose, chunks)
+    perplexities = {name: perplexity(text, chunks, **settings) for name, settings in _VARIANTS.items()}
     report.note("perplexity", perplexities)
     report.at_most("int8 to bf16", perplexities["int8"] / perplexities["bf16"], 1.01)
     report.at_most("int4 to bf16", perplexities["int4"] / perplexities["bf16"], 1.081)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 import transformers
 
+from raydec.text.parsers.chat_format import DEEPSEEK_TAGS
 from raydec.text.tokenizer import Tokenizer
 from tests.checkpoints import save_tokenizer
 
@@ -155,9 +156,51 @@ CHAT_FORMATS = {
         has_parallel_calls=False,
     ),
 }
+
+
+def _strict_template(calls, check):
+    """`check` is a Jinja condition on a message `m`, under which the real template raises."""
+    turn = f"{{% if {check} %}}{{{{ raise_exception('no') }}}}{{% endif %}}<|start|>{{{{ m.content }}}}{calls}<|end|>"
+    return f"{{% for m in messages %}}{turn}{{% endfor %}}"
+
+
+def _deepseek(reasoning, text, calls):
+    section, end_section, call, separator, end_call = DEEPSEEK_TAGS
+    return section + "".join(call + name + separator + _json(values) + end_call for name, values in calls) + end_section
+
+
+_MISTRAL_CHECK = "m.tool_call_id | default('123456789') | length != 9 or (m.role == 'user' and not loop.first)"
+# Formats without reasoning, which have tests of their own.
+MORE_FORMATS = {
+    "deepseek": SampleFormat(
+        " ".join(DEEPSEEK_TAGS),
+        _strict_template(_each_call(f"{{{{ '{DEEPSEEK_TAGS[0]}' + c.function.arguments }}}}"), "false"),
+        _deepseek,
+    ),
+    "llama3": SampleFormat(
+        "<|python_tag|>",
+        _TOOLS
+        + '{"name": function name, "parameters": its arguments}'
+        + _strict_template(_each_call("{{ c.function | tojson }}"), "m.tool_calls | default([]) | length > 1"),
+        lambda reasoning, text, calls: _json({"name": calls[0][0], "parameters": calls[0][1]}),
+        has_parallel_calls=False,
+    ),
+    "mistral": SampleFormat(
+        "",
+        _TOOLS + _strict_template(_each_call("[TOOL_CALLS][ARGS]{{ c.function | tojson }}"), _MISTRAL_CHECK),
+        lambda reasoning, text, calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{_json(values)}" for name, values in calls),
+    ),
+    "mistral json": SampleFormat(
+        "",
+        _TOOLS + _strict_template(_each_call("[TOOL_CALLS]{{ c.function | tojson }}"), _MISTRAL_CHECK),
+        lambda reasoning, text, calls: _granite(reasoning, text, calls).replace("<|tool_call|>", "[TOOL_CALLS]"),
+    ),
+}
 # The special tokens of the formats that have more than <|end|> and <|start|>. The first is EOS.
 _SPECIAL_TOKENS = {
     "granite": ("<|end|>", "<|start|>", "<|tool_call|>", "<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>"),
+    "mistral": ("<|end|>", "<|start|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    "mistral json": ("<|end|>", "<|start|>", "[TOOL_CALLS]"),
     "gpt-oss": ("<|return|>", "<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>"),
 }
 
@@ -176,8 +219,9 @@ def make_tokenizer(folder, name):
     """Saves and loads a format's tokenizer. As in real ones, most tool and reasoning tags are not special tokens."""
     save_tokenizer(folder, _SPECIAL_TOKENS.get(name, ("<|end|>", "<|start|>")))
     saved = transformers.AutoTokenizer.from_pretrained(folder)
-    saved.add_tokens(CHAT_FORMATS[name].added_tags.split())
-    saved.chat_template = CHAT_FORMATS[name].template
+    sample = (CHAT_FORMATS | MORE_FORMATS)[name]
+    saved.add_tokens(sample.added_tags.split())
+    saved.chat_template = sample.template
     saved.save_pretrained(folder)
     return Tokenizer(folder)
 

@@ -112,10 +112,23 @@ FAMILIES = {
     "qwen3_5_moe_text": _QWEN3_5
     | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 28},
 }
+_VL_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+# Families whose layers are all of kinds that those above have, so that fewer tests run on them.
+MORE_FAMILIES = {
+    "mistral": {"head_dim": 12, "sliding_window": 21},
+    "mixtral": {"head_dim": 12, "num_local_experts": 6, "sliding_window": 1024},
+    "granite": {key: value for key, value in FAMILIES["granitemoe"].items() if "experts" not in key},
+    "glm4_moe": {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}
+    | {key: FAMILIES["deepseek_v3"][key] for key in ("num_hidden_layers", "n_routed_experts", "moe_intermediate_size")},
+    "qwen3_next": FAMILIES["qwen3_5_moe_text"] | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "qwen3_vl": {"head_dim": 16, "rope_parameters": _VL_ROPE},
+    "qwen3_vl_moe": FAMILIES["qwen3_moe"] | {"rope_parameters": _VL_ROPE},
+}
 # The architectures of the largest models that we serve: between them, they have every kind of layer and cache.
 FRONTIER = ["deepseek_v3", "gpt_oss", "laguna", "qwen3_5_moe_text"]
 # Each multimodal model type, and the family of the language model inside it.
 MULTIMODAL_FAMILIES = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+MULTIMODAL_FAMILIES |= {"qwen3_vl": "qwen3_vl_text", "qwen3_vl_moe": "qwen3_vl_moe_text"}
 
 
 def save_tokenizer(folder, controls=("<|end|>", "<|start|>", "<|tool|>")):
@@ -153,7 +166,7 @@ def edit_config(folder, **changes):
 
 def _build_config(family, changes):
     text_family = MULTIMODAL_FAMILIES.get(family, family)
-    values = copy.deepcopy(_COMMON_CONFIG | FAMILIES[text_family] | changes)
+    values = copy.deepcopy(_COMMON_CONFIG | (MORE_FAMILIES.get(family) or FAMILIES[text_family]) | changes)
     text_config = transformers.AutoConfig.for_model(text_family, **values)
     if family not in MULTIMODAL_FAMILIES:
         return text_config
@@ -162,7 +175,7 @@ def _build_config(family, changes):
         family,
         text_config=text_config,
         vision_config=_VISION_TOWER | one_layer,
-        tie_word_embeddings=text_config.tie_word_embeddings,
+        tie_word_embeddings=getattr(text_config, "tie_word_embeddings", False),
     )
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from raydec.api.body import FailFastList, JsonObject, RequestBody
 from raydec.core.errors import RequestError
-from raydec.core.sampling import SamplingParams
+from raydec.core.sampling import MODEL_DEFAULTED, SamplingParams
 from raydec.inputs.request import GenerationRequest
 
 _REQUEST_ID_BYTES = 12
@@ -92,6 +92,7 @@ class GenerationBody(RequestBody):
         speculation = self.speculation or SpeculationOptions.model_construct()
         return GenerationRequest(
             id=id_prefix + secrets.token_hex(_REQUEST_ID_BYTES),
+            unset_sampling=tuple(name for name in MODEL_DEFAULTED if getattr(self, name) is None),
             max_depth=speculation.max_depth,
             drafter=speculation.drafter,
             learn=speculation.learn,

@@ -47,6 +47,7 @@ _SPECULATIVE_KEYS = {
 # What vLLM calls some values of options that have the same name here. None leaves the setting at its default.
 _VALUES: dict[str, dict[str, str | None]] = {
     "kv_cache_dtype": {"fp8_e4m3": "fp8", "bfloat16": "bf16"},
+    "generation_config": {"vllm": "none"},
     "max_model_len": {"-1": None, "auto": None},
 }
 # Options that are ignored, by the reason. Those that take no value end in "!".
@@ -74,7 +75,7 @@ _NEEDLESS = {
     "raydec serves only text": (
         "limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type skip_mm_profiling!"
     ),
-    "a request's own seed and sampling fields decide": "seed generation_config",
+    "a request's own seed decides": "seed",
     "raydec logs one line for each request, and never its text": (
         "disable_log_requests! enable_log_requests! disable_log_stats! disable_uvicorn_access_log! "
         "uvicorn_log_level log_level max_log_len"

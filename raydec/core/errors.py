@@ -1,5 +1,10 @@
 """Errors that a user can cause. The command line and the API report them without a traceback."""
 
+GGUF_ADVICE = (
+    "raydec doesn't read GGUF. Give the hub id or the folder of the model in safetensors, and --quantize int4 or int8 "
+    "to make it as small"
+)
+
 
 class SetupError(ValueError):
     """Raised when a model, a setting or the machine cannot be used as asked."""

@@ -81,6 +81,7 @@ class RequestLimits:
     vocab_size: int
     max_model_len: int
     eos_tokens: tuple[int, ...]
+    sampling_defaults: tuple[tuple[str, float], ...] = ()  # the model's own, by the option's name
 
     def resolve_sampling(
         self, prompt: list[int], sampling: SamplingParams, prompt_field: str = "prompt"

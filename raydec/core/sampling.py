@@ -11,6 +11,7 @@ MAX_LOGPROBS = 20  # top logprobs per token
 MAX_STOPS = 256  # stop strings per request
 MAX_STOP_LENGTH = 1024  # characters per stop string
 MAX_BAD_WORDS = 1024  # token sequences per request; a word given as text makes up to two
+MODEL_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # by generation_config.json
 _MIN_SAMPLING_TEMPERATURE = 1e-5  # a lower temperature means greedy decoding
 _MAX_INT64 = 2**63 - 1  # stands for "no upper limit"
 

@@ -37,6 +37,13 @@ class EngineSettings:
     chat_template: str | None = setting(
         str, default=None, help="A Jinja chat template to use instead of the model's own, as a file or as text."
     )
+    generation_config: str = setting(
+        str,
+        default="auto",
+        choices=("auto", "none"),
+        help="With auto, the model's generation_config.json gives the temperature, top_k, top_p, min_p and "
+        "repetition_penalty of a request that leaves them out. With none, OpenAI's defaults do.",
+    )
     tp: int = setting(int, default=1, help="Tensor-parallel size: the number of ranks in each pipeline stage.")
     pp: int = setting(int, default=1, help="Pipeline-parallel size: the number of stages in each replica.")
     expert_parallel: bool = setting(
@@ -83,6 +90,20 @@ class EngineSettings:
     )
     draft_context: int = setting(
         int, default=4096, minimum=32, help="How many of a request's latest tokens a drafter's model attends to."
+    )
+    draft_last_tap: str = setting(
+        str,
+        default="auto",
+        choices=("auto", "before_norm", "after_norm"),
+        help="Whether a learned drafter that reads the target's last layer gets it before or after the final norm. "
+        "No config says, and auto follows the code that such drafters are made with.",
+    )
+    draft_first_row: str = setting(
+        str,
+        default="auto",
+        choices=("auto", "anchor", "mask"),
+        help="Which row of a block drafter predicts the first draft: the newest token's, or the first mask's. auto "
+        "follows its config's sample_from_anchor, or else the code that wrote the config.",
     )
     depth: int | str = setting(
         int,

@@ -15,7 +15,7 @@ from raydec.core.errors import RequestError, SetupError
 from raydec.core.request import EngineRequest, Logprob, SpeculationStats
 from raydec.core.routing.depth_cap import depth_cap
 from raydec.core.routing.drafter_choice import check_drafter, choose_drafter
-from raydec.core.sampling import SamplingParams, check_number
+from raydec.core.sampling import MODEL_DEFAULTED, SamplingParams, check_number
 from raydec.core.settings import EngineSettings
 from raydec.engine.llm_options import read_output_format, read_tools, with_decoded_arguments
 from raydec.engine.startup.build import build_local_engine
@@ -247,6 +247,7 @@ class LLM:
             id=str(next(self._request_ids)),
             input=model_input,
             sampling=sampling or SamplingParams(),
+            unset_sampling=() if sampling else MODEL_DEFAULTED,
             n=n,
             output_format=output_format,
             output_format_field=output_format_field,

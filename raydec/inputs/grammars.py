@@ -9,6 +9,15 @@ from raydec.text.parsers.grammar import OutputFormat, write_grammar
 
 # A grammar rules a tag's token out. Where a model also spells the tag, it would then open with that instead.
 _NOT_OPENING_WITH_A_TAG = OutputFormat(regex=r"\s*([^<\s](?s:.*))?")
+_NOT_OPENING_WITH_JSON = OutputFormat(regex=r"\s*([^{\s](?s:.*))?")  # for Llama, whose calls need no tag
+
+
+def _text_without_calls(chat_format: ChatFormat) -> OutputFormat | None:
+    if chat_format.tool_call_format is ToolCallFormat.LLAMA:
+        return _NOT_OPENING_WITH_JSON
+    spells_opener = not chat_format.tag_tokens.keys() >= set(chat_format.tool_call_openers)
+    is_harmony = chat_format.tool_call_format is ToolCallFormat.HARMONY
+    return _NOT_OPENING_WITH_A_TAG if spells_opener and not is_harmony else None
 
 
 def build_grammar(
@@ -23,10 +32,8 @@ def build_grammar(
         problem = "can't be combined with an output format or an enforced tool call, which decides where to stop"
         raise RequestError(field, problem)
     output_format = request.output_format
-    spells_opener = not chat_format.tag_tokens.keys() >= set(chat_format.tool_call_openers)
-    is_harmony = chat_format.tool_call_format is ToolCallFormat.HARMONY
-    if isinstance(request.input, ChatInput) and request.input.forbids_tool_calls and spells_opener and not is_harmony:
-        output_format = output_format or _NOT_OPENING_WITH_A_TAG
+    if isinstance(request.input, ChatInput) and request.input.forbids_tool_calls:
+        output_format = output_format or _text_without_calls(chat_format)
     if options is None:  # output that isn't parsed must not contain tags
         chat_format = ChatFormat("", {})
         options = ParserOptions(ParserState.CONTENT)

@@ -64,7 +64,10 @@ class InputProcessor:
 
         If `request.needs_grammar`, this blocks until the grammar has compiled, which can take seconds.
         """
-        request = replace(request, sampling=self._encode_bad_words(request.sampling))
+        defaults: dict[str, Any] = {
+            name: it for name, it in self.limits.sampling_defaults if name in request.unset_sampling
+        }
+        request = replace(request, sampling=self._encode_bad_words(replace(request.sampling, **defaults)))
         if isinstance(request.input, ChatInput):
             chat = self._without_unusable_tools(request.input)
             request = replace(request, input=chat)

@@ -73,6 +73,7 @@ class GenerationRequest:
     id: str
     input: ChatInput | CompletionInput
     sampling: SamplingParams
+    unset_sampling: tuple[str, ...] = ()  # the options that the client left to the model's own defaults
     n: int = 1  # choices for each prompt
     output_format: OutputFormat | None = None
     prediction: str | None = None  # text that the client expects as the output, which serves as a draft

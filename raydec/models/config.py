@@ -1,17 +1,20 @@
-"""Reads a model's config files into transformers' config, a `ModelSpec` and the EOS tokens."""
+"""Reads a model's config files into transformers' config, a `ModelSpec`, the EOS tokens and sampling defaults."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raydec.core.errors import SetupError
+from raydec.core.errors import RequestError, SetupError
+from raydec.core.sampling import MODEL_DEFAULTED, SamplingParams
 from raydec.models.families import FAMILIES
 from raydec.models.spec import ModelSpec
 from raydec.models.weights.quantization_config import read_quantization
 from raydec.models.weights.source import ModelSource, read_json
 
 # The `model_type` of the language model inside each multimodal model.
-_TEXT_MODEL_TYPES = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+_TEXT_MODEL_TYPES = {"kimi_k25": "deepseek_v3"} | {
+    family: f"{family}_text" for family in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+}
 # Model types that are read with another type's config class.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 # In a multimodal model's config.json, the top-level keys that override those of `text_config`.
@@ -53,6 +56,27 @@ def read_config(source: ModelSource) -> Any:
         return _parse_config(values)
     except SetupError as error:
         raise SetupError(f"{source.name}: {error}") from error
+
+
+def read_tokenizer_config(source: ModelSource) -> Any:
+    """Returns the config by which transformers chooses a tokenizer class: a multimodal model's outer one."""
+    from transformers import CONFIG_MAPPING
+
+    config = read_config(source)
+    family = read_json(source.small_files() / "config.json")["model_type"]
+    return CONFIG_MAPPING[family]() if family in _TEXT_MODEL_TYPES else config
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    """The sampling options that generation_config.json recommends."""
+    path = folder / "generation_config.json"
+    values = read_json(path) if path.exists() else {}
+    defaults = {name: values[name] for name in MODEL_DEFAULTED if values.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise SetupError(f"{path}: {error}; --generation-config none ignores its sampling options") from None
+    return defaults
 
 
 def _quantization_values(folder: Path, values: dict[str, Any]) -> Any:

@@ -35,7 +35,8 @@ class Decoder:
 
     A tap is a hidden state that is kept for a learned drafter (vLLM's auxiliary hidden states). Tap i is the residual
     stream as it enters layer i, and the tap after the last layer is the final normed state: the numbering of
-    transformers' `hidden_states`. Each drafter's own numbering is converted to this one when its config is read.
+    transformers' `hidden_states`. One further tap is the last layer's output before that norm. Each drafter's own
+    numbering is converted to this one when its config is read.
     """
 
     spec: ModelSpec
@@ -85,7 +86,9 @@ class Decoder:
             finished_taps = [taps[tap] for tap in taps if tap < local_layers.stop]
             group.send(torch.cat([residual + group.sum(sum_parts(kernels, output)) * scale, *finished_taps]))
             return None, None
-        hidden = add_rms_norm(kernels, group, residual, output, scale, self.final_norm, eps)
+        hidden = add_rms_norm(
+            kernels, group, residual, output, scale, self.final_norm, eps, taps.get(local_layers.stop + 1)
+        )
         if local_layers.stop in taps:
             is_rounded = hidden.dtype != torch.float32
             exact = kernels.add_rms_norm(residual, None, 0.0, self.final_norm, eps) if is_rounded else hidden

@@ -69,6 +69,7 @@ class DeltaNetSpec:
     key_head_dim: int
     value_head_dim: int
     conv_kernel_size: int  # of the causal convolution over queries, keys and values, in tokens
+    fused_by_key_head: bool = False  # Qwen3-Next's in_proj_qkvz and in_proj_ba hold all of one key head's rows together
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class ExpertNames:
     gate_up: str | None = None
     gate: str | None = None
     up: str | None = None
-    interleaved: bool = False  # as in gpt-oss: gate and up rows alternate, and unquantised matrices are transposed
+    interleaved: bool = False  # as in gpt-oss: gate and up rows alternate
+    transposed: bool = False  # unquantised matrices are stored as [inputs, outputs]
 
 
 @dataclass(frozen=True, kw_only=True)

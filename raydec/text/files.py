@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raydec.core.errors import SetupError
+from raydec.core.errors import GGUF_ADVICE, SetupError
 
 if TYPE_CHECKING:
     from charset_normalizer import CharsetMatch
@@ -37,6 +37,8 @@ def read_text(path: Path) -> str:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise SetupError(f"can't read {path}: {error.strerror}") from error
+    if content.startswith(b"GGUF") and b"\0" in content[:8]:
+        raise SetupError(f"{path}: {GGUF_ADVICE}")
     if len(content) > MAX_FILE_BYTES:
         raise SetupError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
     decoded = _decode(content)

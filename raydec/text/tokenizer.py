@@ -263,7 +263,7 @@ class Tokenizer:
         if not self.has_chat_template:
             raise RequestError("messages", "this model has no chat template; send a prompt to /v1/completions")
         try:
-            messages = self._escape(adapt_messages(self.chat_format, messages), nonce)
+            messages = self._escape(adapt_messages(self.chat_format, messages, variables.get("tools")), nonce)
             variables = self._escape(adapt_variables(self.chat_format, variables), nonce)
             return str(self._inner.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:  # a template may raise anything

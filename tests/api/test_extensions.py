@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.checkpoints import oracle
+from tests.checkpoints import oracle, save_model
 from tests.clients import client_of, post_ok, refusal
 from tests.local_server import LocalServer
 
@@ -89,3 +89,17 @@ def test_stop_strings_and_special_tokens_can_be_kept(scripted_server):
     assert text(skip_special_tokens=False, stop="<fim_pad>") == "a"
     assert text(skip_special_tokens=False, include_stop_str_in_output=True) == "a<fim_pad>b, c<|end|>"
     assert refusal(server, "/v1/chat/completions", {"messages": CHAT, "documents": [{"text": "a"}]})[0] == "documents"
+
+
+def test_generation_config_gives_the_defaults_of_what_a_request_leaves_out(tmp_path):
+    save_model(tmp_path, "llama")
+    (tmp_path / "generation_config.json").write_text('{"top_k": 1, "top_p": null}')
+    body = {"prompt": PROMPT, "n": 4, "seed": 1}
+
+    def num_texts(server, **more):
+        return len({choice["text"] for choice in post_ok(server, PATH, **body, **more)["choices"]})
+
+    with LocalServer.of(str(tmp_path)) as server:
+        assert (num_texts(server), num_texts(server, top_k=0)) == (1, 4)
+    with LocalServer.of(str(tmp_path), generation_config="none") as server:
+        assert num_texts(server) == 4

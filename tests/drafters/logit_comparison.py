@@ -10,6 +10,10 @@ from tests.checkpoints import oracle
 from tests.models.passes import TOKENS
 
 
+class HiddenStates(list):
+    """transformers' hidden states. In `of_engines` the last is from before the final norm, as in vLLM."""
+
+
 def generate_in_one_process(target, prompt, sampling, **settings):
     return LLM(target, **settings).generate(prompt, sampling).tokens
 
@@ -62,9 +66,13 @@ def assert_logits_match(
     tokens = prompt + generate(target, prompt, sampling, drafter=str(drafter), depth=4, max_batch_tokens=16, **settings)
 
     target_model = oracle(target)
+    last_outputs = []
+    target_model.model.norm.register_forward_pre_hook(lambda module, inputs: last_outputs.append(inputs[0]))
     assert len(drafts) >= min(num_drafts, 3)
     for length, (draft, actual) in drafts.items():
         hidden_states = target_model(torch.tensor([tokens[: length - 1]]), output_hidden_states=True).hidden_states
+        hidden_states = HiddenStates(hidden_states)
+        hidden_states.of_engines = [*hidden_states[:-1], last_outputs[-1]]
         expected = reference(hidden_states, tokens[:length], draft.tokens)[: len(actual)]
         assert len(actual) == len(draft.tokens) > 0
         torch.testing.assert_close(actual.log_softmax(-1), expected.log_softmax(-1), rtol=1e-3, atol=tolerance)

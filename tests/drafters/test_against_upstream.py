@@ -3,15 +3,22 @@
 A wrong drafter still gives the right text, so no test of the output could find these faults.
 """
 
+import json
 from dataclasses import replace
 
 import pytest
 
+from raydec import LLM, SetupError
 from raydec.drafters import block, chain, learned
 from raydec.engine.startup.drafter_kinds.learned import LearnedKind
+from raydec.models.config import read_spec
+from raydec.models.learned.dflash import DFlashSpec
+from raydec.models.weights.source import locate_model
+from tests.checkpoints import edit_config
 from tests.drafters import upstream
 from tests.drafters.logit_comparison import assert_logits_match
 from tests.drafters.upstream import DRAFTER_FORMATS
+from tests.models.marks import slow_except
 
 EVERYDAY_FORMATS = ("dflash", "dflash2", "dspark", "eagle")
 
@@ -25,9 +32,35 @@ def test_logits_match_upstream(tiny, tmp_path, monkeypatch, name):
     assert_logits_match(monkeypatch, target, tmp_path, DRAFTER_FORMATS[name](tmp_path, target))
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", slow_except(["deepseek_v3", "qwen3_5_moe_text", "qwen3_next", "glm4_moe"], ["deepseek_v3"])
+)
 def test_mtp_logits_match_transformers(tmp_path, monkeypatch, family):
     assert_logits_match(monkeypatch, str(tmp_path), "mtp", upstream.make_mtp(tmp_path, family))
+
+
+@pytest.mark.slow
+def test_settings_override_conventions_that_a_config_does_not_state(tiny, tmp_path, monkeypatch):
+    target = tiny(**upstream.TARGET)
+    reference = upstream.make_dspark(tmp_path, target)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["sample_from_anchor"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert not DFlashSpec.read(locate_model(str(tmp_path)), read_spec(locate_model(target)))[1].sample_from_anchor
+
+    def with_normed_last_tap(hidden_states, *arguments):
+        hidden_states.of_engines = list(hidden_states)
+        return reference(hidden_states, *arguments)
+
+    settings = {"draft_first_row": "anchor", "draft_last_tap": "after_norm"}
+    assert_logits_match(monkeypatch, target, tmp_path, with_normed_last_tap, **settings)
+
+
+def test_domino_is_refused_even_under_dflashs_name(tiny, tmp_path):
+    upstream.make_dflash(tmp_path, tiny(**upstream.TARGET))
+    edit_config(tmp_path, projector_type="domino")
+    with pytest.raises(SetupError, match="projector_type is 'domino'"):
+        LLM(tiny(**upstream.TARGET), drafter=str(tmp_path))
 
 
 def read_the_layer_before(monkeypatch):

@@ -128,7 +128,7 @@ def _add_laguna_attention(layer):
 def make_laguna(folder, target):
     """Laguna's drafter has no code that can be installed, so this adds what its description says to DFlash's."""
     layer_config = SLIDING_WINDOW | {"layer_types": ["sliding_attention"] * 2}
-    model = _dflash_model(layer_config=layer_config, target_layer_ids=[0, 3])
+    model = _dflash_model(layer_config=layer_config, target_layer_ids=[0, 5])
     model.aux_hidden_norms = torch.nn.ModuleList(torch.nn.RMSNorm(HIDDEN_SIZE, 1e-6) for _ in range(2))
 
     def norm_each_tap(module, args):
@@ -144,7 +144,8 @@ def make_laguna(folder, target):
         tensors[f"{prefix}qkv_proj.weight"] = torch.cat([tensors.pop(f"{prefix}{x}_proj.weight") for x in "qkv"])
     config = model.config.to_dict() | {"architectures": ["DFlashLagunaForCausalLM"], "model_type": "laguna"}
     _save(folder, config, tensors)
-    return dflash_reference(model, oracle(target))
+    reference = dflash_reference(model, oracle(target))
+    return lambda hidden_states, *arguments: reference(hidden_states.of_engines, *arguments)
 
 
 def _speculators_model(architecture, target, layer_config, **options):
@@ -184,6 +185,7 @@ def make_dspark(folder, target, deepspec_format=False):
     def reference(hidden_states, tokens, draft_tokens):
         # Upstream has only a training pass, so the sequence is padded and its last token made the only anchor.
         input_ids = torch.tensor([tokens + [0] * (block_size + 1)])
+        hidden_states = hidden_states if deepspec_format else hidden_states.of_engines
         tap_states = pad(torch.cat([hidden_states[tap] for tap in taps], -1), (0, 0, 0, block_size + 2))
         is_anchor = (torch.arange(input_ids.shape[1]) == len(tokens) - 1)[None]
         hidden, logits, *_ = model._backbone_forward(
@@ -217,10 +219,58 @@ def make_eagle(folder, target, specforge_format=False, taps=None, qwen=False, **
 
     def reference(hidden_states, tokens, draft_tokens):
         input_ids = torch.tensor([tokens[1:] + draft_tokens])
-        tap_states = torch.cat([hidden_states[tap] for tap in taps or default_taps], -1)
+        tap_states = torch.cat([hidden_states.of_engines[tap] for tap in taps or default_taps], -1)
         logits_by_pass.clear()
         model(pad(tap_states, (0, 0, 0, len(draft_tokens))), input_ids, input_ids * 0, ttt_steps=len(draft_tokens))
         return _to_target_vocab(torch.stack([logits[len(tokens) - 2] for logits in logits_by_pass]))
+
+    return reference
+
+
+def make_eagle_named_as_llama(folder, target):
+    reference = make_eagle(folder, target, specforge_format=True)
+    edit_config(folder, architectures=["LlamaForCausalLM"])
+    return reference
+
+
+def make_dflash_named_as_llama(folder, target):
+    reference = make_dflash(folder, target)
+    edit_config(folder, model_type="llama")
+    return reference
+
+
+def make_deepseek_eagle(folder, target, q_lora_rank=24, use_aux_hidden_state=True):
+    """vLLM's code for it can't run here, so this puts transformers' DeepSeek layer together as that code does."""
+    from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+
+    sizes = {"q_lora_rank": q_lora_rank, "kv_lora_rank": 20, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8}
+    sizes |= {"v_head_dim": 10, "num_key_value_heads": 4, "num_hidden_layers": 1}
+    sizes = {key: value for key, value in LAYER_CONFIG.items() if key != "head_dim"} | sizes
+    config = transformers.DeepseekV3Config(**sizes, attn_implementation="sdpa")
+    model = torch.nn.Module()
+    model.midlayer = layer = deepseek.DeepseekV3DecoderLayer(config, 0)
+    for name in ("kv_a_proj_with_mqa", "q_a_proj" if q_lora_rank else "q_proj"):
+        outputs = getattr(layer.self_attn, name).out_features
+        setattr(layer.self_attn, name, torch.nn.Linear(2 * HIDDEN_SIZE, outputs, bias=False))
+    layer.hidden_norm = torch.nn.RMSNorm(HIDDEN_SIZE, 1e-6)
+    model.norm = torch.nn.RMSNorm(HIDDEN_SIZE, 1e-6)
+    model.fc = torch.nn.Linear(2 * HIDDEN_SIZE, HIDDEN_SIZE, bias=False)
+    options = {"eagle_aux_hidden_state_layer_ids": [0, 3], "use_aux_hidden_state": use_aux_hidden_state}
+    names = {"architectures": ["Eagle3DeepseekV2ForCausalLM"], "model_type": "kimi_k2", "eagle_config": options}
+    _save(folder, sizes | names, _randomize(model).state_dict())
+    target_model = oracle(target)
+
+    def reference(hidden_states, tokens, draft_tokens):
+        tapped = torch.cat([hidden_states[1], hidden_states[4]], -1)
+        states = model.fc(tapped) if use_aux_hidden_state else hidden_states[-1]
+        for num_drafts in range(len(draft_tokens)):
+            embedded = target_model.model.embed_tokens(torch.tensor([tokens[1:] + draft_tokens[:num_drafts]]))
+            rope = deepseek.DeepseekV3RotaryEmbedding(config)(embedded, torch.arange(states.shape[1])[None])
+            inputs = torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(states)], -1)
+            output = states + layer.self_attn(inputs, position_embeddings=rope, attention_mask=None)[0]
+            output = output + layer.mlp(layer.post_attention_layernorm(output))
+            states = torch.cat([states, output[:, -1:]], dim=1)
+        return target_model.lm_head(model.norm(states[0, -len(draft_tokens) :]))
 
     return reference
 
@@ -232,7 +282,7 @@ def make_mtp(folder, family):
     """
     from transformers.modeling_layers import MtpLayer
 
-    is_qwen = family != "deepseek_v3"
+    is_qwen = family.startswith("qwen")
     layer_types = ["linear_attention", "full_attention", "full_attention"]
     changes = {"layer_types": layer_types} if is_qwen else {}
     three_layers = oracle(save_model(folder, family, dtype=torch.float32, **changes)).model
@@ -259,7 +309,7 @@ def make_mtp(folder, family):
         for num_drafts in range(len(draft_tokens)):
             embedded = three_layers.embed_tokens(torch.tensor([tokens[1:] + draft_tokens[:num_drafts]]))
             positions = torch.arange(states.shape[1])[None]
-            rope = three_layers.rotary_emb(embedded, positions.expand(3, 1, -1) if is_qwen else positions)
+            rope = three_layers.rotary_emb(embedded, positions.expand(3, 1, -1) if "3_5" in family else positions)
             output = mtp(embedded, states, rope, None, positions, None)
             states = torch.cat([states, output[:, -1:]], dim=1)
         return target.lm_head(states[0, -len(draft_tokens) :])
@@ -280,6 +330,10 @@ DRAFTER_FORMATS = {
     "dspark, from DeepSpec": partial(make_dspark, deepspec_format=True),
     "eagle": partial(make_eagle, taps=[1, 2, 5], fc_norm=True, norm_before_residual=True, qwen=True),
     "eagle, with more norms": partial(make_eagle, taps=[0, 4], norm_before_fc=True, norm_output=True),
-    "eagle, from SpecForge": partial(make_eagle, specforge_format=True, taps=[1, 2, 5]),
+    "eagle, from SpecForge": partial(make_eagle, specforge_format=True, taps=[1, 2, 6]),
+    "eagle, from its authors": make_eagle_named_as_llama,
+    "eagle, with MLA": make_deepseek_eagle,
+    "eagle, with MLA and no fc": partial(make_deepseek_eagle, q_lora_rank=None, use_aux_hidden_state=False),
+    "dflash, said to have Llama's layers": make_dflash_named_as_llama,
     "eagle, with default taps": partial(make_eagle, specforge_format=True),
 }

@@ -63,6 +63,15 @@ CASES = {
     "nvfp4 and fp8 of modelopt": ("qwen3_5_moe", partial(quantizers.modelopt, algorithm_of=_mixed_precision)),
     "mxfp4": ("gpt_oss", quantizers.mxfp4),
 }
+# Formats that load into the same matrices as those above, or as `--quantize int8`, so that only the reader is new.
+MORE_CASES = {
+    "int8, packed": ("qwen3_moe", _compressed_tensors("W8A16", ["lm_head"], strategy="group", group_size=32)),
+    "int8, with activations": ("qwen3_moe", _compressed_tensors("W8A8")),
+    "gptq": ("qwen3_moe", partial(quantizers.input_major, method="gptq")),
+    "gptq by channel": ("qwen3_moe", partial(quantizers.input_major, method="gptq", group_size=-1, symmetric=True)),
+    "gptq at 8 bits": ("qwen3_moe", partial(quantizers.input_major, method="gptq", bits=8, symmetric=True)),
+    "awq": ("qwen3_moe", partial(quantizers.input_major, method="awq")),
+}
 
 
 def _is_quantizable(name, family):

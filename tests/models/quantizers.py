@@ -129,3 +129,37 @@ def mxfp4(stacks):
         stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         values[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     return stored, values, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+
+
+def _pack_words(values, bits, order=None):
+    """Packs the last axis into int32 words. `order` says which value goes in each place, from the lowest bits up."""
+    per_word = 32 // bits
+    grouped = values.long().unflatten(-1, (-1, per_word))[..., order or list(range(per_word))]
+    return (grouped << (bits * torch.arange(per_word))).sum(-1).to(torch.int32)
+
+
+def input_major(matrices, method, bits=4, group_size=32, symmetric=False):
+    """GPTQ or AWQ, as their layouts are described. `loadtests.formats` checks the reader on AutoRound's own files."""
+    stored = {}
+    values = {}
+    order = [0, 2, 4, 6, 1, 3, 5, 7] if method == "awq" else None
+    for name, matrix in matrices.items():
+        if "lm_head" in name:
+            stored[name] = values[name] = matrix
+            continue
+        groups = matrix.unflatten(1, (-1, matrix.shape[1] if group_size == -1 else group_size))
+        scales = (groups.abs().amax(-1) / 2 ** (bits - 1)).half()
+        spread = 0 if symmetric else torch.randint(-2, 3, scales.shape, generator=torch.Generator().manual_seed(0))
+        zeros = torch.full(scales.shape, 2 ** (bits - 1)) + spread
+        codes = (groups / scales[..., None] + zeros[..., None]).round().clamp(0, 2**bits - 1)
+        values[name] = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
+        codes = codes.flatten(1)
+        parts = {
+            "qweight": _pack_words(codes.T, bits, order) if method == "awq" else _pack_words(codes, bits).T,
+            "qzeros": _pack_words(zeros.T - int(method == "gptq"), bits, order),
+            "scales": scales.T,
+        }
+        if method == "gptq":
+            parts |= {"g_idx": torch.arange(matrix.shape[1]).int() // groups.shape[2], "bias": torch.zeros(len(matrix))}
+        stored |= {name.replace(".weight", f".{key}"): part.contiguous() for key, part in parts.items()}
+    return stored, values, {"quant_method": method, "bits": bits, "group_size": group_size, "sym": symmetric}

@@ -11,25 +11,29 @@ from raydec import SetupError
 from raydec.models.decoder import packed_weights
 from raydec.models.sharding import Shard
 from raydec.models.sizes import parameter_count, weight_bytes
+from raydec.models.weights.quantization_config import read_quantization
 from tests.checkpoints import edit_config
 from tests.models import quantizers
 from tests.models.marks import slow_except
 from tests.models.passes import assert_same_logits, our_logits, our_pass, their_logits
-from tests.models.quantized_checkpoints import CASES, SHORT_PROMPT, SIZES, save_quantized
+from tests.models.quantized_checkpoints import CASES, MORE_CASES, SHORT_PROMPT, SIZES, save_quantized
 
-EVERYDAY_CASES = ["fp8 by block"]  # most of the others import a large library
+EVERYDAY_CASES = ["fp8 by block", "awq"]  # most of the others import a large library
 
 
 def similarity(ours, theirs):
     return torch.cosine_similarity(ours, theirs).mean()
 
 
-@pytest.mark.parametrize("case", slow_except(CASES, EVERYDAY_CASES))
+@pytest.mark.parametrize("case", slow_except(CASES | MORE_CASES, EVERYDAY_CASES))
 def test_logits_match_unsharded_and_with_shards_that_cut_quantization_groups(tmp_path, case):
-    packed, expected = save_quantized(tmp_path, *CASES[case])
+    packed, expected = save_quantized(tmp_path, *(CASES | MORE_CASES)[case])
     for settings in ({}, {"kernels": "reference"}, {"tp": 4}, {"tp": 2, "expert_parallel": True}):
         assert_same_logits(our_logits(packed, SHORT_PROMPT, activation_dtype="float32", **settings), expected)
-    assert similarity(our_logits(packed, SHORT_PROMPT), expected) > 0.99  # by default, activations may be integers
+    # By default activations may be integers, which beside INT8 weights have a bit less, as with `--quantize int8`.
+    assert similarity(our_logits(packed, SHORT_PROMPT), expected) > (
+        0.98 if "int8" in case or "8 bits" in case else 0.99
+    )
 
 
 @pytest.mark.slow
@@ -41,6 +45,26 @@ def test_modelopt_exclusions_are_read_from_hf_quant_config(tmp_path):
     scheme = {"quantization": {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": excluded}}
     (packed / "hf_quant_config.json").write_text(json.dumps(scheme), "utf-8-sig")
     assert_same_logits(our_logits(packed, SHORT_PROMPT, activation_dtype="float32"), expected)
+
+
+def test_a_transform_is_accepted_only_where_it_is_already_in_the_weights():
+    def read(*locations):
+        transforms = {"config_groups": {"R1": {"apply": [{"location": each} for each in locations]}}}
+        config = {"quant_method": "compressed-tensors", "config_groups": {}, "transform_config": transforms}
+        return read_quantization(config)
+
+    assert read("weight_input", "weight_output").schemes == []
+    with pytest.raises(SetupError, match="at the location 'input'"):
+        read("weight_input", "input")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"desc_act": True}, "desc_act"), ({"bits": 3}, "3 bits"), ({"quant_method": "awq", "version": "gemv"}, "gemv")],
+)
+def test_a_kind_of_gptq_or_awq_that_would_be_misread_is_refused(changes, words):
+    with pytest.raises(SetupError, match=words):
+        read_quantization({"quant_method": "gptq", "bits": 4, "group_size": 128} | changes)
 
 
 def test_errors_name_a_missing_scale_and_a_tensor_that_the_config_does_not_quantize(tmp_path):

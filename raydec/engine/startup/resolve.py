@@ -14,7 +14,7 @@ from raydec.engine.startup.gpu import check_gpu_count, wants_gpu
 from raydec.engine.startup.memory_budget import cache_config_without_pages, size_caches
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
 from raydec.models.cache_config import Residency
-from raydec.models.config import read_config, read_eos_tokens, read_spec
+from raydec.models.config import read_eos_tokens, read_sampling_defaults, read_spec, read_tokenizer_config
 from raydec.models.learned.config import default_taps, learning_taps
 from raydec.models.sharding import check_drafter_layout, check_target_layout
 from raydec.models.sizes import model_cost
@@ -61,11 +61,13 @@ def resolve_config(settings: EngineSettings, replicas_here: int = 1) -> tuple[Re
             check_weights(model, target)
 
     max_model_len = settings.max_model_len or min(target.spec.max_position_embeddings, kv_cache_tokens)
+    defaults = read_sampling_defaults(target.source.small_files()) if settings.generation_config == "auto" else {}
+    eos_tokens = _eos_token_ids(target, tokenizer)
     resolved = ResolvedConfig(
         settings=settings,
         target=target,
         model_drafters=drafters,
-        limits=RequestLimits(target.spec.vocab_size, max_model_len, _eos_token_ids(target, tokenizer)),
+        limits=RequestLimits(target.spec.vocab_size, max_model_len, eos_tokens, tuple(defaults.items())),
         chat_template=chat_template,
         vocabulary=tokenizer.serialize_for_grammars() if isinstance(settings, ServeSettings) else b"",
         kept_taps=kept_taps,
@@ -107,7 +109,7 @@ def check_drafter_tp(settings: EngineSettings, drafters: dict[str, ResolvedModel
 
 
 def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Tokenizer:
-    return Tokenizer(source.small_files(), read_config(source), chat_template)
+    return Tokenizer(source.small_files(), read_tokenizer_config(source), chat_template)
 
 
 def _resolve_target(settings: EngineSettings, on_gpu: bool) -> ResolvedModel:

@@ -3,18 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from raydec.models.families import deepseek, gpt_oss, granitemoe, laguna, llama, qwen, qwen3_5
+from raydec.models.families import deepseek, glm4_moe, gpt_oss, granite, laguna, llama, mistral, qwen, qwen3_5
 from raydec.models.spec import ModelSpec
 
 # By `model_type` in config.json. A multimodal model's function is given the config of its language model.
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "deepseek_v3": deepseek.build_spec,
+    "glm4_moe": glm4_moe.build_spec,
     "gpt_oss": gpt_oss.build_spec,
-    "granitemoe": granitemoe.build_spec,
+    "granite": granite.build_dense_spec,
+    "granitemoe": granite.build_moe_spec,
     "kimi_k2": deepseek.build_spec,
     "kimi_k25": deepseek.build_kimi_k25_spec,
     "laguna": laguna.build_spec,
     "llama": llama.build_spec,
+    "mistral": mistral.build_mistral_spec,
+    "mixtral": mistral.build_mixtral_spec,
     "qwen2": qwen.build_qwen2_spec,
     "qwen3": qwen.build_qwen3_spec,
     "qwen3_5": qwen3_5.build_dense_spec,
@@ -22,4 +26,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_5_moe_text": qwen3_5.build_moe_spec,
     "qwen3_5_text": qwen3_5.build_dense_spec,
     "qwen3_moe": qwen.build_qwen3_moe_spec,
+    "qwen3_next": qwen3_5.build_moe_spec,
+    "qwen3_vl": qwen.build_qwen3_vl_spec,
+    "qwen3_vl_moe": qwen.build_qwen3_vl_moe_spec,
 }

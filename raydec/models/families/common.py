@@ -131,7 +131,7 @@ def decoder_spec(config: Any, layers: Iterable[LayerSpec], **overrides: Any) -> 
         layers=tuple(layers),
         max_position_embeddings=config.max_position_embeddings,
         rms_norm_eps=float(config.rms_norm_eps),
-        tie_word_embeddings=config.tie_word_embeddings,
+        tie_word_embeddings=getattr(config, "tie_word_embeddings", False),
         float_bytes=4 if config.dtype == torch.float32 else 2,
         **overrides,
     )

@@ -12,7 +12,7 @@ from raydec.models.families.common import (
     read_rope,
     require_values,
 )
-from raydec.models.spec import LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
+from raydec.models.spec import AnyAttentionSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 
 _KIMI_K25_NAMES = TensorNames(
     prefixes=("language_model.model.", "model.language_model."),
@@ -32,10 +32,9 @@ def _softmax_scale(config: Any) -> float:
     return float(scale * mscale**2)
 
 
-def build_spec(config: Any) -> ModelSpec:
-    require_values(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,), index_topk=())
-    require_values(config, num_key_value_heads=(config.num_attention_heads,))
-    mla = MlaSpec(
+def mla_spec(config: Any) -> MlaSpec:
+    require_values(config, num_key_value_heads=(config.num_attention_heads,), index_topk=())
+    return MlaSpec(
         num_heads=config.num_attention_heads,
         q_lora_rank=config.q_lora_rank,
         kv_lora_rank=config.kv_lora_rank,
@@ -47,6 +46,15 @@ def build_spec(config: Any) -> ModelSpec:
         rope_interleave=bool(config.rope_interleave),
         bias=config.attention_bias,
     )
+
+
+def build_spec(config: Any) -> ModelSpec:
+    return build_spec_with(config, mla_spec(config))
+
+
+def build_spec_with(config: Any, attention: AnyAttentionSpec) -> ModelSpec:
+    """DeepSeek's dense layers, experts and MTP layers, around any attention."""
+    require_values(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,))
     moe = MoeSpec(
         num_experts=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
@@ -63,7 +71,7 @@ def build_spec(config: Any) -> ModelSpec:
     dense = MlpSpec(config.intermediate_size)
     num_layers = len(layer_types(config, FULL_ATTENTION))
     num_dense_layers = config.first_k_dense_replace or 0
-    layers = (LayerSpec(mla, dense if index < num_dense_layers else moe) for index in range(num_layers))
+    layers = (LayerSpec(attention, dense if index < num_dense_layers else moe) for index in range(num_layers))
     # The checkpoint numbers its multi-token prediction (MTP) layers after the model's own. Only a drafter loads them.
     mtp_prefixes = tuple(f"model.layers.{num_layers + index}." for index in range(config.num_mtp_layers))
     return decoder_spec(config, layers, names=TensorNames(ignored_prefixes=mtp_prefixes))

@@ -13,7 +13,11 @@ from raydec.models.families.common import (
 from raydec.models.spec import ExpertNames, LayerSpec, ModelSpec, MoeSpec
 
 EXPERT_NAMES = ExpertNames(
-    router="mlp.router.weight", gate_up="mlp.experts.gate_up_proj", down="mlp.experts.down_proj", interleaved=True
+    router="mlp.router.weight",
+    gate_up="mlp.experts.gate_up_proj",
+    down="mlp.experts.down_proj",
+    interleaved=True,
+    transposed=True,
 )
 _DEFAULT_SWIGLU_ALPHA = 1.702  # in x * sigmoid(alpha * x); the published configs leave it out
 

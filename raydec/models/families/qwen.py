@@ -1,5 +1,6 @@
-"""Qwen2, which has biases on Q, K and V; Qwen3, which norms each query and key head instead; and Qwen3 MoE."""
+"""Qwen2, which has biases on Q, K and V; and Qwen3, with its MoE and VL forms, which norms each head instead."""
 
+from dataclasses import replace
 from typing import Any
 
 from raydec.models.families.common import (
@@ -9,8 +10,13 @@ from raydec.models.families.common import (
     attention_spec,
     decoder_spec,
     layer_types,
+    require_values,
 )
-from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from raydec.models.spec import ExpertNames, LayerSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
+
+# Its config asks for multimodal RoPE. A text token's three positions are equal, which makes that ordinary RoPE.
+_VL_NAMES = TensorNames(prefixes=("model.language_model.",), ignored_prefixes=("model.visual.",))
+_VL_EXPERT_NAMES = (replace(EXPERT_NAMES[1], transposed=True), *EXPERT_NAMES)
 
 
 def _build_dense_spec(config: Any, **attention_overrides: Any) -> ModelSpec:
@@ -28,13 +34,13 @@ def build_qwen3_spec(config: Any) -> ModelSpec:
     return _build_dense_spec(config, qk_norm=True)
 
 
-def build_qwen3_moe_spec(config: Any) -> ModelSpec:
+def build_qwen3_moe_spec(config: Any, expert_names: tuple[ExpertNames, ...] = EXPERT_NAMES) -> ModelSpec:
     moe = MoeSpec(
         num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
-        norm_topk_prob=config.norm_topk_prob,
-        names=EXPERT_NAMES,
+        norm_topk_prob=getattr(config, "norm_topk_prob", True),
+        names=expert_names,
     )
 
     def layer(index: int, layer_type: str) -> LayerSpec:
@@ -44,5 +50,14 @@ def build_qwen3_moe_spec(config: Any) -> ModelSpec:
         mlp = moe if is_moe else MlpSpec(config.intermediate_size)
         return LayerSpec(attention_spec(config, layer_type, qk_norm=True), mlp)
 
-    types = layer_types(config, SLIDING_ATTENTION if config.sliding_window else FULL_ATTENTION)
+    types = layer_types(config, SLIDING_ATTENTION if getattr(config, "sliding_window", None) else FULL_ATTENTION)
     return decoder_spec(config, (layer(index, layer_type) for index, layer_type in enumerate(types)))
+
+
+def build_qwen3_vl_spec(config: Any) -> ModelSpec:
+    return replace(build_qwen3_spec(config), names=_VL_NAMES)
+
+
+def build_qwen3_vl_moe_spec(config: Any) -> ModelSpec:
+    require_values(config, norm_topk_prob=(True,))
+    return replace(build_qwen3_moe_spec(config, _VL_EXPERT_NAMES), names=_VL_NAMES)

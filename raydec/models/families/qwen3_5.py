@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention in the rest. Norms scale by 1 + weight."""
+"""Qwen3-Next, 3.5 and 3.6: Gated DeltaNet in most layers, gated attention in the rest. Norms scale by 1 + weight."""
 
 from typing import Any
 
@@ -29,6 +29,7 @@ def _build_spec(config: Any, mlp: MlpSpec | MoeSpec) -> ModelSpec:
         key_head_dim=config.linear_key_head_dim,
         value_head_dim=config.linear_value_head_dim,
         conv_kernel_size=config.linear_conv_kernel_dim,
+        fused_by_key_head=config.model_type == "qwen3_next",
     )
     if delta_net.num_key_heads < 1 or delta_net.num_heads % delta_net.num_key_heads:
         raise SetupError(

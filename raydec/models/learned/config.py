@@ -4,7 +4,7 @@ A config is either in the format of the drafter's authors, or in that of the `sp
 layers' settings under `transformer_layer_config`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -68,17 +68,21 @@ def read_training_record(config: ConfigJson) -> TrainingRecord | None:
     return TrainingRecord(str(record["target_fingerprint"]), float(record["acceptance"][0]))
 
 
-def to_taps(layer_ids: Any, target: ModelSpec, *, ids_name_outputs: bool) -> tuple[int, ...]:
+def to_taps(
+    layer_ids: Any, target: ModelSpec, *, ids_name_outputs: bool, last_is_normed: bool = False
+) -> tuple[int, ...]:
     """Converts a config's list of the target's layers into taps.
 
     Some formats name the layer that a hidden state comes out of. Others, like taps, name the layer that it enters.
+    transformers gives the last layer's output after the final norm, and vLLM and SGLang give it before.
     """
     offset = 1 if ids_name_outputs else 0
     num_layers = len(target.layers)
     is_int_list = isinstance(layer_ids, list) and all(type(layer_id) is int for layer_id in layer_ids)
     if not is_int_list or not layer_ids or not all(0 <= layer_id + offset <= num_layers for layer_id in layer_ids):
         raise SetupError(f"it reads layers {layer_ids!r:.80}, and the target has {num_layers}")
-    return tuple(layer_id + offset for layer_id in layer_ids)
+    taps = (layer_id + offset for layer_id in layer_ids)
+    return tuple(tap + 1 if tap == num_layers and not last_is_normed else tap for tap in taps)
 
 
 def default_taps(target: ModelSpec, on_gpu: bool) -> tuple[int, ...]:
@@ -102,14 +106,16 @@ def learning_taps(target: ModelSpec, on_gpu: bool) -> tuple[int, ...]:
 def read_layer_config(config: ConfigJson, target: ModelSpec) -> Any:
     """Returns a transformers config for the drafter's layers, after checking that they were made for such a target.
 
-    Every published drafter has Llama or Qwen3 layers. transformers fills in defaults, and reads older key names.
+    Published drafters have Llama's, Qwen3's or DeepSeek's layers. transformers fills in defaults, and reads old keys.
     """
     from transformers import CONFIG_MAPPING
 
     from raydec.models.families.common import SLIDING_ATTENTION, require_values
 
     values = dict(config.get("transformer_layer_config") or config)
-    model_type = "llama" if values.get("model_type") == "llama" else "qwen3"
+    model_type = "llama" if values.get("model_type") in ("llama", "phi3", "qwen2") else "qwen3"
+    if values.get("kv_lora_rank"):
+        model_type = "deepseek_v3"
     rope_parameters = values.get("rope_parameters")
     if isinstance(rope_parameters, dict) and SLIDING_ATTENTION in rope_parameters:
         values["rope_parameters"] = rope_parameters[SLIDING_ATTENTION]
@@ -133,15 +139,17 @@ def read_layer_config(config: ConfigJson, target: ModelSpec) -> Any:
 def drafter_model_spec(layer_config: Any, config: ConfigJson, target: ModelSpec, **attention_options: Any) -> ModelSpec:
     """Describes the drafter's decoder layers. `attention_options` override fields of their `AttentionSpec`."""
     from raydec.models.families.common import FULL_ATTENTION, SLIDING_ATTENTION, attention_spec, layer_types, read_rope
+    from raydec.models.families.deepseek import mla_spec
 
-    head_dim = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // layer_config.num_attention_heads
-    rope = read_rope(layer_config, head_dim, partial=True)
-    qk_norm = layer_config.model_type == "qwen3"
+    def attention(layer_type: str) -> AttentionSpec | MlaSpec:
+        if layer_config.model_type == "deepseek_v3":
+            return mla_spec(layer_config)
+        rope = read_rope(layer_config, layer_config.head_dim, partial=True)
+        options = {"qk_norm": layer_config.model_type == "qwen3"} | attention_options
+        return attention_spec(layer_config, layer_type, rope=rope, **options)
+
     mlp = MlpSpec(layer_config.intermediate_size, getattr(layer_config, "mlp_bias", False))
-    layers = tuple(
-        LayerSpec(attention_spec(layer_config, layer_type, rope=rope, qk_norm=qk_norm, **attention_options), mlp)
-        for layer_type in layer_types(layer_config, FULL_ATTENTION, SLIDING_ATTENTION)
-    )
+    layers = tuple(LayerSpec(attention(it), mlp) for it in layer_types(layer_config, FULL_ATTENTION, SLIDING_ATTENTION))
     return ModelSpec(
         family="drafter",
         vocab_size=target.vocab_size,
@@ -153,6 +161,16 @@ def drafter_model_spec(layer_config: Any, config: ConfigJson, target: ModelSpec,
         float_bytes=2,
         quantization=read_quantization(config.get("quantization_config")),
     )
+
+
+def with_qk_norm_as_stored(spec: ModelSpec, tensor_names: Iterable[str]) -> ModelSpec:
+    """A drafter's layers may be Qwen3's, whatever `model_type` its config has copied from the target's."""
+    qk_norm = any(name.endswith("self_attn.q_norm.weight") for name in tensor_names)
+    layers = (
+        replace(it, attention=replace(it.attention, qk_norm=qk_norm)) if isinstance(it.attention, AttentionSpec) else it
+        for it in spec.layers
+    )
+    return replace(spec, layers=tuple(layers))
 
 
 def with_sliding_window(spec: ModelSpec, max_window: int) -> ModelSpec:

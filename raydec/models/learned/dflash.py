@@ -75,18 +75,21 @@ class DFlashSpec(LearnedDrafterSpec):
     def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
         config = read_config_json(source)
         name = architecture_name(config)
+        # speculators added `sample_from_anchor` after it had begun to write DSpark drafters, which don't.
+        is_deepspec_dspark = "dspark" in name and not is_speculators_format(config)
         with config_errors(source):
             config = config | (config.get("dflash_config") or {})
+            _check_variant(config)
             layer_config = read_layer_config(config, target)
             spec = drafter_model_spec(layer_config, config, target, **_read_output_gate(config, name, layer_config))
             learned = cls(
                 head=_read_head(config, name, spec),
-                taps=_read_taps(config, len(spec.layers), target),
+                taps=_read_taps(config, name, len(spec.layers), target),
                 draft_vocab_size=read_draft_vocab_size(config, target),
                 training_record=read_training_record(config),
                 block_size=_read_block_size(config),
                 mask_token=read_int(config, "mask_token_id", low=0, high=target.vocab_size - 1),
-                sample_from_anchor=bool(config.get("sample_from_anchor", "dspark" in name)),
+                sample_from_anchor=bool(config.get("sample_from_anchor", is_deepspec_dspark)),
                 bidirectional=_read_bidirectional(config, name, layer_config),
                 embedding_scale=float(config.get("input_embedding_scale", 1)),
                 is_laguna="laguna" in name,
@@ -94,6 +97,10 @@ class DFlashSpec(LearnedDrafterSpec):
             if "dflash2" in name:
                 learned = learned._with_dflash2_parts(config)
         return spec, learned
+
+    def with_conventions(self, target: ModelSpec, last_tap: str, first_row: str) -> Self:
+        sample_from_anchor = self.sample_from_anchor if first_row == "auto" else first_row == "anchor"
+        return replace(super().with_conventions(target, last_tap, first_row), sample_from_anchor=sample_from_anchor)
 
     def _with_dflash2_parts(self, config: ConfigJson) -> Self:
         return replace(
@@ -191,6 +198,17 @@ class DFlashSpec(LearnedDrafterSpec):
         )
 
 
+def _check_variant(config: ConfigJson) -> None:
+    """Other block drafters, such as Domino, may keep DFlash's architecture name."""
+    for key, supported in (
+        ("projector_type", ("dflash", "dspark")),
+        ("attention_mode", ("gqa",)),
+        ("kv_lora_rank", ()),
+    ):
+        if config.get(key) not in (None, *supported):
+            raise SetupError(f"a block drafter whose {key} is {config[key]!r} is not supported")
+
+
 def _read_output_gate(config: ConfigJson, name: str, layer_config: Any) -> dict[str, Any]:
     """Laguna's drafter gates its attention output, per head or per channel. Returns fields of `AttentionSpec`."""
     gating = config.get("gating", True)
@@ -218,13 +236,14 @@ def _read_head(config: ConfigJson, name: str, spec: ModelSpec) -> DraftHeadSpec:
     )
 
 
-def _read_taps(config: ConfigJson, num_layers: int, target: ModelSpec) -> tuple[int, ...]:
+def _read_taps(config: ConfigJson, name: str, num_layers: int, target: ModelSpec) -> tuple[int, ...]:
+    """speculators and Laguna train on an engine's hidden states, and the others on those of transformers."""
     if config.get("aux_hidden_state_layer_ids") is not None:
         return to_taps(config["aux_hidden_state_layer_ids"], target, ids_name_outputs=False)
     layer_ids = config.get("target_layer_ids")
     if layer_ids is None:
         layer_ids = _default_layer_ids(num_layers, len(target.layers))
-    return to_taps(layer_ids, target, ids_name_outputs=True)
+    return to_taps(layer_ids, target, ids_name_outputs=True, last_is_normed="laguna" not in name)
 
 
 def _default_layer_ids(num_layers: int, num_target_layers: int) -> list[int]:

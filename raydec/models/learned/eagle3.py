@@ -33,12 +33,14 @@ if TYPE_CHECKING:
     from raydec.models.learned.networks import ChainNetwork, NetworkParts
 
 _LAYER_IDS_KEY = "eagle_aux_hidden_state_layer_ids"
+_USUAL_OPTIONS = {"use_input_layernorm_in_first_layer": True, "use_last_layernorm": True, "use_mtp_layernorm": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Spec(LearnedDrafterSpec):
     """An EAGLE-3 drafter. Its fields are the config keys that say where it has optional norms."""
 
+    has_fc: bool = True  # without `fc`, it reads the target's final hidden state as it is
     fc_norm: bool  # a norm on each tap
     norm_before_fc: bool  # a norm over the concatenated taps
     norm_before_residual: bool  # the residual stream starts from the normed hidden state
@@ -46,7 +48,9 @@ class Eagle3Spec(LearnedDrafterSpec):
 
     @classmethod
     def matches(cls, config: ConfigJson) -> bool:
-        return "eagle3" in architecture_name(config)
+        """EAGLE-3's authors left their drafters the architecture name of a language model."""
+        name = architecture_name(config)
+        return "eagle3" in name or ("forcausallm" in name and "eagle" not in name and "draft_vocab_size" in config)
 
     @classmethod
     def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
@@ -55,8 +59,14 @@ class Eagle3Spec(LearnedDrafterSpec):
             spec = drafter_model_spec(read_layer_config(config, target), config, target)
             if len(spec.layers) != 1:
                 raise SetupError(f"an EAGLE-3 drafter must have one layer, and this has {len(spec.layers)}")
+            options = config.get("eagle_config") or {}
+            for key, usual in _USUAL_OPTIONS.items():
+                if options.get(key, usual) != usual:
+                    raise SetupError(f"an EAGLE-3 drafter whose {key} is {options[key]!r} is not supported")
+            has_fc = bool(options.get("use_aux_hidden_state", True))
             return spec, cls(
-                taps=_read_taps(config, target),
+                taps=_read_taps(config, target) if has_fc else (len(target.layers),),
+                has_fc=has_fc,
                 draft_vocab_size=read_draft_vocab_size(config, target),
                 training_record=read_training_record(config),
                 fc_norm=bool(config.get("fc_norm")),
@@ -76,11 +86,14 @@ class Eagle3Spec(LearnedDrafterSpec):
         layer = weight_map_at(spec, shard, 0, prefix, present)
         # Attention reads the token's embedding and the hidden state side by side, so its input is twice as wide.
         width = 2 * spec.hidden_size
-        layer["qkv"] = [replace(each, shape=(each.shape[0], width), columns=range(width)) for each in layer["qkv"]]
+        keys = ["qkv"] if "qkv" in layer else ["qkv_a_proj"] if "q_a_norm" in layer else ["qkv_a_proj", "q_proj"]
+        for key in keys:
+            layer[key] = [replace(each, shape=(each.shape[0], width), columns=range(width)) for each in layer[key]]
         layer["hidden_norm"] = [norm_weight(f"{prefix}hidden_norm", spec.hidden_size)]
 
         outer = embedding_and_head_weight_map(spec, target, self.draft_vocab_size, present, shard)
-        return DrafterWeightMaps(projection=projection, outer=outer, layers=[layer])
+        maps = DrafterWeightMaps(projection=projection, outer=outer, layers=[layer])
+        return maps if self.has_fc else replace(maps, projection={}, ignored_prefixes=(*maps.ignored_prefixes, "fc."))
 
     def build_network(self, parts: "NetworkParts") -> "ChainNetwork":
         from raydec.models.learned.networks import ChainNetwork

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from raydec.core.errors import SetupError
+from raydec.models.learned.config import with_qk_norm_as_stored
 from raydec.models.learned.head import CandidateSelector, ConfidenceHead, DraftHead, MarkovHead
 from raydec.models.learned.networks import DraftNetwork, NetworkParts, TapProjection
 from raydec.models.learned.spec import EXTRAS_FILE, LearnedDrafterSpec
@@ -61,10 +62,13 @@ class LearnedCheckpoint:
     ) -> None:
         self._shard = shard
         self._name = source.name
+        tensors = source.open_tensors()
+        if learned.is_own_checkpoint:
+            spec = with_qk_norm_as_stored(spec, tensors.entries)
         self._spec = spec
         self._learned = learned
         self._target = target
-        self._checkpoint = Checkpoint(source.name, spec, source.open_tensors())
+        self._checkpoint = Checkpoint(source.name, spec, tensors)
         self._extras: dict[str, Tensor] = {}
         if learned.training_record:
             self._extras = _read_extras(source.small_files() / EXTRAS_FILE, spec.hidden_size)

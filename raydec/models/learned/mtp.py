@@ -1,4 +1,4 @@
-"""Multi-token prediction (MTP): an extra decoder layer that DeepSeek's and Qwen3.5's own checkpoints include."""
+"""Multi-token prediction (MTP): an extra decoder layer that DeepSeek's, GLM's and Qwen's own checkpoints include."""
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from raydec.models.learned.config import read_config_json
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.learned.weight_map import DrafterWeightMaps, norm_weight
 from raydec.models.sharding import UNSHARDED, Shard
-from raydec.models.spec import DeltaNetSpec, LayerSpec, MlaSpec, ModelSpec
+from raydec.models.spec import DeltaNetSpec, LayerSpec, ModelSpec
 from raydec.models.weights.source import ModelSource
 from raydec.models.weights.weight_map import linear_slice, weight_map_at
 
@@ -48,6 +48,8 @@ def _module_names(target: ModelSpec) -> _MtpModuleNames:
 class MtpSpec(LearnedDrafterSpec):
     """The target's first MTP layer, which is used for every draft position. It reads the final hidden state."""
 
+    is_own_checkpoint = False
+
     @classmethod
     def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
         from raydec.models.config import read_config, text_config_values
@@ -55,14 +57,13 @@ class MtpSpec(LearnedDrafterSpec):
         # The MTP layer has the target's softmax attention, and the MLP of its last layer.
         attentions = (layer.attention for layer in target.layers if not isinstance(layer.attention, DeltaNetSpec))
         attention = next(attentions, None)
-        if isinstance(attention, MlaSpec):
-            num_mtp_layers = read_config(source).num_mtp_layers
-        elif target.has_recurrent_layers:
-            num_mtp_layers = text_config_values(read_config_json(source)).get("mtp_num_hidden_layers")
+        if target.has_recurrent_layers:
+            unstated = 1 if target.family == "qwen3_next" else 0
+            num_mtp_layers = text_config_values(read_config_json(source)).get("mtp_num_hidden_layers", unstated)
         else:
-            num_mtp_layers = 0
+            num_mtp_layers = getattr(read_config(source), "num_mtp_layers", 0)
         if attention is None or not num_mtp_layers:
-            raise SetupError(f"drafter mtp: {source.name} has no MTP layer; DeepSeek's and Qwen3.5's checkpoints do")
+            raise SetupError(f"drafter mtp: {source.name} has no MTP layer; DeepSeek's, GLM's and Qwen3.5's do")
         spec = replace(target, layers=(LayerSpec(attention, target.layers[-1].mlp),), tie_word_embeddings=False)
         return spec, cls(taps=(len(target.layers),), draft_vocab_size=target.vocab_size)
 

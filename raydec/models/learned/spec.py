@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from raydec.models.learned.weight_map import DrafterWeightMaps
 from raydec.models.sharding import UNSHARDED, Shard
@@ -44,8 +44,10 @@ class LearnedDrafterSpec(ABC):
     """Describes a learned drafter apart from its decoder layers, which an ordinary `ModelSpec` describes.
 
     A tap is a hidden state of the target that the drafter reads. Tap i is the residual stream as it enters layer i,
-    and the tap numbered one past the last layer is the output of the final norm.
+    the tap numbered one past the last layer is the output of the final norm, and the next one is that norm's input.
     """
+
+    is_own_checkpoint: ClassVar[bool] = True  # or else its tensors are in the target's
 
     taps: tuple[int, ...]  # in the order that they are concatenated
     draft_vocab_size: int  # columns of its LM head, which may cover only part of the target's vocabulary
@@ -57,6 +59,12 @@ class LearnedDrafterSpec(ABC):
     def max_drafts(self) -> int | None:
         """The deepest draft that it can make, or None if there is no limit."""
         return None
+
+    def with_conventions(self, target: ModelSpec, last_tap: str, first_row: str) -> Self:
+        """Applies the settings `draft_last_tap` and `draft_first_row`."""
+        num_layers = len(target.layers)
+        last = {"after_norm": num_layers, "before_norm": num_layers + 1}.get(last_tap)
+        return replace(self, taps=tuple(last if last and tap >= num_layers else tap for tap in self.taps))
 
     @classmethod
     def matches(cls, config: dict[str, Any]) -> bool:

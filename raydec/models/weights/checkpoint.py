@@ -9,6 +9,7 @@ from torch import Tensor
 from raydec.core.errors import SetupError
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
+from raydec.models.weights.gptq_awq import read_input_major
 from raydec.models.weights.quantization_config import QuantScheme
 from raydec.models.weights.tensor_files import DTYPES, TensorEntry
 from raydec.models.weights.tensor_slice import (
@@ -16,6 +17,7 @@ from raydec.models.weights.tensor_slice import (
     WEIGHTS_PER_ELEMENT,
     StoredTensor,
     TensorSlice,
+    stored_name,
     stored_tensors_of,
 )
 from raydec.models.weights.weight_map import all_slices
@@ -25,6 +27,7 @@ from raydec_kernels.quantized import Matrix, QuantizedMatrix
 _IGNORED_SUFFIXES = (
     "rotary_emb.inv_freq",  # a buffer that old versions of transformers saved
     "_shape",  # a packed matrix's shape, which the config implies
+    ".g_idx",  # GPTQ's group of each input, which is in order unless the config says otherwise
     # Scales for quantised activations and KV caches. We scale activations as they come, and FP8 caches not at all.
     "input_scale",
     "input_global_scale",
@@ -60,7 +63,7 @@ class Checkpoint:
 
     def _mismatch(self, parameter_name: str, expected: StoredTensor) -> str | None:
         """Says how the checkpoint's tensor differs from the expected one, or returns None if it doesn't."""
-        name = parameter_name + expected.suffix
+        name = stored_name(parameter_name, expected.suffix)
         entry = self.entries.get(name)
         if entry is None:
             return f"tensor {name} is missing"
@@ -100,10 +103,11 @@ class Checkpoint:
                 for expected in stored_tensors:
                     if mismatch := self._mismatch(name, expected):
                         raise SetupError(f"{self._name}: {mismatch}")
-                    expected_names.add(name + expected.suffix)
+                    expected_names.add(stored_name(name, expected.suffix))
         ignored_prefixes = self.spec.names.ignored_prefixes + ignored
         for name in self.entries:
             is_ignored = name.endswith(_IGNORED_SUFFIXES) or name.startswith(ignored_prefixes)
+            is_ignored |= f"{name.removesuffix('.bias')}.qweight" in expected_names  # AutoGPTQ saves zeros for none
             if name not in expected_names and not is_ignored:
                 raise SetupError(
                     f"{self._name}: tensor {name} is not part of the {self.spec.family} model in its config"
@@ -122,6 +126,10 @@ class Checkpoint:
         name = tensor.name_of(expert)
         index = expert if tensor.num_stacked else None
         scheme = self._stored_scheme(tensor)
+        if scheme is not None and scheme.is_input_major:
+            return read_input_major(
+                lambda it, *part: self.tensors.read(stored_name(name, it), None, *part), tensor, scheme
+            )
         if scheme is not None:
             return self._read_quantized(tensor, scheme, name, index)
         if tensor.transposed:
@@ -136,7 +144,7 @@ class Checkpoint:
         rows = tensor.rows
         columns = tensor.columns
         group_size = tensor.group_size(scheme)
-        per_element = WEIGHTS_PER_ELEMENT[scheme.kind]
+        per_element = 1 if scheme.layout == "signed bytes" else WEIGHTS_PER_ELEMENT[scheme.kind]
         code_columns = range(columns.start // per_element, columns.stop // per_element)
         codes = read(name + scheme.codes_suffix, index, rows, code_columns)
         block_rows = scheme.block[0] or tensor.shape[0]
@@ -165,4 +173,6 @@ class Checkpoint:
             shifts = torch.arange(rows.start, rows.stop, rows.step) % INT4_PER_WORD * 4
             zero_points = ((words >> shifts[:, None]) & 0xF).to(torch.uint8)
         codes = codes.view(torch.uint8)
+        if scheme.layout == "signed bytes":
+            codes ^= 0x80  # which adds the zero point of 128
         return QuantizedMatrix(scheme.kind, codes, scales, row_scales, zero_points, scheme.quantized_inputs)

@@ -18,7 +18,7 @@ from raydec.core.errors import SetupError
 class QuantScheme:
     """How a quantised matrix is stored. Each of its tensors is named by the matrix's name plus one of the suffixes."""
 
-    kind: str  # "int4", "fp4" or "fp8"
+    kind: str  # "int4", "int8", "fp4" or "fp8"
     codes_suffix: str  # of the quantised weights themselves
     scales_suffix: str
     block: tuple[int, int]  # the numbers of outputs and of inputs that share a scale; 0 stands for all of them
@@ -27,6 +27,12 @@ class QuantScheme:
     divides_by_global_scale: bool = False  # instead of multiplying by it
     zero_points_suffix: str | None = None  # of the zero points, for asymmetric INT4
     quantized_inputs: bool = False  # whether the checkpoint was made to run with quantised activations too
+    # "rows" packs each row's codes in order. The others are "signed bytes", "gptq", "gptq_v2" and "awq".
+    layout: str = "rows"
+
+    @property
+    def is_input_major(self) -> bool:
+        return self.layout in ("gptq", "gptq_v2", "awq")
 
 
 # A regular expression for module names, and the scheme of those that match. None leaves them unquantised.
@@ -47,6 +53,7 @@ _MODELOPT_SCHEMES = {
 }
 # The keys under which different tools list the modules that they left unquantised.
 _EXCLUSION_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+_FUSED_TRANSFORM_LOCATIONS = ("weight_input", "weight_output")  # such a transform is already in the weights
 _MATCH_ALL = ".*"
 _MATCH_NONE = "(?!)"
 
@@ -126,6 +133,10 @@ def _compressed_tensors_scheme(group: Mapping[str, Any], default_format: str) ->
     block = _compressed_tensors_block(weights, strategy)
     if storage_format == "pack-quantized" and number_type == "int4" and block[0] == 1:
         return QuantScheme("int4", "_packed", "_scale", block, zero_points_suffix=None if symmetric else "_zero_point")
+    if number_type == "int8" and symmetric and storage_format == "pack-quantized":
+        return QuantScheme("int8", "_packed", "_scale", block)
+    if number_type == "int8" and symmetric and storage_format in ("int-quantized", "naive-quantized"):
+        return QuantScheme("int8", "", "_scale", block, layout="signed bytes")
     if storage_format in ("float-quantized", "naive-quantized") and number_type == "float8" and symmetric:
         return QuantScheme("fp8", "", "_scale", block)
     if storage_format == "nvfp4-pack-quantized" and number_type == "float4":
@@ -144,9 +155,13 @@ def _compressed_tensors_scheme(group: Mapping[str, Any], default_format: str) ->
 
 
 def _compressed_tensors_rules(config: Mapping[str, Any]) -> list[QuantRule]:
-    for key in ("sparsity_config", "transform_config"):
-        if config.get(key) and config[key].get("format") != "dense":
-            raise SetupError(f"compressed-tensors' {key} is not supported")
+    if config.get("sparsity_config") and config["sparsity_config"].get("format") != "dense":
+        raise SetupError("compressed-tensors' sparsity_config is not supported")
+    transforms = config.get("transform_config")
+    for transform in transforms["config_groups"].values() if transforms else ():
+        for location in (each["location"] for each in transform["apply"]):
+            if location not in _FUSED_TRANSFORM_LOCATIONS:
+                raise SetupError(f"compressed-tensors' transform_config is not supported at the location {location!r}")
     # A group that targets every Linear goes last, so that groups which name their modules take precedence.
     groups = sorted(config["config_groups"].values(), key=lambda group: "Linear" in group["targets"])
     rules = []
@@ -186,7 +201,7 @@ def _fp8_rules(config: Mapping[str, Any]) -> list[QuantRule]:
     with_scale_inv = replace(_PER_TENSOR_FP8, scales_suffix="_scale_inv", block=block)
     # A per-tensor scale has either name. The second rule never applies first, but `Checkpoint` tries its scheme too.
     schemes = [with_scale_inv] if block_size else [_PER_TENSOR_FP8, with_scale_inv]
-    never_quantized = _modules_pattern(["lm_head", "in_proj_[ab]"])
+    never_quantized = _modules_pattern(["lm_head", "in_proj_[ab]", "in_proj_ba"])
     return [(never_quantized, None), *((_MATCH_ALL, scheme) for scheme in schemes)]
 
 
@@ -195,9 +210,43 @@ def _mxfp4_rules(config: Mapping[str, Any]) -> list[QuantRule]:
     return [(r".*\.experts\.", _MXFP4)]
 
 
+def _input_major_rules(
+    config: Mapping[str, Any], layout: str, kinds: Mapping[int, str], symmetric: bool
+) -> list[QuantRule]:
+    if config.get("bits") not in kinds:
+        raise SetupError(f"{layout.upper()} at {config.get('bits')!r} bits is not supported, with these options")
+    block = _PER_CHANNEL if config.get("group_size") == -1 else _read_block([1, config.get("group_size")])
+    zero_points = None if symmetric else ".qzeros"
+    scheme = QuantScheme(kinds[config["bits"]], ".qweight", ".scales", block, zero_points_suffix=zero_points)
+    unquantized = _MATCH_NONE if config.get("lm_head") else _modules_pattern(["lm_head"])
+    return [(unquantized, None), (_MATCH_ALL, replace(scheme, layout=layout))]
+
+
+def _gptq_rules(config: Mapping[str, Any]) -> list[QuantRule]:
+    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    if layout not in ("gptq", "gptq_v2") or config.get("pack_dtype", "int32") != "int32":
+        raise SetupError(f"GPTQ in the format {layout!r}, or packed in other words than int32, is not supported")
+    if config.get("desc_act") and config.get("group_size") != -1 and not config.get("static_groups"):
+        raise SetupError("GPTQ weights in activation order (desc_act) are not supported")
+    patterns = config.get("dynamic") or {}
+    if not all(pattern.startswith("-:") for pattern in patterns):
+        raise SetupError("GPTQ with other settings for some modules (dynamic) is not supported")
+    symmetric = config.get("sym", True)
+    rules = _input_major_rules(config, layout, {4: "int4", 8: "int8"} if symmetric else {4: "int4"}, symmetric)
+    return [(_modules_pattern([f"re:{pattern[2:]}" for pattern in patterns]), None), *rules]
+
+
+def _awq_rules(config: Mapping[str, Any]) -> list[QuantRule]:
+    if str(config.get("version", "gemm")).lower() != "gemm":
+        raise SetupError(f"AWQ's version {config['version']!r} is not supported; only 'gemm' is")
+    return _input_major_rules(config, "awq", {4: "int4"}, symmetric=False)
+
+
 _RULES_BY_METHOD: dict[str, Callable[[Mapping[str, Any]], list[QuantRule]]] = {
+    "awq": _awq_rules,
     "compressed-tensors": _compressed_tensors_rules,
     "fp8": _fp8_rules,
+    "gptq": _gptq_rules,
     "modelopt": _modelopt_rules,
     "mxfp4": _mxfp4_rules,
 }
@@ -208,6 +257,8 @@ def read_quantization(config: Any) -> QuantizationConfig:
     if not config:
         return QuantizationConfig()
     method = config.get("quant_method") if isinstance(config, dict) else config
+    if method is None and "quant_algo" in config:  # as older versions of ModelOpt wrote it
+        method = "modelopt"
     if not isinstance(config, dict) or not isinstance(method, str) or method not in _RULES_BY_METHOD:
         supported = ", ".join(_RULES_BY_METHOD)
         raise SetupError(f"weights quantised with {method!r} are not supported; these are: {supported}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raydec.core.errors import SetupError
+from raydec.core.errors import GGUF_ADVICE, SetupError
 
 if TYPE_CHECKING:
     from raydec.models.weights.checkpoint import TensorReader
@@ -87,6 +87,8 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
 def locate_model(name: str, revision: str | None = None) -> ModelSource:
     """Resolves a folder's path or a hub id. For a hub id, it downloads the small files and pins their commit."""
     path = Path(os.path.expanduser(name))
+    if "gguf" in path.name.lower().replace("-", ".").split(".") and not (path / "config.json").exists():
+        raise SetupError(f"{name}: {GGUF_ADVICE}")
     if path.is_dir():
         if revision:
             raise SetupError(f"{name} is a folder, so it has no revision {revision!r}")

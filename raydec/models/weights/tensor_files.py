@@ -26,6 +26,7 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "I64": torch.int64,
     "I32": torch.int32,
+    "I8": torch.int8,
     "U8": torch.uint8,
 }
 _HEADER_LENGTH_BYTES = 8  # a file starts with the length of its JSON header, and the tensors' data follow that header

@@ -9,8 +9,8 @@ from raydec.models.weights.quantization_config import QuantScheme
 
 INT4_PER_WORD = 8  # 4-bit values in an int32, and so the multiple at which a 4-bit matrix can be cut
 # By `QuantScheme.kind`: the quantised weights in one stored element, and that element's safetensors type.
-WEIGHTS_PER_ELEMENT = {"int4": INT4_PER_WORD, "fp4": 2, "fp8": 1}
-_CODE_TYPES = {"int4": "I32", "fp4": "U8", "fp8": "F8_E4M3"}
+WEIGHTS_PER_ELEMENT = {"int4": INT4_PER_WORD, "int8": 4, "fp4": 2, "fp8": 1}
+_CODE_TYPES = {"int4": "I32", "int8": "I32", "fp4": "U8", "fp8": "F8_E4M3"}
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _MXFP4_BLOCK_SIZE = 32  # weights
 
@@ -53,7 +53,7 @@ class TensorSlice:
             group_size = len(self.columns)
         if scheme.kind != "fp8" and (group_size % INT4_PER_WORD or self.columns.start % INT4_PER_WORD):
             raise SetupError(
-                f"the 4-bit tensor {self.name_of(0)} can't be cut into slices of {len(self.columns)} inputs, "
+                f"the quantised tensor {self.name_of(0)} can't be cut into slices of {len(self.columns)} inputs, "
                 f"only into multiples of {INT4_PER_WORD}; use another tp, or expert_parallel"
             )
         return group_size
@@ -63,13 +63,13 @@ class TensorSlice:
         is_fp8 = scheme.kind == "fp8"
         if scheme.scale_type:
             bytes_per_group = 1
-        elif is_fp8:
+        elif is_fp8 or scheme.is_input_major:
             bytes_per_group = 4
         else:
             bytes_per_group = float_bytes
         if scheme.zero_points_suffix:
             bytes_per_group += 1
-        code_bytes = len(self.columns) if is_fp8 else len(self.columns) // 2
+        code_bytes = len(self.columns) if scheme.kind in ("fp8", "int8") else len(self.columns) // 2
         num_groups = len(self.columns) // self.group_size(scheme)
         row_bytes = code_bytes + num_groups * bytes_per_group + 4
         return self.num_matrices * len(self.rows) * row_bytes
@@ -88,12 +88,28 @@ def slice_of(
     )
 
 
+def stored_name(parameter_name: str, suffix: str) -> str:
+    """A suffix that starts with a dot takes the place of the name's `.weight`."""
+    return (parameter_name.removesuffix(".weight") if suffix.startswith(".") else parameter_name) + suffix
+
+
 class StoredTensor(NamedTuple):
     """A tensor that a checkpoint must have, under its parameter's name plus `suffix`."""
 
     suffix: str
     shape: tuple[int, ...]
     types: tuple[str, ...]  # the safetensors types that it may have
+
+
+def _input_major_tensors(outputs: int, inputs: int, scheme: QuantScheme) -> list[StoredTensor]:
+    per_word = WEIGHTS_PER_ELEMENT[scheme.kind]
+    num_groups = -(-inputs // scheme.block[1]) if scheme.block[1] else 1
+    codes_shape = (inputs, outputs // per_word) if scheme.layout == "awq" else (inputs // per_word, outputs)
+    return [
+        StoredTensor(scheme.codes_suffix, codes_shape, ("I32",)),
+        StoredTensor(scheme.scales_suffix, (num_groups, outputs), _FLOAT_TYPES),
+        StoredTensor(".qzeros", (num_groups, outputs // per_word), ("I32",)),  # even a symmetric matrix has them
+    ]
 
 
 def stored_tensors_of(tensor: TensorSlice, scheme: QuantScheme | None) -> list[StoredTensor]:
@@ -103,13 +119,18 @@ def stored_tensors_of(tensor: TensorSlice, scheme: QuantScheme | None) -> list[S
         shape = tensor.shape[::-1] if tensor.transposed else tensor.shape
         return [StoredTensor("", (*stack, *shape), _FLOAT_TYPES)]
     outputs, inputs = tensor.shape
+    if scheme.is_input_major:
+        return _input_major_tensors(outputs, inputs, scheme)
     row_shape: tuple[int, ...] = (inputs // WEIGHTS_PER_ELEMENT[scheme.kind],)
+    if scheme.layout == "signed bytes":
+        row_shape = (inputs,)
     if scheme.codes_suffix == "_blocks":  # gpt-oss gives each block's bytes an axis of their own
         row_shape = (inputs // _MXFP4_BLOCK_SIZE, _MXFP4_BLOCK_SIZE // 2)
     scale_shape = [-(-size // block) if block else 1 for size, block in zip(tensor.shape, scheme.block, strict=True)]
     scale_types = (scheme.scale_type,) if scheme.scale_type else _FLOAT_TYPES
+    code_type = "I8" if scheme.layout == "signed bytes" else _CODE_TYPES[scheme.kind]
     stored = [
-        StoredTensor(scheme.codes_suffix, (*stack, outputs, *row_shape), (_CODE_TYPES[scheme.kind],)),
+        StoredTensor(scheme.codes_suffix, (*stack, outputs, *row_shape), (code_type,)),
         StoredTensor(scheme.scales_suffix, (*stack, *scale_shape), scale_types),
     ]
     if scheme.global_scale_suffix:

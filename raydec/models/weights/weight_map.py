@@ -7,12 +7,12 @@ The argument `present` is the set of tensor names in the checkpoint. It decides 
 Without it, the names of the published checkpoints are used.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from raydec.models.sharding import Shard, element_range
 from raydec.models.spec import AttentionSpec, DeltaNetSpec, ExpertNames, MlaSpec, MlpSpec, ModelSpec, MoeSpec
-from raydec.models.weights.tensor_slice import TensorSlice, slice_of
+from raydec.models.weights.tensor_slice import TensorSlice, slice_of, stored_name
 
 # From our key for a parameter to its slices, whose rows are concatenated: "qkv" is made of q_proj, k_proj and v_proj.
 WeightMap = dict[str, list[TensorSlice]]
@@ -21,7 +21,7 @@ _MAX_8_BIT_QKV_WIDTH = 2  # in hidden sizes; `--quantize int4` gives a wider QKV
 
 def _is_present(name: str, present: Container[str]) -> bool:
     """Whether the checkpoint has the parameter, as floats or under a quantised format's suffix."""
-    return any(name + suffix in present for suffix in ("", "_packed", "_blocks"))
+    return any(stored_name(name, suffix) in present for suffix in ("", "_packed", "_blocks", ".qweight"))
 
 
 def _first_present(alternatives: Iterable[str], present: Container[str], suffix: str = "") -> str:
@@ -117,6 +117,15 @@ def _mla_map(spec: MlaSpec, hidden_size: int, shard: Shard, prefix: str) -> Weig
     return weight_map | _row_parallel("output", o_proj, spec.bias, shard)
 
 
+def _split_by_head(name: str, sizes: list[int], num_heads: int, heads: range, inputs: int) -> list[list[TensorSlice]]:
+    """For a matrix in which each head has parts of these `sizes`, returns each part's slices for the given heads."""
+    parts = []
+    for index, size in enumerate(sizes):
+        starts = (head * sum(sizes) + sum(sizes[:index]) for head in heads)
+        parts.append([linear_slice(name, num_heads * sum(sizes), inputs, range(it, it + size)) for it in starts])
+    return parts
+
+
 def _gated_delta_net_map(spec: DeltaNetSpec, hidden_size: int, shard: Shard, prefix: str) -> WeightMap:
     key_heads = shard.local_range(spec.num_key_heads)
     value_heads = shard.local_range(spec.num_heads)
@@ -130,13 +139,18 @@ def _gated_delta_net_map(spec: DeltaNetSpec, hidden_size: int, shard: Shard, pre
         element_range(key_heads, spec.key_head_dim, offset=key_size),
         element_range(value_heads, spec.value_head_dim, offset=2 * key_size),
     ]
+    if spec.fused_by_key_head:
+        group = spec.num_heads // spec.num_key_heads  # value heads for each key head
+        sizes = [spec.key_head_dim] * 2 + [group * spec.value_head_dim] * 2
+        *qkv, z = _split_by_head(f"{prefix}in_proj_qkvz", sizes, spec.num_key_heads, key_heads, hidden_size)
+        b, a = _split_by_head(f"{prefix}in_proj_ba", [group] * 2, spec.num_key_heads, key_heads, hidden_size)
+    else:
+        qkv = [[linear_slice(f"{prefix}in_proj_qkv", num_channels, hidden_size, rows=rows)] for rows in qkv_rows]
+        z = [linear_slice(f"{prefix}in_proj_z", value_size, hidden_size, rows=value_rows)]
+        b, a = ([linear_slice(f"{prefix}in_proj_{it}", spec.num_heads, hidden_size, rows=value_heads)] for it in "ba")
     return {
-        "in_proj": [
-            *(linear_slice(f"{prefix}in_proj_qkv", num_channels, hidden_size, rows=rows) for rows in qkv_rows),
-            linear_slice(f"{prefix}in_proj_b", spec.num_heads, hidden_size, rows=value_heads),
-            linear_slice(f"{prefix}in_proj_a", spec.num_heads, hidden_size, rows=value_heads),
-        ],
-        "output_gate": [linear_slice(f"{prefix}in_proj_z", value_size, hidden_size, rows=value_rows)],
+        "in_proj": [part for parts in (*qkv, b, a) for part in parts],
+        "output_gate": z,
         "conv1d": [
             slice_of(f"{prefix}conv1d.weight", num_channels, 1, spec.conv_kernel_size, rows=rows) for rows in qkv_rows
         ],
@@ -170,7 +184,7 @@ def _routed_experts_map(spec: MoeSpec, names: ExpertNames, hidden_size: int, sha
             slice_of(f"{prefix}{name}", *shape, rows=rows, columns=columns, linear=is_matrix),
             experts=shard.local_experts(spec),
             num_stacked=spec.num_experts if names.gate_up else 0,
-            transposed=is_matrix and names.interleaved,
+            transposed=is_matrix and names.transposed,
         )
 
     local = range(spec.intermediate_size) if shard.expert_parallel else shard.local_mlp_columns(spec.intermediate_size)
@@ -199,7 +213,14 @@ def _routed_experts_map(spec: MoeSpec, names: ExpertNames, hidden_size: int, sha
 
 
 def _moe_map(spec: MoeSpec, hidden_size: int, shard: Shard, prefix: str, present: Container[str]) -> WeightMap:
-    matching = (names for names in spec.names if _is_present(prefix + names.down.format(0), present))
+    def matches(names: ExpertNames) -> bool:
+        """Qwen3-VL's checkpoints and transformers give one name to matrices that are each other's transpose."""
+        down = prefix + names.down.format(0)
+        entry = present.get(down) if isinstance(present, Mapping) else None
+        is_transposed = entry is None or entry.shape[-2:] == (spec.intermediate_size, hidden_size)
+        return _is_present(down, present) and (is_transposed or not names.transposed)
+
+    matching = filter(matches, spec.names)
     weight_map = _routed_experts_map(spec, next(matching, spec.names[0]), hidden_size, shard, prefix)
     if spec.correction_bias_names:
         bias_name = _first_present((prefix + name for name in spec.correction_bias_names), present)

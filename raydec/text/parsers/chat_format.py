@@ -40,6 +40,20 @@ KIMI_CALL = "<|tool_call_begin|>"
 KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
 END_KIMI_CALL = "<|tool_call_end|>"
 
+# DeepSeek-V3.1, whose five tags have the same parts as Kimi's.
+DEEPSEEK_TAGS = tuple(
+    "<\uff5ctool\u2581" + name.replace(" ", "\u2581") + "\uff5c>"
+    for name in ("calls begin", "calls end", "call begin", "sep", "call end")
+)
+
+# Llama 3.1 to 3.3 answer with a bare JSON call, which may follow this.
+PYTHON_TAG = "<|python_tag|>"
+
+# Mistral puts this before a JSON list of calls or, in newer models, before each call's name.
+MISTRAL_CALLS = "[TOOL_CALLS]"
+MISTRAL_CALL_ID = "[CALL_ID]"
+MISTRAL_ARGUMENTS = "[ARGS]"
+
 # Harmony, the format of gpt-oss. An answer is a series of messages, each with a header that ends at MESSAGE.
 START = "<|start|>"
 CHANNEL = "<|channel|>"
@@ -57,7 +71,7 @@ _FIRST_MARKER_CODE_POINT = 0xD800
 class ToolCallFormat(Enum):
     """The ways in which models write tool calls. Each value is the format's tags.
 
-    A model has the first format here whose first tag occurs in its chat template, so the order matters.
+    A model has the first format here that its chat template shows, so the order matters.
     """
 
     HARMONY = (CHANNEL, START, CONSTRAIN, MESSAGE, END)
@@ -66,6 +80,22 @@ class ToolCallFormat(Enum):
     QWEN_XML = (FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER, CALL, END_CALL)
     GRANITE = (GRANITE_CALLS, CALL)
     QWEN_JSON = (CALL, END_CALL)
+    DEEPSEEK = DEEPSEEK_TAGS
+    MISTRAL = (MISTRAL_ARGUMENTS, MISTRAL_CALLS, MISTRAL_CALL_ID)
+    MISTRAL_JSON = (MISTRAL_CALLS,)
+    LLAMA = (PYTHON_TAG,)
+
+    def is_in(self, template: str) -> bool:
+        """Other formats share the first tag of some of these."""
+        match self:
+            case ToolCallFormat.QWEN_XML:
+                return all(tag in template for tag in (FUNCTION, PARAMETER, CALL))
+            case ToolCallFormat.DEEPSEEK:  # V3 and R1 put their arguments in a code fence
+                return self.value[0] in template and "```json" not in template
+            case ToolCallFormat.LLAMA:
+                return '{"name": function name, "parameters"' in template
+            case _:
+                return self.value[0] in template
 
 
 class ParserState(Enum):
@@ -101,9 +131,15 @@ class ChatFormat:
 
     def __init__(self, template: str, control_tokens: Mapping[str, int]) -> None:
         """`control_tokens` maps the spelling of each of the tokenizer's control tokens to its id."""
-        self.tool_call_format = next((each for each in ToolCallFormat if each.value[0] in template), None)
+        self.tool_call_format = next((each for each in ToolCallFormat if each.is_in(template)), None)
         self.has_think_tags = END_THINK in template or THINK in template
-        self.renders_tools = bool(self.tool_call_format and re.search(r"\btools\b", template))
+        self.reads_tools = bool(re.search(r"\btools\b", template))
+        # DeepSeek leaves it to the server to describe the tools in the system prompt.
+        is_deepseek = self.tool_call_format is ToolCallFormat.DEEPSEEK
+        self.renders_tools = bool(self.tool_call_format and self.reads_tools) or is_deepseek
+        self.takes_typescript_tools = "tools_ts_str" in template
+        self.takes_arguments_as_text = is_deepseek and "tojson" not in template
+        self.ends_with_newline = "</assistant>" in template  # Laguna writes one before that tag
         self.renders_tool_calls = "tool_calls" in template  # those of earlier assistant messages
         self.reasoning_variables = frozenset(_REASONING_VARIABLE.findall(template))
         self.renders_documents = bool(re.search(r"\bdocuments\b", template))
@@ -136,8 +172,10 @@ class ChatFormat:
         match self.tool_call_format:
             case None:
                 return ()
-            case ToolCallFormat.KIMI:
-                return (SECTION,)
+            case ToolCallFormat.KIMI | ToolCallFormat.DEEPSEEK | ToolCallFormat.LLAMA:
+                return (self.tool_call_format.value[0],)
+            case ToolCallFormat.MISTRAL | ToolCallFormat.MISTRAL_JSON:
+                return (MISTRAL_CALLS,)
             case ToolCallFormat.GRANITE:  # its template asks for its own token, but it often spells Qwen's tag
                 return (GRANITE_CALLS, CALL)
             case _:

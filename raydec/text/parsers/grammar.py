@@ -175,6 +175,10 @@ class _GrammarWriter:
         tool_calls = ""
         if options.tools:
             tool_calls = self._tool_calls()
+            if chat_format.tool_call_format is ToolCallFormat.LLAMA and content is None:
+                # Its calls need no tag. Beside an output format they do, since both could start with a brace.
+                not_json = self._terminal(r"TEXT & ~/\s*\{(?s:.*)/")
+                return f"{self._tag(tags.PYTHON_TAG)}? {tool_calls}" + (f" | {not_json}" if allows_free_text else "")
             for opener in chat_format.tool_call_openers:
                 lead_in = self._text_through(opener) if allows_free_text else self._tag(opener)
                 alternatives.append(f"{lead_in} {tool_calls}")
@@ -262,16 +266,22 @@ class _GrammarWriter:
         tool_call_format = self._chat_format.tool_call_format
         call_writers: dict[ToolCallFormat | None, Callable[[Tool], str]] = {
             ToolCallFormat.KIMI: self._kimi_call,
+            ToolCallFormat.DEEPSEEK: self._deepseek_call,
+            ToolCallFormat.MISTRAL: self._mistral_call,
             ToolCallFormat.LAGUNA: self._laguna_call,
             ToolCallFormat.QWEN_XML: self._xml_call,
         }
         write_call = call_writers.get(tool_call_format, self._json_call)
         call = self._rule(_any_of([write_call(tool) for tool in self._options.tools.values()]))
-        if tool_call_format is ToolCallFormat.GRANITE:
+        if tool_call_format is ToolCallFormat.LLAMA:
+            return call
+        if tool_call_format is ToolCallFormat.MISTRAL:
+            return f"{call} {self._further_calls(f'{self._tag(tags.MISTRAL_CALLS)} {call}')}"
+        if tool_call_format in (ToolCallFormat.GRANITE, ToolCallFormat.MISTRAL_JSON):
             further = self._further_calls(f'", " {call}')
             return f'"[" {call} {further} "]"'
-        if tool_call_format is ToolCallFormat.KIMI:
-            return f"{call} {self._further_calls(call)} {self._tag(tags.END_SECTION)}"
+        if tool_call_format in (ToolCallFormat.KIMI, ToolCallFormat.DEEPSEEK):
+            return f"{call} {self._further_calls(call)} {self._tag(tool_call_format.value[1])}"
         padding = "" if tool_call_format is ToolCallFormat.LAGUNA else _NEWLINE
         closed_call = f"{padding} {call} {padding} {self._tag(tags.END_CALL)}"
         further = self._further_calls(f"{_NEWLINE}? {self._tag(tags.CALL)} {closed_call}")
@@ -285,8 +295,19 @@ class _GrammarWriter:
         return self._json({"type": "object"} | (tool.parameters if tool.strict else {}))
 
     def _json_call(self, tool: Tool) -> str:
-        prefix = f'{{"name": {_literal(tool.name)}, "arguments": '
-        return f'{_literal(prefix)} {self._json_arguments(tool)} "}}"'
+        tool_call_format = self._chat_format.tool_call_format
+        key = "parameters" if tool_call_format is ToolCallFormat.LLAMA else "arguments"
+        prefix = f'{{"name": {_literal(tool.name)}, "{key}": '
+        call_id = r'/, "id": "[a-zA-Z0-9]{9}"/?' if tool_call_format is ToolCallFormat.MISTRAL_JSON else ""
+        return f'{_literal(prefix)} {self._json_arguments(tool)} {call_id} "}}"'
+
+    def _deepseek_call(self, tool: Tool) -> str:
+        _, _, call, separator, end_call = map(self._tag, tags.DEEPSEEK_TAGS)
+        return f"{call} {_literal(tool.name)} {separator} {self._json_arguments(tool)} {end_call}"
+
+    def _mistral_call(self, tool: Tool) -> str:
+        call_id = f"({self._tag(tags.MISTRAL_CALL_ID)} /[a-zA-Z0-9]{{9}}/)?"
+        return f"{_literal(tool.name)} {call_id} {self._tag(tags.MISTRAL_ARGUMENTS)} {self._json_arguments(tool)}"
 
     def _kimi_call(self, tool: Tool) -> str:
         call_id = f"{_literal(f'functions.{tool.name}:')} /[0-9]{{1,4}}/"

@@ -1,10 +1,12 @@
 """Rewrites a conversation's earlier reasoning, tool calls and tool results into the shape that a template expects."""
 
+import hashlib
 import json
 import re
 from typing import Any
 
-from raydec.text.parsers.chat_format import END_THINK, GRANITE_CALLS, THINK, ChatFormat, ToolCallFormat
+from raydec.text.parsers.chat_format import DEEPSEEK_TAGS, END_THINK, GRANITE_CALLS, THINK, ChatFormat, ToolCallFormat
+from raydec.text.parsers.typescript import declare_tools
 
 # A message as Hugging Face chat templates take it: `role` and `content`, and perhaps `name`, `reasoning_content`,
 # `tool_calls` and `tool_call_id`. The content is text, and each tool call's arguments are a dictionary.
@@ -20,7 +22,9 @@ class ControlTag(str):
     """
 
 
-def adapt_messages(chat_format: ChatFormat, messages: list[TemplateMessage]) -> list[TemplateMessage]:
+def adapt_messages(
+    chat_format: ChatFormat, messages: list[TemplateMessage], tools: list[dict[str, Any]] | None = None
+) -> list[TemplateMessage]:
     """Applies the rewrites that this model's chat template needs. The given messages are not modified."""
     if chat_format.has_think_tags:
         messages = [_split_off_reasoning(message) for message in messages]
@@ -29,8 +33,14 @@ def adapt_messages(chat_format: ChatFormat, messages: list[TemplateMessage]) -> 
             return [_move_tool_calls_into_content(message) for message in messages]
         case ToolCallFormat.KIMI:
             return _use_kimi_call_ids(messages)
-        case ToolCallFormat.HARMONY:
+        case ToolCallFormat.HARMONY | ToolCallFormat.LLAMA:
             return _interleave_calls_and_results(messages)
+        case ToolCallFormat.MISTRAL | ToolCallFormat.MISTRAL_JSON:
+            return _join_user_messages(list(map(_use_mistral_call_ids, messages)))
+        case ToolCallFormat.DEEPSEEK:
+            if chat_format.takes_arguments_as_text:
+                messages = list(map(_with_arguments_as_text, messages))
+            return [*messages, _deepseek_tools_message(tools)] if tools and not chat_format.reads_tools else messages
         case _:
             return messages
 
@@ -39,6 +49,8 @@ def adapt_variables(chat_format: ChatFormat, variables: dict[str, Any]) -> dict[
     """Applies the rewrites that this model's chat template needs to its other variables."""
     if chat_format.tool_call_format is ToolCallFormat.HARMONY and "tools" in variables:
         return variables | {"tools": _stringify_defaults(variables["tools"])}
+    if chat_format.takes_typescript_tools and variables.get("tools"):
+        return {"tools_ts_str": declare_tools(variables["tools"])} | variables
     return variables
 
 
@@ -105,10 +117,55 @@ def _use_kimi_call_ids(messages: list[TemplateMessage]) -> list[TemplateMessage]
     return rewritten
 
 
+def _use_mistral_call_ids(message: TemplateMessage) -> TemplateMessage:
+    """Mistral's templates refuse an id that isn't nine letters and digits."""
+
+    def short_id(call_id: str) -> str:
+        return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    if message.get("role") == "tool":
+        return message | {"tool_call_id": short_id(message.get("tool_call_id", ""))}
+    calls = [call | {"id": short_id(call.get("id", ""))} for call in message.get("tool_calls") or ()]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _join_user_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Agents send several in a row, and Mistral's templates need the roles to alternate."""
+    joined: list[TemplateMessage] = []
+    for message in messages:
+        if joined and message.get("role") == joined[-1].get("role") == "user":
+            joined[-1] = message | {"content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined
+
+
+def _with_arguments_as_text(message: TemplateMessage) -> TemplateMessage:
+    calls = []
+    for call in message.get("tool_calls") or ():
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _deepseek_tools_message(tools: list[dict[str, Any]]) -> TemplateMessage:
+    """The template gathers every system message at the prompt's start. The headings are those of the model's card."""
+    text = "## Tools\nYou have access to the following tools:\n"
+    for function in (tool["function"] for tool in tools):
+        parameters = json.dumps(function["parameters"], ensure_ascii=False)
+        text += f"\n### {function['name']}\nDescription: {function['description']}\n\nParameters: {parameters}\n"
+    section, end_section, call, separator, end_call = map(ControlTag, DEEPSEEK_TAGS)
+    example = (section, call, "tool_call_name", separator, "tool_call_arguments", end_call, end_section)
+    return {
+        "role": "system",
+        "content": (text, "\nCall tools in exactly this form, with arguments in JSON:\n", *example),
+    }
+
+
 def _interleave_calls_and_results(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Gives each tool call a message of its own, directly before its result.
 
-    gpt-oss's template shows only the first call of a message, and attributes a result to the latest call.
+    gpt-oss's template shows only a message's first call, and gives a result to the latest call. Llama's takes one.
     """
     ordered: list[TemplateMessage] = []
     unanswered: list[TemplateMessage] = []  # one message for each call that has had no result yet

@@ -59,8 +59,8 @@ class _TrimmingSink:
         self._sink(trimmed)
         self._pending = text[len(trimmed) :]
 
-    def flush(self) -> None:
-        self._sink(self._pending)
+    def flush(self, keeps_last_newline: bool) -> None:
+        self._sink(self._pending if keeps_last_newline else self._pending.removesuffix("\n"))
         self._pending = ""
 
 
@@ -137,6 +137,8 @@ class OutputParser:
         continues_content = self._options.continues_message and self._options.initial_state is ParserState.CONTENT
         content = _TrimmingSink(self._emit_content, self._chat_format.has_think_tags and not continues_content)
         tag = yield from self._parse_reasoning(content, openers)
+        if openers and self._chat_format.tool_call_format is ToolCallFormat.LLAMA:
+            yield from self._parse_bare_call(content)
         if tag not in openers:
             tag = yield from reader.read_until(*openers, sink=content)
         while tag:
@@ -150,7 +152,16 @@ class OutputParser:
             reader.captured = None
             tag = yield from reader.read_until(*openers, sink=content)
         if not self._num_calls_started:
-            content.flush()
+            content.flush(keeps_last_newline=not self._chat_format.ends_with_newline)
+
+    def _parse_bare_call(self, content: Sink) -> Parsing[None]:
+        """An answer that starts with a JSON object is a call if that names a tool, and is otherwise content."""
+        captured: list[str] = []
+        self._reader.captured = captured
+        yield from self._parse_json_call(only_offered=True)
+        if self._reader.captured is not None:
+            content("".join(captured))
+        self._reader.captured = None
 
     def _parse_reasoning(self, content: Sink, openers: tuple[str, ...]) -> Parsing[str | None]:
         """Parses the reasoning section, if the answer has one. Returns the tag that ended it."""
@@ -173,10 +184,13 @@ class OutputParser:
         """Parses the tool calls that follow one opener."""
         reader = self._reader
         match self._chat_format.tool_call_format:
-            case ToolCallFormat.KIMI:
-                while (yield from reader.accept_after_space(tags.KIMI_CALL)):
-                    yield from self._parse_kimi_call()
-                yield from reader.accept(tags.END_SECTION)
+            case ToolCallFormat.KIMI | ToolCallFormat.DEEPSEEK:
+                _, end_section, call, arguments, end_call = self._chat_format.tool_call_format.value
+                while (yield from reader.accept_after_space(call)):
+                    yield from self._parse_named_call(arguments, end_call)
+                yield from reader.accept(end_section)
+            case ToolCallFormat.MISTRAL:
+                yield from self._parse_mistral_call()
             case ToolCallFormat.LAGUNA:
                 yield from self._parse_laguna_call()
             case ToolCallFormat.QWEN_XML:
@@ -186,12 +200,21 @@ class OutputParser:
             case _:
                 yield from self._parse_json_calls()
 
-    def _parse_kimi_call(self) -> Parsing[None]:
-        """Parses `functions.NAME:INDEX`, and then the arguments as JSON."""
-        call_id, tag = yield from self._reader.collect_until(tags.KIMI_ARGUMENTS)
+    def _parse_mistral_call(self) -> Parsing[None]:
+        """Parses `NAME`, perhaps an id, and the arguments as JSON. Nothing closes the call."""
+        name, tag = yield from self._reader.collect_until(tags.MISTRAL_CALL_ID, tags.MISTRAL_ARGUMENTS)
+        if tag == tags.MISTRAL_CALL_ID:
+            tag = yield from self._reader.read_until(tags.MISTRAL_ARGUMENTS)
+        if tag:
+            self._start_call(name.strip())
+            yield from self._end_call((yield from self._reader.read_json_value(self._emit_arguments)))
+
+    def _parse_named_call(self, separator: str, closer: str) -> Parsing[None]:
+        """Parses `NAME` or Kimi's `functions.NAME:INDEX`, and then the arguments as JSON."""
+        call_id, tag = yield from self._reader.collect_until(separator)
         if tag:
             self._start_call(re.sub(r"^functions\.|:\d+$", "", call_id.strip()))
-            yield from self._parse_json_arguments(tags.END_KIMI_CALL)
+            yield from self._parse_json_arguments(closer)
 
     def _parse_json_arguments(self, closer: str) -> Parsing[None]:
         """Parses a call's arguments, written as one JSON value or left out, and consumes the `closer` tag."""
@@ -216,7 +239,7 @@ class OutputParser:
             pass
         yield from reader.accept_after_space(tags.END_CALL)
 
-    def _parse_json_call(self) -> Parsing[bool]:
+    def _parse_json_call(self, only_offered: bool = False) -> Parsing[bool]:
         """Parses an object with a name and arguments, in either order. Returns whether it was a whole tool call."""
         reader = self._reader
         has_name = False
@@ -242,6 +265,8 @@ class OutputParser:
                     # Some models write the arguments as a string that holds the object.
                     pending_arguments = _decode_json_string(value_pieces) or "".join(value_pieces)
             elif key == "name" and not has_name and (name := _decode_json_string(value_pieces)):
+                if only_offered and name not in self._options.tools:
+                    return False
                 has_name = True
                 self._start_call(name)
             if has_name and pending_arguments is not None:

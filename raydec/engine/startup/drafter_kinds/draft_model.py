@@ -25,7 +25,8 @@ class DraftModelKind(ModelDrafterKind):
 
     def matches(self, config: dict[str, Any]) -> bool:
         """Takes any checkpoint that doesn't look like a learned drafter, so it comes last in the registry."""
-        return "eagle" not in architecture_name(config) and not is_speculators_format(config)
+        is_named_as_drafter = any(word in architecture_name(config) for word in ("eagle", "draft", "medusa"))
+        return not (is_named_as_drafter or is_speculators_format(config) or "dflash_config" in config)
 
     def read_config(self, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, None]:
         from raydec.models.config import read_spec

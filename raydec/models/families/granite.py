@@ -1,9 +1,9 @@
-"""Granite MoE: experts in every layer, and fixed multipliers on embeddings, residuals, attention scores and logits."""
+"""Granite, dense or with experts: fixed multipliers on embeddings, residuals, attention scores and logits."""
 
 from typing import Any
 
 from raydec.models.families.common import FULL_ATTENTION, attention_spec, decoder_spec, layer_types
-from raydec.models.spec import ExpertNames, LayerSpec, ModelSpec, MoeSpec
+from raydec.models.spec import ExpertNames, LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
 # As published, and as transformers holds them.
 _EXPERT_NAMES = (
@@ -20,14 +20,22 @@ _EXPERT_NAMES = (
 )
 
 
-def build_spec(config: Any) -> ModelSpec:
+def build_dense_spec(config: Any) -> ModelSpec:
+    return _build_spec(config, MlpSpec(config.intermediate_size, config.mlp_bias))
+
+
+def build_moe_spec(config: Any) -> ModelSpec:
     moe = MoeSpec(
         num_experts=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         intermediate_size=config.intermediate_size,
         names=_EXPERT_NAMES,
     )
-    layer = LayerSpec(attention_spec(config, scale=float(config.attention_multiplier)), moe)
+    return _build_spec(config, moe)
+
+
+def _build_spec(config: Any, mlp: MlpSpec | MoeSpec) -> ModelSpec:
+    layer = LayerSpec(attention_spec(config, scale=float(config.attention_multiplier)), mlp)
     return decoder_spec(
         config,
         (layer for _ in layer_types(config, FULL_ATTENTION)),

@@ -1,0 +1,14 @@
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts and MTP layer, with grouped-query attention and partial RoPE."""
+
+from typing import Any
+
+from raydec.models.families import deepseek
+from raydec.models.families.common import attention_spec, read_rope
+from raydec.models.spec import ModelSpec
+
+
+def build_spec(config: Any) -> ModelSpec:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = read_rope(config, head_dim, partial=True)
+    attention = attention_spec(config, rope=rope, qk_norm=config.use_qk_norm, output_bias=False)
+    return deepseek.build_spec_with(config, attention)
