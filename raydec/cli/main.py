@@ -9,6 +9,7 @@ import typer
 
 from raydec.cli.batch import batch
 from raydec.cli.bench import bench
+from raydec.cli.check import check
 from raydec.cli.drafter import app as drafter_commands
 from raydec.cli.fetch import fetch
 from raydec.cli.generate import generate
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # rich's tables cut long flags short at 80 columns
 )
-for command in (serve, generate, batch, plan, simulate, train_drafter, bench, status, fetch, selftest):
+for command in (serve, generate, batch, plan, simulate, train_drafter, bench, status, fetch, check, selftest):
     app.command(cls=VllmCompatibleCommand if command in (serve, batch, fetch) else None)(command)
 app.add_typer(drafter_commands, name="drafter")
 

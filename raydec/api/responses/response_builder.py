@@ -2,8 +2,6 @@
 
 import json
 import time
-from collections.abc import Iterator
-from itertools import count
 
 from raydec.api.backend import ApiError, Usage
 from raydec.api.blocks import Block, BlockResponseBuilder
@@ -16,8 +14,8 @@ from raydec.inputs.request import ProcessedRequest
 _ITEM_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
-def _numbered(events: list[Json], numbers: Iterator[int]) -> bytes:
-    return b"".join(named_event(event | {"sequence_number": next(numbers)}) for event in events)
+def _numbered(events: list[Json], first: int = 0) -> bytes:
+    return b"".join(named_event(event | {"sequence_number": number}) for number, event in enumerate(events, first))
 
 
 def _bare_response(response_id: str, model_name: str) -> Json:
@@ -50,7 +48,7 @@ def _failure_events(response: Json, error: ApiError) -> list[Json]:
 def failed_stream(model_name: str, error: ApiError) -> bytes:
     """Returns the whole stream of a request that was refused."""
     response = _bare_response("resp_refused", model_name)
-    return _numbered([{"type": "response.created", "response": response}, *_failure_events(response, error)], count())
+    return _numbered([{"type": "response.created", "response": response}, *_failure_events(response, error)])
 
 
 def _echoed(tool: Tool) -> Json:
@@ -98,7 +96,7 @@ class ResponsesBuilder(BlockResponseBuilder):
         offered = offered_tools(body)
         # A model may leave the namespace out of a name.
         self._tools = {each.tool.name: each for each in offered} | {each.prompt_name: each for each in offered}
-        self._sequence_numbers = count()
+        self._num_events = 0
 
     def stored_values(self) -> dict[str, bytes]:
         return {"input": self._input, "response": json.dumps(self._response).encode()} if self._input else {}
@@ -107,7 +105,8 @@ class ResponsesBuilder(BlockResponseBuilder):
         return self._encode(_failure_events(self._response, error))
 
     def _encode(self, events: list[Json]) -> bytes:
-        return _numbered(events, self._sequence_numbers)
+        self._num_events += len(events)
+        return _numbered(events, self._num_events - len(events))
 
     def _whole_body(self, usage: Usage) -> Json:
         is_cut_short = self._last.finish_reason == "length"

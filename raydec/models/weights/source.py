@@ -35,15 +35,19 @@ class ModelSource:
         names = [SINGLE_FILE]
         has_local_single_file = self.commit is None and (folder / SINGLE_FILE).exists()  # any index is then ignored
         if (folder / _INDEX_FILE).exists() and not has_local_single_file:
-            file_by_tensor = read_json(folder / _INDEX_FILE).get("weight_map")
-            if not isinstance(file_by_tensor, dict):
-                raise SetupError(f"{folder / _INDEX_FILE} has no weight_map")
-            names = sorted(set(map(str, file_by_tensor.values())))
+            names = _indexed_files(folder)
         if not all((folder / name).exists() for name in names):
             folder = self._fetch(names, ask_hub=True)
         if missing := [name for name in names if not (folder / name).exists()]:
             raise SetupError(f"{self.name} has no {missing[0]}; weights must be in safetensors")
         return [folder / name for name in names]
+
+    def has_weights_here(self) -> bool:
+        """Whether `weight_files` would need no download."""
+        folder = self.small_files()
+        if self.commit is None or not (folder / _INDEX_FILE).exists():
+            return self.commit is None or (folder / SINGLE_FILE).exists()
+        return all((folder / name).exists() for name in _indexed_files(folder))
 
     def open_tensors(self) -> "TensorReader":
         """Reads the headers of the weight files."""
@@ -61,6 +65,13 @@ class ModelSource:
         if isinstance(cached, str) and not ask_hub and any(Path(cached).parent.glob("model*.safetensors")):
             return Path(cached).parent  # weights are downloaded last, so the small files are complete
         return _download(self.location, self.commit, patterns)
+
+
+def _indexed_files(folder: Path) -> list[str]:
+    file_by_tensor = read_json(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(file_by_tensor, dict):
+        raise SetupError(f"{folder / _INDEX_FILE} has no weight_map")
+    return sorted(set(map(str, file_by_tensor.values())))
 
 
 def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:

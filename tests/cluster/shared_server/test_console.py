@@ -98,7 +98,7 @@ def test_html_in_output_or_errors_is_shown_as_text(browser, server):
     with open_console(browser, server, viewport={"width": 340, "height": 700}) as page:
         page.fill("#prompt", HTML * 3000)
         page.click("#run")
-        expect(page.locator(".answer .problem")).to_contain_text("context of")
+        expect(page.locator(".answer .problem")).to_contain_text("prompt is too long")
         events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
         page.route("**/completions", lambda route: route.fulfill(body=events))
         page.click("#run")
