@@ -37,7 +37,8 @@ def _problem(row: Any, custom_ids: set[str | int]) -> str | None:
     if row["custom_id"] in custom_ids:
         return "an earlier row has the same custom_id"
     custom_ids.add(row["custom_id"])
-    if str(row.get("method") or "POST").upper() != "POST" or row.get("url") not in ROUTES:
+    row["url"] = str(row.get("url")).strip()
+    if str(row.get("method") or "POST").strip().upper() != "POST" or row["url"] not in ROUTES:
         return f"it must POST to one of {', '.join(ROUTES)}"
     return None
 

@@ -54,7 +54,7 @@ def test_a_poison_request_fails_once_its_retries_are_spent(server):
     """This must run first: the later tests kill replicas for no reason, and each such death allows one more retry."""
     wait_for_both_replicas(server)
     with ThreadPoolExecutor(1) as thread:
-        poison = thread.submit(stream, server, prompt=[9] * 32000, n=1, max_tokens=5)
+        poison = thread.submit(lambda: list(stream(server, prompt=[9] * 32000, n=1, max_tokens=5)))
         killed = set()
 
         def kill_its_replica():
@@ -65,7 +65,7 @@ def test_a_poison_request_fails_once_its_retries_are_spent(server):
             return poison.done()
 
         wait_for(kill_its_replica, "the request to fail", 300)
-    with pytest.raises(openai.InternalServerError, match="4 replicas failed while serving this request"):
+    with pytest.raises(openai.APIError, match="4 replicas failed while serving this request"):
         poison.result()
     assert len(killed) == 4
     assert not server.events("drafter_lost")  # a drafter that only lost its rank 0 isn't reported as lost

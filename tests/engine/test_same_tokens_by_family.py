@@ -49,7 +49,7 @@ def test_accepted_and_rejected_drafts(tiny, family, settings):
 @for_each_family()
 def test_the_target_as_its_own_drafter_is_always_right_even_after_cache_hits(tiny, family):
     llm = LLM(tiny(family), drafter=tiny(family), depth=16, max_running=8)
-    for cached_tokens in ([0, 0, 0, 0], [0, 32, 96, 16]):
+    for cached_tokens in ([0, 16, 32, 0], [0, 32, 96, 16]):  # at first they share only one another's prefixes
         completions = generate_together(llm, JOBS[2::4])
         assert outputs_of(completions) == reference(tiny(family))[2::4]
         num_verified, num_accepted = draft_totals(completions)

@@ -66,8 +66,12 @@ def resolving(settings: ServeSettings, worker_launcher: Sequence[str]) -> Iterat
 def _main() -> None:
     outcome: ResolvedConfig | SetupError
     try:
+        settings = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # the command was stopped before it had sent them
+        os._exit(0)
+    try:
         with redirect_stdout(sys.stderr):
-            outcome = _resolve(pickle.load(sys.stdin.buffer))
+            outcome = _resolve(settings)
     except SetupError as error:
         outcome = error
     with suppress(BrokenPipeError):  # the command has been killed

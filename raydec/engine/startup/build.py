@@ -53,18 +53,19 @@ def build_engine(
     drafter: Drafter | None,
     num_pages: int | None = None,
     warn: WarnCallback = _issue_python_warning,
+    sizes_steps: bool = True,
 ) -> Engine:
     """Warms the executor up, and builds the engine.
 
     `num_pages` is the size of the KV cache that the ranks allocated, which on GPUs may be less than was resolved.
-    `warn` is called when a drafter seems not to suit the target.
+    `warn` is called when a drafter seems not to suit the target. Without `sizes_steps`, a prefill chunk is always as large
+    as `max_batch_tokens` allows.
     """
     settings = resolved.settings
     gate = build_gate(resolved)
-    # Only a server has streams to keep smooth.
-    sizer = (
-        StepSizer(resolved.target.cost, settings.step_target_seconds) if isinstance(settings, ServeSettings) else None
-    )
+    sizer = None
+    if sizes_steps and isinstance(settings, ServeSettings):  # only a server has streams to keep smooth
+        sizer = StepSizer(resolved.target.cost, settings.step_target_seconds)
     timed = [each.step_cost for each in (gate, sizer) if isinstance(each, AdaptiveGate | StepSizer)]
     warm_up(executor, timed, resolved.limits)
     pool = build_page_pool(resolved, resolved.target, num_pages)

@@ -116,7 +116,8 @@ class MetaRank:
             followers = DraftFollowers(group, lambda command: None) if group and settings.drafter_tp > 1 else None
             drafter = build_inline_drafter(resolved, runner, followers)
             ahead = prepare_drafting_ahead(resolved, drafter) if resolved.drafter_is_inline else None
-            engine = build_engine(resolved, RankExecutor(runner, start_on_submit=True, drafter=ahead), drafter)
+            executor = RankExecutor(runner, start_on_submit=True, drafter=ahead)
+            engine = build_engine(resolved, executor, drafter, sizes_steps=False)  # these steps' times mean nothing
         prompt = random.Random(0).choices(range(spec.vocab_size), k=prompt_length)
         engine.add(EngineRequest("dry run", prompt, _SAMPLING))
         return cls(engine, recorder)
