@@ -44,10 +44,13 @@ def test_a_stream_has_accepted_drafts_and_the_same_text_as_without_speculation(c
         "messages": [{"role": "user", "content": f"Repeat this sentence exactly: {TEXT}"}],
         "max_tokens": 40,
     }
-    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     plain = client.chat.completions.create(**request, extra_body=NO_SPECULATION).choices[0].message.content
-    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == plain
     assert "the first boats" in plain
+    for _ in range(4):  # on a busy machine, the gate may rightly verify nothing in one short answer
+        *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == plain
+        if last.speculation["accepted"]:
+            break
     assert last.speculation["accepted"] > 0
 
 

@@ -58,8 +58,8 @@ def build_engine(
     """Warms the executor up, and builds the engine.
 
     `num_pages` is the size of the KV cache that the ranks allocated, which on GPUs may be less than was resolved.
-    `warn` is called when a drafter seems not to suit the target. Without `sizes_steps`, a prefill chunk is always as large
-    as `max_batch_tokens` allows.
+    `warn` is called when a drafter seems not to suit the target. Without `sizes_steps`, a prefill chunk is always
+    as large as `max_batch_tokens` allows.
     """
     settings = resolved.settings
     gate = build_gate(resolved)
