@@ -27,8 +27,8 @@ _CONTEXT_TOKENS = 1024
 def _load(settings: EngineSettings, resolved: ResolvedConfig, **conventions: Any) -> LLM:
     gc.collect()  # which frees the weights of any earlier try
     context = min(_CONTEXT_TOKENS, resolved.limits.max_model_len)
-    small = {"max_model_len": context, "kv_cache_tokens": 8 * context, "max_running": 8}
-    return LLM(**asdict(settings) | small | {"depth": 1} | conventions)
+    small = replace(settings, max_model_len=context, kv_cache_tokens=8 * context, max_running=8, depth=1, **conventions)
+    return LLM(**asdict(small))
 
 
 def _perplexity(llm: LLM, chats: list[Chat]) -> Finding:
