@@ -16,9 +16,9 @@ from raydec.engine.startup.resolved_config import ResolvedConfig
 
 Chat = list[dict[str, Any]]
 
-# A small model that works scores 5 to 30 on ordinary text, and one that is misread scores thousands.
+# Both limits are chosen, not measured. They are meant to catch a misread checkpoint, and not a weak one.
 _MAX_PERPLEXITY = 100
-_MIN_ACCEPTANCE = 0.3  # of a first draft token; published drafters reach twice this on ordinary chat
+_MIN_ACCEPTANCE = 0.3  # of a first draft token
 _MAX_PROMPT_TOKENS = 256
 _ANSWER_TOKENS = 48
 _CONTEXT_TOKENS = 1024

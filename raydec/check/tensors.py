@@ -9,7 +9,7 @@ from raydec.core.errors import SetupError
 from raydec.engine.startup.resolved_config import ResolvedModel
 from raydec.models.learned.config import with_qk_norm_as_stored
 from raydec.models.weights.checkpoint import Checkpoint, TensorReader
-from raydec.models.weights.source import ModelSource
+from raydec.models.weights.source import ModelSource, hub_error_cause
 from raydec.models.weights.tensor_files import TensorEntry
 
 
@@ -20,7 +20,7 @@ class _HubHeaders:
         try:
             files = get_safetensors_metadata(source.location, revision=source.commit).files_metadata
         except Exception as error:  # huggingface_hub also raises its HTTP library's exceptions
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            cause = hub_error_cause(error)
             raise SetupError(f"the hub did not supply the safetensors headers of {source.name}: {cause}") from error
         self.entries = {
             name: TensorEntry(Path(file_name), 0, tuple(tensor.shape), tensor.dtype)

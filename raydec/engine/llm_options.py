@@ -22,7 +22,7 @@ def read_tools(
             ToolDefinition(function["name"], function.get("description"), function.get("parameters"), strict)
         )
     if tool_choice in ("auto", "none", "required"):
-        choice = ToolChoice([] if tool_choice == "none" else None, tool_choice == "required", not parallel_tool_calls)
+        choice = ToolChoice.from_mode(tool_choice, single=not parallel_tool_calls)
     else:
         name = tool_choice if isinstance(tool_choice, str) else _function(tool_choice, "tool_choice")["name"]
         choice = ToolChoice([name], required=True, single=True)

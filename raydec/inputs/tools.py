@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from raydec.core.errors import RequestError
 from raydec.text.parsers.chat_format import Tool
@@ -44,6 +44,11 @@ class ToolChoice:
     names: list[str] | None = None  # None allows every tool
     required: bool = False  # the answer makes at least one call
     single: bool = False  # the answer makes at most one call
+
+    @classmethod
+    def from_mode(cls, mode: str | None, single: bool = False) -> Self:
+        """Reads OpenAI's "auto", "none" or "required"."""
+        return cls([] if mode == "none" else None, required=mode == "required", single=single)
 
     def check(self, tools: list[ToolDefinition]) -> None:
         """Raises RequestError unless the choice can be met with these tools."""

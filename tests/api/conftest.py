@@ -92,6 +92,10 @@ class ScriptedServer(LocalServer):
     def last_prompt(self):
         return self.engine.executor.prompts[-1]
 
+    @property
+    def last_prompt_text(self):
+        return self.tokenizer.decode(self.last_prompt, skip_special_tokens=False)
+
 
 @pytest.fixture(scope="module")
 def scripted_server(tmp_path_factory):

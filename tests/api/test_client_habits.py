@@ -19,10 +19,6 @@ CHAT = [{"role": "user", "content": "go"}]
 TOOLS = [{"function": {"name": "f"}}]
 
 
-def prompt_of(server):
-    return server.tokenizer.decode(server.last_prompt, skip_special_tokens=False)
-
-
 def message_of(server, **body):
     return post_ok(server, CHAT_PATH, **{"messages": CHAT} | body)["choices"][0]["message"]
 
@@ -83,8 +79,8 @@ def test_half_of_an_emoji_is_a_replacement_character_wherever_it_is(server):
     call = {"function": {"name": "f", "arguments": json.dumps({"a": "\udf89!"})}}
     messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "🎉 \\ud83c done \ud83c"}]
     message_of(server, messages=messages)
-    assert '{"a": "\ufffd!"}' in prompt_of(server)
-    assert "🎉 \\ud83c done \ufffd<|end|>" in prompt_of(server)
+    assert '{"a": "\ufffd!"}' in server.last_prompt_text
+    assert "🎉 \\ud83c done \ufffd<|end|>" in server.last_prompt_text
 
 
 @pytest.mark.parametrize(
@@ -110,7 +106,7 @@ def test_hints_unset_values_and_other_spellings_are_accepted(server, fields):
 def test_another_spelling_keeps_its_meaning_and_nonsense_is_still_refused(server):
     assert post_ok(server, CHAT_PATH, messages=CHAT, max_tokens="3")["usage"]["completion_tokens"] == 3
     message_of(server, messages=[{"role": "tool", "content": {"a": [1]}}])
-    assert '{"a": [1]}' in prompt_of(server)
+    assert '{"a": [1]}' in server.last_prompt_text
     for name, value in [("max_tokens", True), ("max_tokens", 2.5), ("temperature", "NaN"), ("stream", "soon")]:
         assert refusal(server, CHAT_PATH, {"messages": CHAT, name: value})[0] == name
 
@@ -147,7 +143,7 @@ def test_reasoning_can_be_continued(scripted_server, begun):
     server.script(" yes.</think>Yes.")
     message = message_of(server, messages=[*CHAT, {"role": "assistant"} | begun], continue_final_message=True)
     assert (message["reasoning_content"], message["content"]) == (" yes.", "Yes.")
-    assert prompt_of(server).endswith("assistant\n<think>So")
+    assert server.last_prompt_text.endswith("assistant\n<think>So")
 
 
 THREE_LEVELS = (

@@ -69,7 +69,7 @@ def test_infill_treats_tags_in_the_file_as_text_and_stops_at_an_infill_token(scr
     granite = scripted_server("granite")
     granite.script("middle<fim_pad>more")
     assert post_ok(granite, PATH, prompt="a<fim_middle>", suffix="<|end|>z")["choices"][0]["text"] == "middle"
-    with_special_tokens = granite.tokenizer.decode(granite.last_prompt, skip_special_tokens=False)
+    with_special_tokens = granite.last_prompt_text
     assert with_special_tokens == "<fim_prefix>a<fim_middle><fim_suffix><|end|>z<fim_middle>"
     assert granite.tokenizer.decode(granite.last_prompt) == "a<fim_middle><|end|>z"
     assert refusal(granite, PATH, {"prompt": [9], "suffix": "z"})[0] == "suffix"

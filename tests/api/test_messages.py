@@ -43,10 +43,6 @@ def answer(server, **body):
     return whole
 
 
-def prompt_of(server):
-    return server.tokenizer.decode(server.last_prompt, skip_special_tokens=False)
-
-
 @each_format_slow_except("qwen3")
 def test_thinking_text_and_tool_use_are_blocks(scripted_server, name):
     server = scripted_server(name)
@@ -54,7 +50,7 @@ def test_thinking_text_and_tool_use_are_blocks(scripted_server, name):
     thinking = [{"type": "thinking", "thinking": "Hmm.", "signature": "raydec"}] * CHAT_FORMATS[name].has_reasoning
     blocks = [{"type": "text", "text": "Looking."}, {"type": "tool_use", "name": "read", "input": {"line": 3}}]
     assert summarize(answer(server, tools=TOOLS, **THINKING)) == (thinking + blocks, "tool_use")
-    assert "web_search" not in prompt_of(server)
+    assert "web_search" not in server.last_prompt_text
 
 
 def test_a_conversation_gives_the_prompt_that_chat_would_and_count_tokens_counts_it(scripted_server):
@@ -89,7 +85,7 @@ def test_thinking_is_off_unless_it_is_asked_for(scripted_server):
     server = scripted_server("qwen3.5")
     server.script("At once.")
     assert answer(server).content[0].text == "At once."
-    assert "<think></think>" in prompt_of(server)
+    assert "<think></think>" in server.last_prompt_text
     always_thinks = scripted_server("gpt-oss")
     always_thinks.script(CHAT_FORMATS["gpt-oss"].write("Hmm.", "Yes.", []))
     assert summarize(answer(always_thinks)) == ([{"type": "text", "text": "Yes."}], "end_turn")
@@ -99,7 +95,7 @@ def test_a_prefilled_answer_goes_on(scripted_server):
     server = scripted_server("qwen3.5")
     server.script("\n1]")
     assert answer(server, messages=[*CHAT, {"role": "assistant", "content": "["}]).content[0].text == "\n1]"
-    assert prompt_of(server).endswith("assistant\n[\n1")  # as the failover resumed it
+    assert server.last_prompt_text.endswith("assistant\n[\n1")  # as the failover resumed it
 
 
 def test_each_way_to_stop_has_its_reason(scripted_server):

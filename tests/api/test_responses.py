@@ -64,10 +64,6 @@ def respond(server, **body):
     return whole
 
 
-def prompt_of(server):
-    return server.tokenizer.decode(server.last_prompt, skip_special_tokens=False)
-
-
 @pytest.fixture
 def server(scripted_server):
     server = scripted_server("qwen3")
@@ -94,9 +90,9 @@ def test_functions_free_form_tools_and_namespaces_come_back_as_they_were_offered
     ]
     assert response["speculation"]["accepted"] > 0
     assert response["warnings"] == ["tools: left out of the prompt: web_search"]
-    assert "web_search" not in prompt_of(server)
-    assert "start: HUNK" in prompt_of(server)
-    assert "A VCS." in prompt_of(server)
+    assert "web_search" not in server.last_prompt_text
+    assert "start: HUNK" in server.last_prompt_text
+    assert "A VCS." in server.last_prompt_text
 
 
 def test_every_way_to_carry_a_conversation_on_gives_the_same_prompt(server):
@@ -118,7 +114,7 @@ def test_every_way_to_carry_a_conversation_on_gives_the_same_prompt(server):
         {"input": results, "previous_response_id": first["id"]},
     ):
         second = post_ok(server, PATH, **options, **body)
-        prompts.add(prompt_of(server))
+        prompts.add(server.last_prompt_text)
     (prompt,) = prompts
     assert prompt.count("Be brief.") == 1
     assert "<think>Hmm.</think>Looking.<tool_call>" in prompt
@@ -126,8 +122,8 @@ def test_every_way_to_carry_a_conversation_on_gives_the_same_prompt(server):
     assert '"name": "mcp__git__log", "arguments": {}' in prompt
 
     post_ok(server, PATH, input="thanks", previous_response_id=second["id"])
-    assert prompt_of(server).count("Looking.") == 2
-    assert "Be brief." not in prompt_of(server)  # instructions apply to one request
+    assert server.last_prompt_text.count("Looking.") == 2
+    assert "Be brief." not in server.last_prompt_text  # instructions apply to one request
 
 
 def test_a_response_can_be_fetched_until_it_is_deleted_and_store_false_keeps_none(server):

@@ -1,6 +1,5 @@
 """Translates OpenAI's request bodies into the request types of `raydec.inputs`. Nothing here needs the model."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raydec.api.body import parse_json_object
@@ -24,9 +23,9 @@ def parse_chat(body: ChatBody) -> GenerationRequest:
     max_tokens = body.max_completion_tokens or body.max_tokens or None
     sampling = body.sampling_params(max_tokens=max_tokens, logprobs=logprobs)
 
-    tool_choice = _tool_choice(body)
-    check_tools(_tools(body), tool_choice)
-    chat = replace(_chat_input(body), tool_choice=tool_choice)
+    tools, tool_choice = _tools(body), _tool_choice(body)
+    check_tools(tools, tool_choice)
+    chat = _chat_input(body, tools, tool_choice)
     return _generation_request(body, chat, sampling, id_prefix="chatcmpl-", prompt_field="messages")
 
 
@@ -49,7 +48,7 @@ def parse_tokenize(body: TokenizeBody) -> str | ChatInput:
     if body.prompt is not None and not body.messages:
         return body.prompt
     if body.prompt is None and body.messages:
-        return _chat_input(body)
+        return _chat_input(body, _tools(body), ToolChoice([] if body.tool_choice == "none" else None))
     raise RequestError("prompt", "give either a prompt or messages")
 
 
@@ -100,11 +99,11 @@ def _completion_max_tokens(body: CompletionBody) -> int:
     return max(_DEFAULT_COMPLETION_TOKENS, body.min_tokens or 0)
 
 
-def _chat_input(body: ConversationBody) -> ChatInput:
+def _chat_input(body: ConversationBody, tools: list[ToolDefinition], tool_choice: ToolChoice) -> ChatInput:
     return ChatInput(
         messages=[_message(message, f"messages.{index}") for index, message in enumerate(body.messages)],
-        tools=_tools(body),
-        tool_choice=ToolChoice([] if body.tool_choice == "none" else None),
+        tools=tools,
+        tool_choice=tool_choice,
         reasoning_effort=body.reasoning_effort,
         template_variables=body.chat_template_kwargs or {},
         documents=body.documents or [],
@@ -122,7 +121,7 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
     choice = body.tool_choice
     single = body.parallel_tool_calls is False
     if not isinstance(choice, NamedToolChoice):
-        return ToolChoice([] if choice == "none" else None, required=choice == "required", single=single)
+        return ToolChoice.from_mode(choice, single)
     if choice.type == "function" and choice.function:
         return ToolChoice([choice.function.name], required=True, single=True)
     if choice.type == "allowed_tools" and choice.allowed_tools:

@@ -51,9 +51,9 @@ class _OpenAIResponseBuilder(ResponseBuilder):
     def events(self, deltas: dict[int, Delta], get_usage: Callable[[], Usage]) -> bytes:
         """Returns one chunk for each choice. After its first, a choice whose text is all held back gets none."""
         usage_fields = self._usage_fields(get_usage()) if self._stream_options.continuous_usage_stats else {}
+        shows_tokens = self._include_steps or self._include_token_ids
         events = []
         for index, delta in deltas.items():
-            shows_tokens = self._include_steps or self._include_token_ids
             if index not in self._started_choices or shows_tokens or _has_output(delta):
                 events.append(data_event(self._chunk([self._choice(index, delta)]) | usage_fields))
         return b"".join(events)

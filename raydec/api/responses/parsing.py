@@ -109,7 +109,7 @@ def _tool_choice(body: ResponsesBody, usable: list[OfferedTool]) -> ToolChoice:
     choice = body.tool_choice
     single = not body.parallel_tool_calls
     if isinstance(choice, str):
-        return ToolChoice([] if choice == "none" else None, required=choice == "required", single=single)
+        return ToolChoice.from_mode(choice, single)
     if choice.type == "allowed_tools":
         names = [name for each in choice.tools for name in _chosen_names(each, usable)]
         return ToolChoice(names, required=choice.mode == "required", single=single)

@@ -53,6 +53,10 @@ def layer_types(config: Any, *allowed: str) -> list[str]:
     return list(types)
 
 
+def read_head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None) -> RopeSpec:
     """Computes the RoPE frequencies as transformers does.
 
@@ -88,7 +92,7 @@ def attention_spec(
     **overrides: Any,
 ) -> AttentionSpec:
     """Reads a layer's attention from Llama's config keys. The keyword arguments replace fields of the result."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = read_head_dim(config)
     has_bias = getattr(config, "attention_bias", False)
     spec = AttentionSpec(
         num_heads=config.num_attention_heads if num_heads is None else num_heads,

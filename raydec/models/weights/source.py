@@ -90,9 +90,14 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     except RevisionNotFoundError as error:
         raise SetupError(f"{repo} has no revision {revision!r} on the hub") from error
     except Exception as error:  # huggingface_hub also raises its HTTP library's exceptions
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = hub_error_cause(error)
         advice = "check its name, and HF_TOKEN if it is gated"
         raise SetupError(f"{repo} is not a folder here, and the hub did not supply it ({advice}): {cause}") from error
+
+
+def hub_error_cause(error: Exception) -> str:
+    """The hub's errors run to many lines, and its HTTP library's may be empty."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def locate_model(name: str, revision: str | None = None) -> ModelSource:

@@ -50,7 +50,7 @@ class LearnedKind(ModelDrafterKind):
 
     def resolve(self, settings: EngineSettings, source: ModelSource, target: ResolvedModel) -> ResolvedModel:
         spec, learned = self.read_config(source, target.spec)
-        if not self.built_in:  # an MTP layer's conventions are its model's own
+        if learned.is_own_checkpoint:  # an MTP layer's conventions are its model's own
             learned = learned.with_conventions(target.spec, settings.draft_last_tap, settings.draft_first_row)
         # The window holds at least two blocks, and no more positions than a pass can reach.
         max_positions = learned.block_size + (settings.max_model_len or target.spec.max_position_embeddings)
