@@ -4,8 +4,11 @@ The traffic takes turns among the learnt drafter, the n-gram drafter and no spec
 targets are measured afterwards, in turns on unseen prompts, with no speculation on a server that doesn't learn.
 """
 
+import importlib
+import inspect
 import itertools
 import json
+import random
 import tempfile
 import time
 import urllib.request
@@ -35,6 +38,11 @@ _MAX_TOKENS = 256
 _MAX_PROMPT_CHARACTERS = 2000
 _MIN_RATIO_TO_OFF = 0.98
 _MIN_RATIO_WHILE_LEARNING = 0.97
+_DOCUMENTED_MODULES = (
+    "ast base64 calendar codecs difflib dis email.utils filecmp fnmatch functools gettext glob heapq inspect "
+    "ipaddress linecache locale logging mimetypes os pkgutil platform posixpath pprint pydoc re shlex shutil "
+    "statistics string sysconfig tempfile textwrap threading traceback urllib.parse urllib.request uuid warnings"
+).split()
 
 
 class _Answer(NamedTuple):
@@ -60,6 +68,17 @@ def _read_chats(path: Path) -> list[Chat]:
     return [chat for chat in chats if len(chat[-1]["content"]) <= _MAX_PROMPT_CHARACTERS]
 
 
+def _coding_chats() -> list[Chat]:
+    """The second subject: a request to write each documented function of some of Python's own modules."""
+    prompts = set()
+    for module in map(importlib.import_module, _DOCUMENTED_MODULES):
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            if summary := " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split()):
+                prompts.add(f"Write a Python function named {name}. Its job: {summary}")
+    shuffled = random.Random(0).sample(sorted(prompts), len(prompts))
+    return [[{"role": "user", "content": prompt}] for prompt in shuffled]
+
+
 class _Experiment:
     def __init__(self, report: LoadTestReport, servers: TimeSharedServers, learning: Server, plain: Server) -> None:
         self.traffic: list[tuple[float, str, _Answer]] = []  # (minutes served, contender, answer)
@@ -81,6 +100,7 @@ class _Experiment:
                 self.traffic.append(((time.monotonic() - origin) / 60, name, answer))
             time.sleep(time.monotonic() - busy_since)
             self.minutes = (time.monotonic() - origin) / 60
+            self._report.path("-traffic.json").write_text(json.dumps(self.traffic))
         self._report.note(f"after {end:g} minutes", json.loads(self._learning.get("/status"))["learning"])
 
     def measure(self, label: str, chats: list[Chat], min_to_ngram: float, min_to_off: float) -> None:
@@ -144,18 +164,22 @@ def main(
     requests: int = 24,
     min_to_ngram: float = 1.4,
     min_to_off: float = _MIN_RATIO_TO_OFF,
-    then: Path | None = None,
-    then_minutes: float = 10,
+    coding_minutes: float = 0,
+    mixed: Path | None = None,
+    quantize: str | None = None,
     folder: Path | None = None,
 ) -> None:
     """Learn from the prompts in the file TRAFFIC, and measure on --requests of those in UNSEEN.
 
-    With --then, the traffic goes on with that file's prompts. The first are kept, to measure on before and after.
+    With --coding-minutes, the traffic then turns to coding, and unseen requests of that kind are measured before and
+    after. --mixed is a file of prompts on any subjects, to measure on at the end.
     With --folder, what was learnt is kept, and an earlier run's learning goes on.
     """
     method = f"measured through HTTP, one greedy stream of up to {_MAX_TOKENS} tokens, prefill included"
     report = LoadTestReport(f"learning-{model.rpartition('/')[2]}", method)
     flags: dict[str, Any] = {"no_prefix_cache": True}  # otherwise only the first contender would prefill each prompt
+    if quantize:
+        flags["quantize"] = quantize
     with tempfile.TemporaryDirectory() as scratch, TimeSharedServers() as servers:
         plain = Server(model, drafter="none", **flags)
         learning = Server(model, learn=folder or scratch, drafters="copies=ngram", **flags)
@@ -165,13 +189,16 @@ def main(
         experiment.serve(chats, minutes)
         servers.start(plain)
         experiment.measure("unseen", _read_chats(unseen)[:requests], min_to_ngram, min_to_off)
-        experiment.measure_cost_of_learning(list(itertools.islice(chats, requests)))
-        changed_at = experiment.minutes if then else None
-        if then:
-            new_chats = _read_chats(then)
-            experiment.measure("new subject, at first", new_chats[:requests], _MIN_RATIO_TO_OFF, _MIN_RATIO_TO_OFF)
-            experiment.serve(itertools.cycle(new_chats[requests:]), then_minutes)
-            experiment.measure("new subject, at last", new_chats[:requests], _MIN_RATIO_TO_OFF, _MIN_RATIO_TO_OFF)
+        experiment.measure_cost_of_learning(list(itertools.islice(chats, requests // 2)))
+        changed_at = experiment.minutes if coding_minutes else None
+        never_slower = (_MIN_RATIO_TO_OFF, _MIN_RATIO_TO_OFF)
+        if coding_minutes:
+            coding = _coding_chats()
+            experiment.measure("coding, at first", coding[: requests // 2], *never_slower)
+            experiment.serve(itertools.cycle(coding[requests // 2 :]), coding_minutes)
+            experiment.measure("coding, at last", coding[: requests // 2], *never_slower)
+        if mixed:
+            experiment.measure("mixed", _read_chats(mixed)[: requests // 2], *never_slower)
         experiment.write_chart(changed_at)
     report.finish()
 
