@@ -117,6 +117,18 @@ def test_leaving_the_block_ends_the_server_and_its_children_and_removes_the_sock
     assert not os.path.exists(os.environ[launcher.SOCKET_VARIABLE])
 
 
+def test_leaving_the_block_ends_an_orphan_but_not_a_process_from_before():
+    wait = [sys.executable, "-c", "import signal; signal.pause()"]
+    with subprocess.Popen(wait) as earlier:
+        with running_fork_server([PRELOADED]):
+            start_one = f"import subprocess; print(subprocess.Popen({wait}, stdout=subprocess.DEVNULL).pid)"
+            orphan = psutil.Process(int(subprocess.check_output([sys.executable, "-c", start_one])))
+        survived = earlier.poll() is None
+        earlier.kill()
+    wait_for(lambda: is_gone(orphan), "the orphan to end", 30)
+    assert survived
+
+
 def test_the_server_ends_when_its_parent_is_killed(tmp_path):
     program = (
         "from raydec.cluster.fork_server.session import running_fork_server\n"

@@ -36,7 +36,9 @@ class Start:
     def finish(self):
         """Returns the command's standard error, once none of its processes is left."""
         _, errors = self.process.communicate(timeout=60)
-        wait_for(lambda: not self.command_lines(), "every process to end", 20)
+        with suppress(TimeoutError):
+            wait_for(lambda: not self.command_lines(), "every process to end", 20)
+        assert self.command_lines() == []
         return errors
 
 
@@ -57,8 +59,5 @@ def test_ctrl_c_stops_a_start_quietly(tiny, tmp_path, newest_process):
 def test_the_workers_end_when_the_command_is_killed(tiny, tmp_path):
     start = Start(tiny(), tmp_path)
     wait_for(lambda: any("ray::DrafterActor" in line for line in start.command_lines()), "the last actor")
-    children = psutil.Process(start.process.pid).children(recursive=True)
-    (agent,) = [child for child in children if "RuntimeEnvAgent" in " ".join(child.cmdline())]
     start.process.kill()
-    agent.kill()  # this process of Ray's lingers while it tries to report the loss to the dead head node
     start.finish()

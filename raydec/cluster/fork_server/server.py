@@ -15,9 +15,8 @@ import socket
 import sys
 from contextlib import suppress
 
-import psutil
-
 from raydec.cluster.fork_server.launcher import FORKED, SECRET_VARIABLE, STANDARD_STREAMS
+from raydec.cluster.fork_server.leftovers import kill_leftovers
 from raydec.cluster.process_tuning import importing_quickly, set_wakeup_preemption
 
 
@@ -29,18 +28,8 @@ def preload(modules: list[str]) -> None:
 
 
 def _clean_up_after_command(listener: socket.socket) -> None:
-    """Runs only if the command was killed. Some of Ray's processes would take a minute to notice, and a hung one never.
-
-    Besides this process's children, the command's own are those that inherited its secret.
-    """
-    children = psutil.Process().children()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            has_secret = (
-                process.pid != os.getpid() and process.environ().get(SECRET_VARIABLE) == os.environ[SECRET_VARIABLE]
-            )
-            if has_secret or process in children:
-                process.kill()
+    """Runs only if the command was killed, and so could not do this itself."""
+    kill_leftovers()
     shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)
 
 

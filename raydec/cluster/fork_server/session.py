@@ -9,9 +9,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-import psutil
-
 from raydec.cluster.fork_server import launcher
+from raydec.cluster.fork_server.leftovers import kill_leftovers
 from raydec.engine.startup.machine import child_environment
 
 # What the workers of a deployment import. None of these may initialise CUDA, which a forked child could then not use.
@@ -48,16 +47,6 @@ def _spawn(socket_path: str, modules: Sequence[str]) -> subprocess.Popen[bytes]:
         )
 
 
-def _kill_with_children(server: subprocess.Popen[bytes]) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(server.pid)
-        process.suspend()  # so that it forks no more
-        for child in process.children():
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
-    server.kill()
-
-
 @contextmanager
 def running_fork_server(modules: Sequence[str] = WORKER_MODULES) -> Iterator[list[str]]:
     """Yields the arguments that go between `python` and a script's path to have the script run in a fork.
@@ -72,9 +61,10 @@ def running_fork_server(modules: Sequence[str] = WORKER_MODULES) -> Iterator[lis
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="raydec-"))  # private to this user
                 os.environ[launcher.SOCKET_VARIABLE] = os.path.join(folder, "fork")
                 os.environ[launcher.SECRET_VARIABLE] = secrets.token_hex(32)
-                # The server finds this command's processes by that secret, which a new process title would overwrite.
+                # This command's processes are found by that secret, which a new process title would overwrite.
                 os.environ["SPT_NOENV"] = "1"
                 server = stack.enter_context(_spawn(os.environ[launcher.SOCKET_VARIABLE], modules))
-                stack.callback(_kill_with_children, server)
+                stack.callback(kill_leftovers)
+                stack.callback(server.kill)  # first, so that it forks no more
                 arguments = [launcher.__file__]
         yield arguments
