@@ -6,7 +6,7 @@ Shapes: T rows, S segments, R rows that need logits.
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class ForwardBatch(NamedTuple):
     # [T] in a batch padded for a CUDA graph: the row whose routing each row uses. A padding row points at a real row,
     # so that it activates no further experts.
     routing_source_rows: Tensor | None = None
+    carried: dict[str, Any] | None = None  # what a layer leaves for later layers in the same pass
 
 
 def state_update_of(segment: Segment) -> StateUpdate:

@@ -8,11 +8,7 @@ import torch
 from torch import Tensor
 
 from raydec.models.batch import ForwardBatch
-from raydec.models.layers.attention import Attention
-from raydec.models.layers.gated_delta_net import GatedDeltaNet
-from raydec.models.layers.mla import MlaAttention
-from raydec.models.layers.mlp import Mlp
-from raydec.models.layers.moe import Moe
+from raydec.models.layers.base import AttentionLayer, MlpLayer
 from raydec.models.process_group import ProcessGroup, add_rms_norm, embed, sum_parts
 from raydec.models.sharding import Shard
 from raydec.models.spec import ModelSpec
@@ -24,9 +20,9 @@ class DecoderLayer:
     """One layer's parts. Under TP, `attention` and `mlp` return partial sums, which the caller all-reduces."""
 
     input_norm: Tensor  # [H] RMS norm weight
-    attention: Attention | MlaAttention | GatedDeltaNet
+    attention: AttentionLayer
     post_attention_norm: Tensor  # [H] RMS norm weight
-    mlp: Mlp | Moe
+    mlp: MlpLayer
 
 
 @dataclass(frozen=True)
@@ -63,6 +59,7 @@ class Decoder:
         eps = self.spec.rms_norm_eps
         local_layers = self.shard.local_layers(self.spec)
         num_tokens = len(batch.tokens)
+        batch = batch._replace(carried={})
         tapped = None
         taps: dict[int, Tensor] = {}
         if self.taps:

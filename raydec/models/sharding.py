@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from raydec.core.errors import SetupError
 from raydec.core.settings import EngineSettings
 from raydec.models.cache_config import PAGE_SIZE
-from raydec.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec
+from raydec.models.spec import ModelSpec
 
 # An MLP is split at a multiple of the first of these column counts that fits. They are the usual sizes of a
 # quantisation group, and the least that a 4-bit matrix can be cut at.
@@ -41,11 +41,6 @@ class Shard:
     def is_last_stage(self) -> bool:
         return self.pp_rank == self.pp_size - 1
 
-    def cache_splits(self, attention: AttentionSpec | MlaSpec) -> int:
-        """The number of ranks among which a layer's cached positions are divided."""
-        is_split = self.context_parallel and isinstance(attention, MlaSpec) and not attention.sliding_window
-        return self.tp_size if is_split else 1
-
     def local_range(self, count: int) -> range:
         """This rank's share of `count` items, such as heads or vocabulary rows, split evenly over the TP ranks."""
         return _even_split(count, self.tp_rank, self.tp_size)
@@ -60,22 +55,14 @@ class Shard:
                 return element_range(self.local_range(intermediate_size // alignment), alignment)
         return self.local_range(intermediate_size)
 
-    def local_kv_heads(self, attention: AttentionSpec) -> range:
-        """The KV heads that this rank's query heads use.
-
-        Where ranks outnumber KV heads, these are replicated: 4 ranks hold the KV heads 0, 0, 1 and 1 of 2.
-        """
-        query_heads = self.local_range(attention.num_heads)
-        queries_per_kv_head = attention.num_heads // attention.num_kv_heads
-        return range(query_heads[0] // queries_per_kv_head, query_heads[-1] // queries_per_kv_head + 1)
-
     def local_layers(self, spec: ModelSpec) -> range:
-        """The indices of the layers in this rank's pipeline stage."""
-        return _even_split(len(spec.layers), self.pp_rank, self.pp_size)
-
-    def local_experts(self, moe: MoeSpec) -> range:
-        """The experts that this rank holds, whole or in part."""
-        return self.local_range(moe.num_experts) if self.expert_parallel else range(moe.num_experts)
+        """The indices of the layers in this rank's pipeline stage: an even share, cut only where the layers allow."""
+        even = _even_split(len(spec.layers), self.pp_rank, self.pp_size)
+        if self.pp_size == 1:
+            return even
+        cuts = [index for index, layer in enumerate(spec.layers) if not layer.attention.needs_previous_layer]
+        cuts.append(len(spec.layers))
+        return range(*(min(cuts, key=lambda cut: abs(cut - wanted)) for wanted in (even.start, even.stop)))
 
 
 UNSHARDED = Shard()
@@ -99,35 +86,20 @@ def drafter_shards(settings: EngineSettings, is_learned: bool) -> list[Shard]:
     return all_shards(settings.drafter_tp if is_learned else 1, pp=1, expert_parallel=False)
 
 
-def _can_split_attention(layer: LayerSpec, tp: int) -> bool:
-    attention = layer.attention
-    num_heads = attention.num_key_heads if isinstance(attention, DeltaNetSpec) else attention.num_heads
-    num_kv_heads = attention.num_kv_heads if isinstance(attention, AttentionSpec) else 1
-    return num_heads % tp == 0 and (num_kv_heads % tp == 0 or tp % num_kv_heads == 0)
-
-
-def _can_split_mlp(layer: LayerSpec, tp: int, expert_parallel: bool) -> bool:
-    """Whether every rank would get at least one column, or one expert. The split need not be even."""
-    mlp = layer.mlp
-    if not isinstance(mlp, MoeSpec):
-        return tp <= mlp.intermediate_size
-    if mlp.shared_intermediate_size and tp > mlp.shared_intermediate_size:
-        return False
-    return tp <= (mlp.num_experts if expert_parallel else mlp.intermediate_size)
-
-
 def check_layout(spec: ModelSpec, tp: int, pp: int, expert_parallel: bool) -> None:
     """Raises SetupError if the model can't be sharded this way. For a bad `tp`, the message lists those that work."""
     layers = set(spec.layers)
-    if expert_parallel and not any(isinstance(layer.mlp, MoeSpec) for layer in layers):
+    if expert_parallel and not any(layer.mlp.num_experts for layer in layers):
         raise SetupError("expert_parallel needs a model with experts, and this one has none")
     if pp > len(spec.layers):
         raise SetupError(f"pp {pp} is more than this model's {len(spec.layers)} layers")
+    if not all(shard.local_layers(spec) for shard in all_shards(1, pp, expert_parallel=False)):
+        raise SetupError(f"pp {pp} would leave a stage empty, since layers that share an indexer stay in one stage")
     max_heads = max(layer.attention.num_heads for layer in layers)
     valid_sizes = [
         size
         for size in range(1, max_heads + 1)
-        if all(_can_split_attention(layer, size) and _can_split_mlp(layer, size, expert_parallel) for layer in layers)
+        if all(each.can_split(size, expert_parallel) for layer in layers for each in (layer.attention, layer.mlp))
     ]
     if tp not in valid_sizes:
         what = "heads and experts" if expert_parallel else "heads"
@@ -138,9 +110,11 @@ def check_layout(spec: ModelSpec, tp: int, pp: int, expert_parallel: bool) -> No
 def check_target_layout(spec: ModelSpec, settings: EngineSettings) -> None:
     """Raises SetupError if the target can't be sharded as the settings say."""
     check_layout(spec, settings.tp, settings.pp, settings.expert_parallel)
+    for layer in set(spec.layers):
+        layer.attention.check_settings(settings)
     if not settings.decode_context_parallel:
         return
-    if not any(isinstance(layer.attention, MlaSpec) for layer in spec.layers):
+    if not any(layer.attention.can_split_cache for layer in spec.layers):
         raise SetupError(
             "decode_context_parallel needs a model with MLA; this one's KV cache is already split by heads"
         )

@@ -10,8 +10,9 @@ from functools import lru_cache
 
 from raydec.core.speculation.cost_model import ModelCost
 from raydec.models.cache_config import PAGE_SIZE, CacheConfig
+from raydec.models.layers.base import AnyAttentionSpec, CacheCost
 from raydec.models.sharding import Shard
-from raydec.models.spec import AnyAttentionSpec, AttentionSpec, DeltaNetSpec, MlaSpec, ModelSpec, MoeSpec
+from raydec.models.spec import ModelSpec
 from raydec.models.weights.on_load import on_load_format
 from raydec.models.weights.tensor_slice import TensorSlice
 from raydec.models.weights.weight_map import layer_weight_map, outer_weight_map
@@ -19,7 +20,6 @@ from raydec.models.weights.weight_map import layer_weight_map, outer_weight_map
 _FLOAT32_BYTES = 4
 _BFLOAT16_BYTES = 2
 _FLOPS_PER_WEIGHT = 2  # a multiply and an add, per token
-_FLOPS_PER_HEAD_ELEMENT = 4  # a multiply and an add for the score, and again for the value, per query and key
 _FLOPS_PER_STATE_ELEMENT = 7  # the decay, and three products with the recurrent state, per token
 # Walking a large model's weight maps takes 10 ms, and the planner asks for the same counts once per type of GPU.
 _MAX_CACHED_RESULTS = 128
@@ -28,7 +28,7 @@ _MAX_CACHED_RESULTS = 128
 def _loaded_bytes(spec: ModelSpec, key: str, tensor: TensorSlice) -> int:
     """The memory that a slice takes once it is loaded. `key` is its key in the weight map."""
     scheme = spec.quantization.scheme_of(tensor.name_of(0)) if tensor.linear else None
-    if scheme and key == "kv_b_proj":  # MLA transposes it, which its scales don't allow, so it is dequantised
+    if scheme and tensor.dequantized:
         return tensor.elements * _FLOAT32_BYTES
     if scheme:
         return tensor.packed_bytes(scheme, spec.float_bytes)
@@ -63,29 +63,13 @@ def _attention_layers(spec: ModelSpec, shard: Shard) -> list[AnyAttentionSpec]:
     return [spec.layers[index].attention for index in shard.local_layers(spec)]
 
 
-def _full_attention_layers(spec: ModelSpec, shard: Shard) -> list[AttentionSpec | MlaSpec]:
-    layers = _attention_layers(spec, shard)
-    return [
-        attention for attention in layers if not isinstance(attention, DeltaNetSpec) and not attention.sliding_window
-    ]
-
-
-def _key_elements_per_token(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
-    if isinstance(attention, MlaSpec):  # a rank holds a token's whole latent, so this is the mean over the tokens
-        return -(-attention.head_dim // shard.cache_splits(attention))
-    return len(shard.local_kv_heads(attention)) * attention.head_dim
-
-
-def _kv_elements_per_token(attention: AttentionSpec | MlaSpec, shard: Shard) -> int:
-    """The values that one layer caches per token. MLA's keys serve as its values too."""
-    key_elements = _key_elements_per_token(attention, shard)
-    return key_elements if isinstance(attention, MlaSpec) else 2 * key_elements
+def _paged_costs(spec: ModelSpec, shard: Shard) -> list[CacheCost]:
+    return [each.cache_cost(shard) for each in _attention_layers(spec, shard) if not each.sliding_window]
 
 
 def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int = _FLOAT32_BYTES) -> int:
     """One rank's KV cache per token of context. Only full-attention layers count, since the others' size is fixed."""
-    layers = _full_attention_layers(spec, shard)
-    return sum(_kv_elements_per_token(attention, shard) for attention in layers) * element_bytes
+    return sum(cost.token_elements for cost in _paged_costs(spec, shard)) * element_bytes
 
 
 def page_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
@@ -93,30 +77,18 @@ def page_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
     kv_bytes = PAGE_SIZE * kv_bytes_per_token(spec, shard, cache_config.element_bytes)
     if cache_config.residency is None:
         return kv_bytes
-    key_elements = sum(_key_elements_per_token(attention, shard) for attention in _full_attention_layers(spec, shard))
-    bound_elements = 2 * key_elements  # a maximum and a minimum
+    bound_elements = 2 * sum(cost.key_elements for cost in _paged_costs(spec, shard))  # a maximum and a minimum
     return kv_bytes + bound_elements * max(cache_config.element_bytes, _BFLOAT16_BYTES)
-
-
-def _recurrent_slot_bytes(spec: DeltaNetSpec, shard: Shard, cache_config: CacheConfig) -> int:
-    """One state slot of one Gated DeltaNet layer: the recurrent state and the log of inputs."""
-    state_elements = spec.num_heads * spec.key_head_dim * spec.value_head_dim
-    log_width = 2 * spec.num_key_heads * spec.key_head_dim + spec.num_heads * (
-        spec.value_head_dim + 2
-    )  # q and k; then v, b and a
-    log_elements = cache_config.log_rows(spec.conv_kernel_size) * log_width
-    return _FLOAT32_BYTES * (state_elements + log_elements) // shard.tp_size
 
 
 def state_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int:
     """One rank's caches that don't grow with the context: all rings, recurrent state and resident pages."""
     slot_bytes = 0
     for attention in _attention_layers(spec, shard):
-        if isinstance(attention, DeltaNetSpec):
-            slot_bytes += _recurrent_slot_bytes(attention, shard, cache_config)
-        elif attention.sliding_window:
+        slot_bytes += attention.recurrent_slot_bytes(shard, cache_config)
+        if attention.sliding_window:
             ring_tokens = cache_config.ring_pages(spec.sliding_window) * PAGE_SIZE
-            slot_bytes += ring_tokens * _kv_elements_per_token(attention, shard) * cache_config.element_bytes
+            slot_bytes += ring_tokens * attention.cache_cost(shard).token_elements * cache_config.element_bytes
     resident_tokens = cache_config.resident_pages * PAGE_SIZE
     resident_bytes = resident_tokens * kv_bytes_per_token(spec, shard, cache_config.element_bytes)
     return cache_config.num_state_slots * slot_bytes + cache_config.max_running * resident_bytes
@@ -124,7 +96,7 @@ def state_bytes(spec: ModelSpec, shard: Shard, cache_config: CacheConfig) -> int
 
 @dataclass(frozen=True)
 class CacheWork:
-    """The attention cost of all the layers that have the same sliding window."""
+    """The attention cost of all the layers that read at most the same number of tokens."""
 
     window: int  # in tokens; 0 means full attention
     bytes: float  # read per token of context
@@ -175,15 +147,13 @@ def rank_work(spec: ModelSpec, shards: tuple[Shard, ...], element_bytes: int) ->
             bytes_by_category[category] += _loaded_bytes(spec, key, tensor)
             weights_by_category[category] += tensor.elements
         for attention in _attention_layers(spec, shard):
-            num_local_heads = len(shard.local_range(attention.num_heads))
-            if isinstance(attention, DeltaNetSpec):
-                state_elements += num_local_heads * attention.key_head_dim * attention.value_head_dim
-            else:
-                window = attention.sliding_window
-                kv_bytes_by_window[window] += _kv_elements_per_token(attention, shard) * element_bytes
-                pair_flops_by_window[window] += _FLOPS_PER_HEAD_ELEMENT * num_local_heads * attention.head_dim
+            cost = attention.cache_cost(shard)
+            state_elements += cost.state_elements
+            for read in cost.reads:
+                kv_bytes_by_window[read.window] += read.elements * element_bytes
+                pair_flops_by_window[read.window] += read.pair_flops
 
-    moe = next((layer.mlp for layer in spec.layers if isinstance(layer.mlp, MoeSpec)), None)
+    moe = next((layer.mlp for layer in spec.layers if layer.mlp.num_experts), None)
     num_experts = moe.num_experts if moe else 0
     top_k = moe.top_k if moe else 0
     return RankWork(

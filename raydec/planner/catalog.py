@@ -6,17 +6,12 @@ The specs hold only what memory and speed depend on, so they can't be served.
 from dataclasses import replace
 from typing import Any
 
-from raydec.models.spec import (
-    AttentionSpec,
-    DeltaNetSpec,
-    ExpertNames,
-    LayerSpec,
-    MlaSpec,
-    MlpSpec,
-    ModelSpec,
-    MoeSpec,
-    RopeSpec,
-)
+from raydec.models.layers.attention import AttentionSpec
+from raydec.models.layers.gated_delta_net import DeltaNetSpec
+from raydec.models.layers.mla import MlaSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import ExpertNames, MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec, RopeSpec
 from raydec.models.weights.quantization_config import read_quantization
 
 _NO_ROPE = RopeSpec((), 1.0)  # a placeholder, as are the attention scales: neither affects a prediction

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 from raydec.core.settings import EngineSettings
+from raydec.models.layers.attention import AttentionSpec
+from raydec.models.layers.mlp import MlpSpec
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.sharding import check_drafter_layout, check_target_layout
-from raydec.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from raydec.models.spec import LayerSpec, ModelSpec, RopeSpec
 
 # A value of `--drafter` that only the planner takes. It stands for a block drafter that has yet to be trained.
 ASSUMED_DRAFTER = "block"

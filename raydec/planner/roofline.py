@@ -10,7 +10,7 @@ from typing import NamedTuple
 from raydec.core.speculation.cost_model import BatchShape
 from raydec.models.sharding import Shard, drafter_shards, target_shards
 from raydec.models.sizes import RankWork, rank_work
-from raydec.models.spec import AttentionSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec
+from raydec.models.spec import ModelSpec
 from raydec.planner.assumptions import Assumptions
 from raydec.planner.memory import single_stream_cache_config
 from raydec.planner.planned_model import PlannedModel
@@ -19,14 +19,7 @@ from raydec.planner.planned_model import PlannedModel
 _ALL_REDUCE_BYTES = (16 << 10, 128 << 10, 1 << 20)
 _ACTIVATION_BYTES = 4  # the residual stream and the logits are float32
 
-# Triton launches in each part of a decode step, norms included. A test compares their sum with the dry run's count.
-_ATTENTION_KERNELS = 6
-_ATTENTION_GATE_KERNELS = 2
-_UNSPLIT_WINDOW_TOKENS = 128  # attention in so short a window has no partial results to merge
-_MLA_KERNELS = 7
-_DELTA_NET_KERNELS = 8
-_MLP_KERNELS = 3
-_MOE_KERNELS = 4  # with any shared expert
+# Triton launches in a decode step. A test compares their sum with the dry run's count.
 _KERNELS_OUTSIDE_LAYERS = 6  # the embedding, the final norm, the head and the sampler
 _TP_KERNELS_OUTSIDE_LAYERS = 2  # the embedding's sum and the logits' gather
 
@@ -191,25 +184,10 @@ def decode_shape(streams: int, tokens_per_stream: int, context: int) -> BatchSha
     )
 
 
-def _count_layer_kernels(layer: LayerSpec) -> int:
-    """Counts the kernels that one decoder layer launches."""
-    if isinstance(layer.attention, AttentionSpec):
-        count = _ATTENTION_KERNELS
-        if 0 < layer.attention.sliding_window <= _UNSPLIT_WINDOW_TOKENS:
-            count -= 1
-        if layer.attention.gate:
-            count += _ATTENTION_GATE_KERNELS
-    elif isinstance(layer.attention, MlaSpec):
-        count = _MLA_KERNELS
-    else:
-        count = _DELTA_NET_KERNELS
-    return count + (_MOE_KERNELS if isinstance(layer.mlp, MoeSpec) else _MLP_KERNELS)
-
-
 def count_kernels(spec: ModelSpec, tp: int) -> int:
     """Counts the kernels of one decode step on a GPU."""
     outside_layers = _KERNELS_OUTSIDE_LAYERS + (_TP_KERNELS_OUTSIDE_LAYERS if tp > 1 else 0)
-    return sum(map(_count_layer_kernels, spec.layers)) + outside_layers
+    return sum(layer.attention.num_launches + layer.mlp.num_launches for layer in spec.layers) + outside_layers
 
 
 def _forward_pass_cost(

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 from raydec.models.decoder import Decoder
 from raydec.models.families.common import EXPERT_NAMES
 from raydec.models.families.gpt_oss import EXPERT_NAMES as GPT_OSS_EXPERT_NAMES
-from raydec.models.layers.moe import Moe
+from raydec.models.layers.attention import AttentionSpec
+from raydec.models.layers.gated_delta_net import DeltaNetSpec
+from raydec.models.layers.mla import MlaSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import Moe, MoeSpec
 from raydec.models.learned.dflash import DFlashSpec
-from raydec.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec
+from raydec.models.spec import LayerSpec, ModelSpec, RopeSpec
 from raydec.models.weights.quantization_config import read_quantization
 
 Layer = TypeVar("Layer")

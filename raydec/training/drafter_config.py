@@ -6,6 +6,7 @@ from raydec.core.errors import SetupError
 from raydec.core.request import DEFAULT_DRAFTER
 from raydec.engine.startup.drafter_kinds import read_learned_config
 from raydec.engine.startup.resolved_config import ResolvedConfig, ResolvedModel
+from raydec.models.layers.attention import AttentionSpec
 from raydec.models.learned.config import (
     ConfigJson,
     default_taps,
@@ -16,7 +17,7 @@ from raydec.models.learned.config import (
 from raydec.models.learned.dflash import DFlashSpec
 from raydec.models.learned.eagle3 import Eagle3Spec
 from raydec.models.learned.spec import TRAINING_RECORD_KEY, LearnedDrafterSpec
-from raydec.models.spec import AttentionSpec, ModelSpec
+from raydec.models.spec import ModelSpec
 from raydec.models.weights.source import ModelSource
 
 

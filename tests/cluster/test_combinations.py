@@ -10,7 +10,7 @@ import pytest
 
 from loadtests.server import Server, wait_for
 from raydec.models.config import read_spec
-from raydec.models.spec import MoeSpec
+from raydec.models.layers.moe import MoeSpec
 from raydec.models.weights.source import locate_model
 from tests.combinations import check_output_survives, draw_deployment, draw_request, seeds
 

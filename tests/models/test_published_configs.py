@@ -13,7 +13,7 @@ from raydec.engine.startup.drafter_kinds import find_model_kind, read_learned_co
 from raydec.engine.startup.resolve import load_tokenizer
 from raydec.models.config import read_spec
 from raydec.models.families import FAMILIES
-from raydec.models.spec import MlaSpec
+from raydec.models.layers.mla import MlaSpec
 from raydec.models.weights.source import locate_model
 from raydec.text.files import read_text
 from tests.checkpoints import save_model

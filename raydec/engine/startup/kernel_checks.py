@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from raydec.core.errors import SetupError
-from raydec.models.spec import AttentionSpec, MlaSpec, ModelSpec, MoeSpec
+from raydec.models.spec import ModelSpec
 from raydec.worker.cuda_graphs import graph_capture, launcher_of
 from raydec_kernels import Kernels, WeightMatrix
 from raydec_kernels.check_cases import UNQUANTIZED, WEIGHT_FORMATS, random_matrix
@@ -29,20 +29,9 @@ def warn_of_fallback(fast_path: str, cause: str) -> None:
 def kernel_checks_for(spec: ModelSpec, cache_dtype: str, context_parallel: bool = False) -> list[str]:
     """The names of the checks in `raydec_kernels.checks` that cover the kernels that this model uses."""
     names = {UNQUANTIZED, "norm", "sampling"}
-    cache_suffix = " over fp8" if cache_dtype == "fp8" else ""
     for layer in set(spec.layers):
-        if isinstance(layer.attention, AttentionSpec):
-            names.add(f"attention{cache_suffix}")
-            if layer.attention.sliding_window or layer.attention.sinks:
-                names.add("attention in a window, with sinks")
-        elif isinstance(layer.attention, MlaSpec):
-            names.add(f"mla{cache_suffix}")
-            if context_parallel:
-                names.add("mla over a split cache")
-        else:
-            names.add("delta")
-        if isinstance(layer.mlp, MoeSpec):
-            names.add("int4 experts, by sigmoid" if layer.mlp.correction_bias_names else "experts")
+        for sublayer in (layer.attention, layer.mlp):
+            names |= sublayer.kernel_checks(cache_dtype, context_parallel)
     for scheme in spec.quantization.schemes:
         weight_format = _FP4_CHECK_BY_SCALE_TYPE.get(scheme.scale_type or "", scheme.kind)
         names.add(weight_format)

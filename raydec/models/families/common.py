@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from raydec.core.errors import SetupError
-from raydec.models.spec import AttentionSpec, ExpertNames, LayerSpec, ModelSpec, MoeSpec, RopeSpec
+from raydec.models.layers.attention import AttentionSpec
+from raydec.models.layers.moe import ExpertNames, MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec, RopeSpec
 
 # The values of transformers' `layer_types`.
 FULL_ATTENTION = "full_attention"

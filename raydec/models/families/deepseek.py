@@ -12,7 +12,11 @@ from raydec.models.families.common import (
     read_rope,
     require_values,
 )
-from raydec.models.spec import AnyAttentionSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
+from raydec.models.layers.base import AnyAttentionSpec
+from raydec.models.layers.mla import MlaSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec, TensorNames
 
 _KIMI_K25_NAMES = TensorNames(
     prefixes=("language_model.model.", "model.language_model."),

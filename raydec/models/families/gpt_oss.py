@@ -10,7 +10,8 @@ from raydec.models.families.common import (
     layer_types,
     require_values,
 )
-from raydec.models.spec import ExpertNames, LayerSpec, ModelSpec, MoeSpec
+from raydec.models.layers.moe import ExpertNames, MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec
 
 EXPERT_NAMES = ExpertNames(
     router="mlp.router.weight",

@@ -3,7 +3,9 @@
 from typing import Any
 
 from raydec.models.families.common import FULL_ATTENTION, attention_spec, decoder_spec, layer_types
-from raydec.models.spec import ExpertNames, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import ExpertNames, MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec
 
 # As published, and as transformers holds them.
 _EXPERT_NAMES = (

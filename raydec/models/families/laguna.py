@@ -13,7 +13,9 @@ from raydec.models.families.common import (
     read_rope,
     require_values,
 )
-from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec
 
 
 def build_spec(config: Any) -> ModelSpec:

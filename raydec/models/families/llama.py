@@ -3,7 +3,8 @@
 from typing import Any
 
 from raydec.models.families.common import FULL_ATTENTION, attention_spec, decoder_spec, layer_types
-from raydec.models.spec import LayerSpec, MlpSpec, ModelSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.spec import LayerSpec, ModelSpec
 
 
 def build_spec(config: Any) -> ModelSpec:

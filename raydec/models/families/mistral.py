@@ -11,7 +11,9 @@ from raydec.models.families.common import (
     decoder_spec,
     layer_types,
 )
-from raydec.models.spec import ExpertNames, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import ExpertNames, MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec
 
 _PUBLISHED_EXPERT_NAMES = ExpertNames(
     router="block_sparse_moe.gate.weight",

@@ -12,7 +12,9 @@ from raydec.models.families.common import (
     layer_types,
     require_values,
 )
-from raydec.models.spec import ExpertNames, LayerSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import ExpertNames, MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec, TensorNames
 
 # Its config asks for multimodal RoPE. A text token's three positions are equal, which makes that ordinary RoPE.
 _VL_NAMES = TensorNames(prefixes=("model.language_model.",), ignored_prefixes=("model.visual.",))

@@ -13,7 +13,10 @@ from raydec.models.families.common import (
     read_rope,
     require_values,
 )
-from raydec.models.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
+from raydec.models.layers.gated_delta_net import DeltaNetSpec
+from raydec.models.layers.mlp import MlpSpec
+from raydec.models.layers.moe import MoeSpec
+from raydec.models.spec import LayerSpec, ModelSpec, TensorNames
 
 _NAMES = TensorNames(prefixes=("model.language_model.", "model."), ignored_prefixes=("model.visual.", "mtp."))
 

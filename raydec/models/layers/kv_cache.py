@@ -1,9 +1,15 @@
 """The KV caches of attention layers. A rejected draft needs no clean-up: the next token overwrites its slot."""
 
-from torch import Tensor
+from __future__ import annotations
 
-from raydec.models.batch import ForwardBatch
-from raydec_kernels import AttentionMetadata, KVCache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from raydec.models.batch import ForwardBatch
+    from raydec.models.cache_config import CacheConfig
+    from raydec_kernels import AttentionMetadata, CacheShard, Kernels, KVCache
 
 
 class PagedCache:
@@ -59,3 +65,27 @@ class RingCache(PagedCache):
 
     def state_tensors(self) -> list[Tensor]:
         return [tensor.view(self._num_state_slots, -1) for tensor in self._keys_and_values()]
+
+
+def new_kv_cache(
+    kernels: Kernels,
+    cache_config: CacheConfig,
+    ring_pages: int,
+    num_kv_heads: int,
+    head_dim: int,
+    latent: bool = False,
+    shard: CacheShard | None = None,
+) -> PagedCache:
+    """Allocates one layer's KV cache: rings of `ring_pages` for a sliding window, or pages if that is 0.
+
+    With `--resident-tokens` the pages are on the host, and attention sees only the few that are on the device.
+    """
+    from raydec.models.layers.resident_cache import ResidentCache
+
+    layout = (num_kv_heads, head_dim, cache_config.dtype, latent)
+    if ring_pages:
+        rings = kernels.new_cache(cache_config.num_state_slots * ring_pages, *layout)
+        return RingCache(rings, cache_config.num_state_slots)
+    limits_resident_tokens = cache_config.residency is not None
+    pages = kernels.new_cache(cache_config.num_pages, *layout, limits_resident_tokens, shard)
+    return ResidentCache(kernels, pages, cache_config) if limits_resident_tokens else PagedCache(pages)

@@ -10,8 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from raydec.core.errors import SetupError
+from raydec.models.layers.attention import AttentionSpec
+from raydec.models.layers.mla import MlaSpec
+from raydec.models.layers.mlp import MlpSpec
 from raydec.models.learned.spec import TRAINING_RECORD_KEY, TRAINING_RECORD_VERSION, TrainingRecord
-from raydec.models.spec import AttentionSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec
+from raydec.models.spec import LayerSpec, ModelSpec
 from raydec.models.weights.quantization_config import read_quantization
 from raydec.models.weights.source import ModelSource, read_json
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from raydec.core.errors import SetupError
 from raydec.core.scheduling.graph_buckets import round_up_to_bucket
+from raydec.models.layers.attention import AttentionSpec
 from raydec.models.learned.config import (
     ConfigJson,
     architecture_name,
@@ -28,7 +29,7 @@ from raydec.models.learned.weight_map import (
     projection_weight_map,
 )
 from raydec.models.sharding import UNSHARDED, Shard
-from raydec.models.spec import AttentionSpec, ModelSpec
+from raydec.models.spec import ModelSpec
 from raydec.models.weights.source import ModelSource
 from raydec.models.weights.tensor_slice import slice_of
 from raydec.models.weights.weight_map import WeightMap, linear_slice, weight_map_at

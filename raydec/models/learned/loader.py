@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from raydec.core.errors import SetupError
+from raydec.models.layers.base import LoadContext
 from raydec.models.learned.config import with_qk_norm_as_stored
 from raydec.models.learned.head import CandidateSelector, ConfidenceHead, DraftHead, MarkovHead
 from raydec.models.learned.networks import DraftNetwork, NetworkParts, TapProjection
@@ -203,7 +204,7 @@ class LearnedCheckpoint:
             for weight_map in self._weight_maps.layers
         ]
         layers = [
-            load_layer(spec, layer_spec, parameters, kernels, self._shard, cos_sin_of)
+            load_layer(layer_spec, LoadContext(parameters, self._shard, group, spec.rms_norm_eps, cos_sin_of))
             for layer_spec, parameters in zip(spec.layers, layer_parameters, strict=True)
         ]
         parts = NetworkParts(

@@ -9,7 +9,7 @@ from raydec.models.learned.config import read_config_json
 from raydec.models.learned.spec import LearnedDrafterSpec
 from raydec.models.learned.weight_map import DrafterWeightMaps, norm_weight
 from raydec.models.sharding import UNSHARDED, Shard
-from raydec.models.spec import DeltaNetSpec, LayerSpec, ModelSpec
+from raydec.models.spec import LayerSpec, ModelSpec
 from raydec.models.weights.source import ModelSource
 from raydec.models.weights.weight_map import linear_slice, weight_map_at
 
@@ -55,7 +55,7 @@ class MtpSpec(LearnedDrafterSpec):
         from raydec.models.config import read_config, text_config_values
 
         # The MTP layer has the target's softmax attention, and the MLP of its last layer.
-        attentions = (layer.attention for layer in target.layers if not isinstance(layer.attention, DeltaNetSpec))
+        attentions = (layer.attention.for_mtp() for layer in target.layers if not layer.attention.is_recurrent)
         attention = next(attentions, None)
         if target.has_recurrent_layers:
             unstated = 1 if target.family == "qwen3_next" else 0

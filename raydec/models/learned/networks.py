@@ -13,8 +13,9 @@ from torch import Tensor
 
 from raydec.models.batch import ForwardBatch
 from raydec.models.decoder import DecoderLayer
-from raydec.models.layers.gated_delta_net import GatedDeltaNet
+from raydec.models.layers.attention import Attention
 from raydec.models.layers.linear import Linear, project
+from raydec.models.layers.mla import MlaAttention
 from raydec.models.process_group import ProcessGroup, add_rms_norm, embed
 from raydec.models.weights.parameters import ParameterLoader
 from raydec_kernels import Kernels, PackedWeight
@@ -28,7 +29,7 @@ def _rms_norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor
 
 
 def _store_kv(kernels: Kernels, layer: DecoderLayer, x: Tensor, batch: ForwardBatch, cache: Any) -> None:
-    assert not isinstance(layer.attention, GatedDeltaNet)
+    assert isinstance(layer.attention, Attention | MlaAttention)
     layer.attention.project_and_store_kv(kernels, x, batch, cache)
 
 

@@ -23,11 +23,10 @@ class OnLoadFormat(NamedTuple):
 def on_load_format(method: str | None, key: str, tensor: TensorSlice) -> OnLoadFormat | None:
     """Returns the format for the slice under `key` in a weight map, or None if it stays as it is.
 
-    The LM head always gets 8 bits, since its error reaches the logits undiluted. MLA's kv_b_proj is transposed as it
-    loads, which its scales would not allow.
+    The LM head always gets 8 bits, since its error reaches the logits undiluted.
     """
     num_inputs = len(tensor.columns)
-    is_projection = key == "head" or (tensor.linear and key != "kv_b_proj")
+    is_projection = key == "head" or (tensor.linear and not tensor.dequantized)
     if method is None or not is_projection or num_inputs % INT4_PER_WORD:
         return None
     kind = "int8" if key == "head" or tensor.needs_8_bits else method

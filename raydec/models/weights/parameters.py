@@ -83,6 +83,10 @@ class ParameterLoader:
         """Packs an embedding table for `Kernels.embed`, which needs it unquantised."""
         return self._kernels.pack([WeightMatrix(self.read_floats(key))])
 
+    def pack_derived(self, key: str, derive: Callable[[Tensor], list[list[Tensor]]]) -> list[PackedWeight]:
+        """Packs each stack of matrices that `derive` computes from a parameter's floats."""
+        return [self._kernels.pack(map(WeightMatrix, stack), len(stack)) for stack in derive(self.read_floats(key))]
+
     def pack_linear(self, key: str) -> Linear:
         """Packs a projection with its bias, if it has one. The result is empty if the weight map doesn't have the key.
 

@@ -28,6 +28,7 @@ class TensorSlice:
     columns: range  # all axes after the first count as one
     linear: bool = False  # it is a projection's matrix, so it may be quantised
     needs_8_bits: bool = False  # `--quantize int4` gives it 8 bits
+    dequantized: bool = False  # the layer computes other matrices from it, so it is never kept quantised
     experts: range | None = None  # the local experts
     num_stacked: int = 0  # the size of the leading axis, if the checkpoint stacks all experts in one tensor
     transposed: bool = False  # the checkpoint stores it as [inputs, outputs], unless it is quantised

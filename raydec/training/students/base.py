@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from raydec.models.layers.attention import AttentionSpec
 from raydec.models.learned.spec import LearnedDrafterSpec
-from raydec.models.spec import AttentionSpec, ModelSpec
+from raydec.models.spec import ModelSpec
 from raydec.training.example import Example
 
 _TAP_SCALE_EPS = 1e-12
