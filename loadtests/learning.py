@@ -42,7 +42,7 @@ _DOCUMENTED_MODULES = (
     "ast base64 calendar codecs difflib dis email.utils filecmp fnmatch functools gettext glob heapq inspect "
     "ipaddress linecache locale logging mimetypes os pkgutil platform posixpath pprint pydoc re shlex shutil "
     "statistics string sysconfig tempfile textwrap threading traceback urllib.parse urllib.request uuid warnings"
-).split()
+)
 
 
 class _Answer(NamedTuple):
@@ -71,7 +71,7 @@ def _read_chats(path: Path) -> list[Chat]:
 def _coding_chats() -> list[Chat]:
     """The second subject: a request to write each documented function of some of Python's own modules."""
     prompts = set()
-    for module in map(importlib.import_module, _DOCUMENTED_MODULES):
+    for module in map(importlib.import_module, _DOCUMENTED_MODULES.split()):
         for name, function in inspect.getmembers(module, inspect.isfunction):
             if summary := " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split()):
                 prompts.add(f"Write a Python function named {name}. Its job: {summary}")

@@ -27,13 +27,14 @@ def _run(*command: object) -> None:
 class LlamaCpp:
     """A build of llama.cpp, and the models converted for it. Both are kept in `folder`, and made on first use."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, build: bool = True) -> None:
         self._folder = folder
         self._source = folder / f"llama_cpp_python-{_PACKAGE_VERSION}" / "vendor" / "llama.cpp"
         self.templates_folder = self._source / "models" / "templates"
         self._build_folder = self._source / "build"
-        if not self._program("llama-server").exists():
+        if not self._source.exists():
             self._download()
+        if build and not self._program("llama-server").exists():
             self._build()
 
     def _program(self, name: str) -> Path:

@@ -18,10 +18,12 @@ from raydec.core.request import RequestLimits
 from raydec.text.tokenizer import Tokenizer
 
 _OUR_FAMILIES = re.compile(
-    r"^Qwen-|Qwen3-Coder|Qwen3\.5|Kimi-K2|gpt-oss|Laguna|granite-4|GLM-4|DeepSeek-V3\.1|Llama-3\.[123]|Mistral-(Nemo|Small)"
+    r"^Qwen-|Qwen3-Coder|Qwen3\.5|Kimi-K2|gpt-oss|Laguna|granite-4|GLM-[45]|DeepSeek-V3\.[12]|Llama-3\.[123]"
+    r"|Mistral-(Nemo|Small)|MiniMax-M2"
 )
 _TAG = re.compile(
     r"<\|[\w]+\|>|<\uff5c[^\uff5c]+\uff5c>|</?(?:think|tool_call|assistant)>|\[/?[A-Z_]{4,}\]"  # in real vocabularies
+    r"|\uff5cDSML\uff5c|</?minimax:tool_call>|\]~!?b[\[\]]|\[e~\["
 )
 # The tags at which the model stops, by a part of the template's name, where the template ends no turn with one.
 _END_TAGS = {"GLM": ("<|user|>", "<|observation|>")}
@@ -37,7 +39,7 @@ def _tokenizer(template: str, folder: Path) -> Tokenizer:
 def main(folder: Path = DEFAULT_FOLDER) -> None:
     """Check each template with an answer in text and with a tool call."""
     report = LoadTestReport("templates", "run on llama.cpp's copies of the templates, with no model")
-    for path in sorted(LlamaCpp(folder).templates_folder.glob("*.jinja")):
+    for path in sorted(LlamaCpp(folder, build=False).templates_folder.glob("*.jinja")):
         if not _OUR_FAMILIES.search(path.stem):
             continue
         if ".append(" in path.read_text("utf-8"):

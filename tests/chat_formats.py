@@ -169,6 +169,24 @@ def _deepseek(reasoning, text, calls):
     return section + "".join(call + name + separator + _json(values) + end_call for name, values in calls) + end_section
 
 
+def _invokes(section, prefix, attributes):
+    """Returns the writer of MiniMax's or DeepSeek-V3.2's calls. `attributes` gives what follows an argument's name."""
+
+    def write(reasoning, text, calls):
+        lines = [f"<{prefix}{section}>"]
+        for name, arguments in calls:
+            lines.append(f'<{prefix}invoke name="{name}">')
+            for key, value in arguments.items():
+                lines.append(
+                    f'<{prefix}parameter name="{key}"{attributes(value)}>{_unquoted(value)}</{prefix}parameter>'
+                )
+            lines.append(f"</{prefix}invoke>")
+        return text + "\n".join([*lines, f"</{prefix}{section}>"])
+
+    return write
+
+
+_DSML = "\uff5cDSML\uff5c"
 _MISTRAL_CHECK = "m.tool_call_id | default('123456789') | length != 9 or (m.role == 'user' and not loop.first)"
 # Formats without reasoning, which have tests of their own.
 MORE_FORMATS = {
@@ -176,6 +194,16 @@ MORE_FORMATS = {
         " ".join(DEEPSEEK_TAGS),
         _strict_template(_each_call(f"{{{{ '{DEEPSEEK_TAGS[0]}' + c.function.arguments }}}}"), "false"),
         _deepseek,
+    ),
+    "deepseek dsml": SampleFormat(
+        _DSML,
+        _TOOLS + _strict_template(_each_call(f"<{_DSML}function_calls>{{{{ c.function | tojson }}}}"), "false"),
+        _invokes("function_calls", _DSML, lambda value: f' string="{_json(isinstance(value, str))}"'),
+    ),
+    "minimax": SampleFormat(
+        "<minimax:tool_call> </minimax:tool_call>",
+        _TOOLS + _strict_template(_each_call("<minimax:tool_call>{{ c.function | tojson }}"), "false"),
+        _invokes("minimax:tool_call", "", lambda value: ""),
     ),
     "llama3": SampleFormat(
         "<|python_tag|>",

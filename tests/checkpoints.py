@@ -113,13 +113,18 @@ FAMILIES = {
     | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 28},
 }
 _VL_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-# Families whose layers are all of kinds that those above have, so that fewer tests run on them.
+# With few heads, many keys score exactly 0, and transformers doesn't define which of those it selects.
+_SPARSE = FAMILIES["deepseek_v3"] | {"index_topk": 21, "index_n_heads": 24, "index_head_dim": 12}
+# Families that fewer tests run on.
 MORE_FAMILIES = {
     "mistral": {"head_dim": 12, "sliding_window": 21},
     "mixtral": {"head_dim": 12, "num_local_experts": 6, "sliding_window": 1024},
     "granite": {key: value for key, value in FAMILIES["granitemoe"].items() if "experts" not in key},
     "glm4_moe": {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}
     | {key: FAMILIES["deepseek_v3"][key] for key in ("num_hidden_layers", "n_routed_experts", "moe_intermediate_size")},
+    "minimax_m2": {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2},
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": _SPARSE | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "shared", "full"]},
     "qwen3_next": FAMILIES["qwen3_5_moe_text"] | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "qwen3_vl": {"head_dim": 16, "rope_parameters": _VL_ROPE},
     "qwen3_vl_moe": FAMILIES["qwen3_moe"] | {"rope_parameters": _VL_ROPE},

@@ -289,6 +289,34 @@ def _mla_case(kernels: Kernels, batch_sizes: list[int], dtype: str = "auto", spl
     return torch.cat(outputs).float()
 
 
+def _sparse_case(kernels: Kernels, batch_sizes: list[int], dtype: str = "auto") -> Tensor:
+    """Checks the indexer, and attention over the keys that it selects, on batches like `_attention_case`'s.
+
+    The inputs are small integers and aren't rotated, so the scores are exact in any precision, and many tie.
+    """
+    context_len = 250
+    num_heads = 7
+    head_dim = 24
+    top_k = 133  # more than one of a GPU's chunks
+    cache = kernels.new_cache(34, 1, head_dim, dtype, latent=True)
+    cache.keys.copy_(torch.full(cache.keys.shape, math.nan))
+    page_table = torch.randperm(34).view(2, -1)
+    no_rotation = torch.tensor([1.0, 0.0]).repeat(context_len + NUM_ROWS, 1).to(kernels.device)
+    qk = (_randn(kernels, context_len + NUM_ROWS, (num_heads + 1) * head_dim) / 2).round()
+    head_weights = _randn(kernels, context_len + NUM_ROWS, num_heads).round()
+    context = _metadata(kernels, page_table, range(context_len))
+    kernels.rope_store(qk[:context_len, -2 * head_dim :].clone(), context, no_rotation, None, 0.0, cache)
+
+    outputs = []
+    for positions in _batch_ranges(batch_sizes, context_len):
+        metadata = _metadata(kernels, page_table.flip(0), range(2), positions)
+        queries = kernels.rope_store(qk[metadata.positions], metadata, no_rotation, None, 0.0, cache)
+        slots = kernels.select_keys(queries, head_weights[metadata.positions], metadata, cache, top_k)
+        values = kernels.attend(queries, metadata.over_slots(slots), cache, 0.4, value_offset=8).float()
+        outputs.append(torch.cat([values[2:], values[1].expand(len(positions), -1), slots[2:] % 5 / 4], dim=1))
+    return torch.cat(outputs)
+
+
 def _delta_case(kernels: Kernels, batch_sizes: list[int]) -> Tensor:
     """Checks the gated delta rule as speculation uses it.
 
@@ -358,6 +386,8 @@ CASES: dict[str, Case] = {
     "mla": _mla_case,
     "mla over fp8": partial(_mla_case, dtype="fp8"),
     "mla over a split cache": partial(_mla_case, split=True),
+    "sparse attention": _sparse_case,
+    "sparse attention over fp8": partial(_sparse_case, dtype="fp8"),
     "delta": _delta_case,
     "sampling": _sampling_case,
 }

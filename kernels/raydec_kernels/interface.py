@@ -134,6 +134,17 @@ class AttentionMetadata:
     slot_mapping: Tensor  # [T] page * PAGE_SIZE + offset: where the token's key and value are stored
     query_start_loc: Tensor  # [S + 1] the index of each sequence's first token, and then T
     page_table: Tensor  # [S, max pages]; an index past the end wraps around, which gives sliding windows a ring buffer
+    page_size: int = PAGE_SIZE  # or 1 in a table from `over_slots`
+
+    def over_slots(self, slots: Tensor) -> "AttentionMetadata":
+        """Returns metadata with which each token attends only to its row of `slots`, as `select_keys` gives them.
+
+        Each token becomes a sequence of its own, with pages of one key. It suits only an MLA cache that isn't split.
+        """
+        num_tokens, top_k = slots.shape
+        last_keys = self.cache_positions.clamp(max=top_k - 1)
+        query_start_loc = torch.arange(num_tokens + 1, device=slots.device)
+        return AttentionMetadata(self.positions, last_keys, self.slot_mapping, query_start_loc, slots, page_size=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -286,6 +297,16 @@ class Kernels(Protocol):
         window: int = 0,
     ) -> Tensor:
         """Attends over the latents as `attend` does, and applies w_uv: [T, heads * v_head_dim]."""
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, metadata: AttentionMetadata, cache: KVCache, top_k: int
+    ) -> Tensor:
+        """The indexer of DeepSeek's sparse attention. Returns the slots [T, top_k] of each token's best keys.
+
+        `cache` has one key per token, as an MLA cache does. A key's score is the sum over the heads of `head_weights`
+        [T, heads] times relu(query . key), with `queries` [T, heads * D]. The earlier key wins a tie. A row lists its
+        slots in the order of their positions. If a token sees fewer than `top_k` keys, the rest of it is undefined.
+        """
 
     def gated_delta(
         self, x: Tensor, metadata: AttentionMetadata, state_updates: Tensor, rule: DeltaRule, state: DeltaState

@@ -14,6 +14,7 @@ from raydec.inputs.request import ChatInput, GenerationRequest
 from raydec.inputs.tools import ToolChoice, ToolDefinition
 from raydec.text.files import as_plain_utf8
 from raydec.text.grammar_compiler import GrammarCompiler
+from raydec.text.parsers.chat_format import ParserState
 from raydec.text.stream import TextStream
 from raydec.text.tiktoken_model import TIKTOKEN_FILE
 from raydec.text.tokenizer import Tokenizer
@@ -62,6 +63,8 @@ def _round_trip(processor: InputProcessor, grammars: GrammarCompiler, answer: di
     chat = ChatInput([_QUESTION], tools, ToolChoice(required="tool_calls" in answer), reasoning_effort="none")
     request = processor.process(GenerationRequest(id="", input=chat, sampling=SamplingParams()))
     prompt, sampling = request.prompts[0]
+    if request.parser_options.initial_state is ParserState.REASONING:  # this model can't be told not to reason
+        answer = answer | {"reasoning_content": "It is short."}
     whole = ChatInput([_QUESTION, answer], tools, reasoning_effort="none", add_generation_prompt=False)
     prompt_text, whole_text = (tokenizer.decode(each, False) for each in (prompt, processor.tokenize(whole)))
     pairs = enumerate(zip(prompt_text, whole_text, strict=False))

@@ -15,7 +15,7 @@ _NOT_OPENING_WITH_JSON = OutputFormat(regex=r"\s*([^{\s](?s:.*))?")  # for Llama
 def _text_without_calls(chat_format: ChatFormat) -> OutputFormat | None:
     if chat_format.tool_call_format is ToolCallFormat.LLAMA:
         return _NOT_OPENING_WITH_JSON
-    spells_opener = not chat_format.tag_tokens.keys() >= set(chat_format.tool_call_openers)
+    spells_opener = any(chat_format.marker(opener) == opener for opener in chat_format.tool_call_openers)
     is_harmony = chat_format.tool_call_format is ToolCallFormat.HARMONY
     return _NOT_OPENING_WITH_A_TAG if spells_opener and not is_harmony else None
 

@@ -1,4 +1,4 @@
-"""Tool calls in the formats of DeepSeek-V3.1, Llama 3 and Mistral, Kimi's declarations, and look-alike templates."""
+"""Tool calls of DeepSeek, MiniMax, Llama 3 and Mistral, Kimi's declarations, and look-alike templates."""
 
 import pytest
 
@@ -31,6 +31,13 @@ def test_history_has_the_shape_that_the_template_insists_on(scripted_server, nam
     server = scripted_server(name)
     post_ok(server, CHAT_PATH, messages=messages, tools=tools(), max_tokens=1)
     assert server.tokenizer.decode(server.last_prompt).count('{"for": 7}') == 2
+
+
+def test_deepseeks_string_attribute_settles_a_type_that_the_schema_leaves_open(scripted_server):
+    server = scripted_server("deepseek dsml")
+    calls = [("wait", {"text": "12", "number": 12})]
+    server.script(MORE_FORMATS["deepseek dsml"].write("", "Is 1 < 2?", calls))
+    assert answer(server, tools=tools()) == ("", "Is 1 < 2?", calls, "tool_calls")
 
 
 def test_llamas_json_is_content_unless_it_names_a_tool(scripted_server):

@@ -33,7 +33,8 @@ def test_logits_match_upstream(tiny, tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    "family", slow_except(["deepseek_v3", "qwen3_5_moe_text", "qwen3_next", "glm4_moe"], ["deepseek_v3"])
+    "family",
+    slow_except(["deepseek_v3", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "deepseek_v32"], ["deepseek_v3"]),
 )
 def test_mtp_logits_match_transformers(tmp_path, monkeypatch, family):
     assert_logits_match(monkeypatch, str(tmp_path), "mtp", upstream.make_mtp(tmp_path, family))

@@ -285,6 +285,9 @@ def make_mtp(folder, family):
     is_qwen = family.startswith("qwen")
     layer_types = ["linear_attention", "full_attention", "full_attention"]
     changes = {"layer_types": layer_types} if is_qwen else {}
+    is_sparse = family == "deepseek_v32"
+    if is_sparse:  # our drafter has no indexer, which is exact until a context passes index_topk
+        changes = {"index_topk": 1024}
     three_layers = oracle(save_model(folder, family, dtype=torch.float32, **changes)).model
     last_layer = three_layers.layers[2]
     mtp = _randomize(MtpLayer(three_layers.config, type(last_layer), type(three_layers.norm), 2))
@@ -299,6 +302,8 @@ def make_mtp(folder, family):
     else:
         names = [f"model.layers.2.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
         edit_config(folder, num_hidden_layers=2, num_nextn_predict_layers=1)
+    if is_sparse:
+        edit_config(folder, layer_types=None, mlp_layer_types=None)
     for name, module in zip(names, (mtp.enorm, mtp.hnorm, mtp.eh_proj, mtp.post_norm), strict=True):
         tensors[f"{name}.weight"] = module.weight.data
     _save_tensors(folder, tensors)
@@ -310,7 +315,8 @@ def make_mtp(folder, family):
             embedded = three_layers.embed_tokens(torch.tensor([tokens[1:] + draft_tokens[:num_drafts]]))
             positions = torch.arange(states.shape[1])[None]
             rope = three_layers.rotary_emb(embedded, positions.expand(3, 1, -1) if "3_5" in family else positions)
-            output = mtp(embedded, states, rope, None, positions, None)
+            mask = torch.arange(states.shape[1] + 1)[None] if is_sparse else None  # an indexer's counts of tokens
+            output = mtp(embedded, states, rope, mask, positions, None)
             states = torch.cat([states, output[:, -1:]], dim=1)
         return target.lm_head(states[0, -len(draft_tokens) :])
 

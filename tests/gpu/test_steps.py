@@ -37,6 +37,13 @@ CONFIG_OVERRIDES = {
         "sliding_window": 5,
         "layer_types": ["full_attention", "sliding_attention"],
     },
+    "glm_moe_dsa": {
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 2,
+        "indexer_types": ["full", "shared"],
+        "index_n_heads": 10,
+        "index_topk": 4,
+    },
     "qwen3_5_text": QWEN3_5_OVERRIDES,
     "qwen3_5_moe_text": QWEN3_5_OVERRIDES,
 }
@@ -54,7 +61,7 @@ def few_heads(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("family", slow_except(FAMILIES, ["llama"]))
+@pytest.mark.parametrize("family", slow_except([*FAMILIES, "glm4_moe", "glm_moe_dsa", "minimax_m2"], ["llama"]))
 def test_logits_match_transformers(few_heads, family):
     logits = our_logits(few_heads(family), TOKENS[:7], kernels="gpu")
     assert_same_logits(logits, their_logits(few_heads(family), tokens=TOKENS[:7]))
@@ -75,7 +82,7 @@ def test_tokens_are_the_same_with_speculation_and_on_the_cpu(few_heads, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v3", "laguna", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa", "laguna", "qwen3_5_moe_text"])
 @torch.inference_mode()
 def test_one_graph_serves_different_batches_and_padding_changes_no_real_row(few_heads, family):
     settings = EngineSettings(model=few_heads(family), kernels="gpu", kv_cache_tokens=96, max_running=3)

@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from loadtests.models import GRANITE
 from raydec import LLM, SamplingParams
+from raydec.models.config import read_spec
+from raydec.models.weights.source import locate_model
 from tests.checkpoints import FAMILIES, MORE_FAMILIES, edit_config, oracle, save_model
 from tests.hub import small_model
 from tests.models.marks import slow_except
@@ -19,11 +21,12 @@ def test_logits_match(tiny, family, kernels):
     assert_same_logits(our_logits(tiny(family), kernels=kernels), their_logits(tiny(family)))
 
 
-@pytest.mark.parametrize("family", slow_except(MORE_FAMILIES, ["mixtral"]))
+@pytest.mark.parametrize("family", slow_except(MORE_FAMILIES, ["glm_moe_dsa"]))
 def test_further_families_match_on_each_layout_in_any_chunks_and_after_rejected_drafts(tiny, family):
     folder = tiny(family)
     expected = their_logits(folder, family)
-    for layout in ({"tp": 4, "pp": 2}, {"tp": 2, "expert_parallel": "moe" in family or family == "mixtral"}, {}):
+    has_experts = read_spec(locate_model(folder)).layers[-1].mlp.num_experts > 0
+    for layout in ({"tp": 4, "pp": 2}, {"tp": 2, "expert_parallel": has_experts}, {}):
         logits = our_logits(folder, **layout)
         assert_same_logits(logits, expected)
     assert torch.equal(logits, our_logits(folder, chunk=7, max_batch_tokens=7))
@@ -105,6 +108,7 @@ VARIANTS = {
     "Qwen3.5 with transformers' names": ("qwen3_5_moe_text", {"original_names": False, "attention_bias": True}),
     "Laguna with transformers' names": ("laguna", {"original_names": False}),
     "Mixtral with transformers' names": ("mixtral", {"original_names": False}),
+    "MiniMax with transformers' names": ("minimax_m2", {"original_names": False}),
     "Qwen3-VL with transformers' expert matrices": ("qwen3_vl_moe", {"original_names": False}),
     "Kimi with layers named blocks": ("kimi_k25", {"published_layers": False}),
     "Kimi with transformers' names": ("kimi_k25", {"original_names": False}),

@@ -53,7 +53,7 @@ _ROW_ARRAY_BYTES = I64_BYTES * _MAX_ROWS_PER_TASK
 _PAGE_ARRAY_BYTES = I64_BYTES * PAGES_PER_BLOCK
 _TILE_BYTES = F32_BYTES * ATTENTION_TILE_ROWS * BLOCK_N
 _STATES_BYTES = F32_BYTES * _MAX_ROWS_PER_TASK * (_ACC + MAX_HEAD_DIM)
-_UNPACKED_BLOCK_BYTES = 2 * F32_BYTES * BLOCK_N * MAX_HEAD_DIM
+UNPACKED_BLOCK_BYTES = 2 * F32_BYTES * BLOCK_N * MAX_HEAD_DIM
 
 
 @helper
@@ -67,7 +67,7 @@ def _widen_page(page_ptrs: int, page: int, out_ptr: int, padded_dim: int, elemen
 
 
 @helper
-def _unpack_block(
+def unpack_block(
     key_page_ptrs: int, value_page_ptrs: int, buffer_ptr: int, padded_dim: int, element_bytes: int, latent: bool
 ) -> None:
     """Converts a block to float32 keys and values, and points the page arrays at them.
@@ -101,9 +101,9 @@ def _gather_short_pages(
     padded_dim: int,
     element_bytes: int,
 ) -> None:
-    """Copies a block of a split MLA cache into whole pages of float32 values, and points `page_ptrs` at them.
+    """Copies a block of a split or sparse MLA cache into whole pages of float32, and points `page_ptrs` at them.
 
-    They go where `_unpack_block` keeps values. The sequence's last key is repeated to the block's end.
+    They go where `unpack_block` keeps values. The sequence's last key is repeated to the block's end.
     """
     for page in range(PAGES_PER_BLOCK):
         out_ptr = buffer_ptr + (2 * page + 1) * F32_BYTES * PAGE_SIZE * padded_dim
@@ -167,6 +167,7 @@ def _attention_task(
     window: int,
     value_offset: int,
     num_ranks: int,
+    keys_per_page: int,
     element_bytes: int,  # of the cache: float32, bfloat16 or FP8
     scale: float,
 ) -> None:
@@ -186,7 +187,7 @@ def _attention_task(
     next_value_page_ptrs = stack_alloc(_PAGE_ARRAY_BYTES)
     scores_ptr = stack_alloc(_TILE_BYTES)
     states_ptr = stack_alloc(_STATES_BYTES)
-    unpacked_ptr = stack_alloc(_UNPACKED_BLOCK_BYTES)
+    unpacked_ptr = stack_alloc(UNPACKED_BLOCK_BYTES)
 
     for row in range(num_rows):
         token, head_in_group = divmod(first_row + row, queries_per_kv)
@@ -226,12 +227,14 @@ def _attention_task(
             as_i64(next_key_page_ptrs)[index] = key_cache_ptr + (pages[next_page] * num_kv_heads + kv_head) * page_bytes
             as_i64(next_value_page_ptrs)[index] = as_i64(next_key_page_ptrs)[index] - key_cache_ptr + value_cache_ptr
         block_bytes = element_bytes
-        if num_ranks > 1:  # the pointers above assume whole pages, and are then only prefetched, which can't fault
-            short_pages = (pages_ptr, block_start, seq_lens[num_rows - 1] - 1, PAGE_SIZE // num_ranks)
+        if (
+            keys_per_page < PAGE_SIZE
+        ):  # the pointers above assume whole pages, and are then only prefetched, which can't fault
+            short_pages = (pages_ptr, block_start, seq_lens[num_rows - 1] - 1, keys_per_page)
             _gather_short_pages(value_page_ptrs, unpacked_ptr, value_cache_ptr, *short_pages, padded_dim, element_bytes)
             block_bytes = F32_BYTES
         if unpacks:
-            _unpack_block(key_page_ptrs, value_page_ptrs, unpacked_ptr, padded_dim, block_bytes, latent)
+            unpack_block(key_page_ptrs, value_page_ptrs, unpacked_ptr, padded_dim, block_bytes, latent)
         for tile in range(num_tiles):
             tile_start = num_rows * tile // num_tiles
             tile_rows = num_rows * (tile + 1) // num_tiles - tile_start
@@ -292,6 +295,7 @@ def attend(
     window: int,
     value_offset: int,
     num_ranks: int,  # that the cache is split over; with more than 1, each output row ends in its log-sum-exp
+    keys_per_page: int,  # fewer than PAGE_SIZE only in an MLA cache
     element_bytes: int,  # of the cache: float32, bfloat16 or FP8
     scale: float,
 ) -> None:
@@ -313,5 +317,5 @@ def attend(
     batch = (scratch_ptr, queries_ptr, cache_positions_ptr, page_table_ptr)
     tensors = (key_cache_ptr, value_cache_ptr, sinks_ptr, out_ptr)
     sizes = (page_table_width, num_heads, num_kv_heads, head_dim, padded_dim)
-    options = (window, value_offset, num_ranks, element_bytes, scale)
+    options = (window, value_offset, num_ranks, keys_per_page, element_bytes, scale)
     _attention_task(pool_ptr, num_ranges * num_kv_heads, batch + tensors + sizes + options)

@@ -18,6 +18,7 @@ from raydec_kernels.cpu import (
     embedding,
     experts,
     gates,
+    indexer,
     matmul,
     norms,
     packing,
@@ -84,6 +85,8 @@ class CpuKernels(Launcher):
     mla_queries = mla.mla_queries
     mla_attend = mla.mla_attend
     moe = moe.moe
+    to_parts = staticmethod(packing.to_parts)
+    from_parts = staticmethod(packing.from_parts)
 
     def __init__(self, num_threads: int, activation_dtype: str = "float32") -> None:
         super().__init__(num_threads)
@@ -107,6 +110,13 @@ class CpuKernels(Launcher):
         self, matrices: Iterable[WeightMatrix], num_matrices: int = 1, clamp: SwigluClamp | None = None
     ) -> PackedWeight:
         return packing.pack(self._pool_ptr, self._weight_arena, self.activation_dtype, matrices, num_matrices, clamp)
+
+    @property
+    def packing_name(self) -> str:
+        return f"cpu-{ISA}-{self.activation_dtype}"
+
+    def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._weight_arena.zeros(shape, dtype)
 
     def new_cache(
         self,
@@ -291,6 +301,7 @@ class CpuKernels(Launcher):
     ) -> Tensor:
         """Attends over this rank's keys. If the cache is split, each head's output ends in its log-sum-exp."""
         shard = cache.shard
+        num_ranks = shard.num_ranks if shard else 1
         last_keys = shard.last_local_keys(metadata.cache_positions) if shard else metadata.cache_positions
         queries = _contiguous(queries)
         num_tokens, width = queries.shape
@@ -320,9 +331,43 @@ class CpuKernels(Launcher):
             padded_dim,
             window,
             value_offset,
-            shard.num_ranks if shard else 1,
+            num_ranks,
+            metadata.page_size // num_ranks,
             cache.keys.itemsize,
             float(scale),
+        )
+        return out
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, metadata: AttentionMetadata, cache: KVCache, top_k: int
+    ) -> Tensor:
+        queries = _contiguous(queries)
+        head_weights = _contiguous(head_weights)
+        num_heads = head_weights.shape[1]
+        num_tokens = _num_rows(queries, num_heads * cache.head_dim)
+        page_table_width = metadata.page_table.shape[1]
+        row_bytes = indexer.score_row_bytes(page_table_width)
+        out = self._empty(num_tokens, top_k, dtype=int64)
+        self._call(
+            indexer.select_keys,
+            self._pool_ptr,
+            *self._scratch(min(num_tokens, indexer.MAX_SLICE_TOKENS) * row_bytes),
+            row_bytes,
+            queries.data_ptr(),
+            head_weights.data_ptr(),
+            metadata.cache_positions.data_ptr(),
+            metadata.query_start_loc.data_ptr(),
+            metadata.page_table.data_ptr(),
+            cache.keys.data_ptr(),
+            out.data_ptr(),
+            self._num_threads,
+            num_tokens,
+            page_table_width,
+            num_heads,
+            cache.head_dim,
+            cache.keys.shape[-1],
+            top_k,
+            cache.keys.itemsize,
         )
         return out
 

@@ -33,6 +33,7 @@ from raydec_kernels.cpu.simd import VEC_SIZE
 from raydec_kernels.cpu.threads import parallel_for
 from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
 from raydec_kernels.quantized import QuantizedMatrix, format_of
+from raydec_kernels.stored_weights import WeightParts
 
 # Compiled code reads a weight's description from its header, an array of int64. These are indices into the header.
 DATA_PTR = 0
@@ -69,7 +70,10 @@ class CpuWeightData:
     rounded_row_bytes: int  # of one row of activations once it is rounded, or 0 if it stays float32
     input_row_bytes: int  # of one row of activations as the matmul reads it
     activation_group_size: int  # 0 unless the activations are rounded to integers
-    keep_alive: tuple[Tensor | None, ...]  # the other tensors that kernels reach by address
+    # Kernels reach these by address.
+    header: Tensor
+    biases: Tensor | None
+    clamp: Tensor | None
 
 
 @helper
@@ -297,10 +301,6 @@ def pack(
         if biases is not None and weights.bias is not None:
             biases[index] = _to_strips(weights.bias.float().view(-1, out_features))
 
-    clamp_values = None if clamp is None else torch.tensor(clamp, dtype=torch.float32)
-    fields[DATA_PTR] = strips.data_ptr()
-    fields[BIAS_PTR] = 0 if biases is None else biases.data_ptr()
-    fields[CLAMP_PTR] = 0 if clamp_values is None else clamp_values.data_ptr()
     fields[NUM_MATRICES] = num_matrices
     fields[OUT_FEATURES] = out_features
     fields[IN_FEATURES] = in_features
@@ -309,15 +309,40 @@ def pack(
     fields[IS_SWIGLU] = int(is_swiglu)
     fields[ENCODING] = encoding
     fields[INPUT_ROW_BYTES] = rounded_row_bytes or F32_BYTES * in_features
+    data = _weight_data(fields, rounded_row_bytes, clamp, strips, biases)
+    return PackedWeight(data, num_matrices, out_features, in_features, strips.nbytes)
+
+
+def _weight_data(
+    fields: list[int], rounded_row_bytes: int, clamp: SwigluClamp | None, strips: Tensor, biases: Tensor | None = None
+) -> CpuWeightData:
+    """`fields` are the header's words, in which this puts the addresses."""
+    clamp_values = None if clamp is None else torch.tensor(clamp, dtype=torch.float32)
+    fields[DATA_PTR] = strips.data_ptr()
+    fields[BIAS_PTR] = 0 if biases is None else biases.data_ptr()
+    fields[CLAMP_PTR] = 0 if clamp_values is None else clamp_values.data_ptr()
     header = torch.tensor(fields)
-    data = CpuWeightData(
-        quantized=isinstance(template, QuantizedMatrix),
+    return CpuWeightData(
+        quantized=fields[NUM_GROUPS] > 0,
         header_ptr=header.data_ptr(),
         strips=strips,
-        encoding=encoding,
+        encoding=fields[ENCODING],
         rounded_row_bytes=rounded_row_bytes,
         input_row_bytes=fields[INPUT_ROW_BYTES],
         activation_group_size=fields[ACTIVATION_GROUP_SIZE],
-        keep_alive=(header, biases, clamp_values),
+        header=header,
+        biases=biases,
+        clamp=clamp_values,
     )
-    return PackedWeight(data, num_matrices, out_features, in_features, strips.nbytes)
+
+
+def to_parts(data: CpuWeightData) -> WeightParts:
+    fields = data.header.tolist()
+    fields[DATA_PTR] = fields[BIAS_PTR] = fields[CLAMP_PTR] = 0
+    clamp = None if data.clamp is None else data.clamp.tolist()
+    tensors = {"strips": data.strips} if data.biases is None else {"strips": data.strips, "biases": data.biases}
+    return WeightParts({"fields": fields, "rounded_row_bytes": data.rounded_row_bytes, "clamp": clamp}, tensors)
+
+
+def from_parts(parts: WeightParts) -> CpuWeightData:
+    return _weight_data(**parts.options, **parts.tensors)

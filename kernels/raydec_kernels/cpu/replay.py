@@ -26,7 +26,7 @@ from raydec_kernels.cpu.simd import emit_load
 
 # Every kernel is called as if it took this many integers, and then this many doubles. On x86-64 and AArch64 that is
 # safe: the two kinds have registers of their own, and the caller removes whatever it put on the stack.
-_MAX_INTEGERS = 21
+_MAX_INTEGERS = 22
 _MAX_DOUBLES = 2
 _CALL_WORDS = 1 + _MAX_INTEGERS + _MAX_DOUBLES
 _ARGUMENT_TYPES = [I64] * _MAX_INTEGERS + [ir.DoubleType()] * _MAX_DOUBLES

@@ -169,6 +169,7 @@ class PagedAttention:
             QUERIES_PER_KV=queries_per_kv,
             NUM_KV_HEADS=cache.num_kv_heads,
             NUM_RANKS=self._num_ranks,
+            KEYS_PER_PAGE=self.metadata.page_size // self._num_ranks,
             ROPE_DIM=self.value_offset,
             WIDTH=self.width,
             ROW_SIZE=out.data.shape[2] if isinstance(out, Parts) else self.width,

@@ -15,7 +15,6 @@ import triton.language as tl
 
 from raydec_kernels.gpu.attention_merge import LOG2_E, NO_KEYS, apply_sinks, fold, log_sum_exp_ptrs
 from raydec_kernels.gpu.elementwise import from_fp8
-from raydec_kernels.gpu.kv_cache import TL_PAGE_SIZE
 from raydec_kernels.gpu.pdl import wait_for_previous_kernel
 
 KEYS_PER_CHUNK = tl.constexpr(128)
@@ -52,7 +51,7 @@ def _find_tile(
 
 
 @triton.jit
-def _load_rows(row_ptrs: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr, DOT_DTYPE: tl.constexpr) -> tl.tensor:
+def load_rows(row_ptrs: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr, DOT_DTYPE: tl.constexpr) -> tl.tensor:
     """Loads queries, keys or values as [rows, BLOCK], with zeros past WIDTH."""
     columns = tl.arange(0, BLOCK)[None, :]
     ptrs = row_ptrs[:, None] + columns
@@ -67,7 +66,7 @@ def _load_blocks(row_ptrs: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr, 
     """Loads rows of WIDTH elements, as a tuple of blocks of BLOCK columns."""
     blocks: tl.tuple = ()
     for first in tl.static_range(0, WIDTH, BLOCK):
-        blocks += (_load_rows(row_ptrs + first, BLOCK, WIDTH - first, DOT_DTYPE),)
+        blocks += (load_rows(row_ptrs + first, BLOCK, WIDTH - first, DOT_DTYPE),)
     return blocks
 
 
@@ -121,6 +120,7 @@ def split_kv_attention_kernel(
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     NUM_RANKS: tl.constexpr,  # that the cache is split over
+    KEYS_PER_PAGE: tl.constexpr,  # on this rank
     ROPE_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROW_SIZE: tl.constexpr,
@@ -143,7 +143,6 @@ def split_kv_attention_kernel(
     NUM_PARTS: tl.constexpr = NUM_KV_SPLITS // SPLITS_PER_PROGRAM
     NUM_HEADS: tl.constexpr = NUM_KV_HEADS * QUERIES_PER_KV
     HEAD_DIM: tl.constexpr = ROPE_DIM + WIDTH
-    KEYS_PER_PAGE: tl.constexpr = TL_PAGE_SIZE // NUM_RANKS
     BLOCKS_PER_CHUNK: tl.constexpr = KEYS_PER_CHUNK // BLOCK_N
     NUM_D: tl.constexpr = (WIDTH + BLOCK_D - 1) // BLOCK_D
     part = tl.program_id(0)
@@ -180,7 +179,7 @@ def split_kv_attention_kernel(
     query_ptrs = queries_ptr + query_ids * HEAD_DIM
     q = _load_blocks(query_ptrs + ROPE_DIM, BLOCK_D, WIDTH, DOT_DTYPE)
     if ROPE_DIM > 0:  # loaded separately, so that an MLA head of 64 + 512 isn't padded to 1024
-        q_rope = _load_rows(query_ptrs, BLOCK_ROPE, ROPE_DIM, DOT_DTYPE)
+        q_rope = load_rows(query_ptrs, BLOCK_ROPE, ROPE_DIM, DOT_DTYPE)
 
     # Hoisting the addresses of the output out of this loop would leave the inner one short of registers.
     for index in tl.range(SPLITS_PER_PROGRAM, disable_licm=True):
@@ -209,7 +208,7 @@ def split_kv_attention_kernel(
                 for d in tl.static_range(1, NUM_D):
                     scores = tl.dot(q[d], tl.trans(k[d]), scores, input_precision="ieee")
                 if ROPE_DIM > 0:
-                    k_rope = _load_rows(key_cache_ptr + offsets, BLOCK_ROPE, ROPE_DIM, DOT_DTYPE)
+                    k_rope = load_rows(key_cache_ptr + offsets, BLOCK_ROPE, ROPE_DIM, DOT_DTYPE)
                     scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
                 visible = keys[None, :] < end_keys[:, None]
                 if WINDOW > 0:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from raydec_kernels.activations import BLOCK_SCALED
-from raydec_kernels.gpu import attention, delta, kv_cache, matmul, mla, moe, packing, rope, rowwise, sampling
+from raydec_kernels.gpu import attention, delta, indexer, kv_cache, matmul, mla, moe, packing, rope, rowwise, sampling
 from raydec_kernels.gpu.launcher import Launcher
 from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
 from raydec_kernels.quantized import QuantizedMatrix
 from raydec_kernels.reference import quantizer
+from raydec_kernels.stored_weights import dtype_name
 
 
 class GpuKernels(Launcher):
@@ -28,15 +30,25 @@ class GpuKernels(Launcher):
     attend = attention.attend
     mla_queries = mla.mla_queries
     mla_attend = mla.mla_attend
+    select_keys = indexer.select_keys
     gated_delta = delta.gated_delta
     moe = moe.moe
     probabilities = sampling.probabilities
     sample = sampling.sample
+    to_parts = staticmethod(packing.to_parts)
+    from_parts = staticmethod(packing.from_parts)
 
     @property
     def activation_dtype(self) -> str:
         """For `checks.py`. The reference doesn't round to `dtype`, which the tolerance allows for."""
         return BLOCK_SCALED if self.use_block_scaled else "float32"
+
+    @property
+    def packing_name(self) -> str:
+        return f"gpu-{dtype_name(self.dtype)}-{self.activation_dtype}"
+
+    def empty_weight(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.empty(*shape, dtype=dtype)
 
     def compile(self) -> None:
         """Does nothing: every kernel is specialised for the model's shapes, and compiles on first use."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from raydec_kernels.gpu.matmul_tile import BLOCK_K
 from raydec_kernels.gpu.unpacking import BF16_CODE_UNIT, BF16_SCALE_BOOST
 from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
 from raydec_kernels.quantized import FP4, FP8, INT4, INT8, Matrix, QuantizedMatrix, decode_scales, format_of
+from raydec_kernels.stored_weights import WeightParts, dtype_name
 
 _BLOCK_K: int = BLOCK_K.value
 _FLOAT32_EXPONENT_MASK = 0x7F800000
@@ -186,3 +187,15 @@ def pack(
         **stacks,
     )
     return PackedWeight(data, num_matrices, out_features, in_features, sum(stack.nbytes for stack in stacks.values()))
+
+
+def to_parts(data: GpuWeightData) -> WeightParts:
+    values = {field.name: getattr(data, field.name) for field in fields(data)}
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    options = {name: value for name, value in values.items() if name not in tensors}
+    return WeightParts(options | {"dot_dtype": dtype_name(data.dot_dtype)}, tensors)
+
+
+def from_parts(parts: WeightParts) -> GpuWeightData:
+    restored = {"dot_dtype": getattr(torch, parts.options["dot_dtype"]), "clamp": tuple(parts.options["clamp"])}
+    return GpuWeightData(**parts.options | restored | parts.tensors)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import pad, silu, softplus
 
 from raydec_kernels import mla, moe
 from raydec_kernels.activations import round_activations
@@ -113,6 +113,15 @@ def copy_pages(src: KVCache, dst: KVCache, src_indices: Tensor, dst_indices: Ten
         dst.values.flatten(0, 1)[dst_indices] = src.values.flatten(0, 1)[src_indices]
 
 
+def _pages_by_token(metadata: AttentionMetadata) -> Tensor:
+    page_table = metadata.page_table[:, : int(metadata.cache_positions.max()) // metadata.page_size + 1]
+    return page_table.repeat_interleave(metadata.query_start_loc.diff(), dim=0)
+
+
+def _slots_of(cache_positions: Tensor, pages: Tensor, page_size: int = PAGE_SIZE) -> Tensor:
+    return pages[cache_positions // page_size % len(pages)] * page_size + cache_positions % page_size
+
+
 def _attend_over_ranks(
     queries: Tensor, positions: Tensor, pages_by_token: Tensor, cache: KVCache, scale: float, value_offset: int
 ) -> Tensor:
@@ -122,7 +131,7 @@ def _attend_over_ranks(
 
     def attend_one_token(query: Tensor, position: Tensor, pages: Tensor) -> Tensor:
         visible = torch.arange(int(position) + 1)
-        slots = shard.local_slots(pages[visible // PAGE_SIZE] * PAGE_SIZE + visible % PAGE_SIZE)
+        slots = shard.local_slots(_slots_of(visible, pages))
         keys = cache.keys.view(-1, cache.head_dim)[slots[slots >= 0]].float()
         scores = query.view(-1, cache.head_dim) @ keys.T * scale
         return torch.cat([scores.softmax(-1) @ keys[:, value_offset:], scores.logsumexp(-1, keepdim=True)], dim=-1)
@@ -241,14 +250,14 @@ class ReferenceKernels:
         sinks: Tensor | None = None,
         value_offset: int = 0,
     ) -> Tensor:
-        page_table = metadata.page_table[:, : int(metadata.cache_positions.max()) // PAGE_SIZE + 1]
-        pages_by_token = page_table.repeat_interleave(metadata.query_start_loc.diff(), dim=0)
+        pages_by_token = _pages_by_token(metadata)
         if cache.shard:
             return _attend_over_ranks(queries, metadata.cache_positions, pages_by_token, cache, scale, value_offset)
 
         def attend_one_token(query: Tensor, cache_position: Tensor, pages: Tensor) -> Tensor:
             visible = torch.arange(int(cache_position) + 1)[-window:]  # a window of 0 keeps them all
-            index = pages[visible // PAGE_SIZE % len(pages)], slice(None), visible % PAGE_SIZE
+            slots = _slots_of(visible, pages, metadata.page_size)
+            index = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
             grouped = query.view(cache.num_kv_heads, -1, cache.head_dim)  # [KV heads, queries per KV head, D]
             scores = torch.einsum("hgd,thd->hgt", grouped, cache.keys[index].float()) * scale
             if sinks is not None:
@@ -257,6 +266,18 @@ class ReferenceKernels:
             return torch.einsum("hgt,thd->hgd", weights, cache.values[index].float())[..., value_offset:].flatten()
 
         return _map_rows(attend_one_token, queries, metadata.cache_positions, pages_by_token)
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, metadata: AttentionMetadata, cache: KVCache, top_k: int
+    ) -> Tensor:
+        def select(query: Tensor, weights: Tensor, cache_position: Tensor, pages: Tensor) -> Tensor:
+            slots = _slots_of(torch.arange(int(cache_position) + 1), pages)
+            keys = cache.keys.view(-1, cache.head_dim)[slots].float()
+            scores = weights @ (query.view(-1, cache.head_dim) @ keys.T).relu()
+            best = _argsort_descending(scores)[:top_k].sort().values
+            return pad(slots[best], (0, top_k - len(best)))
+
+        return _map_rows(select, queries, head_weights, metadata.cache_positions, _pages_by_token(metadata))
 
     def gated_delta(
         self, x: Tensor, metadata: AttentionMetadata, state_updates: Tensor, rule: DeltaRule, state: DeltaState

@@ -36,28 +36,38 @@ def _softmax_scale(config: Any) -> float:
     return float(scale * mscale**2)
 
 
+def mla_fields(config: Any) -> dict[str, Any]:
+    require_values(config, num_key_value_heads=(config.num_attention_heads,))
+    return {
+        "num_heads": config.num_attention_heads,
+        "q_lora_rank": config.q_lora_rank,
+        "kv_lora_rank": config.kv_lora_rank,
+        "qk_nope_head_dim": config.qk_nope_head_dim,
+        "qk_rope_head_dim": config.qk_rope_head_dim,
+        "v_head_dim": config.v_head_dim,
+        "rope": read_rope(config, config.qk_rope_head_dim),
+        "scale": _softmax_scale(config),
+        "rope_interleave": bool(getattr(config, "rope_interleave", True)),
+        "bias": config.attention_bias,
+    }
+
+
 def mla_spec(config: Any) -> MlaSpec:
-    require_values(config, num_key_value_heads=(config.num_attention_heads,), index_topk=())
-    return MlaSpec(
-        num_heads=config.num_attention_heads,
-        q_lora_rank=config.q_lora_rank,
-        kv_lora_rank=config.kv_lora_rank,
-        qk_nope_head_dim=config.qk_nope_head_dim,
-        qk_rope_head_dim=config.qk_rope_head_dim,
-        v_head_dim=config.v_head_dim,
-        rope=read_rope(config, config.qk_rope_head_dim),
-        scale=_softmax_scale(config),
-        rope_interleave=bool(config.rope_interleave),
-        bias=config.attention_bias,
-    )
+    require_values(config, index_topk=())
+    return MlaSpec(**mla_fields(config))
+
+
+def count_mtp_layers(config: Any) -> int:
+    """Only some of transformers' config classes know the published key, and have a default for it."""
+    return int(getattr(config, "num_mtp_layers", None) or getattr(config, "num_nextn_predict_layers", None) or 0)
 
 
 def build_spec(config: Any) -> ModelSpec:
-    return build_spec_with(config, mla_spec(config))
+    return build_spec_with(config, [mla_spec(config)] * len(layer_types(config, FULL_ATTENTION)))
 
 
-def build_spec_with(config: Any, attention: AnyAttentionSpec) -> ModelSpec:
-    """DeepSeek's dense layers, experts and MTP layers, around any attention."""
+def build_spec_with(config: Any, attentions: list[AnyAttentionSpec]) -> ModelSpec:
+    """DeepSeek's dense layers, experts and MTP layers, around any attention for each layer."""
     require_values(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,))
     moe = MoeSpec(
         num_experts=config.n_routed_experts,
@@ -73,11 +83,13 @@ def build_spec_with(config: Any, attention: AnyAttentionSpec) -> ModelSpec:
         shared_names=("shared_experts",),
     )
     dense = MlpSpec(config.intermediate_size)
-    num_layers = len(layer_types(config, FULL_ATTENTION))
+    num_layers = len(attentions)
     num_dense_layers = config.first_k_dense_replace or 0
-    layers = (LayerSpec(attention, dense if index < num_dense_layers else moe) for index in range(num_layers))
+    mlp_types = getattr(config, "mlp_layer_types", None)
+    is_dense = [mlp_types[index] == "dense" if mlp_types else index < num_dense_layers for index in range(num_layers)]
+    layers = (LayerSpec(attention, dense if is_dense[index] else moe) for index, attention in enumerate(attentions))
     # The checkpoint numbers its multi-token prediction (MTP) layers after the model's own. Only a drafter loads them.
-    mtp_prefixes = tuple(f"model.layers.{num_layers + index}." for index in range(config.num_mtp_layers))
+    mtp_prefixes = tuple(f"model.layers.{num_layers + index}." for index in range(count_mtp_layers(config)))
     return decoder_spec(config, layers, names=TensorNames(ignored_prefixes=mtp_prefixes))
 
 

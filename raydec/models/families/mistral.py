@@ -15,7 +15,7 @@ from raydec.models.layers.mlp import MlpSpec
 from raydec.models.layers.moe import ExpertNames, MoeSpec
 from raydec.models.spec import LayerSpec, ModelSpec
 
-_PUBLISHED_EXPERT_NAMES = ExpertNames(
+MIXTRAL_EXPERT_NAMES = ExpertNames(
     router="block_sparse_moe.gate.weight",
     gate="block_sparse_moe.experts.{}.w1.weight",
     up="block_sparse_moe.experts.{}.w3.weight",
@@ -40,6 +40,6 @@ def build_mixtral_spec(config: Any) -> ModelSpec:
         num_experts=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         intermediate_size=config.intermediate_size,
-        names=(_PUBLISHED_EXPERT_NAMES, *EXPERT_NAMES),
+        names=(MIXTRAL_EXPERT_NAMES, *EXPERT_NAMES),
     )
     return _build_spec(config, moe)

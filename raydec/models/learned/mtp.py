@@ -53,6 +53,7 @@ class MtpSpec(LearnedDrafterSpec):
     @classmethod
     def read(cls, source: ModelSource, target: ModelSpec) -> tuple[ModelSpec, Self]:
         from raydec.models.config import read_config, text_config_values
+        from raydec.models.families.deepseek import count_mtp_layers
 
         # The MTP layer has the target's softmax attention, and the MLP of its last layer.
         attentions = (layer.attention.for_mtp() for layer in target.layers if not layer.attention.is_recurrent)
@@ -61,7 +62,7 @@ class MtpSpec(LearnedDrafterSpec):
             unstated = 1 if target.family == "qwen3_next" else 0
             num_mtp_layers = text_config_values(read_config_json(source)).get("mtp_num_hidden_layers", unstated)
         else:
-            num_mtp_layers = getattr(read_config(source), "num_mtp_layers", 0)
+            num_mtp_layers = count_mtp_layers(read_config(source))
         if attention is None or not num_mtp_layers:
             raise SetupError(f"drafter mtp: {source.name} has no MTP layer; DeepSeek's, GLM's and Qwen3.5's do")
         spec = replace(target, layers=(LayerSpec(attention, target.layers[-1].mlp),), tie_word_embeddings=False)

@@ -193,7 +193,7 @@ def _modelopt_rules(config: Mapping[str, Any]) -> list[QuantRule]:
 
 
 def _fp8_rules(config: Mapping[str, Any]) -> list[QuantRule]:
-    if config.get("fmt", "e4m3") != "e4m3":
+    if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise SetupError(f"FP8 in {config['fmt']} is not supported; only e4m3 is")
     block_size = config.get("weight_block_size")
     # Despite its name, `weight_scale_inv` multiplies the weights.

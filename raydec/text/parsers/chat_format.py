@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -46,6 +46,30 @@ DEEPSEEK_TAGS = tuple(
     for name in ("calls begin", "calls end", "call begin", "sep", "call end")
 )
 
+# DeepSeek-V3.2 has this token inside each of its tags.
+DSML = "\uff5cDSML\uff5c"
+
+
+class InvokeTags(NamedTuple):
+    """The XML of MiniMax-M2 and DeepSeek-V3.2. `invoke` and `parameter` are each followed by a name, in quotes."""
+
+    section: str
+    end_section: str
+    invoke: str
+    end_invoke: str
+    parameter: str
+    end_parameter: str
+
+    @classmethod
+    def of(cls, section: str, prefix: str = "") -> Self:
+        invoke = (f"<{prefix}invoke name=", f"</{prefix}invoke>")
+        parameter = (f"<{prefix}parameter name=", f"</{prefix}parameter>")
+        return cls(f"<{prefix}{section}>", f"</{prefix}{section}>", *invoke, *parameter)
+
+
+MINIMAX_TAGS = InvokeTags.of("minimax:tool_call")
+DSML_TAGS = InvokeTags.of("function_calls", prefix=DSML)
+
 # Llama 3.1 to 3.3 answer with a bare JSON call, which may follow this.
 PYTHON_TAG = "<|python_tag|>"
 
@@ -76,6 +100,8 @@ class ToolCallFormat(Enum):
 
     HARMONY = (CHANNEL, START, CONSTRAIN, MESSAGE, END)
     KIMI = (SECTION, END_SECTION, KIMI_CALL, KIMI_ARGUMENTS, END_KIMI_CALL)
+    MINIMAX = tuple(MINIMAX_TAGS)
+    DEEPSEEK_DSML = (DSML,)
     LAGUNA = (KEY, END_KEY, VALUE, END_VALUE, CALL, END_CALL)
     QWEN_XML = (FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER, CALL, END_CALL)
     GRANITE = (GRANITE_CALLS, CALL)
@@ -92,6 +118,8 @@ class ToolCallFormat(Enum):
                 return all(tag in template for tag in (FUNCTION, PARAMETER, CALL))
             case ToolCallFormat.DEEPSEEK:  # V3 and R1 put their arguments in a code fence
                 return self.value[0] in template and "```json" not in template
+            case ToolCallFormat.DEEPSEEK_DSML:  # V4 has another name for the section
+                return DSML in template and "function_calls" in template
             case ToolCallFormat.LLAMA:
                 return '{"name": function name, "parameters"' in template
             case _:
@@ -167,8 +195,15 @@ class ChatFormat:
         return {self.tag_tokens[tag]: opens for tag, opens in boundaries.items() if tag in self.tag_tokens}
 
     @property
+    def invoke_tags(self) -> InvokeTags | None:
+        by_format = {ToolCallFormat.MINIMAX: MINIMAX_TAGS, ToolCallFormat.DEEPSEEK_DSML: DSML_TAGS}
+        return by_format.get(self.tool_call_format) if self.tool_call_format else None
+
+    @property
     def tool_call_openers(self) -> tuple[str, ...]:
         """The tags with which tool calls can begin."""
+        if self.invoke_tags:
+            return (self.invoke_tags.section,)
         match self.tool_call_format:
             case None:
                 return ()
@@ -182,8 +217,8 @@ class ChatFormat:
                 return (CALL,)
 
     def marker(self, tag: str) -> str:
-        """Returns a tag as it appears in marked text: its marker if it has a token, and otherwise its spelling."""
-        return self._marker_by_tag.get(tag, tag)
+        """Returns a tag as it appears in marked text: its spelling, with a marker for any token in it."""
+        return self._marker_by_tag.get(tag) or self.to_marked(tag)
 
     def to_marked(self, text: str) -> str:
         """Replaces the spelling of every tag that has a token with its marker."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from raydec.core.errors import RequestError
 from raydec.text.parsers import chat_format as tags
-from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState, Tool, ToolCallFormat
+from raydec.text.parsers.chat_format import ChatFormat, InvokeTags, ParserOptions, ParserState, Tool, ToolCallFormat
 from raydec.text.parsers.enforceable import SchemaRewriter
 from raydec.text.parsers.patterns import FORMATS, as_full_match
 from raydec.text.parsers.schema_limits import check_complexity
@@ -24,6 +24,8 @@ _MAX_TOTAL_SCHEMA_BYTES = 8 << 20  # of all the schemas in one grammar
 # JSON is spaced as chat templates write it. Free whitespace would let a model wander, and would force fewer tokens.
 _JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NEWLINE = r'"\n"'
+_QUOTE = r'"\""'
+_ANY_KEY = '/[^<>"]+/'
 
 # The schema keywords that constrain nothing.
 _ANNOTATIONS = {
@@ -233,13 +235,18 @@ class _GrammarWriter:
         return tag in self._chat_format.tag_tokens
 
     def _tag(self, tag: str) -> str:
-        """Matches a tag: its token if it has one, and otherwise its spelling."""
-        return f"<[{self._chat_format.tag_tokens[tag]}]>" if self._has_token(tag) else _literal(tag)
+        """Matches a tag: its token if it has one, and otherwise its spelling around any DSML token."""
+        if self._has_token(tag):
+            return f"<[{self._chat_format.tag_tokens[tag]}]>"
+        before, dsml, after = tag.partition(tags.DSML)
+        return f"{_literal(before)} {self._tag(dsml)} {_literal(after)}" if after else _literal(tag)
 
     def _text_through(self, tag: str) -> str:
         """Matches any text, up to and including the first `tag`."""
         if self._has_token(tag):
             return f"TEXT {self._tag(tag)}"
+        if after := tag.partition(tags.DSML)[2]:
+            return f"{self._text_through(tags.DSML)} {_literal(after)}"
         return self._rule(f"TEXT {_literal(tag)}", lazy=True)
 
     def _enforceable(self, schema: Schema, strict: bool) -> Schema:
@@ -270,11 +277,15 @@ class _GrammarWriter:
             ToolCallFormat.MISTRAL: self._mistral_call,
             ToolCallFormat.LAGUNA: self._laguna_call,
             ToolCallFormat.QWEN_XML: self._xml_call,
+            ToolCallFormat.MINIMAX: self._minimax_call,
+            ToolCallFormat.DEEPSEEK_DSML: self._dsml_call,
         }
         write_call = call_writers.get(tool_call_format, self._json_call)
         call = self._rule(_any_of([write_call(tool) for tool in self._options.tools.values()]))
         if tool_call_format is ToolCallFormat.LLAMA:
             return call
+        if invoke_tags := self._chat_format.invoke_tags:
+            return f"{_NEWLINE} {call} {self._further_calls(call)} {self._tag(invoke_tags.end_section)}"
         if tool_call_format is ToolCallFormat.MISTRAL:
             return f"{call} {self._further_calls(f'{self._tag(tags.MISTRAL_CALLS)} {call}')}"
         if tool_call_format in (ToolCallFormat.GRANITE, ToolCallFormat.MISTRAL_JSON):
@@ -320,6 +331,21 @@ class _GrammarWriter:
         name = _literal(f"{tool.name}>")
         return f"{self._tag(tags.FUNCTION)} {name} {_NEWLINE} {arguments} {self._tag(tags.END_FUNCTION)}"
 
+    def _invoke(self, tool: Tool, invoke_tags: InvokeTags, arguments: str) -> str:
+        name = _literal(f'"{tool.name}">\n')
+        return f"{self._tag(invoke_tags.invoke)} {name} {arguments} {self._tag(invoke_tags.end_invoke)} {_NEWLINE}"
+
+    def _minimax_call(self, tool: Tool) -> str:
+        prefix = f'{self._tag(tags.MINIMAX_TAGS.parameter)} {_QUOTE} {{key}} {_QUOTE} ">"'
+        arguments = self._unquoted_arguments(tool, prefix, "", tags.MINIMAX_TAGS.end_parameter, separator=_NEWLINE)
+        return self._invoke(tool, tags.MINIMAX_TAGS, arguments)
+
+    def _dsml_call(self, tool: Tool) -> str:
+        prefix = f'{self._tag(tags.DSML_TAGS.parameter)} {_QUOTE} {{key}} /" string="(true|false)">/'
+        before, dsml, after = tags.DSML_TAGS.end_parameter.partition(tags.DSML)
+        arguments = self._unquoted_arguments(tool, prefix, before, closer=dsml, separator=_literal(f"{after}\n"))
+        return self._invoke(tool, tags.DSML_TAGS, arguments)
+
     def _laguna_call(self, tool: Tool) -> str:
         separator = f"{_NEWLINE}?"
         prefix = f"{self._tag(tags.KEY)} {{key}} {self._tag(tags.END_KEY)} {separator} {self._tag(tags.VALUE)}"
@@ -333,7 +359,7 @@ class _GrammarWriter:
         is literal text, and `closer` is a tag.
         """
         if not tool.strict:
-            return f"({prefix.format(key='/[^<>]+/')} {self._text_through(closer)} {separator})*"
+            return f"({prefix.format(key=_ANY_KEY)} {self._text_through(closer)} {separator})*"
         schema = tool.parameters
         _refuse_keywords(tool, set(schema) - _UNQUOTED_OBJECT_KEYWORDS)
         if isinstance(schema.get("additionalProperties"), dict):

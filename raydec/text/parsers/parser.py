@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from raydec.text.parsers import chat_format as tags
-from raydec.text.parsers.chat_format import ChatFormat, ParserOptions, ParserState, ToolCallFormat
+from raydec.text.parsers.chat_format import ChatFormat, InvokeTags, ParserOptions, ParserState, ToolCallFormat
 from raydec.text.parsers.reader import IncrementalReader, Parsing, Sink
 from raydec.text.parsers.unquoted_arguments import argument_to_json, argument_types
+
+_AROUND_NAMES = " \n\"'"  # in an XML attribute
 
 
 @dataclass
@@ -193,6 +195,10 @@ class OutputParser:
                 yield from self._parse_mistral_call()
             case ToolCallFormat.LAGUNA:
                 yield from self._parse_laguna_call()
+            case _ if invoke_tags := self._chat_format.invoke_tags:
+                while (yield from reader.accept_after_space(invoke_tags.invoke)):
+                    yield from self._parse_invoke(invoke_tags)
+                yield from reader.accept(invoke_tags.end_section)
             case ToolCallFormat.QWEN_XML:
                 while (yield from reader.accept_after_space(tags.FUNCTION)):
                     yield from self._parse_xml_call()
@@ -299,6 +305,28 @@ class OutputParser:
             tag = yield from reader.read_until(tags.PARAMETER, tags.END_FUNCTION)
         yield from self._end_unquoted_call(has_arguments=not first, complete=tag is not None)
 
+    def _parse_invoke(self, invoke_tags: InvokeTags) -> Parsing[None]:
+        """Parses `"NAME">`, any number of `<parameter name="KEY">VALUE</parameter>`, and `</invoke>`.
+
+        DeepSeek follows the key with `string="true"` or `string="false"`.
+        """
+        reader = self._reader
+        name, tag = yield from reader.collect_until(">")
+        if not tag:
+            return
+        name = name.strip(_AROUND_NAMES)
+        self._start_call(name)
+        first = True
+        tag = yield from reader.read_until(invoke_tags.parameter, invoke_tags.end_invoke)
+        while tag == invoke_tags.parameter:
+            attributes, _ = yield from reader.collect_until(">")
+            key, _, is_string = (each.strip(_AROUND_NAMES) for each in attributes.partition('" string='))
+            closer = invoke_tags.end_parameter
+            yield from self._parse_unquoted_argument(name, key, first, closer, said_string=is_string == "true")
+            first = False
+            tag = yield from reader.read_until(invoke_tags.parameter, invoke_tags.end_invoke)
+        yield from self._end_unquoted_call(has_arguments=not first, complete=tag is not None)
+
     def _parse_laguna_call(self) -> Parsing[None]:
         """Parses `NAME`, any number of `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`, and `</tool_call>`."""
         reader = self._reader
@@ -311,7 +339,7 @@ class OutputParser:
         while tag == tags.KEY:
             key, _ = yield from reader.collect_until(tags.END_KEY)
             if (yield from reader.read_until(tags.VALUE)):
-                yield from self._parse_unquoted_argument(name, key.strip(), first, tags.END_VALUE, strip_newline=False)
+                yield from self._parse_unquoted_argument(name, key.strip(), first, tags.END_VALUE)
                 first = False
             tag = yield from reader.read_until(tags.KEY, tags.END_CALL)
         yield from self._end_unquoted_call(has_arguments=not first, complete=tag is not None)
@@ -323,15 +351,18 @@ class OutputParser:
         yield from self._end_call(complete)
 
     def _parse_unquoted_argument(
-        self, tool_name: str, key: str, first: bool, closer: str, strip_newline: bool
+        self, tool_name: str, key: str, first: bool, closer: str, strip_newline: bool = False, said_string: bool = False
     ) -> Parsing[None]:
         """Emits the value before the `closer` tag as a member of a JSON object.
 
         A value that can only be a string is streamed. Any other is buffered, because its type depends on all of its
-        text. `strip_newline` drops one newline from the end of the value.
+        text. `strip_newline` drops one newline from the end of the value. `said_string` means that the model
+        marked it as a string, which settles what the schema leaves open, unless a grammar has enforced that.
         """
         tool = self._options.tools.get(tool_name)
         types = argument_types(key, tool.parameters) if tool else set()
+        if said_string and (not types or "string" in types) and not (tool and tool.strict):
+            types = {"string"}
         separator = "{" if first else ", "
         self._emit_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
         if types == {"string"}:

@@ -1,4 +1,4 @@
-"""JSON schema helpers for the tool-call formats that write each argument as bare text (Qwen's XML and Laguna's).
+"""JSON schema helpers for the tool-call formats that write each argument as bare text, such as Qwen's XML.
 
 In these formats a string has no quotes, so only the tool's schema can tell the string "12" from the number 12.
 """
