@@ -72,6 +72,9 @@ class GeneratedSource(ModelSource):
     def of(cls, tensors: GeneratedTensors) -> "GeneratedSource":
         return cls("generated weights", location="", commit=None, tensors=tensors)
 
+    def has_packed_shards(self) -> bool:
+        return False
+
     def open_tensors(self) -> GeneratedTensors:
         return self.tensors
 

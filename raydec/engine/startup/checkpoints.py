@@ -4,6 +4,17 @@ from raydec.engine.startup.resolved_config import ResolvedModel
 from raydec.models.learned.loader import LearnedCheckpoint
 from raydec.models.sharding import UNSHARDED, Shard
 from raydec.models.weights.checkpoint import Checkpoint
+from raydec.models.weights.packed_shard import PackedShard
+from raydec_kernels import Kernels
+from raydec_kernels.stored_weights import StoresWeights
+
+
+def packed_shard_of(model: ResolvedModel, shard: Shard, kernels: Kernels) -> PackedShard | None:
+    """Returns the rank's packed shard, if `raydec fetch --shards` has written one."""
+    if not isinstance(kernels, StoresWeights) or not model.source.has_packed_shards():
+        return None
+    packed = PackedShard.of(model.source, model.spec, shard, kernels)
+    return packed if packed.path.exists() else None
 
 
 def open_checkpoint(model: ResolvedModel) -> Checkpoint:

@@ -69,14 +69,16 @@ def build_runner(
     `min_across_ranks` returns the smallest of the values that the replica's ranks pass to it. The target outputs the
     hidden states that its drafters read, and stores them.
     """
-    from raydec.engine.startup.checkpoints import open_checkpoint
+    from raydec.engine.startup.checkpoints import open_checkpoint, packed_shard_of
     from raydec.engine.startup.gpu import build_gpu_runner
     from raydec.models.weights.loader import load_decoder
     from raydec.worker.cpu_model_runner import CpuModelRunner, can_record
     from raydec.worker.model_runner import ModelRunner
 
     shard = shard or Shard()
-    decoder = load_decoder(open_checkpoint(model), kernels, resolved.max_positions(model), shard, group, progress)
+    packed = packed_shard_of(model, shard, kernels)
+    positions = resolved.max_positions(model)
+    decoder = load_decoder(open_checkpoint(model), kernels, positions, shard, group, progress, packed)
     if model is resolved.target and shard.tp_rank < len(resolved.hidden_state_shards):
         decoder = replace(decoder, taps=resolved.taps)
 
@@ -84,9 +86,9 @@ def build_runner(
     if kernels.name.startswith("gpu"):
         runner = build_gpu_runner(resolved, model, decoder, min_across_ranks)
     elif can_record(decoder, model.cache_config):
-        runner = CpuModelRunner(decoder, model.cache_config, resolved.max_positions(model))
+        runner = CpuModelRunner(decoder, model.cache_config, positions)
     else:
-        runner = ModelRunner(decoder, model.cache_config, resolved.max_positions(model))
+        runner = ModelRunner(decoder, model.cache_config, positions)
     if decoder.taps and shard.is_last_stage:
         columns = resolved.hidden_state_shards[shard.tp_rank]
         runner.hidden_states = _build_hidden_state_store(resolved, kernels, runner.cache_config.num_pages, columns)

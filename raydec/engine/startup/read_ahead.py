@@ -24,7 +24,7 @@ def _prefetch(files: list[Path]) -> None:
 def read_ahead(model: ResolvedModel) -> None:
     """Starts prefetching in the background, if memory holds the files and, on a CPU, the weights packed from them."""
     files = model.source.weight_files()
-    if not hasattr(os, "posix_fadvise"):
+    if not hasattr(os, "posix_fadvise") or model.source.has_packed_shards():
         return
     file_bytes = sum(path.stat().st_size for path in files)
     num_copies = 1 if model.cache_config.on_gpu else 2

@@ -60,6 +60,7 @@ class Checkpoint:
         self.spec = spec
         self.tensors = tensors
         self.entries = tensors.entries
+        self._schemes: dict[TensorSlice, QuantScheme | None] = {}
 
     def _mismatch(self, parameter_name: str, expected: StoredTensor) -> str | None:
         """Says how the checkpoint's tensor differs from the expected one, or returns None if it doesn't."""
@@ -75,6 +76,18 @@ class Checkpoint:
         return None
 
     def _stored_scheme(self, tensor: TensorSlice) -> QuantScheme | None:
+        if tensor not in self._schemes:
+            self._schemes[tensor] = self._find_scheme(tensor)
+        return self._schemes[tensor]
+
+    def stored_bytes(self, tensor: TensorSlice) -> int:
+        """About how much memory one `read` of the slice gives."""
+        scheme = self._stored_scheme(tensor)
+        float_bytes = self.spec.float_bytes
+        nbytes = tensor.packed_bytes(scheme, float_bytes) if scheme else tensor.elements * float_bytes
+        return nbytes // tensor.num_matrices
+
+    def _find_scheme(self, tensor: TensorSlice) -> QuantScheme | None:
         """The scheme that a parameter is really stored in, or None if it is unquantised.
 
         The config alone can't tell, since a quantisation tool doesn't list as excluded the modules that it never

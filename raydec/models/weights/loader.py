@@ -1,9 +1,9 @@
-"""Builds one rank's `Decoder` from a checkpoint, reading and packing one parameter at a time.
+"""Builds one rank's `Decoder`, from a checkpoint or from the packed shard that was made of it."""
 
-The string keys in this file are those of the weight maps in `weight_map.py`.
-"""
-
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -15,8 +15,10 @@ from raydec.models.process_group import ProcessGroup
 from raydec.models.sharding import Shard
 from raydec.models.spec import LayerSpec, RopeSpec
 from raydec.models.weights.checkpoint import Checkpoint
-from raydec.models.weights.parameters import ParameterLoader
-from raydec.models.weights.weight_map import layer_weight_map, outer_weight_map
+from raydec.models.weights.packed_shard import PackedShard, UnusableShard
+from raydec.models.weights.parameters import ParameterLoader, ParameterStore
+from raydec.models.weights.slice_reader import SliceReader
+from raydec.models.weights.weight_map import WeightMap, layer_weight_map, outer_weight_map
 from raydec_kernels import Kernels
 
 Progress = Callable[[float], None]  # is called with the fraction that is done, from 0 to 1
@@ -46,6 +48,68 @@ def load_layer(layer: LayerSpec, context: LoadContext) -> DecoderLayer:
     )
 
 
+@dataclass(frozen=True)
+class _RankLoader:
+    checkpoint: Checkpoint
+    kernels: Kernels
+    shard: Shard
+    store: ParameterStore | None = None
+    reader: SliceReader | None = None
+
+    def _outer_weight_map(self) -> WeightMap:
+        return outer_weight_map(self.checkpoint.spec, self.shard, self.checkpoint.entries)
+
+    def _layer_weight_maps(self) -> dict[int, WeightMap]:
+        model = self.checkpoint.spec
+        indices = self.shard.local_layers(model)
+        return {index: layer_weight_map(model, self.shard, index, self.checkpoint.entries) for index in indices}
+
+    def _parameters(self, weight_map: WeightMap) -> ParameterLoader:
+        quantize = self.checkpoint.spec.quantization.on_load
+        return ParameterLoader(self.checkpoint, weight_map, self.kernels, quantize, self.reader, self.store)
+
+    @contextmanager
+    def from_checkpoint(self) -> Iterator["_RankLoader"]:
+        """Checks the whole checkpoint, and yields a loader that reads ahead in it."""
+        self.checkpoint.check()
+        with SliceReader(self.checkpoint, [self._outer_weight_map(), *self._layer_weight_maps().values()]) as reader:
+            yield replace(self, reader=reader)
+
+    def without_layers(self, group: ProcessGroup | None) -> Decoder:
+        model = self.checkpoint.spec
+        shard = self.shard
+        outer = self._parameters(self._outer_weight_map())
+        embedding = outer.pack_embedding("embedding") if shard.is_first_stage else None
+        lm_head = None
+        if "head" in outer:
+            lm_head = outer.pack_weight("head")
+        elif shard.is_last_stage:  # the LM head is tied to the embedding, which this rank has loaded
+            lm_head = embedding
+        return Decoder(
+            spec=model,
+            kernels=self.kernels,
+            shard=shard,
+            group=group,
+            embedding=embedding,
+            layers=[],
+            final_norm=outer.read_norm_weight("final_norm") * model.logit_scale if shard.is_last_stage else None,
+            lm_head=lm_head,
+        )
+
+    def layers(self, positions: int, group: ProcessGroup | None, progress: Progress | None) -> Iterator[DecoderLayer]:
+        model = self.checkpoint.spec
+        cos_sin_of = rope_tables(positions, self.kernels)
+        weight_maps = self._layer_weight_maps()
+        for count, (index, weight_map) in enumerate(weight_maps.items(), 1):
+            context = LoadContext(self._parameters(weight_map), self.shard, group, model.rms_norm_eps, cos_sin_of)
+            yield load_layer(model.layers[index], context)
+            if progress:
+                progress(count / len(weight_maps))
+
+    def decoder(self, positions: int, group: ProcessGroup | None, progress: Progress | None) -> Decoder:
+        return replace(self.without_layers(group), layers=list(self.layers(positions, group, progress)))
+
+
 def load_decoder(
     checkpoint: Checkpoint,
     kernels: Kernels,
@@ -53,39 +117,24 @@ def load_decoder(
     shard: Shard,
     group: ProcessGroup | None = None,
     progress: Progress | None = None,
+    packed: PackedShard | None = None,
 ) -> Decoder:
-    """Checks the whole checkpoint, and loads one rank's shard of it. `positions` is the length of the RoPE tables."""
-    model = checkpoint.spec
-    checkpoint.check()
-    quantize = model.quantization.on_load
-    outer = ParameterLoader(checkpoint, outer_weight_map(model, shard, checkpoint.entries), kernels, quantize)
-    embedding = outer.pack_embedding("embedding") if shard.is_first_stage else None
-    lm_head = None
-    if "head" in outer:
-        lm_head = outer.pack_weight("head")
-    elif shard.is_last_stage:  # the LM head is tied to the embedding, which this rank has loaded
-        lm_head = embedding
+    """Loads one rank's shard, from `packed` if that is given and usable. `positions` is the RoPE tables' length."""
+    if packed:
+        try:
+            with packed.reading() as store:
+                return _RankLoader(checkpoint, kernels, shard, store).decoder(positions, group, progress)
+        except UnusableShard as problem:
+            advice = "loading from the checkpoint instead; `raydec fetch --shards` writes it again"
+            warnings.warn(f"the shard {packed.path} {problem}: {advice}", stacklevel=2)
+    with _RankLoader(checkpoint, kernels, shard).from_checkpoint() as loader:
+        return loader.decoder(positions, group, progress)
 
-    cos_sin_of = rope_tables(positions, kernels)
-    layer_indices = shard.local_layers(model)
-    layers = []
-    for index in layer_indices:
-        weight_map = layer_weight_map(model, shard, index, checkpoint.entries)
-        parameters = ParameterLoader(checkpoint, weight_map, kernels, quantize)
-        layers.append(
-            load_layer(model.layers[index], LoadContext(parameters, shard, group, model.rms_norm_eps, cos_sin_of))
-        )
-        if progress:
-            progress(len(layers) / len(layer_indices))
 
-    final_norm = outer.read_norm_weight("final_norm") * model.logit_scale if shard.is_last_stage else None
-    return Decoder(
-        spec=model,
-        kernels=kernels,
-        shard=shard,
-        group=group,
-        embedding=embedding,
-        layers=layers,
-        final_norm=final_norm,
-        lm_head=lm_head,
-    )
+def write_packed_shard(checkpoint: Checkpoint, kernels: Kernels, shard: Shard, packed: PackedShard) -> None:
+    """Packs one rank's weights into a file. It holds about two layers in memory at a time."""
+    shard = replace(shard, context_parallel=False)  # which would need the other ranks, and changes no weight
+    with packed.writing() as store, _RankLoader(checkpoint, kernels, shard, store).from_checkpoint() as loader:
+        loader.without_layers(group=None)
+        for _ in loader.layers(positions=1, group=None, progress=None):
+            pass

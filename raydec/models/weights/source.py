@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from raydec.models.weights.checkpoint import TensorReader
 
 SINGLE_FILE = "model.safetensors"
+SHARDS_FOLDER = "raydec-shards"
 _INDEX_FILE = "model.safetensors.index.json"
 # All that is needed besides the weights: configs, the tokenizer, the chat template and a trained drafter's extras.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model", "raydec.safetensors"]
@@ -48,6 +49,10 @@ class ModelSource:
         if self.commit is None or not (folder / _INDEX_FILE).exists():
             return self.commit is None or (folder / SINGLE_FILE).exists()
         return all((folder / name).exists() for name in _indexed_files(folder))
+
+    def has_packed_shards(self) -> bool:
+        """Whether `raydec fetch --shards` has run here, for any layout."""
+        return (self.small_files() / SHARDS_FOLDER).is_dir()
 
     def open_tensors(self) -> "TensorReader":
         """Reads the headers of the weight files."""

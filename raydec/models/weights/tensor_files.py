@@ -9,11 +9,10 @@ import mmap
 import os
 import weakref
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from raydec.core.errors import SetupError
@@ -30,6 +29,7 @@ DTYPES = {
     "U8": torch.uint8,
 }
 _HEADER_LENGTH_BYTES = 8  # a file starts with the length of its JSON header, and the tensors' data follow that header
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _WINDOW_BYTES = 8 << 20  # a slice is read through windows of about this much of its file
 
 
@@ -42,21 +42,25 @@ class TensorEntry(NamedTuple):
     type: str  # safetensors' name for it, such as "BF16"
 
 
-def _read_header(path: Path) -> dict[str, TensorEntry]:
-    try:
-        with safe_open(path, "np"), path.open("rb") as file:  # safe_open validates the header against the file's size
-            header_bytes = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
-            header = json.loads(file.read(header_bytes))
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"{path} is cut off or is not a safetensors file: {error}") from error
+def _entry_of(path: Path, info: dict[str, Any], data_start: int, file_size: int) -> TensorEntry:
+    start, end = (data_start + offset for offset in info["data_offsets"])
+    entry = TensorEntry(path, start, tuple(info["shape"]), info["dtype"])
+    if not data_start <= start <= end <= file_size:
+        raise ValueError("a tensor lies outside it")
+    if entry.type in DTYPES and end - start != math.prod(entry.shape) * DTYPES[entry.type].itemsize:
+        raise ValueError("a tensor's size doesn't fit its shape")
+    return entry
+
+
+def _read_header(path: Path, descriptor: int) -> dict[str, TensorEntry]:
+    file_size = os.fstat(descriptor).st_size
+    header_bytes = int.from_bytes(os.pread(descriptor, _HEADER_LENGTH_BYTES, 0), "little")
+    if header_bytes > min(file_size, _MAX_HEADER_BYTES):
+        raise ValueError("it doesn't start with the length of a header")
+    header = json.loads(os.pread(descriptor, header_bytes, _HEADER_LENGTH_BYTES))
     header.pop("__metadata__", None)
     data_start = _HEADER_LENGTH_BYTES + header_bytes
-    return {
-        name: TensorEntry(
-            path, offset=data_start + info["data_offsets"][0], shape=tuple(info["shape"]), type=info["dtype"]
-        )
-        for name, info in header.items()
-    }
+    return {name: _entry_of(path, info, data_start, file_size) for name, info in header.items()}
 
 
 def _close_all(descriptors: dict[Path, int]) -> None:
@@ -65,12 +69,18 @@ def _close_all(descriptors: dict[Path, int]) -> None:
 
 
 class TensorFiles:
-    """The tensors in all of a checkpoint's files. Creating it reads only the headers."""
+    """The tensors in all of a checkpoint's files. Creating it opens each once, and reads only its header."""
 
     def __init__(self, files: list[Path]) -> None:
-        self.entries = {name: entry for path in files for name, entry in _read_header(path).items()}
-        self._descriptors = {path: os.open(path, os.O_RDONLY) for path in files}
+        self.entries: dict[str, TensorEntry] = {}
+        self._descriptors: dict[Path, int] = {}
         weakref.finalize(self, _close_all, self._descriptors)
+        for path in files:
+            try:
+                self._descriptors[path] = os.open(path, os.O_RDONLY)
+                self.entries |= _read_header(path, self._descriptors[path])
+            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:  # the header may be any JSON
+                raise SetupError(f"{path} is cut off or is not a safetensors file: {error}") from error
 
     def read(self, name: str, index: int | None, rows: range, columns: range | None = None) -> Tensor:
         """Reads `tensor[rows, columns]`, or `tensor[index, rows, columns]` from a stack, as a 2-D tensor on the CPU.
