@@ -26,6 +26,7 @@ from raydec.models.weights.tensor_files import DTYPES
 from raydec.selftest.generated import GeneratedTensors
 
 _ONE_MOE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 4096}
+_NO_SPECIAL_TOKENS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 _NUM_FILES = 8
 _READ_BYTES = 4 << 20
 
@@ -37,7 +38,7 @@ def _random_bytes(nbytes: int) -> torch.Tensor:
 
 def generate_checkpoint(config_path: Path, folder: Path) -> None:
     config = json.loads(config_path.read_bytes())
-    config["text_config"] |= _ONE_MOE_LAYER
+    config["text_config"] |= _ONE_MOE_LAYER | _NO_SPECIAL_TOKENS
     (folder / "config.json").write_text(json.dumps(config))
     entries = GeneratedTensors(read_spec(locate_model(str(folder))), torch.device("meta")).entries
     names = sorted(entries)

@@ -63,7 +63,8 @@ def _round_trip(processor: InputProcessor, grammars: GrammarCompiler, answer: di
     chat = ChatInput([_QUESTION], tools, ToolChoice(required="tool_calls" in answer), reasoning_effort="none")
     request = processor.process(GenerationRequest(id="", input=chat, sampling=SamplingParams()))
     prompt, sampling = request.prompts[0]
-    if request.parser_options.initial_state is ParserState.REASONING:  # this model can't be told not to reason
+    options = request.parser_options
+    if options and options.initial_state is ParserState.REASONING:  # this model can't be told not to reason
         answer = answer | {"reasoning_content": "It is short."}
     whole = ChatInput([_QUESTION, answer], tools, reasoning_effort="none", add_generation_prompt=False)
     prompt_text, whole_text = (tokenizer.decode(each, False) for each in (prompt, processor.tokenize(whole)))
@@ -73,7 +74,7 @@ def _round_trip(processor: InputProcessor, grammars: GrammarCompiler, answer: di
     tokens = tokenizer.encode(written, add_special_tokens=False)
     tokens = tokens[: next((index for index, it in enumerate(tokens) if it in sampling.stop_token_ids), len(tokens))]
 
-    stream = TextStream(tokenizer, sampling, [], request.parser_options)
+    stream = TextStream(tokenizer, sampling, [], options)
     parsed = stream.push(RequestUpdate("", [*tokens, 0], [], SpeculationStats(), 0, "stop"))
     calls = [(call.name, call.arguments) for call in parsed.tool_calls]
     expected_calls = [(_TOOL.name, json.dumps(_ARGUMENTS))] if "tool_calls" in answer else []

@@ -9,6 +9,7 @@ from raydec.models.decoder import Decoder
 from raydec.models.families.common import EXPERT_NAMES
 from raydec.models.families.gpt_oss import EXPERT_NAMES as GPT_OSS_EXPERT_NAMES
 from raydec.models.layers.attention import AttentionSpec
+from raydec.models.layers.base import AnyMlpSpec
 from raydec.models.layers.gated_delta_net import DeltaNetSpec
 from raydec.models.layers.mla import MlaSpec
 from raydec.models.layers.mlp import MlpSpec
@@ -192,8 +193,8 @@ def at_full_depth(decoder: Decoder) -> Decoder:
 def at_toy_size(spec: ModelSpec) -> ModelSpec:
     """Shrinks a model to run on a CPU. It keeps the first and last layers, and their attention heads' real sizes."""
 
-    def shrink(mlp: MlpSpec | MoeSpec) -> MlpSpec | MoeSpec:
-        if isinstance(mlp, MlpSpec):
+    def shrink(mlp: AnyMlpSpec) -> AnyMlpSpec:
+        if not isinstance(mlp, MoeSpec):
             return MlpSpec(512)
         return replace(
             mlp,

@@ -11,6 +11,7 @@ import torch
 
 from raydec.models import cache_config
 from raydec_kernels import PAGE_SIZE, ExpertRouter, WeightMatrix
+from raydec_kernels.check_cases import random_matrix
 from raydec_kernels.checks import KernelMismatch, check
 from raydec_kernels.interface import GATE_FUNCTIONS
 from raydec_kernels.quantized import FP4, FP8, INT4, INT8
@@ -140,6 +141,13 @@ def test_quantized_matmul_stays_quantized_and_is_batch_invariant(quantization, s
     assert weight.nbytes <= matrix.nbytes * num_projections * 96 / 75  # 75 outputs are padded to at most 96
     for num_rows in range(1, 20):
         assert torch.equal(CPU.matmul(x[5 : 5 + num_rows], weight), full_batch[5 : 5 + num_rows])
+
+
+@pytest.mark.parametrize("weight_format", ["int4", "int8", "nvfp4", "fp8"])
+def test_a_quantized_matrix_that_is_packed_in_whole_tiles(weight_format):
+    matrix, up = (random_matrix(weight_format, 40, 512) for _ in range(2))  # the last 8 outputs fill no tile
+    x = torch.randn(3, 512)
+    assert_close(CPU.matmul(x, pack_one(CPU, matrix, up)), REFERENCE.matmul(x, pack_one(REFERENCE, matrix, up)))
 
 
 def test_matrices_of_different_formats_cannot_be_packed_together():

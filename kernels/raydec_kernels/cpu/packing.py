@@ -26,11 +26,12 @@ from raydec_kernels.cpu.arena import Arena, commit
 from raydec_kernels.cpu.integer_microkernels import GROUP_TRAILER_BYTES, INTEGER_CODECS, IntegerCodec
 from raydec_kernels.cpu.isa import HAS_FLOAT16_CONVERSION, LANES
 from raydec_kernels.cpu.jit import helper, inline_helper, kernel, lazy_kernel
-from raydec_kernels.cpu.memory import BF16_BYTES, F32_BYTES, as_i16, as_i32, as_u8
+from raydec_kernels.cpu.memory import BF16_BYTES, F32_BYTES, as_i16, as_i32, as_u8, stack_alloc
 from raydec_kernels.cpu.microkernels import BFLOAT16, BFLOAT16_PAIRS, FLOAT16, FLOAT32, PANELS_PER_STRIP, STRIP_COLS
 from raydec_kernels.cpu.quantized_microkernels import CODECS, SCALE_DTYPES, Codec, encoding_of
-from raydec_kernels.cpu.simd import VEC_SIZE
+from raydec_kernels.cpu.simd import VEC_BYTES, VEC_SIZE, load, store
 from raydec_kernels.cpu.threads import parallel_for
+from raydec_kernels.cpu.transpose import transpose_tile
 from raydec_kernels.interface import PackedWeight, SwigluClamp, WeightMatrix
 from raydec_kernels.quantized import QuantizedMatrix, format_of
 from raydec_kernels.stored_weights import WeightParts
@@ -56,6 +57,7 @@ _HEADER_WORDS = 15
 ROW_SCALES_BYTES = F32_BYTES * STRIP_COLS  # at the start of a quantised strip
 _FLOAT_ENCODINGS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 _INPUTS_PER_BLOCK = 64  # a float strip is packed this many inputs at a time, so that what is being written stays in L1
+_TILE_BYTES = VEC_SIZE * VEC_BYTES
 _ONE_IN_EVERY_BYTE = 0x01010101
 
 
@@ -139,44 +141,37 @@ def _pack_floats(
 
 
 @helper
-def _copy_column(src: Any, dst: Any, num_groups: int, words_per_group: int, group_stride: int, xor_mask: int) -> None:
-    for word in range(words_per_group):
-        for group in range(num_groups):
-            dst[group * group_stride + word * STRIP_COLS] = src[group * words_per_group + word] ^ xor_mask
-
-
-@parallel_for
-def _pack_section_strip(
-    strip: int,
-    matrix_ptr: int,
-    up_ptr: int,
-    out_ptr: int,
-    strip_bytes: int,
-    out_features: int,
-    num_groups: int,
-    words_per_group: int,
-    group_bytes: int,
-    word_bytes: int,
-    xor_mask: int,
+def _copy_columns(
+    src: Any, dst: Any, num_columns: int, num_groups: int, words_per_group: int, group_stride: int, xor_mask: int
 ) -> None:
-    for column in range(STRIP_COLS):
-        src_ptr, output = _source_of_column(strip, column, matrix_ptr, up_ptr)
-        if output >= out_features:
-            continue
-        src_ptr += output * num_groups * words_per_group * word_bytes
-        dst_ptr = out_ptr + strip * strip_bytes + column * word_bytes
-        shape = (num_groups, words_per_group, group_bytes // word_bytes)
-        if word_bytes == 4:
-            _copy_column(as_i32(src_ptr), as_i32(dst_ptr), *shape, xor_mask)
-        elif word_bytes == 2:
-            _copy_column(as_i16(src_ptr), as_i16(dst_ptr), *shape, xor_mask)
-        else:
-            _copy_column(as_u8(src_ptr), as_u8(dst_ptr), *shape, xor_mask)
+    """Transposes up to half a strip's columns, writing in the order of memory."""
+    src_stride = num_groups * words_per_group
+    for group in range(num_groups):
+        for word in range(words_per_group):
+            src_index = group * words_per_group + word
+            dst_index = group * group_stride + word * STRIP_COLS
+            for column in range(num_columns):
+                dst[dst_index + column] = src[src_index + column * src_stride] ^ xor_mask
+
+
+@helper
+def _copy_whole_tiles(
+    src_ptr: int, dst_ptr: int, num_groups: int, words_per_group: int, group_stride: int, xor_mask: int
+) -> None:
+    """Does as `_copy_columns`, for VEC_SIZE columns that each have a multiple of VEC_SIZE 32-bit words."""
+    tile_ptr = stack_alloc(_TILE_BYTES)
+    num_words = num_groups * words_per_group
+    for group in range(num_groups):
+        for word in range(words_per_group):
+            src_index = group * words_per_group + word
+            row = src_index & (VEC_SIZE - 1)
+            if row == 0:
+                transpose_tile(src_ptr + F32_BYTES * src_index, F32_BYTES * num_words, tile_ptr, xor_mask)
+            store(dst_ptr, group * group_stride + word * STRIP_COLS, load(tile_ptr, row * VEC_SIZE))
 
 
 @lazy_kernel
 def _pack_section(
-    pool_ptr: int,
     matrix_ptr: int,  # [out_features, num_groups, words_per_group]
     up_ptr: int,  # the same for the up projection of a fused SwiGLU, or 0
     out_ptr: int,  # where the section starts in the first strip's first group
@@ -189,9 +184,25 @@ def _pack_section(
     word_bytes: int,
     xor_mask: int,
 ) -> None:
-    """Writes one section of quantised strips, such as the scales or the codes, as [words, STRIP_COLS] in each group."""
-    shape = (strip_bytes, out_features, num_groups, words_per_group, group_bytes, word_bytes)
-    _pack_section_strip(pool_ptr, num_strips, (matrix_ptr, up_ptr, out_ptr, *shape, xor_mask))
+    """Writes one section of quantised strips, such as the scales or the codes, as [words, STRIP_COLS] in each group.
+
+    It runs on one thread. An expert takes under a millisecond, and the pool would spin on cores that readers need.
+    """
+    for strip in range(num_strips):
+        for column in range(0, STRIP_COLS, VEC_SIZE):
+            src_ptr, output = _source_of_column(strip, column, matrix_ptr, up_ptr)
+            src_ptr += output * num_groups * words_per_group * word_bytes
+            dst_ptr = out_ptr + strip * strip_bytes + column * word_bytes
+            num_columns = min(out_features - output, VEC_SIZE)
+            shape = (num_groups, words_per_group, group_bytes // word_bytes)
+            if word_bytes == 4 and num_columns == VEC_SIZE and num_groups * words_per_group % VEC_SIZE == 0:
+                _copy_whole_tiles(src_ptr, dst_ptr, *shape, xor_mask)
+            elif word_bytes == 4:
+                _copy_columns(as_i32(src_ptr), as_i32(dst_ptr), num_columns, *shape, xor_mask)
+            elif word_bytes == 2:
+                _copy_columns(as_i16(src_ptr), as_i16(dst_ptr), num_columns, *shape, xor_mask)
+            else:
+                _copy_columns(as_u8(src_ptr), as_u8(dst_ptr), num_columns, *shape, xor_mask)
 
 
 def _to_strips(projections: Tensor) -> Tensor:
@@ -201,9 +212,7 @@ def _to_strips(projections: Tensor) -> Tensor:
     return padded.view(len(projections), -1, columns).transpose(0, 1).flatten(1)
 
 
-def _pack_quantized(
-    pool_ptr: int, out: Tensor, projections: list[QuantizedMatrix], codec: Codec | IntegerCodec
-) -> None:
+def _pack_quantized(out: Tensor, projections: list[QuantizedMatrix], codec: Codec | IntegerCodec) -> None:
     """Fills `out`, which is uint8 [strips, bytes per strip]."""
     num_strips, strip_bytes = out.shape
     out_features, num_groups = projections[0].scales.shape
@@ -215,7 +224,7 @@ def _pack_quantized(
         words_per_group = tensors[0].nbytes // (out_features * num_groups * word_bytes)
         pointers = (tensors[0].data_ptr(), tensors[1].data_ptr() if len(tensors) > 1 else 0, out.data_ptr() + offset)
         shape = (num_strips, strip_bytes, out_features, num_groups, words_per_group, group_bytes, word_bytes)
-        _pack_section(pool_ptr, *pointers, *shape, xor_mask * _ONE_IN_EVERY_BYTE)
+        _pack_section(*pointers, *shape, xor_mask * _ONE_IN_EVERY_BYTE)
         return offset + STRIP_COLS * words_per_group * word_bytes
 
     offset = write([each.row_scales / codec.decode_scale for each in projections], 0, 1, F32_BYTES)
@@ -295,7 +304,7 @@ def pack(
         if any((each.shape, format_of(each)) != (template.shape, format_of(template)) for each in projections):
             raise ValueError("matrices that are packed together differ in shape or in format")
         if isinstance(template, QuantizedMatrix):
-            _pack_quantized(pool_ptr, strips[index], projections, codec)
+            _pack_quantized(strips[index], projections, codec)
         else:
             _pack_unquantized(pool_ptr, strips[index], [each.to(dtype).contiguous() for each in projections], encoding)
         if biases is not None and weights.bias is not None:
@@ -345,4 +354,4 @@ def to_parts(data: CpuWeightData) -> WeightParts:
 
 
 def from_parts(parts: WeightParts) -> CpuWeightData:
-    return _weight_data(**parts.options, **parts.tensors)
+    return _weight_data(**parts.options, strips=parts.tensors["strips"], biases=parts.tensors.get("biases"))

@@ -29,7 +29,7 @@ _BATCH_POINTERS = ["cache_positions_ptr", "query_start_loc_ptr", "page_table_ptr
 @triton.jit
 def _sequence_of(token: tl.tensor, query_start_loc_ptr: tl.tensor, num_sequences: tl.tensor) -> tl.tensor:
     """A padding token gets the last sequence."""
-    sequence = -1
+    sequence = tl.full((), -1, tl.int32)
     for first in range(0, num_sequences, _SEQUENCES_PER_SEARCH_STEP):
         sequences = first + tl.arange(0, _SEQUENCES_PER_SEARCH_STEP)
         starts = tl.load(query_start_loc_ptr + tl.minimum(sequences, num_sequences))

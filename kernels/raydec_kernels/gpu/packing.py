@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -198,4 +199,5 @@ def to_parts(data: GpuWeightData) -> WeightParts:
 
 def from_parts(parts: WeightParts) -> GpuWeightData:
     restored = {"dot_dtype": getattr(torch, parts.options["dot_dtype"]), "clamp": tuple(parts.options["clamp"])}
-    return GpuWeightData(**parts.options | restored | parts.tensors)
+    values: dict[str, Any] = parts.options | restored | parts.tensors
+    return GpuWeightData(**values)

@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 _MAGIC = b"raydecsh"
 _TRAILER = struct.Struct("<QII8s")  # the index's length and CRC-32, FORMAT_VERSION and _MAGIC
 _CHUNK_BYTES = 4 << 20
-_NUM_THREADS = 4
+_NUM_THREADS = 8  # they mostly wait for the disk
 _MAX_CHUNKS_AHEAD = 256  # of the loader, so that its progress is near the truth
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Self
 
 from raydec.models.weights.checkpoint import Checkpoint
@@ -29,9 +30,10 @@ class SliceReader:
 
     def __init__(self, checkpoint: Checkpoint, weight_maps: Iterable[WeightMap]) -> None:
         self._checkpoint = checkpoint
+        self._bytes_of = cache(checkpoint.stored_bytes)
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "raydec-read")
         reads = (read for weight_map in weight_maps for read in _reads_in_order(weight_map))
-        self._upcoming = (read for read in reads if checkpoint.stored_bytes(read[0]) >= _MIN_BYTES)
+        self._upcoming = (read for read in reads if self._bytes_of(read[0]) >= _MIN_BYTES)
         self._next = next(self._upcoming, None)
         self._started: dict[_Read, Future[Matrix]] = {}
         self._started_bytes = 0
@@ -45,7 +47,7 @@ class SliceReader:
 
     def _start_reads(self) -> None:
         while self._next:
-            nbytes = self._checkpoint.stored_bytes(self._next[0])
+            nbytes = self._bytes_of(self._next[0])
             if self._started and self._started_bytes + nbytes > _BUDGET_BYTES:
                 return
             if self._next not in self._taken_early and self._next not in self._started:
@@ -59,6 +61,6 @@ class SliceReader:
         if future is None:
             self._taken_early.add((tensor, expert))
             return self._checkpoint.read(tensor, expert)
-        self._started_bytes -= self._checkpoint.stored_bytes(tensor)
+        self._started_bytes -= self._bytes_of(tensor)
         self._start_reads()
         return future.result()
