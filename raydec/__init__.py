@@ -9,9 +9,18 @@ from raydec.core.errors import RequestError, SetupError
 from raydec.core.sampling import SamplingParams
 
 if TYPE_CHECKING:
+    from raydec.client import AsyncResumingTransport, ResumingTransport
     from raydec.engine.llm import LLM, Completion
 
-__all__ = ["LLM", "Completion", "RequestError", "SamplingParams", "SetupError"]
+__all__ = [
+    "LLM",
+    "AsyncResumingTransport",
+    "Completion",
+    "RequestError",
+    "ResumingTransport",
+    "SamplingParams",
+    "SetupError",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +28,8 @@ def __getattr__(name: str) -> Any:
         from raydec.engine import llm
 
         return getattr(llm, name)
+    if name in ("AsyncResumingTransport", "ResumingTransport"):
+        from raydec import client
+
+        return getattr(client, name)
     raise AttributeError(f"module 'raydec' has no attribute {name!r}")

@@ -36,7 +36,7 @@ def check(name, text):
 
 def check_stream(name, stream):
     """Raises unless `stream` is one or more events that fit the schema called `name`, and then [DONE]."""
-    *events, done = [event.removeprefix("data: ") for event in stream.strip().split("\n\n")]
+    *events, done = [event.partition("\ndata: ")[2] for event in stream.strip().split("\n\n")]
     assert done == "[DONE]"
     assert events
     for event in events:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raydec.api.backend import Usage
-from raydec.api.streaming import Json, ResponseBuilder
+from raydec.api.response_builder import Json, ResponseBuilder
+from raydec.text.parsers.parser import ParsedText
 from raydec.text.stream import Delta
 
 BlockKind = Literal["reasoning", "text", "call"]
+_Part = tuple[BlockKind, str | None, str]  # (kind, name, text); a name begins a call
 
 
 @dataclass
@@ -20,12 +22,22 @@ class Block:
     text: str = ""  # for a call, its arguments
 
 
-def _pieces(delta: Delta) -> Iterator[tuple[BlockKind, str | None, str]]:
-    """Yields (kind, name, text) in the order of writing. A name begins a call."""
+def _parts(delta: ParsedText) -> Iterator[_Part]:
     yield "reasoning", None, delta.reasoning
     yield from (("call", None, call.arguments) for call in delta.tool_calls if call.name is None)
     yield "text", None, delta.text
     yield from (("call", call.name, call.arguments) for call in delta.tool_calls if call.name is not None)
+
+
+def _parts_token_by_token(delta: Delta) -> list[_Part]:
+    """Text that follows a call stays behind it, so a stream has the same blocks however its tokens were batched."""
+    merged: list[_Part] = []
+    for kind, name, text in (part for piece in delta.pieces for part in _parts(piece)):
+        if name is None and merged and merged[-1][0] == kind:
+            merged[-1] = (kind, merged[-1][1], merged[-1][2] + text)
+        elif text or name is not None:
+            merged.append((kind, name, text))
+    return merged
 
 
 class BlockResponseBuilder(ResponseBuilder):
@@ -36,31 +48,28 @@ class BlockResponseBuilder(ResponseBuilder):
         self._shows_reasoning = shows_reasoning
         self._blocks: list[Block] = []
         self._last = Delta()
-        self._has_started = False
 
     def body(self, deltas: dict[int, Delta], usage: Usage) -> Json:
         self._take(deltas[0])
         return self._whole_body(usage)
 
+    def first_events(self, get_usage: Callable[[], Usage]) -> bytes:
+        return self._encode(self._on_start(get_usage()))
+
     def events(self, deltas: dict[int, Delta], get_usage: Callable[[], Usage]) -> bytes:
-        return self._encode(self._start_once(get_usage) + self._take(deltas[0]))
+        return self._encode(self._take(deltas[0]))
 
     def final_events(self, get_usage: Callable[[], Usage]) -> bytes:
         return self._encode(self._end_open_block() + self._on_end(get_usage()))
 
     def keep_alive(self, get_usage: Callable[[], Usage]) -> bytes:
         """It is an event, since these formats' clients time out on a stream that has only comments."""
-        return self._encode(self._start_once(get_usage) or [self._idle_event()])
-
-    def _start_once(self, get_usage: Callable[[], Usage]) -> list[Json]:
-        had_started = self._has_started
-        self._has_started = True
-        return [] if had_started else self._on_start(get_usage())
+        return self._encode([self._idle_event()])
 
     def _take(self, delta: Delta) -> list[Json]:
         """Adds new output to the blocks, and returns its events."""
         events = []
-        for kind, name, text in _pieces(delta):
+        for kind, name, text in _parts_token_by_token(delta) if self.streaming else _parts(delta):
             if (not text and name is None) or (kind == "reasoning" and not self._shows_reasoning):
                 continue
             if name is not None or not self._blocks or self._blocks[-1].kind != kind:

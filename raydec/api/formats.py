@@ -16,8 +16,9 @@ from raydec.api.backend import ApiError
 from raydec.api.body import RequestBody
 from raydec.api.frontend import Frontend
 from raydec.api.openai import routes as openai_routes
+from raydec.api.response_builder import Json, error_body
 from raydec.api.responses import routes as responses_routes
-from raydec.api.streaming import Json, error_body, json_error_response
+from raydec.api.streaming import json_error_response
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """What every wire format's routes do with a request: read the body, process the input, and start the response."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,8 +12,11 @@ from starlette.responses import Response
 from raydec.api.backend import ApiError, Backend
 from raydec.api.body import RequestBody
 from raydec.api.body_budget import BodyBudget
+from raydec.api.event_id import KEY_DIGITS, Position, StreamIdentity, deployment_checksum, parse_event_id
+from raydec.api.event_stream import EventStream
+from raydec.api.response_builder import ResponseBuilder
 from raydec.api.response_store import ResponseStore
-from raydec.api.streaming import GenerationResponse, ResponseBuilder
+from raydec.api.streaming import GenerationResponse
 from raydec.core.routing.caller import Caller
 from raydec.core.settings import ServeSettings
 from raydec.inputs.processor import InputProcessor
@@ -34,6 +38,13 @@ class InputWorkers(Protocol):
         """Runs a job for a body of this size. The job and its result are pickled, and may refer to the processor."""
 
 
+class _Prepared(NamedTuple):
+    request: ProcessedRequest
+    builder: ResponseBuilder
+    identity: StreamIdentity
+    resumed: Position | None
+
+
 @dataclass(frozen=True)
 class _BodyReader:
     """The part of a `Frontend` that goes to a worker with each job."""
@@ -41,6 +52,7 @@ class _BodyReader:
     input_processor: InputProcessor
     model_name: str
     accepted_names: frozenset[str]
+    deployment_checksum: int
 
     def check_model(self, name: str | None) -> None:
         if name is not None and name.rstrip("/") not in self.accepted_names:
@@ -62,14 +74,17 @@ class _BodyReader:
         to_request: Callable[[BodyT], GenerationRequest],
         make_builder: Callable[[BodyT, ProcessedRequest], ResponseBuilder],
         cache_owner: str | None,
+        last_event_id: str | None,
         may_compile: bool,
         stored: Mapping[str, bytes] | None = None,
-    ) -> tuple[ProcessedRequest, ResponseBuilder] | list[str] | None:
+    ) -> _Prepared | list[str] | None:
         """Returns None if the request needs a grammar, and `may_compile` is false.
 
         If it refers to stored responses, and `stored` isn't given, this returns the keys to load.
         """
         body = self.parse(body_type, raw)
+        checksum = zlib.crc32(raw, zlib.crc32(body_type.__name__.encode(), self.deployment_checksum))
+        identity, resumed = parse_event_id(last_event_id, checksum) if last_event_id else (None, None)
         if stored is not None:
             body = body.with_stored(stored)
         elif keys := body.stored_keys():
@@ -80,7 +95,9 @@ class _BodyReader:
         if cache_owner:  # a key's name has no NUL, so no salt can reach another key's cache
             request = replace(request, cache_salt=f"{cache_owner}\0{request.cache_salt}")
         processed = self.input_processor.process(request)
-        return processed, make_builder(body, processed)
+        identity = identity or StreamIdentity(processed.id[-KEY_DIGITS:], processed.created_at, checksum)
+        processed = identity.applied_to(processed, is_seeded=request.sampling.seed is not None)
+        return _Prepared(processed, make_builder(body, processed), identity, resumed)
 
 
 def _trace_headers(http_request: Request) -> dict[str, str]:
@@ -106,9 +123,10 @@ class Frontend:
         self._backend = backend
         self._workers = workers
         self._separate_caches = settings.separate_caches
+        self._sends_event_ids = settings.event_ids
         names = (settings.model, settings.served_model_name or settings.model, *self.model_names)
         accepted_names = frozenset(name.rstrip("/") for name in names)
-        self._reader = _BodyReader(input_processor, self.model_name, accepted_names)
+        self._reader = _BodyReader(input_processor, self.model_name, accepted_names, deployment_checksum(settings))
         input_processor.tokenizer.warm_up()
 
     def check_model(self, name: str | None) -> None:
@@ -135,8 +153,11 @@ class Frontend:
         caller: Caller = http_request.state.caller
         self._backend.admit(caller)
         cache_owner = caller.name if self._separate_caches else None
+        last_event_id = http_request.headers.get("last-event-id")
         async with self.bodies.read(http_request, caller.name) as raw:
-            process = partial(self._reader.process, body_type, raw, to_request, make_builder, cache_owner)
+            process = partial(
+                self._reader.process, body_type, raw, to_request, make_builder, cache_owner, last_event_id
+            )
             result = process(may_compile=False) if len(raw) <= _MAX_INLINE_BODY_BYTES else None
             result = result or await self._workers.run(partial(process, may_compile=True), len(raw), caller.name)
             if isinstance(result, list):
@@ -144,11 +165,13 @@ class Frontend:
                 num_bytes = len(raw) + sum(map(len, stored.values()))
                 job = partial(process, may_compile=True, stored=stored)
                 result = await self._workers.run(job, num_bytes, caller.name)
-        assert isinstance(result, tuple)
-        processed, builder = result
+        assert isinstance(result, _Prepared)
+        processed, builder, identity, resumed = result
+        num_choices = processed.n * len(processed.prompts)
+        events = EventStream(builder, num_choices, identity if self._sends_event_ids else None, resumed)
         priority = caller.allowed_priority(processed.priority)
         processed = replace(processed, headers=_trace_headers(http_request), caller=caller, priority=priority)
-        return GenerationResponse(self._backend, processed, builder, self.store)
+        return GenerationResponse(self._backend, processed, builder, events, self.store)
 
     async def respond(
         self, http_request: Request, body_type: type[BodyT], handler: Callable[[BodyT], Response]

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import Field
 
 from raydec.api.body import FailFastList, JsonObject, RequestBody
+from raydec.api.event_id import KEY_DIGITS
 from raydec.core.errors import RequestError
 from raydec.core.sampling import MODEL_DEFAULTED, SamplingParams
 from raydec.inputs.request import GenerationRequest
 
-_REQUEST_ID_BYTES = 12
 # A key of `logit_bias` with more digits than this is no token id, and is not worth converting to an integer.
 _MAX_TOKEN_ID_DIGITS = 9
 # What front ends send for "no value", beside null.
@@ -91,7 +91,7 @@ class GenerationBody(RequestBody):
         """Completes a request, of which the wire format supplies the input, the sampling and whatever else it has."""
         speculation = self.speculation or SpeculationOptions.model_construct()
         return GenerationRequest(
-            id=id_prefix + secrets.token_hex(_REQUEST_ID_BYTES),
+            id=id_prefix + secrets.token_hex(KEY_DIGITS // 2),
             unset_sampling=tuple(name for name in MODEL_DEFAULTED if getattr(self, name) is None),
             max_depth=speculation.max_depth,
             drafter=speculation.drafter,

@@ -3,21 +3,18 @@
 import asyncio
 import json
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from raydec.api.backend import ApiError, Backend, RequestOutput, Usage
+from raydec.api.backend import ApiError, Backend, RequestOutput
+from raydec.api.event_stream import EventStream
+from raydec.api.response_builder import Json, ResponseBuilder
 from raydec.api.response_store import ResponseStore
 from raydec.inputs.request import ProcessedRequest
 from raydec.text.stream import Delta
-
-Json = dict[str, Any]
 
 # How long a client is told to wait after a 429 or a 503, unless the error says.
 _RETRY_AFTER_SECONDS = 2
@@ -29,65 +26,6 @@ _EVENT_STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold the events back
 }
-
-
-class ResponseBuilder(ABC):
-    """Renders one request's output in a wire format. Deltas are keyed by choice index."""
-
-    streaming: bool  # whether the client asked for server-sent events
-
-    @abstractmethod
-    def body(self, deltas: dict[int, Delta], usage: Usage) -> Json:
-        """Returns the response of a request that isn't streamed. Each delta is a choice's whole output."""
-
-    @abstractmethod
-    def events(self, deltas: dict[int, Delta], get_usage: Callable[[], Usage]) -> bytes:
-        """Returns the events for new output, which may be none."""
-
-    @abstractmethod
-    def final_events(self, get_usage: Callable[[], Usage]) -> bytes:
-        """Returns the events that end a successful stream."""
-
-    @abstractmethod
-    def error_events(self, error: ApiError) -> bytes:
-        """Returns the events that end a stream that has failed midway."""
-
-    def error_body(self, error: ApiError) -> Json:
-        """Returns the response of a request that fails before anything is sent."""
-        return error_body(error)
-
-    def keep_alive(self, get_usage: Callable[[], Usage]) -> bytes:
-        """Returns what to send when a stream has had nothing to say for a while."""
-        return b": keep-alive\n\n"
-
-    def stored_values(self) -> dict[str, bytes]:
-        """Returns what to keep of a finished request in the response store, by name."""
-        return {}
-
-
-def error_body(error: ApiError) -> Json:
-    """Returns an error in OpenAI's shape, which every route but Anthropic's uses."""
-    if error.status == 429:
-        error_type = "rate_limit_error"
-    elif error.status >= 500:
-        error_type = "server_error"
-    else:
-        error_type = "invalid_request_error"
-    return {"error": {"message": str(error), "type": error_type, "param": error.param, "code": error.code}}
-
-
-def speculation_fields(usage: Usage) -> Json:
-    return {"speculation": vars(usage.speculation) | {"acceptance_length": usage.speculation.acceptance_length}}
-
-
-def data_event(payload: Json) -> bytes:
-    """Encodes a server-sent event. It is pure ASCII, because some clients end a line at characters such as U+2028."""
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n".encode()
-
-
-def named_event(payload: Json) -> bytes:
-    """Encodes a server-sent event whose name is the payload's `type`."""
-    return f"event: {payload['type']}\n".encode() + data_event(payload)
 
 
 def json_error_response(error: ApiError, body: Json) -> JSONResponse:
@@ -121,12 +59,18 @@ class GenerationResponse(Response):
     """
 
     def __init__(
-        self, backend: Backend, request: ProcessedRequest, builder: ResponseBuilder, store: ResponseStore | None
+        self,
+        backend: Backend,
+        request: ProcessedRequest,
+        builder: ResponseBuilder,
+        events: EventStream,
+        store: ResponseStore | None,
     ) -> None:
         super().__init__()
         self._backend = backend
         self._request = request
         self._builder = builder
+        self._events = events
         self._store = store
         self._extra_headers = {"x-raydec-warnings": json.dumps(request.warnings)} if request.warnings else {}
 
@@ -146,7 +90,7 @@ class GenerationResponse(Response):
         try:
             output = self._backend.start(self._request)
             if self._builder.streaming:
-                await self._send_events(output, await _next_before(output, _from_now(EARLY_ERROR_SECONDS)), send)
+                await self._send_events(output, send)
                 return
             body = self._builder.body(await output.complete(), output.usage())
             await self._store_response()
@@ -159,24 +103,33 @@ class GenerationResponse(Response):
                 output.close()
         await response(scope, receive, send)
 
-    async def _send_events(self, output: RequestOutput, deltas: dict[int, Delta] | None, send: Send) -> None:
-        """Sends the first `deltas`, and then the rest of the output as it arrives."""
+    async def _wait_for_output(self, output: RequestOutput, deadline: float) -> bool:
+        """Returns False if by then there is neither output that the client lacks, nor the end."""
+        while (deltas := await _next_before(output, deadline)) is not None:
+            self._events.add(deltas)
+            if not self._events.is_catching_up:
+                return True
+        return False
+
+    async def _send_events(self, output: RequestOutput, send: Send) -> None:
+        """Raises ApiError only before it has sent the status."""
+        has_output = await self._wait_for_output(output, _from_now(EARLY_ERROR_SECONDS))
         headers = Headers(_EVENT_STREAM_HEADERS | self._extra_headers).raw
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         keep_alive_at = _from_now(KEEP_ALIVE_SECONDS)
         try:
-            while deltas != {}:
-                events = self._builder.events(deltas, output.usage) if deltas else b""
-                if not events and (deltas is None or _from_now(0) >= keep_alive_at):
-                    events = self._builder.keep_alive(output.usage)
+            while not self._events.has_ended:
+                events = self._events.new_events(output.usage)
+                if not events and (not has_output or _from_now(0) >= keep_alive_at):
+                    events = self._events.keep_alive(output.usage)
                 if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                     keep_alive_at = _from_now(KEEP_ALIVE_SECONDS)
-                deltas = await _next_before(output, keep_alive_at)
-            last_events = self._builder.final_events(output.usage)
+                has_output = await self._wait_for_output(output, keep_alive_at)
+            last_events = self._events.final_events(output.usage)
             await self._store_response()
         except ApiError as error:
-            last_events = self._builder.error_events(error)
+            last_events = self._events.error_events(error)
         await send({"type": "http.response.body", "body": last_events})
 
     async def _store_response(self) -> None:

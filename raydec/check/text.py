@@ -14,7 +14,7 @@ from raydec.inputs.request import ChatInput, GenerationRequest
 from raydec.inputs.tools import ToolChoice, ToolDefinition
 from raydec.text.files import as_plain_utf8
 from raydec.text.grammar_compiler import GrammarCompiler
-from raydec.text.parsers.chat_format import ParserState
+from raydec.text.parsers.chat_format import END_THINK, ParserState
 from raydec.text.stream import TextStream
 from raydec.text.tiktoken_model import TIKTOKEN_FILE
 from raydec.text.tokenizer import Tokenizer
@@ -71,6 +71,8 @@ def _round_trip(processor: InputProcessor, grammars: GrammarCompiler, answer: di
     pairs = enumerate(zip(prompt_text, whole_text, strict=False))
     shared = prompt_text[: next((index for index, (a, b) in pairs if a != b), len(prompt_text))]
     written = whole_text[len(re.sub(r"<[^<>]*$", "", shared)) :]  # two tags may start alike
+    if options and options.initial_state is ParserState.CONTENT:  # a template may close the reasoning in two ways
+        written = written.removeprefix(END_THINK)
     tokens = tokenizer.encode(written, add_special_tokens=False)
     tokens = tokens[: next((index for index, it in enumerate(tokens) if it in sampling.stop_token_ids), len(tokens))]
 

@@ -409,6 +409,12 @@ class ServeSettings(EngineSettings):
         "users wrote. 0 stores none, and previous_response_id then can't be used.",
     )
     response_store_seconds: int = setting(int, default=3600, help="How long a stored response is kept at most.")
+    event_ids: bool = setting(
+        bool,
+        default=True,
+        help="Give each streamed event an `id` line, from which a client can resume. Turn it off for a client that "
+        "takes every line for data. A stream then ends with its router or its connection.",
+    )
     cors_origins: str | None = setting(
         str, default=None, help="The web origins whose pages may call the API, separated by commas, or * for any."
     )

@@ -4,6 +4,7 @@ Every wire format, and the Python API, builds a `GenerationRequest`. `InputProce
 `ProcessedRequest`, from which the caller makes one `EngineRequest` for each choice.
 """
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -126,6 +127,7 @@ class ProcessedRequest:
     continues_prompt: bool = True  # false where the output starts a text of its own, as a chat message does
     caller: Caller = DEFAULT_CALLER
     warnings: tuple[str, ...] = ()
+    created_at: int = field(default_factory=lambda: int(time.time()))  # in seconds since the epoch
 
     def engine_requests(self) -> list[EngineRequest]:
         """Returns one for each choice. All have this request's id, and no drafter or draft depth has been chosen."""

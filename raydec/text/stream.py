@@ -133,6 +133,7 @@ class Delta(ParsedText):
     stop_string: str | None = None  # the one that ended the output
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     steps: list[StepDetail] = field(default_factory=list, compare=False)
+    pieces: list[ParsedText] = field(default_factory=list, compare=False)  # what each token released
 
     def extend(self, later: "Delta") -> None:
         """Merges in the delta that follows this one."""
@@ -141,8 +142,26 @@ class Delta(ParsedText):
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.steps += later.steps
+        self.pieces += later.pieces
         self.finish_reason = later.finish_reason
         self.stop_string = later.stop_string
+
+    def section(self, start: int, stop: int) -> "Delta":
+        """Returns the delta of `self.tokens[start:stop]` alone, which must not be empty."""
+        part = Delta(tokens=self.tokens[start:stop], logprobs=self.logprobs[start:stop], pieces=self.pieces[start:stop])
+        for piece in part.pieces:
+            part.append_text(piece)
+        first = 0
+        for step in self.steps:
+            if texts := step.token_texts[max(start - first, 0) : max(stop - first, 0)]:
+                part.steps.append(step._replace(token_texts=texts))
+            first += len(step.token_texts)
+        if start == 0:
+            part.prompt_logprobs = self.prompt_logprobs
+        if stop == len(self.tokens):
+            part.finish_reason = self.finish_reason
+            part.stop_string = self.stop_string
+        return part
 
 
 class TextStream:
@@ -201,6 +220,7 @@ class TextStream:
             is_last = count == len(update.tokens)
             parsed = self._push_token(token, update.finish_reason if is_last else None)
             delta.append_text(parsed)
+            delta.pieces.append(parsed)
             token_texts.append(parsed.reasoning + parsed.text + "".join(call.arguments for call in parsed.tool_calls))
             if self.finish_reason:
                 break

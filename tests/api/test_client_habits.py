@@ -58,7 +58,7 @@ def test_a_stream_that_waits_is_kept_alive_and_then_answered(server, monkeypatch
     body = json.dumps({"messages": CHAT, "input": "go", "stream": True}).encode()
     try:
         with urllib.request.urlopen(server.url + path, body, timeout=60) as response:
-            lines = filter(lambda line: line and not line.startswith(b"data:"), map(bytes.strip, response))
+            lines = filter(lambda line: line and not line.startswith((b"id:", b"data:")), map(bytes.strip, response))
             assert [next(lines) for _ in range(4)] == [first, later, later, later]
             may_step.set()
             assert b"answer." in response.read()

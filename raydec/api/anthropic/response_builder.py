@@ -4,7 +4,7 @@ from raydec.api.anthropic.schemas import MessagesBody
 from raydec.api.backend import ApiError, Usage
 from raydec.api.blocks import Block, BlockResponseBuilder
 from raydec.api.conversation import decode_arguments
-from raydec.api.streaming import Json, named_event, speculation_fields
+from raydec.api.response_builder import Json, named_event, speculation_fields
 from raydec.inputs.request import ProcessedRequest
 
 _ERROR_TYPES = {

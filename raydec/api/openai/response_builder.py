@@ -1,6 +1,5 @@
 """Renders output as OpenAI's responses and stream chunks."""
 
-import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from dataclasses import replace
 from raydec.api.backend import ApiError, Usage
 from raydec.api.openai.chat_schemas import ChatBody
 from raydec.api.openai.schemas import ChoicesBody, CompletionBody, StreamOptions
-from raydec.api.streaming import Json, ResponseBuilder, data_event, error_body, speculation_fields
+from raydec.api.response_builder import Json, ResponseBuilder, data_event, error_body, speculation_fields
 from raydec.core.request import Logprob
 from raydec.inputs.request import ProcessedRequest
 from raydec.text.parsers.parser import ToolCallDelta
@@ -33,7 +32,7 @@ class _OpenAIResponseBuilder(ResponseBuilder):
         self.streaming = bool(body.stream)
         self._request = request
         self._tokenizer = tokenizer
-        self._common_fields = {"id": request.id, "created": int(time.time()), "model": model_name}
+        self._common_fields = {"id": request.id, "created": request.created_at, "model": model_name}
         self._stream_options = body.stream_options or StreamOptions()
         self._include_steps = bool(body.speculation and body.speculation.detail)
         _, sampling = request.prompts[0]

@@ -6,9 +6,9 @@ import time
 from raydec.api.backend import ApiError, Usage
 from raydec.api.blocks import Block, BlockResponseBuilder
 from raydec.api.body import parse_json_object
+from raydec.api.response_builder import Json, error_body, named_event, speculation_fields
 from raydec.api.responses.parsing import FREE_FORM_ARGUMENT, encode_reasoning, offered_tools
 from raydec.api.responses.schemas import ResponsesBody, Tool, ToolOrNamespace
-from raydec.api.streaming import Json, error_body, named_event, speculation_fields
 from raydec.inputs.request import ProcessedRequest
 
 _ITEM_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -18,11 +18,11 @@ def _numbered(events: list[Json], first: int = 0) -> bytes:
     return b"".join(named_event(event | {"sequence_number": number}) for number, event in enumerate(events, first))
 
 
-def _bare_response(response_id: str, model_name: str) -> Json:
+def _bare_response(response_id: str, model_name: str, created_at: int) -> Json:
     return {
         "id": response_id,
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": created_at,
         "model": model_name,
         "status": "in_progress",
         "error": None,
@@ -47,7 +47,7 @@ def _failure_events(response: Json, error: ApiError) -> list[Json]:
 
 def failed_stream(model_name: str, error: ApiError) -> bytes:
     """Returns the whole stream of a request that was refused."""
-    response = _bare_response("resp_refused", model_name)
+    response = _bare_response("resp_refused", model_name, int(time.time()))
     return _numbered([{"type": "response.created", "response": response}, *_failure_events(response, error)])
 
 
@@ -88,7 +88,8 @@ class ResponsesBuilder(BlockResponseBuilder):
         super().__init__(bool(body.stream))
         stores = can_store and body.store
         self._random_id = request.id.removeprefix("resp_")
-        self._response = _bare_response(request.id, model_name) | _request_fields(body, request) | {"store": stores}
+        bare = _bare_response(request.id, model_name, request.created_at)
+        self._response = bare | _request_fields(body, request) | {"store": stores}
         self._input = json.dumps(body.items).encode() if stores else None
         # Most clients show only a summary, so one that asks for it gets all of the reasoning as that.
         self._as_summary = bool(body.reasoning and body.reasoning.summary not in (None, "none"))
@@ -96,7 +97,6 @@ class ResponsesBuilder(BlockResponseBuilder):
         offered = offered_tools(body)
         # A model may leave the namespace out of a name.
         self._tools = {each.tool.name: each for each in offered} | {each.prompt_name: each for each in offered}
-        self._num_events = 0
 
     def stored_values(self) -> dict[str, bytes]:
         return {"input": self._input, "response": json.dumps(self._response).encode()} if self._input else {}
@@ -105,8 +105,7 @@ class ResponsesBuilder(BlockResponseBuilder):
         return self._encode(_failure_events(self._response, error))
 
     def _encode(self, events: list[Json]) -> bytes:
-        self._num_events += len(events)
-        return _numbered(events, self._num_events - len(events))
+        return _numbered(events, self.next_event_number)
 
     def _whole_body(self, usage: Usage) -> Json:
         is_cut_short = self._last.finish_reason == "length"

@@ -48,8 +48,9 @@ class StreamTable(Generic[StreamT]):
         self._settings = settings
         self._streams: dict[QueueEntry, StreamT] = {}
         self._demand_meter = DemandMeter()
-        self._counter = itertools.count()
         self._rng = Random()
+        # A resumed request keeps its id, so its attempts must differ from those that another router may have left.
+        self._counter = itertools.count(self._rng.getrandbits(48))
 
     def __len__(self) -> int:
         return len(self._streams)

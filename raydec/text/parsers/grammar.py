@@ -153,7 +153,7 @@ class _GrammarWriter:
         }
         self._options = replace(options, tools=tools)
         self._schema_bytes = 0
-        self.rules = ["TEXT: /(?s:.*)/", r"BREAK: /\n{1,2}/"]
+        self.rules = ["TEXT: /(?s:.*)/", r"BREAK: /\n{1,3}/"]
 
     def formatted_content(self, output_format: OutputFormat) -> str:
         if output_format.schema is not None:
