@@ -7,7 +7,8 @@ const MAX_SPACED_BARS = 120; // more bars than this are packed closer together
 const AUTOSCROLL_PIXELS = 8; // the text follows new tokens while it is scrolled to within this of its end
 
 export class AnswerCard {
-  text = "";
+  text = ""; // with any reasoning
+  content = "";
   #numTokens = 0;
   #depths = []; // the draft tokens that each step verified
   #fullBarDepth = MIN_FULL_BAR_DEPTH;
@@ -17,11 +18,12 @@ export class AnswerCard {
   #counts = element("p", { class: "muted" }, "Waiting for the first token…");
   #bars = element("div", { class: "bars", role: "img", "aria-label": "The depth of each step" });
   #textBox = element("div", { class: "text", tabindex: 0, role: "region" });
+  #ending = element("p", { class: "note muted" });
   #problem = element("p", { class: "problem", role: "alert" });
 
   constructor(title) {
     const speed = element("p", {}, this.#speed, " tokens per second");
-    const parts = [element("h2", {}, title), speed, this.#counts, this.#bars, this.#textBox, this.#problem];
+    const parts = [element("h2", {}, title), speed, this.#counts, this.#bars, this.#textBox, this.#ending, this.#problem];
     this.#textBox.ariaLabel = title;
     this.card = element("article", { class: "card answer" }, ...parts);
   }
@@ -31,11 +33,18 @@ export class AnswerCard {
     return this.#firstChunk ? (this.#numTokens - this.#firstChunk.tokens) / this.#decodeSeconds : NaN;
   }
 
+  get hasDrafts() {
+    return this.#depths.some(Boolean);
+  }
+
   // Appends one streamed choice, which must have been requested with `speculation.detail`.
   add(choice) {
     const textBox = this.#textBox;
     const scrolledToEnd = textBox.scrollHeight - textBox.scrollTop - textBox.clientHeight < AUTOSCROLL_PIXELS;
-    this.text += (choice.delta?.reasoning_content ?? "") + (choice.delta?.content ?? choice.text ?? "");
+    const content = choice.delta?.content ?? choice.text ?? "";
+    this.text += (choice.delta?.reasoning_content ?? "") + content;
+    this.content += content;
+    if (choice.finish_reason === "length") this.#ending.textContent = "Cut short: it reached Max tokens, or the end of the context.";
     if (!choice.steps?.length) return;
     choice.steps.forEach((step) => this.#addStep(step));
     this.#firstChunk ??= { at: performance.now(), tokens: this.#numTokens };

@@ -1,6 +1,8 @@
 // Sends requests to the server that served this page. Paths are relative, so that it also works under a URL prefix.
 
 const STORAGE_KEY = "raydec-api-key";
+const RECONNECT_MS = 500;
+const MAX_OUTAGE_MS = 120_000;
 
 // Fires a "locked" event whenever the server answers 401, so that the page can ask for the API key.
 export const authEvents = new EventTarget();
@@ -12,30 +14,62 @@ export const setKey = (key) => sessionStorage.setItem(STORAGE_KEY, key);
 // fetch() takes one byte per character in a header, and the server decodes those bytes as UTF-8.
 const asUtf8Bytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
+class ApiFailure extends Error {
+  // `mayPass` says that the same request might succeed later.
+  constructor(message, mayPass) {
+    super(message);
+    this.mayPass = mayPass;
+  }
+}
+
 // Like fetch(), but sends the API key, and throws the server's error message if the request fails.
 export async function fetchApi(path, options = {}) {
   const headers = hasKey() ? { Authorization: `Bearer ${asUtf8Bytes(sessionStorage.getItem(STORAGE_KEY))}` } : {};
-  const response = await fetch(path, { ...options, headers: { ...headers, ...options.headers } });
+  const response = await fetch(path, { ...options, headers: { ...headers, ...options.headers } }).catch((error) => {
+    throw error.name === "AbortError" ? error : new ApiFailure("The server can't be reached.", true);
+  });
   if (response.ok) return response;
   if (response.status === 401) authEvents.dispatchEvent(new Event("locked"));
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `the server answered ${response.status}`);
+  const message = body?.error?.message ?? `The server answered ${response.status}.`;
+  throw new ApiFailure(message, response.status >= 500 || [404, 429].includes(response.status));
 }
 
-// Posts a request, and yields the JSON chunk in each server-sent event of the response.
-export async function* streamChunks(path, body, signal) {
-  const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal };
-  const reader = (await fetchApi(path, request)).body.pipeThrough(new TextDecoderStream()).getReader();
-  let partialLine = "";
-  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
-    const lines = (partialLine + piece.value).split("\n");
-    partialLine = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+// Yields each whole server-sent event of a response, until its connection ends or breaks.
+async function* eventsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch((error) => (error.name === "AbortError" ? Promise.reject(error) : { done: true }));
+  let unfinished = "";
+  for (let piece = await read(); !piece.done; piece = await read()) {
+    const events = (unfinished + piece.value).split("\n\n");
+    unfinished = events.pop();
+    const field = (event, name) => event.split("\n").find((line) => line.startsWith(`${name}: `))?.slice(name.length + 2);
+    for (const event of events) yield { id: field(event, "id"), data: field(event, "data") };
   }
-  throw new Error("the connection closed before the response ended");
+}
+
+// Posts a request, and yields the JSON chunk in each event of the response. A stream that breaks is resumed after its
+// last event, as raydec/client.py does it.
+export async function* streamChunks(path, body, signal) {
+  const request = { method: "POST", body: JSON.stringify(body), signal };
+  let lastId = null;
+  let brokenAt = null;
+  for (;;) {
+    const headers = { "Content-Type": "application/json", ...(lastId && { "Last-Event-ID": lastId }) };
+    try {
+      for await (const { id, data } of eventsOf(await fetchApi(path, { ...request, headers }))) {
+        if (data === "[DONE]") return;
+        const chunk = JSON.parse(data);
+        if (chunk.error) throw new ApiFailure(chunk.error.message, id?.endsWith(".retry"));
+        lastId = id;
+        brokenAt = null;
+        yield chunk;
+      }
+      throw new ApiFailure("The connection closed before the answer ended.", true);
+    } catch (error) {
+      brokenAt ??= performance.now();
+      if (!error.mayPass || !lastId || performance.now() - brokenAt > MAX_OUTAGE_MS) throw error;
+    }
+    await new Promise((resolve) => setTimeout(resolve, RECONNECT_MS));
+  }
 }

@@ -34,8 +34,9 @@ async function refresh() {
     await refreshLive();
     byId("live-problem").textContent = "";
   } catch (error) {
-    byId("live-problem").textContent = `The server isn't answering: ${error.message}`;
+    byId("live-problem").textContent = `${error.message} The figures above are out of date.`;
   }
+  byId("live").classList.toggle("stale", byId("live-problem").textContent !== "");
   if (byId("unlock").hidden && byId("views").hidden) {
     byId("views").hidden = false;
     showView();

@@ -1,4 +1,4 @@
-// The playground view: streams a completion, and can rerun the same request with speculation off for comparison.
+// The playground view: a conversation, whose last answer can be rerun with speculation off for comparison.
 
 import { AnswerCard } from "./answer.js";
 import { streamChunks } from "./api.js";
@@ -20,14 +20,23 @@ def summarize(orders, tax_rate):
   "Chat: little to guess": "Why is the sky blue, and why are sunsets red?",
 };
 
+const OWN_TEXT = "Your own text"; // an entry among the examples, for what was typed before one was picked
+
 let running = null; // the AbortController of the request that is streaming, if any
-let lastCompleted = null; // the last request that finished, and its answer
+let turns = []; // each has its question, request, answer and elements, and whether it finished
+let ownText = "";
+
+const isChat = (turn) => "messages" in turn.request.body;
 
 function requestFromForm() {
   const route = byId("route").value;
   const text = byId("prompt").value;
+  const history = turns.filter(isChat).flatMap(({ question, answer }) => [
+    { role: "user", content: question },
+    { role: "assistant", content: answer.content },
+  ]);
   const body = {
-    ...(route === "completions" ? { prompt: text } : { messages: [{ role: "user", content: text }] }),
+    ...(route === "completions" ? { prompt: text } : { messages: [...history, { role: "user", content: text }] }),
     max_tokens: byId("max-tokens").valueAsNumber,
     temperature: byId("temperature").valueAsNumber,
     seed: Math.floor(Math.random() * 2 ** 31), // so that the rerun samples with the same noise
@@ -38,14 +47,14 @@ function requestFromForm() {
 
 function updateButtons() {
   const focused = document.activeElement;
+  const canRerun = Boolean(turns.at(-1)?.finished);
   byId("run").disabled = Boolean(running);
-  byId("rerun").disabled = Boolean(running) || !lastCompleted;
+  byId("rerun").disabled = Boolean(running) || !canRerun;
   byId("stop").disabled = !running;
+  byId("clear").disabled = Boolean(running) || !turns.length;
   if (!focused.disabled) return;
   // The focused button was just disabled, so keyboard focus moves to the next useful one.
-  if (running) byId("stop").focus();
-  else if (lastCompleted) byId("rerun").focus();
-  else byId("run").focus();
+  byId(running ? "stop" : canRerun ? "rerun" : "run").focus({ preventScroll: true });
 }
 
 // Streams a response into an answer card. Resolves to whether it finished, rather than failed or was stopped.
@@ -70,33 +79,60 @@ async function streamInto({ path, body }, speculation, answer) {
 async function run(event) {
   event.preventDefault();
   if (running) return;
-  const request = requestFromForm();
+  turns = turns.filter((turn) => turn.finished || turn.answer.text);
+  const question = byId("prompt").value;
   const answer = new AnswerCard("With speculation");
-  byId("answers").replaceChildren(answer.card);
-  const finished = await streamInto(request, {}, answer);
-  lastCompleted = finished ? { request, answer } : null;
+  const cards = element("div", { class: "columns" }, answer.card);
+  const section = element("section", {}, element("p", { class: "question" }, question), cards);
+  const turn = { question, request: requestFromForm(), answer, cards, section, finished: false };
+  turns.push(turn);
+  byId("conversation").replaceChildren(...turns.map((each) => each.section));
+  byId("prompt").value = "";
+  section.scrollIntoView({ block: "nearest" });
+  turn.finished = await streamInto(turn.request, {}, answer);
+  if (!turn.finished && !answer.text) byId("prompt").value ||= question; // so that it can be sent again
   updateButtons();
 }
 
 function describeComparison(drafted, plain) {
   const ratio = drafted.tokensPerSecond / plain.tokensPerSecond;
   const text = drafted.text === plain.text ? "The same text." : "The texts differ, which the server's approximate settings allow.";
+  if (!drafted.hasDrafts) return `${text} Nothing was drafted, so there are no speeds to compare.`;
   return Number.isFinite(ratio) ? `${text} Speculation ran at ${formatNumber(ratio)} times the speed.` : text;
 }
 
 async function rerun() {
+  const { request, answer, cards } = turns.at(-1);
   const plain = new AnswerCard("Speculation off");
-  byId("answers").replaceChildren(lastCompleted.answer.card, plain.card);
-  const finished = await streamInto(lastCompleted.request, { max_depth: 0 }, plain);
-  if (finished) byId("verdict").textContent = describeComparison(lastCompleted.answer, plain);
+  cards.replaceChildren(answer.card, plain.card);
+  plain.card.scrollIntoView({ block: "nearest" });
+  const finished = await streamInto(request, { max_depth: 0 }, plain);
+  if (finished) byId("verdict").textContent = describeComparison(answer, plain);
   updateButtons();
 }
 
+function clear() {
+  turns = [];
+  byId("conversation").replaceChildren();
+  byId("verdict").textContent = "";
+  byId("prompt").focus();
+  updateButtons();
+}
+
+function showExample() {
+  const typed = byId("prompt").value;
+  if (typed && !Object.values(EXAMPLES).includes(typed)) {
+    if (!ownText) byId("example").append(element("option", {}, OWN_TEXT));
+    ownText = typed;
+  }
+  byId("prompt").value = EXAMPLES[byId("example").value] ?? ownText;
+}
+
 export function setUpPlayground() {
-  const showExample = () => (byId("prompt").value = EXAMPLES[byId("example").value]);
   byId("example").append(...Object.keys(EXAMPLES).map((name) => element("option", {}, name)));
   byId("example").addEventListener("change", showExample);
   showExample();
+  byId("clear").addEventListener("click", clear);
   byId("ask").addEventListener("submit", run);
   byId("rerun").addEventListener("click", rerun);
   byId("stop").addEventListener("click", () => running.abort());

@@ -76,7 +76,12 @@ function stepTimeChart(estimate, { batch, context }, speed) {
 }
 
 function throughputChart(estimate, load, speed) {
-  const maxRunning = Math.min(estimate.maxStreams(load.context), estimate.maxBatch);
+  const maxStreams = estimate.maxStreams(load.context);
+  const maxRunning = Math.min(maxStreams, estimate.maxBatch);
+  const limit =
+    maxRunning < maxStreams
+      ? `Of the ${maxStreams.toLocaleString("en-US")} streams that fit in memory, the server's settings let ${maxRunning} run at once.`
+      : `Up to ${maxRunning} streams fit at this context.`;
   const evenlySpaced = oneTo(BATCH_CHART_POINTS).map((point) => Math.ceil((maxRunning * point) / BATCH_CHART_POINTS));
   const batches = [...new Set([1, ...evenlySpaced])].sort((a, b) => a - b);
   const line = (speedOf) => batches.map((batch) => [batch, speedOf({ ...load, batch }).tokensPerSecond]);
@@ -89,7 +94,7 @@ function throughputChart(estimate, load, speed) {
       "speculation off": line((each) => estimate.speed(each, 0)),
     },
     mark: [load.batch, speed.tokensPerSecond],
-    note: `Each stream gets ${perStream} tokens per second. Up to ${maxRunning} streams can run at this context.`,
+    note: `Each stream gets ${perStream} tokens per second. ${limit}`,
   });
 }
 
@@ -99,6 +104,8 @@ class RooflineView {
   #sliderReadouts = { batch: element("b"), acceptance: element("b") };
   #caption = element("p", { class: "muted" });
   #results = element("div");
+  // All that the user has chosen, by `#keyOf`. It outlasts any limit that overrides it, and is the page's query string.
+  #chosen = new URLSearchParams(location.search);
 
   // `data` is the result of `page_data` in raydec/planner/page.py.
   constructor(root, data) {
@@ -108,8 +115,12 @@ class RooflineView {
     const assumptions = element("details", { class: "card" }, summary, this.#buildAssumptionControls());
     root.replaceChildren(form, this.#results, assumptions);
     form.addEventListener("submit", (event) => event.preventDefault());
-    root.addEventListener("input", (event) => this.#update(event.target.name));
-    this.#update("gpu");
+    root.addEventListener("input", ({ target }) => {
+      this.#chosen.set(this.#keyOf(target.name), target.selectedOptions?.[0].text ?? target.value);
+      this.#update(target);
+    });
+    root.addEventListener("change", () => history.replaceState(null, "", `?${this.#chosen}${location.hash}`));
+    this.#update(null);
   }
 
   get #model() {
@@ -163,39 +174,54 @@ class RooflineView {
     return element("div", { class: "controls" }, ...fields);
   }
 
-  // Refills the controls that depend on the input named `changed`.
-  #syncControls(changed) {
+  // An assumption belongs to a GPU, a depth to a model, and a layout to both.
+  #keyOf(name) {
+    const { model, gpu } = this.#inputs;
+    if (name in this.#assumptionInputs) return `${this.#gpu.name}.${name}`;
+    return { depth: `${model.value}.depth`, layout: `${model.value}.${gpu.selectedOptions[0].text}.layout` }[name] ?? name;
+  }
+
+  #choiceOf(name, fallback) {
+    return this.#chosen.get(this.#keyOf(name)) ?? fallback;
+  }
+
+  #select(name, fallbackIndex) {
+    const select = this.#inputs[name];
+    const index = [...select.options].findIndex((option) => option.text === this.#choiceOf(name));
+    select.selectedIndex = index < 0 ? fallbackIndex : index;
+  }
+
+  // Sets every control but the one being `edited` from the user's choices, within the limits that the others set.
+  #syncControls(edited) {
     const inputs = this.#inputs;
-    if (changed === "gpu") {
-      for (const [name, input] of Object.entries(this.#assumptionInputs)) input.value = this.#gpu[name];
+    const { load, price } = this.data;
+    const fill = (input, value) => input !== edited && (input.value = value);
+    this.#select("model", 0);
+    this.#select("gpu", 0);
+    for (const [name, input] of Object.entries(this.#assumptionInputs)) {
+      fill(input, input.disabled ? this.#gpu[name] : this.#choiceOf(name, this.#gpu[name]));
     }
-    if (changed === "gpu" || changed === "model") {
-      const names = this.#layouts.map(({ target }) => `tp ${target.tp}, pp ${target.pp}`);
-      inputs.layout.replaceChildren(...indexedOptions(names));
-      inputs.layout.value = this.#layouts.findIndex((layout) => layout.chosen);
-      const maxContext = this.#model.longest;
-      inputs.context.max = maxContext;
-      inputs.context.value = Math.min(inputs.context.valueAsNumber || 1, maxContext);
-    }
-    const maxDepthByBatch = this.#layout.deepest;
-    inputs.batch.max = maxDepthByBatch.length;
-    this.#syncDepthChoices(maxDepthByBatch[inputs.batch.value - 1], changed === "model");
+    const names = this.#layouts.map(({ target }) => `tp ${target.tp}, pp ${target.pp}`);
+    if (edited !== inputs.layout) inputs.layout.replaceChildren(...indexedOptions(names));
+    this.#select("layout", this.#layouts.findIndex((layout) => layout.chosen));
+    inputs.context.max = this.#model.longest;
+    fill(inputs.context, Math.min(Number(this.#choiceOf("context", load.context)) || 1, this.#model.longest));
+    inputs.batch.max = this.#layout.deepest.length;
+    fill(inputs.batch, this.#choiceOf("batch", load.batch));
     // Until the user moves it, the slider has no step, so that it holds the command's exact value.
-    if (changed === "acceptance") inputs.acceptance.step = 0.01;
+    if (this.#chosen.has("acceptance")) inputs.acceptance.step = 0.01;
+    fill(inputs.acceptance, this.#choiceOf("acceptance", load.acceptance));
+    fill(inputs.price, this.#choiceOf("price", price ?? ""));
+
+    const maxDepth = this.#layout.deepest[inputs.batch.value - 1];
+    const depths = ["best", 0, ...oneTo(maxDepth)];
+    if (inputs.depth.length !== depths.length) inputs.depth.replaceChildren(...depths.map((each) => element("option", {}, each)));
+    const depth = parseInt(this.#choiceOf("depth", this.#model.depth));
+    inputs.depth.value = depth >= 0 ? Math.min(depth, maxDepth) : "best";
   }
 
-  // Offers "best" and every depth up to `maxDepth`. The user's choice is kept, unless the model has changed.
-  #syncDepthChoices(maxDepth, modelChanged) {
-    const select = this.#inputs.depth;
-    const choices = ["best", 0, ...oneTo(maxDepth)];
-    if (!modelChanged && select.length === choices.length) return;
-    const wanted = modelChanged || !select.length ? this.#model.depth : parseInt(select.value);
-    select.replaceChildren(...choices.map((choice) => element("option", {}, choice)));
-    select.value = Number.isInteger(wanted) ? Math.min(wanted, maxDepth) : "best";
-  }
-
-  #update(changed) {
-    this.#syncControls(changed);
+  #update(edited) {
+    this.#syncControls(edited);
     const { batch, context, acceptance, price } = this.#inputs;
     const load = { batch: batch.valueAsNumber, context: context.valueAsNumber, acceptance: acceptance.valueAsNumber };
     for (const [name, readout] of Object.entries(this.#sliderReadouts)) readout.textContent = load[name];
@@ -205,7 +231,7 @@ class RooflineView {
     const invalid = [context, price, ...assumptionInputs].find((input) => !input.checkValidity());
     if (invalid) {
       const problem = `${invalid.name}: ${invalid.validationMessage}`;
-      this.#results.replaceChildren(element("p", { class: "problem", role: "alert" }, problem));
+      this.#results.replaceChildren(element("p", { class: "problem pinned", role: "alert" }, problem));
       return;
     }
     const assumptions = Object.fromEntries(assumptionInputs.map((input) => [input.name, input.valueAsNumber]));

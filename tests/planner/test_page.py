@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.pages import figures, open_page
 
@@ -59,3 +60,27 @@ def test_other_cache_kinds_match_on_a_narrow_screen(browser, plan, tiny, tmp_pat
         assert_page_matches(page, planned)
         assert page.locator("[name=model] option").first.text_content() == str(model)
         assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+@pytest.mark.slow
+def test_choices_outlast_other_choices_and_a_reload(browser, plan, kimi, tmp_path):
+    plan(kimi, html=tmp_path / "plan.html", price=6)
+    with open_page(browser, (tmp_path / "plan.html").as_uri(), viewport={"width": 390, "height": 720}) as page:
+        page.get_by_text("Assumptions").click()
+        page.fill("[name=tflops]", "-1")
+        expect(page.get_by_role("alert")).to_be_in_viewport()
+        page.fill("[name=tflops]", "20")
+        page.select_option("[name=layout]", label="tp 8, pp 1")
+        page.select_option("[name=depth]", "7")
+        chosen = figures(page)
+        assert "streams that fit in memory, the server's settings let" in page.inner_text("main")
+
+        first_gpu = page.input_value("[name=gpu]")
+        page.select_option("[name=gpu]", label="h100")
+        assert page.input_value("[name=tflops]") != "20"
+        page.select_option("[name=gpu]", first_gpu)
+        page.get_by_role("slider", name="Batch").press("End")
+        page.get_by_role("slider", name="Batch").press("Home")
+        assert figures(page) == chosen
+        page.reload()
+        assert figures(page) == chosen
