@@ -14,6 +14,7 @@ from raydec.core.errors import SetupError
 from raydec.core.settings import ServeSettings
 
 _MAX_STREAMS = 4096
+_MAX_FLEET_STREAMS = 1_000_000
 
 
 def _load_option(help_text: str, **limits: Any) -> Any:
@@ -34,7 +35,17 @@ def plan(
     gpu: planning.GpuOption = "b200",
     tp: planning.TpOption = None,
     drafter: planning.DrafterOption = None,
-    batch: Annotated[int, _load_option("Requests that one replica decodes at once.", min=1, max=_MAX_STREAMS)] = 1,
+    streams: Annotated[
+        int | None, _load_option("Requests that the whole fleet decodes at once.", min=1, max=_MAX_FLEET_STREAMS)
+    ] = None,
+    batch: Annotated[
+        int,
+        _load_option(
+            "Requests that one replica decodes at once. Without --tp they may be split, as --streams are.",
+            min=1,
+            max=_MAX_STREAMS,
+        ),
+    ] = 1,
     context: Annotated[
         int | None, _load_option("Tokens per request, prompt and output together. Default: 4096.", min=1)
     ] = None,
@@ -55,7 +66,7 @@ def plan(
 ) -> None:
     """Predict from a model's config whether it fits on a GPU, and how fast it runs.
 
-    Without --tp, it compares tensor-parallel sizes and recommends one.
+    Without --tp, it compares layouts, and recommends the cheapest fleet for the load.
     """
     from raydec.planner.configs import read_planned_model
     from raydec.planner.estimate import DEFAULT_LOAD, SteadyLoad
@@ -71,6 +82,8 @@ def plan(
     flags |= {"model": model, "tp": tp, "drafter": drafter}
     settings, explicit_keys = planning.read_settings(config, flags, default_drafter=ASSUMED_DRAFTER)
     planning.check_range("max_running", settings.max_running, 1, _MAX_STREAMS)
+    if streams and batch > 1:
+        raise SetupError("give --streams or --batch, not both")
     if batch > min(settings.max_running, settings.max_batch_tokens):
         raise SetupError(f"a batch of {batch} needs --max-running and --max-batch-tokens of at least {batch}")
 
@@ -78,10 +91,12 @@ def plan(
     planned_model = read_planned_model(settings, assumptions.draft_layers)
     if context and context > planned_model.max_context:
         raise SetupError(f"a context of {context} is past the limit of {planned_model.max_context} tokens")
-    load = SteadyLoad(batch, context or min(DEFAULT_LOAD.context, planned_model.max_context), acceptance)
-    layout, candidates = planning.choose_layout(planned_model, assumptions, load, explicit_keys)
+    load = SteadyLoad(streams or batch, context or min(DEFAULT_LOAD.context, planned_model.max_context), acceptance)
+    is_fleet_load = bool(streams) or (batch > 1 and "tp" not in explicit_keys and assumptions.on_gpu)
+    layout, candidates = planning.choose_layout(planned_model, assumptions, load, explicit_keys, is_fleet_load)
 
-    report = plan_report(layout, candidates, load, price)
+    report = plan_report(layout, candidates, load, price, is_fleet_load)
+    load = load._replace(batch=report["batch"])
     if as_json:
         print(json.dumps(report, indent=1))
     else:
@@ -89,4 +104,4 @@ def plan(
     if html:
         _write(html, standalone_page(page_data(planned_model, assumptions, load, price, layout)))
     if helm_values:
-        _write(helm_values, helm_values_text(layout, load, explicit_keys))
+        _write(helm_values, helm_values_text(layout, load, explicit_keys, report["replicas"]))

@@ -53,7 +53,8 @@ GpuOption = Annotated[str, typer.Option(help=f"The device to predict for: {_DEVI
 TpOption = Annotated[
     str | None,
     typer.Option(
-        metavar="N", help="Tensor-parallel size. Default: the size that fits with the highest throughput per GPU."
+        metavar="N",
+        help="Tensor-parallel size. Default: the cheapest for the load, or with none the best at full load.",
     ),
 ]
 DrafterOption = Annotated[
@@ -117,17 +118,22 @@ def read_assumptions(gpu: str, assume: list[str] | None, threads: int | None) ->
 
 
 def choose_layout(
-    model: "PlannedModel", assumptions: Assumptions, load: "SteadyLoad", explicit_keys: set[str]
+    model: "PlannedModel",
+    assumptions: Assumptions,
+    load: "SteadyLoad",
+    explicit_keys: set[str],
+    is_fleet_load: bool = False,
 ) -> tuple["LayoutEstimate", list["LayoutEstimate"]]:
     """Returns the layout to report on, and the candidates that it was chosen from: none, if the user set `tp`."""
-    from raydec.planner.estimate import LayoutEstimate, candidate_layouts, recommend_layout
+    from raydec.planner.estimate import LayoutEstimate, candidate_layouts, cheapest_layout, recommend_layout
 
     if not assumptions.on_gpu and model.settings.num_ranks > 1:
         raise SetupError("--gpu cpu measures this machine for one rank, so it takes no tp or pp above 1")
     if "tp" in explicit_keys:
         return LayoutEstimate(model, assumptions), []
-    candidates = candidate_layouts(model, assumptions, load, add_stages="pp" not in explicit_keys)
-    return recommend_layout(candidates, load), candidates
+    most_per_replica = load._replace(batch=min(load.batch, model.settings.max_running))
+    candidates = candidate_layouts(model, assumptions, most_per_replica, add_stages="pp" not in explicit_keys)
+    return (cheapest_layout if is_fleet_load else recommend_layout)(candidates, load), candidates
 
 
 def print_tables(renderables: Iterable[Any]) -> None:

@@ -58,6 +58,7 @@ def custom_device(name: str, overrides: dict[str, Any]) -> Assumptions:
 
 
 # The peaks are NVIDIA's. The all-reduce latencies are for 8 GPUs, from ai-dynamo/aiconfigurator's measurements.
+# A preset without them takes the defaults, which are a guess.
 _PRESETS = (
     Assumptions(
         name="b200", memory_gb=180, bandwidth_gb=7700, tflops=2250, link_gb=900, network_gb=50.0,
@@ -71,6 +72,7 @@ _PRESETS = (
         name="h100", memory_gb=80, bandwidth_gb=3350, tflops=989, link_gb=450, network_gb=50.0,
         sum_16k_us=5.2, sum_128k_us=7.9, sum_1m_us=15,
     ),
+    Assumptions(name="a100", memory_gb=80, bandwidth_gb=2039, tflops=312, link_gb=300),  # the SXM part
     Assumptions(name="rtx3090", memory_gb=24, bandwidth_gb=936, tflops=71, link_gb=56, host_gpus=2),
 )  # fmt: skip
 GPUS = {gpu.name: gpu for gpu in _PRESETS}

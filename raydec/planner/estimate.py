@@ -1,5 +1,6 @@
 """Estimates what a TP/PP layout holds and how fast it decodes under a steady load, and recommends a layout."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,6 +66,11 @@ class LayoutEstimate:
 
     def fits(self, load: SteadyLoad) -> bool:
         return self.max_streams(load.context) >= load.batch
+
+    def split(self, fleet_load: SteadyLoad) -> tuple[int, SteadyLoad]:
+        """Returns the fewest replicas that run a fleet's load, and the load of the busiest. One, if no stream fits."""
+        num_replicas = math.ceil(fleet_load.batch / (self.max_running(fleet_load.context) or fleet_load.batch))
+        return num_replicas, fleet_load._replace(batch=math.ceil(fleet_load.batch / num_replicas))
 
     def max_running(self, context: int) -> int:
         """Returns how many streams of `context` tokens can run at once, within memory and the scheduler's limits."""
@@ -193,3 +199,17 @@ def recommend_layout(layouts: list[LayoutEstimate], load: SteadyLoad) -> LayoutE
         return speed.tokens_per_second / layout.settings.num_ranks if speed else 0.0
 
     return max((layout for layout in layouts if layout.fits(load)), key=throughput_per_gpu, default=layouts[-1])
+
+
+def cheapest_layout(layouts: list[LayoutEstimate], fleet_load: SteadyLoad) -> LayoutEstimate:
+    """Picks the layout whose replicas run a fleet's load on the fewest GPUs, or the last if none holds a stream.
+
+    A tie goes to the one with the fewest stages, whose replicas need the least of the network, and then to the fastest.
+    """
+
+    def cost(layout: LayoutEstimate) -> tuple[int, int, float]:
+        num_replicas, load = layout.split(fleet_load)
+        stream_speed = layout.served_speed(load).tokens_per_second / load.batch
+        return num_replicas * layout.settings.num_ranks, layout.settings.pp, -stream_speed
+
+    return min((layout for layout in layouts if layout.max_running(fleet_load.context)), key=cost, default=layouts[-1])

@@ -44,7 +44,7 @@ def _cache_volume_gib(layout: LayoutEstimate) -> int:
     return math.ceil(_CACHE_VOLUME_FACTOR * checkpoint_bytes / 2**30) + 1
 
 
-def helm_values_text(layout: LayoutEstimate, load: SteadyLoad, explicit_keys: set[str]) -> str:
+def helm_values_text(layout: LayoutEstimate, load: SteadyLoad, explicit_keys: set[str], num_replicas: int = 1) -> str:
     """Returns YAML with the settings that the user gave (`explicit_keys`), and those that follow from the plan."""
     if not layout.fits(load):
         raise SetupError("no Helm values were written, since the load doesn't fit")
@@ -58,6 +58,8 @@ def helm_values_text(layout: LayoutEstimate, load: SteadyLoad, explicit_keys: se
         "max_model_len": layout.max_context(load.context),
         "drafter": settings.drafter,
     }
+    if num_replicas > 1:
+        values |= {"min_replicas": num_replicas, "max_replicas": max(num_replicas, values.get("max_replicas") or 0)}
     comments = {}
     if settings.drafter == ASSUMED_DRAFTER:
         values["drafter"] = "ngram"

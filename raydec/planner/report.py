@@ -60,13 +60,25 @@ def _memory_fields(layout: LayoutEstimate, load: SteadyLoad) -> JsonObject:
     }
 
 
-def _layout_summary(layout: LayoutEstimate, load: SteadyLoad, price: float | None) -> JsonObject:
+def _fleet_fields(layout: LayoutEstimate, load: SteadyLoad, is_fleet_load: bool) -> tuple[JsonObject, SteadyLoad]:
+    """Also returns the load of one replica."""
+    num_replicas, replica_load = layout.split(load) if is_fleet_load else (1, load)
+    fields = {"streams": load.batch, "replicas": num_replicas, "gpus": num_replicas * layout.settings.num_ranks}
+    return fields, replica_load
+
+
+def _layout_summary(layout: LayoutEstimate, load: SteadyLoad, price: float | None, is_fleet_load: bool) -> JsonObject:
+    fleet_fields, load = _fleet_fields(layout, load, is_fleet_load)
     full_load = load._replace(batch=layout.max_running(load.context))
     full_speed = layout.full_load_speed(load)
-    return _memory_fields(layout, load) | {
-        "tokens_per_second": layout.served_speed(load).tokens_per_second if layout.fits(load) else None,
-        "full_load": _speed_fields(layout, full_load, full_speed, price) if full_speed else None,
-    }
+    return (
+        _memory_fields(layout, load)
+        | fleet_fields
+        | {
+            "tokens_per_second": layout.served_speed(load).tokens_per_second if layout.fits(load) else None,
+            "full_load": _speed_fields(layout, full_load, full_speed, price) if full_speed else None,
+        }
+    )
 
 
 def _max_near_ideal_depth(layout: LayoutEstimate, load: SteadyLoad) -> int:
@@ -139,12 +151,19 @@ def _sweeps(layout: LayoutEstimate, load: SteadyLoad, price: float | None) -> Js
 
 
 def plan_report(
-    layout: LayoutEstimate, candidates: list[LayoutEstimate], load: SteadyLoad, price: float | None
+    layout: LayoutEstimate,
+    candidates: list[LayoutEstimate],
+    load: SteadyLoad,
+    price: float | None,
+    is_fleet_load: bool = False,
 ) -> JsonObject:
     """Reports on the chosen `layout`, and summarises the `candidates` that it was chosen from.
 
     If the load doesn't fit, the report has the same keys, but its speeds are null and its sweeps are empty.
+    A fleet's load is split among replicas, and every figure is then one replica's.
     """
+    layouts = [_layout_summary(candidate, load, price, is_fleet_load) for candidate in candidates]
+    fleet_fields, load = _fleet_fields(layout, load, is_fleet_load)
     speed = layout.served_speed(load)
     speed_fields = _speed_fields(layout, load, speed, price) | {
         "best_depth": layout.best_speed(load).depth,
@@ -168,6 +187,7 @@ def plan_report(
         **speed_fields,
         **load._asdict(),
         **sweeps,
-        "layouts": [_layout_summary(candidate, load, price) for candidate in candidates],
+        **fleet_fields,
+        "layouts": layouts,
         "assumptions": layout.assumptions.numbers(),
     }

@@ -71,7 +71,9 @@ def _layout_row(plan: JsonObject, layout: JsonObject) -> list[object]:
         verdict = "fits"
     full_load = layout["full_load"]
     per_gpu = full_load["tokens_per_second"] / (tp * pp) if full_load else None
-    return [tp, pp, layout["weights_gb_per_rank"], layout["max_streams"], layout["tokens_per_second"], per_gpu, verdict]
+    fleet = [layout[key] if layout["fits"] else None for key in ("replicas", "gpus")]
+    capacity = [layout[key] for key in ("weights_gb_per_rank", "max_streams", "tokens_per_second")]
+    return [tp, pp, *fleet, *capacity, per_gpu, verdict]
 
 
 def _layouts_table(plan: JsonObject) -> Group:
@@ -80,6 +82,8 @@ def _layouts_table(plan: JsonObject) -> Group:
         (
             "tp",
             "pp",
+            "Replicas",
+            "GPUs",
             "Weights, GB\nper rank",
             "Streams\nthat fit",
             "Tok/s at\nthis batch",
@@ -165,6 +169,8 @@ def plan_tables(plan: JsonObject) -> Iterator[RenderableType]:
     """Yields what `raydec plan` prints, in order, given the result of `plan_report`."""
     drafter = describe_drafter(plan["drafter"])
     yield Text(f"PREDICTED, not measured: {plan['model']} on {plan['gpu']}, tp {plan['tp']}, pp {plan['pp']}", "bold")
+    if plan["replicas"] > 1:
+        yield Text(f"{plan['streams']:,} streams need {plan['replicas']} replicas, on {plan['gpus']} GPUs. For each:")
     yield Text(f"Batch {plan['batch']}, context {plan['context']:,}, {drafter}, acceptance {plan['acceptance']:g}\n")
     yield from map(Text, _memory_lines(plan))
     if plan["fits"]:

@@ -132,7 +132,8 @@ def test_the_reported_limits_are_exactly_what_fits(plan, kimi):
     ("flags", "tp_pp_fits"),
     [
         ({}, (4, 1, True)),
-        ({"batch": 64}, (8, 1, True)),
+        ({"batch": 64}, (4, 1, True)),  # two of them take as many GPUs as one at tp 8, and are faster
+        ({"batch": 64, "context": 8192}, (8, 1, True)),
         ({"gpu": "h100"}, (8, 2, True)),
         ({"gpu": "h100", "pp": 1}, (8, 1, False)),
         ({"gpu": "RTX 3090"}, (2, 8, False)),
@@ -209,7 +210,7 @@ def test_the_helm_chart_accepts_the_planned_values(plan, kimi, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"gpu": "a100"}, "--gpu must be b200"),
+        ({"gpu": "v100"}, "--gpu must be b200"),
         ({"gpu": "custom", "assume": "tflops=1"}, "needs --assume memory_gb=N,bandwidth_gb=N"),
         ({"assume": "bandwith_gb=1"}, "did you mean bandwidth_gb"),
         ({"assume": "bandwidth_gb=7,700"}, "bandwidth_gb must be a number"),
@@ -235,3 +236,21 @@ def test_a_config_is_read_under_any_name_and_in_utf16(plan, kimi, tmp_path):
     saved.write_text("{")
     with pytest.raises(SetupError, match=r"Kimi config\.txt is not valid JSON"):
         plan(saved)
+
+
+@pytest.mark.slow
+@needs_configs
+def test_two_small_replicas_are_recommended_where_they_beat_one_large(plan):
+    report = plan(real_config("Qwen--Qwen3-235B-A22B-FP8"), gpu="h100", batch=32, context=32768)
+    assert (report["tp"], report["pp"], report["replicas"], report["batch"]) == (8, 1, 2, 16)
+
+
+def test_a_fleets_load_gets_the_fewest_gpus_that_hold_it(plan, run_command, kimi, tmp_path):
+    report = plan(kimi, streams=1000, context=32768, helm_values=tmp_path / "values.yaml")
+    assert report["gpus"] == min(each["gpus"] for each in report["layouts"] if each["fits"])
+    assert (report["replicas"] - 1) * min(report["max_streams"], 64) < 1000 <= report["replicas"] * report["batch"]
+    assert yaml.safe_load((tmp_path / "values.yaml").read_text())["min_replicas"] == report["replicas"]
+    assert f"1,000 streams need {report['replicas']} replicas" in run_command("plan", kimi, streams=1000, context=32768)
+    pinned = plan(kimi, gpu="a100", tp=8, pp=2, streams=100)
+    assert (pinned["replicas"], pinned["gpus"], pinned["batch"]) == (2, 32, 50)
+    assert plan(kimi, tp=2, streams=100)["fits"] is False
