@@ -27,6 +27,15 @@ _COUNT = {"type": ["integer", "null"], "minimum": 1}
 _CPU_QUANTITY = {"type": ["number", "string"], "exclusiveMinimum": 0, "pattern": r"^[0-9]+(\.[0-9]+)?m?$"}
 _BYTE_QUANTITY = {"type": ["string", "null"], "pattern": r"^[0-9]+(\.[0-9]+)?[MGT]i?$"}
 _OBJECT_NAME = {"type": ["string", "null"], "pattern": r"^[a-z0-9][-.a-z0-9]*$"}
+_POD_GROUPS = ("head", "router", "worker", "trainer")
+_STRING_MAP = {"type": "object", "additionalProperties": {"type": "string"}}
+# What each group of pods takes besides the keys that it has a default for.
+_POD_OPTIONS = {
+    "labels": _STRING_MAP,
+    "annotations": _STRING_MAP,
+    "affinity": {"type": "object", "propertyNames": {"enum": ["nodeAffinity", "podAffinity", "podAntiAffinity"]}},
+    **dict.fromkeys(("priorityClassName", "schedulerName", "serviceAccountName", "runtimeClassName"), _OBJECT_NAME),
+}
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -71,10 +80,10 @@ def _chart_key_schema(path: str, default: Any, explicit: dict[str, Schema]) -> S
     if path in explicit:
         return explicit[path]
     if default == {}:
-        return {"type": "object", "additionalProperties": {"type": "string"}}
+        return _STRING_MAP
     if isinstance(default, dict):
         properties = {name: _chart_key_schema(f"{path}.{name}", inner, explicit) for name, inner in default.items()}
-        return _object_schema(properties, default)
+        return _object_schema((_POD_OPTIONS if path in _POD_GROUPS else {}) | properties, default)
     return {"type": ["string", "null"] if default is None else _JSON_TYPES[type(default)]}
 
 
@@ -99,7 +108,9 @@ def values_schema() -> Schema:
         if name not in properties:
             properties[name] = _chart_key_schema(name, default, explicit)
     properties |= {"version": {"enum": [int(CONFIG_VERSION), CONFIG_VERSION]}, "global": {"type": "object"}}
-    del values["trainer"]  # not required, since `helm upgrade --reuse-values` from a chart without it would lack it
+    # These aren't required, since `helm upgrade --reuse-values` from a chart without them would lack them.
+    del values["trainer"]
+    properties["disruptionBudget"]["required"].remove("allowOutage")
     return {"$schema": "http://json-schema.org/draft-07/schema#"} | _object_schema(properties, values)
 
 

@@ -80,9 +80,15 @@ def _coding_chats() -> list[Chat]:
 
 
 class _Experiment:
-    def __init__(self, report: LoadTestReport, servers: TimeSharedServers, learning: Server, plain: Server) -> None:
-        self.traffic: list[tuple[float, str, _Answer]] = []  # (minutes served, contender, answer)
-        self.minutes = 0.0
+    def __init__(
+        self, report: LoadTestReport, servers: TimeSharedServers, learning: Server, plain: Server, record: Path
+    ) -> None:
+        """`record` holds the traffic so far, which a later run goes on from."""
+        earlier = json.loads(record.read_text()) if record.exists() else []
+        # Each entry is the minutes served, the contender and its answer.
+        self.traffic = [(minute, name, _Answer(*answer)) for minute, name, answer in earlier]
+        self.minutes: float = self.traffic[-1][0] + _BUSY_SECONDS / 60 if self.traffic else 0.0
+        self._record = record
         self._report = report
         self._servers = servers
         self._learning = learning
@@ -100,7 +106,7 @@ class _Experiment:
                 self.traffic.append(((time.monotonic() - origin) / 60, name, answer))
             time.sleep(time.monotonic() - busy_since)
             self.minutes = (time.monotonic() - origin) / 60
-            self._report.path("-traffic.json").write_text(json.dumps(self.traffic))
+            self._record.write_text(json.dumps(self.traffic))
         self._report.note(f"after {end:g} minutes", json.loads(self._learning.get("/status"))["learning"])
 
     def measure(self, label: str, chats: list[Chat], min_to_ngram: float, min_to_off: float) -> None:
@@ -173,7 +179,7 @@ def main(
 
     With --coding-minutes, the traffic then turns to coding, and unseen requests of that kind are measured before and
     after. --mixed is a file of prompts on any subjects, to measure on at the end.
-    With --folder, what was learnt is kept, and an earlier run's learning goes on.
+    With --folder, what was learnt is kept, and an earlier run's learning and traffic go on for --minutes more.
     """
     method = f"measured through HTTP, one greedy stream of up to {_MAX_TOKENS} tokens, prefill included"
     report = LoadTestReport(f"learning-{model.rpartition('/')[2]}", method)
@@ -184,8 +190,8 @@ def main(
         plain = Server(model, drafter="none", **flags)
         learning = Server(model, learn=folder or scratch, drafters="copies=ngram", **flags)
         servers.start(learning)
-        experiment = _Experiment(report, servers, learning, plain)
-        chats = itertools.cycle(_read_chats(traffic))
+        experiment = _Experiment(report, servers, learning, plain, Path(folder or scratch) / "traffic.json")
+        chats = itertools.islice(itertools.cycle(_read_chats(traffic)), len(experiment.traffic), None)
         experiment.serve(chats, minutes)
         servers.start(plain)
         experiment.measure("unseen", _read_chats(unseen)[:requests], min_to_ngram, min_to_off)

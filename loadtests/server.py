@@ -22,7 +22,13 @@ _START_TIMEOUT_SECONDS = 900  # long enough to download a model and compile the 
 _STOP_TIMEOUT_SECONDS = 60
 _HTTP_TIMEOUT_SECONDS = 60
 # For each role, a part of the title that Ray gives to its processes.
-_ROLE_TITLES = {"router": ":Router", "replica": ":Replica", "rank": "Rank", "drafter": "Drafter"}
+_ROLE_TITLES = {
+    "router": ":Router",
+    "replica": ":Replica",
+    "rank": "Rank",
+    "drafter": "Drafter",
+    "controller": "ServeController",
+}
 
 T = TypeVar("T")
 
@@ -126,8 +132,9 @@ def _format_flag(name: str, value: object) -> str:
 
 def _title(process: psutil.Process) -> str:
     """Ray replaces the first word of an actor's command line with a title such as `ray::Rank.run_engine`."""
-    words = process.cmdline()
-    return words[0] if words else ""
+    with suppress(psutil.NoSuchProcess):
+        return next(iter(process.cmdline()), "")
+    return ""
 
 
 class Server(ServerProcess):
@@ -154,7 +161,8 @@ class Server(ServerProcess):
     def roles(self) -> dict[str, psutil.Process]:
         """Returns the processes that a request passes through, under names like `proxy`, `router 0` and `rank 0`."""
         titles = {process: _title(process) for process in self.processes()}
-        roles = {"proxy": next(process for process, title in titles.items() if "ProxyActor" in title)}
+        proxies = [process for process, title in titles.items() if "ProxyActor" in title]
+        roles = {"proxy": proxies[0]} if proxies else {}
         for role, part in _ROLE_TITLES.items():
             matches = [process for process, title in titles.items() if title.startswith("ray::") and part in title]
             roles |= {f"{role} {index}": process for index, process in enumerate(matches)}

@@ -15,13 +15,16 @@ _NEW_EXPERT_SECONDS_PER_TOKEN = 3.9e-4  # each further token activates more expe
 _TOKENS_TO_ACTIVATE_ALL_EXPERTS = 48
 
 
-class _SleepingExecutor:
+class SleepingExecutor:
     """Returns a random token for each sequence, once the step's time has passed."""
+
+    def __init__(self, one_token_seconds: float = _STEP_SECONDS) -> None:
+        self._one_token_seconds = one_token_seconds
 
     def submit(self, plan: StepPlan) -> None:
         tokens = BatchShape.from_plan(plan).num_tokens
         expert_seconds = _NEW_EXPERT_SECONDS_PER_TOKEN * min(tokens - 1, _TOKENS_TO_ACTIVATE_ALL_EXPERTS)
-        seconds = _STEP_SECONDS + expert_seconds + _SECONDS_PER_TOKEN * tokens
+        seconds = self._one_token_seconds + expert_seconds + _SECONDS_PER_TOKEN * tokens
         self._plan = plan
         self._finish_time = time.monotonic() + seconds
 
@@ -44,4 +47,4 @@ class SimulatedRank(Rank):
         pass
 
     def _build_executor(self, broadcast: object, drafter: object) -> Executor:
-        return _SleepingExecutor()
+        return SleepingExecutor()

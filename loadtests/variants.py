@@ -24,10 +24,15 @@ def _build(variant: str, deployment: Any) -> Any:
     from loadtests.gate_contenders import SwitchingRank
     from loadtests.scripted_agent import ScriptedAgentRank
     from loadtests.simulated_rank import SimulatedRank
-    from raydec.cluster.application import build_application
+    from loadtests.slow_start_parts import QueuePolicy, SlowRank
+    from raydec.cluster.application import build_application, queued_work_autoscaling
 
     if variant == "simulated":
         return build_application(deployment, rank_class=SimulatedRank)
+    if variant == "slow":
+        return build_application(deployment, rank_class=SlowRank)
+    if variant == "slow-queue-policy":
+        return build_application(deployment, queued_work_autoscaling(deployment, QueuePolicy), SlowRank)
     if variant == "agent":
         return build_application(deployment, rank_class=ScriptedAgentRank)
     if variant == "gates":
@@ -39,8 +44,8 @@ def _build(variant: str, deployment: Any) -> Any:
 
 @with_setting_flags(ServeSettings)
 def main(variant: str, model: str, **flags: Any) -> None:
-    """Serve MODEL. VARIANT is `simulated` or `agent` (no model), `gates` or `serve-policy` (Serve's scaling)."""
-    if variant not in ("simulated", "agent", "gates", "serve-policy"):
+    """Serve MODEL with another rank or another autoscaling policy, as VARIANT says."""
+    if variant not in ("simulated", "slow", "slow-queue-policy", "agent", "gates", "serve-policy"):
         raise typer.BadParameter(f"there is no variant {variant!r}")
     if variant == "simulated":  # its ranks hold neither weights nor a cache, so the check for enough memory must pass
         patch("raydec.engine.startup.memory_budget.available_memory", return_value=1 << 50).start()

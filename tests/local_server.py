@@ -115,6 +115,9 @@ class LocalServer:
     def accepting(self):
         return True
 
+    def num_replicas(self):
+        return 1
+
     def status(self):
         return {"replicas": []}
 

@@ -14,7 +14,7 @@ drain_seconds: 300  # how long a running request has to finish during an upgrade
 # The keys below are the chart's own.
 
 gpu:
-  type: none  # none, b200, h200, h100, rtx3090 or other
+  type: none  # none, b200, h200, h100, a100, rtx3090 or other
   perNode: null  # GPUs in one node; by default 8, or 1 for rtx3090 and other
 
 image:  # built from deploy/Dockerfile
@@ -45,6 +45,9 @@ upgrade:
 redis:
   address: null  # HOST:PORT of your own Redis, which lets the Ray cluster survive the loss of its head pod
 
+# Each of the four groups of pods also takes labels, annotations, affinity, priorityClassName, schedulerName,
+# serviceAccountName and runtimeClassName. A nodeAffinity replaces the head's and the routers' preference for nodes
+# without GPUs.
 head:
   cpu: 1
   memory: 4Gi
@@ -95,6 +98,7 @@ networkPolicy:
 
 disruptionBudget:
   enabled: true
+  allowOutage: false  # let a node's drain evict the only replica, the only router, or a head that has no Redis
 
 monitoring:
   podMonitor: false  # needs the Prometheus operator

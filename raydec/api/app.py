@@ -21,6 +21,8 @@ from raydec.core.errors import RequestError
 from raydec.core.settings import ServeSettings
 from raydec.inputs.processor import InputProcessor
 
+REPLICAS_HEADER = "x-raydec-replicas"
+
 
 def create_app(
     backend: Backend,
@@ -43,7 +45,7 @@ def create_app(
     add_console(app)
 
     if admin:
-        add_admin_routes(app, admin, frontend.bodies)
+        add_admin_routes(app, admin, backend, frontend.bodies)
     app.add_middleware(ApiKeyMiddleware, keys=keys, on_refusal=frontend.report_refusal)
     if settings.origins:  # added last so that it runs first, because a browser's preflight request has no key
         app.add_middleware(
@@ -59,9 +61,12 @@ def create_app(
 def _add_operator_routes(app: FastAPI, backend: Backend) -> None:
     @app.get("/health")
     async def health() -> Response:
-        if backend.accepting():
-            return JSONResponse({"status": "ok"})
-        raise ApiError(503, "not_ready", "the server is starting or stopping, or its queue is full")
+        response: Response = JSONResponse({"status": "ok"})
+        if not backend.accepting():
+            error = ApiError(503, "not_ready", "the server is starting or stopping, or its queue is full")
+            response = error_response(error, "/health")
+        response.headers[REPLICAS_HEADER] = str(backend.num_replicas())
+        return response
 
     @app.get("/status")
     async def status() -> Response:

@@ -77,6 +77,9 @@ class Backend(Protocol):
     def accepting(self) -> bool:
         """Returns whether a new request would be served, for /health."""
 
+    def num_replicas(self) -> int:
+        """Returns how many replicas are starting or ready."""
+
     def status(self) -> dict[str, Any]:
         """Returns the body of /status."""
 

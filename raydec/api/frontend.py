@@ -25,7 +25,7 @@ from raydec.inputs.request import GenerationRequest, ProcessedRequest
 # A body up to this size is parsed and tokenised on the event loop, which takes less time than Serve does to deliver it.
 _MAX_INLINE_BODY_BYTES = 4 << 10
 # Ray Serve's proxy adds x-request-id if the client sent none, and copies it to the response.
-_TRACE_HEADERS = ("traceparent", "tracestate", "x-request-id")
+_CREDENTIAL_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "cookie")
 
 BodyT = TypeVar("BodyT", bound=RequestBody)
 T = TypeVar("T")
@@ -101,7 +101,8 @@ class _BodyReader:
 
 
 def _trace_headers(http_request: Request) -> dict[str, str]:
-    return {name: http_request.headers[name] for name in _TRACE_HEADERS if name in http_request.headers}
+    """Which headers carry a trace depends on OTEL_PROPAGATORS, so all are kept but those that hold secrets."""
+    return {name: value for name, value in http_request.headers.items() if name not in _CREDENTIAL_HEADERS}
 
 
 class Frontend:

@@ -6,21 +6,17 @@ from urllib.parse import quote
 
 import typer
 
-from raydec.cli.server_client import DEFAULT_URL, call_server
-from raydec.core.errors import SetupError
+from raydec.cli.server_client import DEFAULT_URL, AdminKeyOption, UrlOption, call_server, require_admin_key
 
 _TIMEOUT_SECONDS = 1900  # the server answers once every replica has made the change, or gives up sooner than this
 
 app = typer.Typer(help="List, load and remove the drafters of a running server.", no_args_is_help=True)
 
-_Url = Annotated[str, typer.Option(help="The server's URL.")]
-_AdminKey = Annotated[str | None, typer.Option(envvar="RAYDEC_ADMIN_KEY", help="The server's admin key.")]
 _Name = Annotated[str, typer.Argument(help="The name that requests select it by. `--drafter`'s is `default`.")]
 
 
 def _call(url: str, admin_key: str | None, method: str, name: str = "", body: Any = None) -> None:
-    if not admin_key:
-        raise SetupError("give the server's admin key, with RAYDEC_ADMIN_KEY or --admin-key")
+    admin_key = require_admin_key(admin_key)
     path = f"/admin/drafters/{quote(name, safe='')}".rstrip("/")
     answer = call_server(url, path, admin_key, "drafters", method=method, body=body, timeout=_TIMEOUT_SECONDS)
     for each, drafter in answer["drafters"].items():
@@ -28,7 +24,7 @@ def _call(url: str, admin_key: str | None, method: str, name: str = "", body: An
 
 
 @app.command("list")
-def list_drafters(url: _Url = DEFAULT_URL, admin_key: _AdminKey = None) -> None:
+def list_drafters(url: UrlOption = DEFAULT_URL, admin_key: AdminKeyOption = None) -> None:
     """Print each drafter as NAME=DRAFTER."""
     _call(url, admin_key, "GET")
 
@@ -37,14 +33,14 @@ def list_drafters(url: _Url = DEFAULT_URL, admin_key: _AdminKey = None) -> None:
 def load(
     name: _Name,
     drafter: Annotated[str, typer.Argument(help="ngram, mtp, a hub id, or a folder that the replicas can read.")],
-    url: _Url = DEFAULT_URL,
-    admin_key: _AdminKey = None,
+    url: UrlOption = DEFAULT_URL,
+    admin_key: AdminKeyOption = None,
 ) -> None:
     """Load a drafter on every replica, in place of any that has this name. If one can't load it, nothing changes."""
     _call(url, admin_key, "PUT", name, {"drafter": os.path.abspath(drafter) if os.path.isdir(drafter) else drafter})
 
 
 @app.command()
-def remove(name: _Name, url: _Url = DEFAULT_URL, admin_key: _AdminKey = None) -> None:
+def remove(name: _Name, url: UrlOption = DEFAULT_URL, admin_key: AdminKeyOption = None) -> None:
     """Remove a drafter. Its running requests go on with the default one."""
     _call(url, admin_key, "DELETE", name)

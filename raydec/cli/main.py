@@ -14,6 +14,7 @@ from raydec.cli.drafter import app as drafter_commands
 from raydec.cli.fetch import fetch
 from raydec.cli.generate import generate
 from raydec.cli.plan import plan
+from raydec.cli.replica import app as replica_commands
 from raydec.cli.selftest import selftest
 from raydec.cli.serve import serve
 from raydec.cli.simulate import simulate
@@ -32,17 +33,16 @@ app = typer.Typer(
 for command in (serve, generate, batch, plan, simulate, train_drafter, bench, status, fetch, check, selftest):
     app.command(cls=VllmCompatibleCommand if command in (serve, batch, fetch) else None)(command)
 app.add_typer(drafter_commands, name="drafter")
+app.add_typer(replica_commands, name="replica")
 
 
 def _print_version(requested: bool) -> None:
     if not requested:
         return
-    from importlib import metadata
+    from raydec.core.version import installed_version
 
-    try:
-        print(f"raydec {metadata.version('raydec')}")
-    except metadata.PackageNotFoundError:
-        print("raydec, from a checkout that is not installed")
+    version = installed_version()
+    print(f"raydec {version}" if version else "raydec, from a checkout that is not installed")
     raise typer.Exit
 
 

@@ -28,7 +28,14 @@ if TYPE_CHECKING:
     from raydec.planner.simulator.fleet import Scenario
     from raydec.planner.simulator.replica import Policy
 
-_FLEET_FLAGS = ("min_replicas", "max_replicas", "scale_down_seconds", "max_queue", "max_wait_seconds")
+_FLEET_FLAGS = (
+    "min_replicas",
+    "max_replicas",
+    "scale_down_seconds",
+    "first_token_goal_ms",
+    "max_queue",
+    "max_wait_seconds",
+)
 _DEFAULT_MINUTES = 10  # of generated traffic
 _DEFAULT_ACCEPTANCE = "0.6-0.9"
 _DEFAULT_FIXED_DEPTH = 4  # of the fixed-depth policy that is compared by default

@@ -27,8 +27,8 @@ def _replica_table(status: dict[str, Any]) -> Any:
     from rich.table import Table
     from rich.text import Text
 
-    table = Table("Replica", "State", "Running", "Waiting", "Ranks", "Drafters")
-    table.title = Text(status["model"])
+    table = Table("Replica", "State", "Running", "Waiting", "KV cache", "Tokens\na step", "Ranks", "Drafters")
+    table.title = Text(status["model"] + (f", raydec {status['version']}" if status.get("version") else ""))
     table.caption = f"{status['queued']} queued at the routers"
     if learning := status.get("learning"):
         current = next((each for each in learning["versions"] if each["state"] == "current"), None)
@@ -39,11 +39,15 @@ def _replica_table(status: dict[str, Any]) -> Any:
         state = replica["state"]
         if "phase" in replica:
             state += f" ({replica['phase']})"
+        if "problem" in replica:
+            state += f": {replica['problem']}"
         cells = [
             replica["id"],
             state,
             str(replica["running"]),
             str(replica["waiting"]),
+            f"{replica['kv_cache_usage']:.0%}" if "kv_cache_usage" in replica else "",
+            f"{replica['acceptance_length']:.2f}" if "acceptance_length" in replica else "",
             _format_processes(replica["ranks"]),
             _format_processes(replica["drafters"]),
         ]

@@ -1,11 +1,14 @@
 """Binds the router and the replicas into one Ray Serve application."""
 
+from dataclasses import replace
+
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
 from raydec.cluster.autoscaling import QueuedWorkPolicy
 from raydec.cluster.deployment import LEARNING_NAME, REPLICA_NAME, ROUTER_NAME, Deployment
 from raydec.cluster.learning import Learning
+from raydec.cluster.previous_deployment import initial_replicas
 from raydec.cluster.ray_internals import HEAD_NODE_RESOURCE
 from raydec.cluster.replica.rank import Rank
 from raydec.cluster.replica.replica import Replica
@@ -19,6 +22,7 @@ _MAX_ONGOING_REQUESTS = 1_000_000
 # How often Serve checks that a replica's process responds, and how long it waits for the answer.
 _HEALTH_CHECK_PERIOD_SECONDS = 2
 _HEALTH_CHECK_TIMEOUT_SECONDS = 5
+_ROUTER_HEALTH_CHECK_PERIOD_SECONDS = 1  # a dead router is replaced only once a check has failed
 # How often Serve checks whether a draining process has finished its requests.
 _REPLICA_DRAIN_POLL_SECONDS = 0.5
 _ROUTER_DRAIN_POLL_SECONDS = 0.2
@@ -44,22 +48,24 @@ def replica_bundles(deployment: Deployment) -> list[dict[str, float]]:
     return bundles
 
 
-def _autoscaling_config(deployment: Deployment) -> AutoscalingConfig:
+def queued_work_autoscaling(
+    deployment: Deployment, policy_class: type[QueuedWorkPolicy] = QueuedWorkPolicy
+) -> AutoscalingConfig:
     settings = deployment.settings
     policy_kwargs = {
         "deployment_id": deployment.id,
         "max_running": settings.max_running,
         "hold_seconds": settings.scale_down_seconds,
+        "goal_seconds": settings.first_token_goal_ms / 1000,
     }
     return AutoscalingConfig(
         min_replicas=settings.min_replicas,
-        # One replica starts even when the minimum is zero, so that a model that can't load fails at start-up.
-        initial_replicas=max(settings.min_replicas, 1),
+        initial_replicas=deployment.initial_replicas,
         max_replicas=settings.replica_limit,
         # The policy delays scaling down itself.
         upscale_delay_s=0,
         downscale_delay_s=0,
-        policy=AutoscalingPolicy(policy_function=QueuedWorkPolicy, policy_kwargs=policy_kwargs),
+        policy=AutoscalingPolicy(policy_function=policy_class, policy_kwargs=policy_kwargs),
     )
 
 
@@ -68,13 +74,14 @@ def build_application(
 ) -> serve.Application:
     """Returns the Serve application. Load tests substitute another autoscaling policy, or a rank with no model."""
     settings = deployment.settings
+    deployment = replace(deployment, initial_replicas=initial_replicas(settings))
     replica = serve.deployment(
         Replica,
         name=REPLICA_NAME,
         ray_actor_options={"num_cpus": 0},
         placement_group_bundles=replica_bundles(deployment),
         placement_group_strategy="STRICT_SPREAD",
-        autoscaling_config=autoscaling_config or _autoscaling_config(deployment),
+        autoscaling_config=autoscaling_config or queued_work_autoscaling(deployment),
         request_router_config=RequestRouterConfig(request_router_class=NamedReplicaRouter),  # type: ignore[arg-type]
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         health_check_period_s=_HEALTH_CHECK_PERIOD_SECONDS,
@@ -83,7 +90,7 @@ def build_application(
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config=SERVE_LOGGING_CONFIG,
     )
-    # A stream can't outlive its router, so routers run beside Serve's proxy and not on nodes that come and go.
+    # A connection ends with its router, so routers run beside Serve's proxy and not on nodes that come and go.
     router_resource = settings.router_resource or HEAD_NODE_RESOURCE
     router = serve.deployment(
         serve.ingress()(Router),
@@ -91,6 +98,7 @@ def build_application(
         num_replicas=settings.routers,
         ray_actor_options={"num_cpus": 0, "resources": {router_resource: _ROUTER_RESOURCE_AMOUNT}},
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
+        health_check_period_s=_ROUTER_HEALTH_CHECK_PERIOD_SECONDS,
         graceful_shutdown_wait_loop_s=_ROUTER_DRAIN_POLL_SECONDS,
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config=SERVE_LOGGING_CONFIG,

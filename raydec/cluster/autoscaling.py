@@ -21,12 +21,15 @@ class QueuedWorkPolicy:
     Serve's own metrics count handle calls, so they can't see the requests that wait in a router's queue.
     """
 
-    def __init__(self, deployment_id: str, max_running: int, hold_seconds: float) -> None:
+    scaler_class = Scaler
+
+    def __init__(self, deployment_id: str, max_running: int, hold_seconds: float, goal_seconds: float) -> None:
         self._status_store = StatusStore(deployment_id, RouterStatus)
         self._heartbeats = HeartbeatMonitor(_ROUTER_TIMEOUT_POLLS)
-        self._scaler = Scaler(max_running, hold_seconds)
+        self._scaler = self.scaler_class(max_running, hold_seconds, goal_seconds)
         self._polled_at = 0.0
         self._desired_replicas = 0
+        self._cold_start_seconds = 0.0
         self._routers_have_started = False
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
@@ -34,21 +37,23 @@ class QueuedWorkPolicy:
         now = time.monotonic()
         if now - self._polled_at >= _POLL_SECONDS:
             self._polled_at = now
-            needed = self._needed_replicas(context.target_num_replicas)
-            self._desired_replicas = self._scaler.decide(now, needed)
+            self._desired_replicas = self._decide(now, context.target_num_replicas)
         return self._desired_replicas, {}
 
-    def _needed_replicas(self, current_replicas: int) -> int:
+    def _decide(self, now: float, current_replicas: int) -> int:
         routers = self._live_routers()
         service_rate = next((router.service_rate for router in routers if router.service_rate), None)
         demand = sum((router.demand for router in routers), Demand())
-        needed = self._scaler.need(demand, service_rate)
+        # While every router is being replaced, the last figure stands.
+        reported = [router.cold_start_seconds for router in routers if router.cold_start_seconds]
+        self._cold_start_seconds = max(reported, default=self._cold_start_seconds)
+        at_least = 0
         if not self._routers_have_started:
             # Keep the replicas that were requested at start-up, or found running, until a router has seen one of
             # them become ready. A router has a service rate from then on.
-            needed = max(needed, current_replicas)
+            at_least = current_replicas
             self._routers_have_started = bool(routers) and (service_rate is not None or not current_replicas)
-        return needed
+        return self._scaler.decide(now, demand, service_rate, self._cold_start_seconds, at_least)
 
     def _live_routers(self) -> list[RouterStatus]:
         statuses = self._status_store.read()

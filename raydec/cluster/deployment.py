@@ -22,6 +22,7 @@ class Deployment:
     resolved: ResolvedConfig
     key_digest: bytes | None = field(repr=False)  # a hash of the API key; the key itself is never sent to an actor
     admin_key_digest: bytes | None = field(default=None, repr=False)
+    initial_replicas: int = 1
 
     @property
     def settings(self) -> ServeSettings:

@@ -1,8 +1,10 @@
 """The entry point for a Serve config or a KubeRay RayService: `import_path: raydec.cluster.from_config:build`."""
 
+import asyncio
 import hashlib
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -10,6 +12,7 @@ from ray import serve
 from raydec.cluster.application import build_application
 from raydec.cluster.deployment import Deployment
 from raydec.cluster.launch import make_deployment
+from raydec.cluster.retry import retry_storage_errors
 from raydec.core.errors import SetupError
 from raydec.core.settings import SECRET_VARIABLES, ServeSettings
 from raydec.engine.startup.resolve import resolve_config
@@ -63,4 +66,5 @@ def read_deployment(arguments: dict[str, Any]) -> Deployment:
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     """Builds the application from the keys of raydec's config file. The Serve config must name it `raydec`."""
-    return build_application(read_deployment(arguments))
+    read = partial(asyncio.to_thread, read_deployment, arguments)
+    return build_application(asyncio.run(retry_storage_errors(read)))

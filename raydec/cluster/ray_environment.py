@@ -16,6 +16,7 @@ _COMMON_VARIABLES = {
     "RAY_SCHEDULER_EVENTS": "0",
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's controller calls deprecated Ray APIs
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a hung replica has nothing to drain
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # a dead proxy is replaced after three checks
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "raydec.cluster.proxy_pacing.middleware",
 }
 # These make Ray's processes wake less often. They share cores with the ranks, so each wake-up stalls an engine step.

@@ -105,6 +105,14 @@ class ClusterKeyValueStore:
         self._client.internal_kv_del(key.encode(), del_by_prefix=by_prefix, **self._options)
 
 
+def draining_nodes(timeout_seconds: float) -> set[str]:
+    """Returns the ids of the nodes that have been told to stop. It blocks for one round trip to the head node.
+
+    Serve drains a replica only when the node of its own actor is among them, and `ray.nodes()` doesn't list them.
+    """
+    return set(internal_kv.internal_kv_get_gcs_client().get_draining_nodes(timeout=timeout_seconds))
+
+
 class ControllerClient:
     """Asks Serve's controller actor about individual replicas.
 

@@ -10,6 +10,10 @@ class SetupError(ValueError):
     """Raised when a model, a setting or the machine cannot be used as asked."""
 
 
+class StorageError(SetupError):
+    """Raised when the hub or a disk fails in a way that may pass, so that a deployment tries again."""
+
+
 class RequestError(ValueError):
     """Raised for an invalid request. `field` names the field at fault, and `problem` says what is wrong with it."""
 

@@ -330,7 +330,22 @@ class ServeSettings(EngineSettings):
         help="The most replicas that the autoscaler may run. By default, the same as min_replicas, and at least 1.",
     )
     scale_down_seconds: int = setting(
-        int, default=60, help="How long a replica must go unneeded before the autoscaler stops it."
+        int,
+        default=60,
+        help="How long a replica must go unneeded before the autoscaler stops it. It waits at least as long as a "
+        "replica takes to start.",
+    )
+    first_token_goal_ms: int = setting(
+        int,
+        default=8000,
+        help="The autoscaler keeps enough replicas for a burst like the recent ones to get its first tokens within "
+        "this time. A shorter goal costs more replicas.",
+    )
+    previous_deployment: str | None = setting(
+        str,
+        default=None,
+        help="The URL of a deployment that this one replaces. If that answers, this one starts with as many replicas "
+        "as it has, within min_replicas and max_replicas.",
     )
     drain_seconds: int = setting(
         int,
@@ -392,8 +407,8 @@ class ServeSettings(EngineSettings):
         str,
         default=None,
         secret=True,
-        help="The operator's key for `raydec drafter`, which must differ from api_key. Without one, a running server "
-        "can't be changed. Prefer the RAYDEC_ADMIN_KEY variable or the config file.",
+        help="The operator's key for `raydec drafter` and `raydec replica`, which must differ from api_key. Without "
+        "one, a running server can't be changed. Prefer the RAYDEC_ADMIN_KEY variable or the config file.",
     )
     served_model_name: str | None = setting(
         str,
@@ -448,6 +463,8 @@ class ServeSettings(EngineSettings):
             raise SetupError("learn judges a drafter by what the gate expects of it, so it needs depth auto")
         if self.admin_key and self.admin_key == self.api_key:
             raise SetupError("admin_key must differ from api_key, which clients hold")
+        if self.previous_deployment and not re.match(r"https?://\S+$", self.previous_deployment):
+            raise SetupError(f"previous_deployment must be an http or https URL, not {self.previous_deployment!r}")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+", origin):
                 raise SetupError(f"cors_origins takes * or origins such as https://example.com, not {origin!r}")

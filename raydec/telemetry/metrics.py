@@ -4,6 +4,9 @@ Each router counts its own requests in a `RouterMetrics`. Replicas publish plain
 merges both into the one page that any router serves at `/metrics`.
 """
 
+import itertools
+import math
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,10 +14,16 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.utils import floatToGoString
 
 _PREFIX = "raydec:"
 _LATENCY_BUCKETS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKEN_TIME_BUCKETS_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+# The labels and the buckets of OpenTelemetry's conventions for generative AI servers.
+_GEN_AI_LABELS = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
+_GEN_AI_DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(14))
+_GEN_AI_FIRST_TOKEN_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_GEN_AI_OUTPUT_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
 
 
 class _ReplicaMetric(NamedTuple):
@@ -57,6 +66,29 @@ REPLICA_METRICS = {
     ),
 }
 
+REPLICA_HISTOGRAMS = {
+    "inter_token_latency_seconds": "Seconds between two engine steps that gave a request tokens.",
+}
+
+
+class PublishedHistogram:
+    """One of REPLICA_HISTOGRAMS, kept as the plain numbers that a replica publishes."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._bounds = (*_TOKEN_TIME_BUCKETS_SECONDS, math.inf)
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += 1
+        self._sum += seconds
+
+    def metrics(self) -> dict[str, float]:
+        totals = zip(self._bounds, itertools.accumulate(self._counts), strict=True)
+        buckets = {f"{self._name}_bucket/{floatToGoString(bound)}": float(total) for bound, total in totals}
+        return buckets | {f"{self._name}_count": sum(self._counts), f"{self._name}_sum": self._sum}
+
 
 class RouterMetrics:
     """One router's metrics. Tokens are counted here and not on replicas, so a failover loses and repeats none."""
@@ -94,6 +126,20 @@ class RouterMetrics:
         self.latency = histogram("e2e_request_latency_seconds", "Seconds from a request's arrival to its last token.")
         self.queue_time = histogram(
             "request_queue_time_seconds", "Seconds from a request's arrival until it is dispatched to a replica."
+        )
+
+        def gen_ai(name: str, help_text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            name = f"gen_ai_server_{name}_seconds"
+            return Histogram(name, help_text, (*_GEN_AI_LABELS, *labels), buckets=buckets, registry=self._registry)
+
+        self.gen_ai_duration = gen_ai(
+            "request_duration", "Seconds from a request's arrival to its end.", _GEN_AI_DURATION_BUCKETS, "error_type"
+        )
+        self.gen_ai_first_token = gen_ai(
+            "time_to_first_token", "Seconds to a successful request's first token.", _GEN_AI_FIRST_TOKEN_BUCKETS
+        )
+        self.gen_ai_output_token = gen_ai(
+            "time_per_output_token", "Mean seconds between a successful request's tokens.", _GEN_AI_OUTPUT_TOKEN_BUCKETS
         )
 
         self._drafts = counter("spec_decode_num_drafts_total", "Decode steps of requests that verified a draft.")
@@ -155,6 +201,7 @@ def render(
     router_pages: Mapping[str, str],
     replica_metrics: Mapping[str, Mapping[str, float]],
     replica_counts: Mapping[str, int],
+    model_name: str,
 ) -> str:
     """Returns the `/metrics` page of the whole deployment, with a `router` or `replica` label on each series.
 
@@ -170,7 +217,11 @@ def render(
     counts = GaugeMetricFamily(_PREFIX + "replicas", "Replicas, by state.", labels=["state"])
     for state, count in replica_counts.items():
         counts.add_metric([state], count)
-    return generate_latest(_FixedCollector([*families.values(), counts])).decode()
+    everything = [*families.values(), counts]
+    for family in everything:
+        for sample in family.samples:
+            sample.labels["model_name"] = model_name
+    return generate_latest(_FixedCollector(everything)).decode()
 
 
 def _replica_families(replica_metrics: Mapping[str, Mapping[str, float]]) -> dict[str, Metric]:
@@ -180,12 +231,19 @@ def _replica_families(replica_metrics: Mapping[str, Mapping[str, float]]) -> dic
         family_class = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = family_class(_PREFIX + name, metric.help)
         families[family.name] = family
+    for name, help_text in REPLICA_HISTOGRAMS.items():
+        families[_PREFIX + name] = Metric(_PREFIX + name, help_text, "histogram")
     for replica, values in replica_metrics.items():
         for key, value in values.items():
             name, _, label_value = key.partition("/")
             labels = {"replica": replica}
-            label = REPLICA_METRICS[name].label
+            if name in REPLICA_METRICS:
+                family_name = name.removesuffix("_total")
+                label = REPLICA_METRICS[name].label
+            else:
+                family_name = name.rpartition("_")[0]
+                label = "le" if label_value else None
             if label:
                 labels[label] = label_value
-            families[_PREFIX + name.removesuffix("_total")].add_sample(_PREFIX + name, labels, value)
+            families[_PREFIX + family_name].add_sample(_PREFIX + name, labels, value)
     return families

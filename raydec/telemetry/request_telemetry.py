@@ -10,8 +10,9 @@ from raydec.core.routing.caller import DEFAULT_CALLER
 from raydec.core.sampling import SamplingParams
 from raydec.telemetry.logs import log
 from raydec.telemetry.metrics import RouterMetrics
-from raydec.telemetry.tracing import extract, inject, record_span
+from raydec.telemetry.tracing import extract_callers, inject, record_span
 
+_PROVIDER = "raydec"
 _MAX_HEADER_ID_CHARACTERS = 128  # a longer X-Request-ID is truncated in the log
 
 
@@ -59,13 +60,15 @@ class RequestTelemetry:
         self._request_id = request_id
         self._header_request_id = _header_request_id(headers)
         self._model = model
+        self._operation = operation
+        self._replicas: dict[str, None] = {}  # that it was sent to, in order
         self._arrived_at = time.time()
         self._first_token_at: float | None = None
         self._num_failovers = 0
 
         attributes: dict[str, str | int | float] = {
             "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": "raydec",
+            "gen_ai.provider.name": _PROVIDER,
             "gen_ai.request.model": model,
             "gen_ai.request.max_tokens": sampling.max_tokens or 0,
             "gen_ai.request.temperature": float(sampling.temperature),
@@ -73,7 +76,7 @@ class RequestTelemetry:
             "gen_ai.request.seed": _as_signed_64_bit(sampling.seed or 0),
         }
         self._span = tracer.start_span(
-            f"{operation} {model}", context=extract(headers), kind=trace.SpanKind.SERVER, attributes=attributes
+            f"{operation} {model}", context=extract_callers(headers), kind=trace.SpanKind.SERVER, attributes=attributes
         )
         self._context = trace.set_span_in_context(self._span)
         # The trace context that a replica needs to add its spans. It is empty unless this request is being traced.
@@ -84,6 +87,7 @@ class RequestTelemetry:
     def on_dispatch(self, choice: int, replica: str, max_depth: int) -> None:
         """Records the end of a choice's wait in the router's queue. It isn't called again after a failover."""
         now = time.time()
+        self._replicas[replica] = None
         self.metrics.queue_time.observe(now - self._arrived_at)
         if self.trace_carrier:
             attributes = {"queue": "router", "choice": choice, "replica": replica, "depth_cap": max_depth}
@@ -98,6 +102,10 @@ class RequestTelemetry:
             self.metrics.prompt_tokens.inc(prompt_tokens)
         self.metrics.prefix_queries.inc(prompt_tokens)
         self.metrics.prefix_hits.inc(cached_tokens)
+
+    def on_move(self, replica: str) -> None:
+        """Records a later dispatch of a choice."""
+        self._replicas[replica] = None
 
     def on_preemption(self) -> None:
         self._num_preemptions += 1
@@ -136,6 +144,8 @@ class RequestTelemetry:
         `finish_reasons` has an entry for each choice that finished. `error` is an API error code, or "cancelled".
         """
         now = time.time()
+        labels = (self._operation, _PROVIDER, self._model)
+        self.metrics.gen_ai_duration.labels(*labels, error or "").observe(now - self._arrived_at)
         if error:
             self.metrics.failures.labels(error).inc()
             self._span.set_attribute("error.type", error)
@@ -169,8 +179,11 @@ class RequestTelemetry:
             x_request_id=self._header_request_id,
             trace_id=self._trace_id,
             key=self._key_name,
+            replica=",".join(self._replicas) or None,
             error=error,
+            finish_reason=",".join(dict.fromkeys(finish_reasons)) or None,
             prompt_tokens=prompt_tokens,
+            cached_tokens=cached_tokens,
             output_tokens=output_tokens,
             first_token_seconds=round(self._first_token_at - self._arrived_at, 3) if self._first_token_at else None,
             seconds=round(now - self._arrived_at, 3),
@@ -181,6 +194,11 @@ class RequestTelemetry:
 
     def _observe_latencies(self, now: float, output_tokens: int, num_choices: int) -> None:
         self.metrics.latency.observe(now - self._arrived_at)
-        if self._first_token_at and output_tokens > num_choices:
-            gaps_per_choice = output_tokens / num_choices - 1
-            self.metrics.time_per_output_token.observe((now - self._first_token_at) / gaps_per_choice)
+        if not self._first_token_at:
+            return
+        labels = (self._operation, _PROVIDER, self._model)
+        self.metrics.gen_ai_first_token.labels(*labels).observe(self._first_token_at - self._arrived_at)
+        if output_tokens > num_choices:
+            seconds_per_token = (now - self._first_token_at) / (output_tokens / num_choices - 1)
+            self.metrics.time_per_output_token.observe(seconds_per_token)
+            self.metrics.gen_ai_output_token.labels(*labels).observe(seconds_per_token)

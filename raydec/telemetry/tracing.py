@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.propagators.textmap import TextMapPropagator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from raydec.core.errors import SetupError
 
-_PROPAGATOR = TraceContextTextMapPropagator()
+_PROPAGATOR = TraceContextTextMapPropagator()  # between raydec's own processes
 _NANOSECONDS_PER_SECOND = 1e9
 
 
@@ -21,6 +24,7 @@ def _otlp_setting(name: str) -> str | None:
 
 def export_protocol() -> str | None:
     """Returns the OTLP protocol to export spans with, or None if tracing is off. Raises SetupError on a bad value."""
+    _callers_propagators()
     default_exporter = "otlp" if _otlp_setting("ENDPOINT") else "none"
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").lower() or default_exporter
     if exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
@@ -77,9 +81,28 @@ class Tracing:
             self._provider.force_flush()
 
 
-def extract(headers: Mapping[str, str]) -> Context:
-    """Returns the trace context in a request's W3C trace headers, for use as the parent of new spans."""
-    return _PROPAGATOR.extract(headers, Context())
+@cache
+def _callers_propagators() -> list[TextMapPropagator]:
+    """Loads those that OTEL_PROPAGATORS names, from whichever installed packages provide them."""
+    installed = entry_points(group="opentelemetry_propagator")
+    names = [name.strip() for name in (os.environ.get("OTEL_PROPAGATORS") or "tracecontext").lower().split(",")]
+    if unknown := [name for name in names if name not in (*installed.names, "none", "")]:
+        known = ", ".join(sorted(installed.names))
+        raise SetupError(f"OTEL_PROPAGATORS names {unknown[0]!r}, which is not installed; these are: {known}")
+    return [installed[name].load()() for name in names if name in installed.names]
+
+
+def extract_callers(headers: Mapping[str, str]) -> Context:
+    """Returns the trace context in a client's request, for use as the parent of new spans."""
+    context = Context()
+    for propagator in _callers_propagators():
+        context = propagator.extract(headers, context)
+    return context
+
+
+def extract(carrier: Mapping[str, str]) -> Context:
+    """Returns the trace context that `inject` wrote."""
+    return _PROPAGATOR.extract(carrier, Context())
 
 
 def inject(span: trace.Span) -> dict[str, str]:

@@ -54,6 +54,7 @@ def stream_through_a_scale_down(server):
 
 def test_replicas_follow_the_load_from_zero_and_back_and_no_stream_is_cut(tiny):
     flags = {"max_running": 4, "max_queue": 40, "scale_down_seconds": 3, "drain_seconds": 0}
+    flags["first_token_goal_ms"] = 60_000  # longer than a start, so that no headroom is kept
     with Server(tiny(max_position_embeddings=32768), min_replicas=0, max_replicas=2, **flags) as server:
         wait_for(lambda: not server.replicas(), "no replica")
         # Health checks and scrapes must not start a replica. There is no event to wait for, so this keeps them up for

@@ -1,14 +1,21 @@
 """Failover on real actors: killing or freezing a rank, a replica or a drafter never changes a stream's tokens."""
 
+import gzip
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from playwright.sync_api import expect
+from typer.testing import CliRunner
 
 from loadtests.collector import Collector
 from loadtests.server import Server, wait_for
+from raydec.cli.main import app
+from raydec.core.errors import SetupError
 from tests.clients import FAST_SPAN_EXPORT, client_of, merge_completion_chunks, new_trace
+from tests.pages import open_page
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +31,8 @@ def collector():
 @pytest.fixture(scope="module")
 def server(tiny, collector):
     model = tiny(max_position_embeddings=32768)
-    environment = collector.environment("grpc") | FAST_SPAN_EXPORT
-    with Server(model, environment=environment, drafter=model, depth=3, min_replicas=2) as running:
+    environment = collector.environment("grpc") | FAST_SPAN_EXPORT | {"RAYDEC_ADMIN_KEY": "root"}
+    with Server(model, environment=environment, drafter=model, depth=3, min_replicas=2, drain_seconds=1) as running:
         yield running
     assert running.survivors == []
 
@@ -132,3 +139,50 @@ def test_a_request_goes_to_the_replica_that_has_its_prefix_cached(server):
     for prompt in prompts * 2:
         usage = list(stream(server, prompt=[*prompt, 7], n=1, max_tokens=1))[-1].usage
         assert usage.prompt_tokens_details.cached_tokens == 192
+
+
+def operate(server, *words, key="root"):
+    arguments = ["replica", *map(str, words), f"--url={server.url}", f"--admin-key={key}"]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
+def test_a_profile_shows_steps_and_kernels_but_no_text(server, tmp_path):
+    wait_for_both_replicas(server)
+    path = tmp_path / "profile.json.gz"
+    with pytest.raises(SetupError, match=r"ran no step in 0\.1 s"):
+        operate(server, "profile", "--wait=0.1", f"--output={path}")
+    with pytest.raises(SetupError, match="steps"):
+        operate(server, "profile", "--steps=101", f"--output={path}")
+    with stream(server, prompt="a private matter", max_tokens=30000):
+        operate(server, "profile", "--steps=3", f"--output={path}")
+    text = gzip.decompress(path.read_bytes()).decode()
+    spans = [event for event in json.loads(text)["traceEvents"] if event["ph"] == "X"]
+    assert all(span.keys() >= {"name", "ts", "dur", "pid", "tid"} for span in spans)
+    assert sorted(span["name"] for span in spans if span["name"].startswith("step ")) == ["step 1", "step 2", "step 3"]
+    assert any("raydec_kernels" in span["name"] for span in spans)
+    assert "private matter" not in text
+
+
+def test_a_drained_replica_is_replaced_and_the_console_shows_it(server, reference, browser):
+    wait_for_both_replicas(server)
+    drained, kept = server.replicas("ready")
+    with pytest.raises(SetupError, match="admin key"):
+        operate(server, "drain", drained["id"], key="guess")
+    with pytest.raises(SetupError, match=f"these exist: .*{kept['id']}"):
+        operate(server, "drain", "nobody")
+    num_lost = len(server.events("replica_lost"))
+    with open_page(browser, server.url + "/") as page:
+        expect(page.locator("#live-replicas")).to_have_text("2")
+        chunks = stream(server)
+        received = [next(chunks) for _ in range(4)]
+        assert operate(server, "drain", drained["id"]) == f"{drained['id']} is draining\n"
+        expect(page.locator("#live-replicas")).to_have_text("1", timeout=30_000)
+        moved = merge_completion_chunks([*received, *chunks])
+        expect(page.locator("#live-replicas")).to_have_text("2", timeout=120_000)
+
+        server.signal(kept["ranks"][0]["pid"])
+        expect(page.locator("#live-states")).to_have_text("ready, 1 starting", timeout=30_000)
+        expect(page.locator("#live-replicas")).to_have_text("1")
+    assert moved == reference
+    assert drained["id"] not in {replica["id"] for replica in server.replicas()}
+    assert [each["replica"] for each in server.events("replica_lost")[num_lost:]] == [kept["id"]]

@@ -81,5 +81,6 @@ def test_each_private_attribute_and_string_exists():
     assert "_site_flags" in services.start_raylet.__code__.co_names  # it builds the workers' command
     for operation in ("put", "keys", "multi_get", "del"):
         assert hasattr(InnerGcsClient, f"internal_kv_{operation}")  # GcsClient forwards its calls to this
+    assert hasattr(InnerGcsClient, "get_draining_nodes")
     assert "_controller" in ServeControllerClient.__init__.__code__.co_names
     assert PendingRequest(args=[], kwargs={}, metadata=None, future=None).routing_context.should_backoff is False

@@ -135,3 +135,23 @@ def test_only_its_last_token_completes_a_stream_whose_handle_call_has_returned(p
     expected = ("length", None) if tokens_arrive else (None, "its last tokens were lost")
     assert asyncio.run(run()) == [expected] * 2
     assert len(calls) == (2 if tokens_arrive else 4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+@pytest.mark.parametrize("has_replica", [False, True], ids=["queued", "running"])
+def test_a_retiring_router_tells_its_clients_to_retry_before_it_is_killed(parts, monkeypatch, has_replica):
+    from raydec.cluster.router import retirement
+
+    monkeypatch.setattr(retirement, "_wait_until_stopping", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(retirement, "_MAX_QUEUE_SECONDS", 0)
+
+    async def retire():
+        tracker, output = start(parts, SAMPLING, lambda *_: asyncio.get_running_loop().create_future())
+        tracker.set_replicas({"a": (10_000, 0)} if has_replica else {}, {"a"})
+        retiring = asyncio.create_task(retirement.retire_when_stopped("router", tracker, drain_seconds=3.2))
+        with pytest.raises(ApiError) as refusal:
+            await output.complete()
+        assert (refusal.value.status, refusal.value.code) == (503, "shutting_down")
+        assert retiring.done() == has_replica  # a running request gets all of the time that there is
+
+    asyncio.run(retire())

@@ -39,7 +39,7 @@ def metrics_page():
     router.record_drafts(1, 1)
     router.record_usage("default", None)
     replica = {f"{name}/any": 0.0 for name in REPLICA_METRICS}
-    return render({"any": router.text()}, {"any": replica}, {"ready": 1})
+    return render({"any": router.text()}, {"any": replica}, {"ready": 1}, "any")
 
 
 def chosen_tile(tokens):

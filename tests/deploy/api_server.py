@@ -1,4 +1,4 @@
-"""Runs a real Kubernetes API server on loopback, with no controller, operator or kubelet."""
+"""Runs a real Kubernetes API server on loopback, and on request its scheduler and controllers, but no kubelet."""
 
 import json
 import os
@@ -21,6 +21,7 @@ class ApiServer:
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
             "current-context": "test",
         }
+        self.folder = folder
         path = folder / "kubeconfig"
         path.write_text(json.dumps(config))
         path.chmod(0o600)
@@ -44,6 +45,24 @@ class ApiServer:
 
     def get(self, kinds, namespace):
         return json.loads(self.kubectl("get", kinds, f"--namespace={namespace}", "--output=json"))["items"]
+
+
+def _start(stack, folder, programs):
+    for name, flags in programs.items():
+        log = stack.enter_context((folder / f"{name}.log").open("w"))
+        command = [tool(name), *(f"--{flag}={value}" for flag, value in flags.items())]
+        process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+        stack.callback(process.kill)
+
+
+@contextmanager
+def scheduler_and_controllers(server):
+    """Runs kube-scheduler, and the controllers of disruption budgets and of Services' endpoints."""
+    flags = {"kubeconfig": server.environment["KUBECONFIG"], "leader-elect": "false", "secure-port": 0}
+    controllers = {"controllers": "disruption-controller,endpointslice-controller"}
+    with ExitStack() as stack:
+        _start(stack, server.folder, {"kube-scheduler": flags, "kube-controller-manager": flags | controllers})
+        yield
 
 
 @contextmanager
@@ -76,15 +95,11 @@ def api_server(folder):
             "service-account-key-file": key,
             "service-account-signing-key-file": key,
             "service-cluster-ip-range": "10.96.0.0/16",
-            "disable-admission-plugins": "ServiceAccount",
+            "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
         },
     }
     with ExitStack() as stack:
-        for name, flags in programs.items():
-            log = stack.enter_context((folder / f"{name}.log").open("w"))
-            command = [tool(name), *(f"--{flag}={value}" for flag, value in flags.items())]
-            process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
-            stack.callback(process.kill)
+        _start(stack, folder, programs)
         server = ApiServer(folder, port, token)
         wait_for(lambda: server.try_kubectl("get", "--raw=/readyz").returncode == 0, f"the API server; see {folder}")
         yield server

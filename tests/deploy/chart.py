@@ -22,7 +22,7 @@ EVERY_OPTION = {
     "secrets": dict.fromkeys(("hubToken", "apiKey", "apiKeys", "rayToken", "redisPassword", "otlpHeaders"), "keys"),
     "cache": {"size": "10Gi", "storageClass": "shared", "fetch": True},
     "redis": {"address": "redis:6379"},
-    "head": {"nodeSelector": {"pool": "cpu"}},
+    "head": {"nodeSelector": {"pool": "cpu"}, "labels": {"team": "llm"}, "serviceAccountName": "head"},
     "router": {"cpu": "1500m", "tolerations": [{"key": "edge", "operator": "Exists"}]},
     "worker": {"rdma": {"rdma/ib": 1}, "annotations": {"networks": "ib"}, "runtimeClassName": "nvidia"},
     "env": {"NCCL_DEBUG": "WARN"},
@@ -44,13 +44,13 @@ class HelmError(Exception):
     """Helm failed. The message is its output."""
 
 
-def helm(*arguments, profile=None, values=None, environment=None):
+def helm(*arguments, profile=None, values=None, environment=None, program="helm"):
     """Runs Helm with a profile and then `values` as its values files, and returns its output."""
     if profile:
         arguments += (f"--values={CHART}/profiles/{profile}.yaml",)
     if values:
         arguments += ("--values=-",)
-    command = [tool("helm"), *map(str, arguments)]
+    command = [tool(program), *map(str, arguments)]
     text = json.dumps(values, ensure_ascii=False)
     result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", env=environment)
     if result.returncode:
@@ -97,7 +97,7 @@ class Release:
         found = {}
         for variable in self.container(pod).get("env", []):
             secret = variable.get("valueFrom", {}).get("secretKeyRef")
-            found[variable["name"]] = (secret["name"], secret["key"]) if secret else expanded(variable["value"])
+            found[variable["name"]] = (secret["name"], secret["key"]) if secret else expanded(variable.get("value", ""))
         return found
 
     def selected_by(self, labels):

@@ -14,11 +14,13 @@ _ANY_OBJECT = "any object"
 _SECRET_KEY = {"name": str, "key": str}
 _RAY_GROUP = {"rayStartParams": _STRING_MAP, "template": _ANY_OBJECT}
 _WORKER_GROUP = {"groupName": str, "numOfHosts": int, "replicas": int, "minReplicas": int, "maxReplicas": int}
+_WORKER_GROUP |= {"scaleStrategy": {}}
 _RAY_SERVICE = {
     "upgradeStrategy": {"type": str},
     "rayClusterDeletionDelaySeconds": int,
     "excludeHeadPodFromServeSvc": bool,
     "serveConfigV2": str,
+    "serveService": _ANY_OBJECT,
     "rayClusterConfig": {
         "rayVersion": str,
         "authOptions": {"mode": str, "secretName": str},

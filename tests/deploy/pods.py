@@ -29,6 +29,7 @@ _IFF_UP = 1
 _RAY_AGENT_PORT = 52365
 _REQUEST_TIMEOUT_SECONDS = 90
 HEAD_ADDRESS = "127.0.0.2"
+BRIDGE_ADDRESS = "10.213.0.1"  # its subnet exists only inside the test's own network namespaces
 
 
 def isolated(test):
@@ -84,31 +85,39 @@ def http_request(url, body=None, token=None, method=None):
 
 
 class Pod:
-    """One Ray node, with its own loopback address and process namespace.
+    """One Ray node, with its own address and process namespace.
 
-    All pods share port 8000, so any node's proxy may answer there.
+    On a bridge it has its own network namespace too. Otherwise all pods share port 8000, where any proxy may answer.
     """
 
-    def __init__(self, release, group, number, environment, folder, flags):
-        self.address = f"127.0.0.{2 + number}"
+    def __init__(self, release, group, number, environment, folder, flags, head_address):
+        self.address = f"{head_address.rpartition('.')[0]}.{2 + number}"
+        is_bridged = head_address != HEAD_ADDRESS
         self._container = release.container(group)
         self._ports = {_RAY_AGENT_PORT: _RAY_AGENT_PORT + number, "serve": 8000}
         parameters = release.groups[group]["rayStartParams"] | {
             "node-ip-address": self.address,
             "dashboard-agent-listen-port": self._ports[_RAY_AGENT_PORT],
             "metrics-export-port": 8080 + number,
-            **({"dashboard-host": HEAD_ADDRESS} if group == "head" else {"address": f"{HEAD_ADDRESS}:6379"}),
+            **({"dashboard-host": head_address} if group == "head" else {"address": f"{head_address}:6379"}),
         }
         words = [f"--{name}={value}" for name, value in (parameters | flags).items()]
         words += ["--head", "--no-monitor"] if group == "head" else []
         ray_dir = folder / f"{group}-{number}"
         ray_dir.mkdir(exist_ok=True)
         prepare = f"mkdir -p /tmp/ray && mount --bind {ray_dir} /tmp/ray; ulimit -n 65536"
+        if is_bridged:  # a pod that starts again gets its old hardware address, which the others have cached
+            prepare += f"; until ip link set eth0 address 02:00:00:00:00:{number:02x} up; do sleep 0.1; done"
+            prepare += f"; ip link set lo up; ip address add {self.address}/24 dev eth0"
         script = f"{prepare}; ray start --block {' '.join(words)}"
         self._log = ray_dir / "container.log"
         with self._log.open("a") as log:
-            command = ["unshare", *_NEW_PID_NAMESPACE, "bash", "-c", script]
+            command = ["unshare", *["--net"] * is_bridged, *_NEW_PID_NAMESPACE, "bash", "-c", script]
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        if is_bridged:
+            pid = self.process.pid
+            wait_for(psutil.Process(pid).children, "the pod's namespaces")
+            run(*f"ip link add pod{pid} up master pods type veth peer name eth0 netns {pid}".split())
 
     def passes(self, probe):
         """Returns whether one of the container's HTTP probes, such as `readinessProbe`, succeeds."""
@@ -129,8 +138,13 @@ class Pod:
 class Pods:
     """The pods of one Ray cluster. `secret_values` maps (Secret name, key) to the value that a pod would read."""
 
-    def __init__(self, folder, secret_values=None):
+    def __init__(self, folder, secret_values=None, bridged=False):
         assert IS_ISOLATED, "only for an isolated test"
+        self.head_address = HEAD_ADDRESS
+        if bridged:
+            self.head_address = BRIDGE_ADDRESS.rpartition(".")[0] + ".2"
+            run("ip", "link", "add", "pods", "address", "02:00:00:00:01:00", "up", "type", "bridge")
+            run("ip", "address", "add", f"{BRIDGE_ADDRESS}/24", "dev", "pods")
         self._folder = folder
         self._secrets = secret_values
         self.token = secrets.token_hex(16)
@@ -147,13 +161,16 @@ class Pods:
         environment = os.environ | self._test_variables
         for name, value in release.variables(pod).items():
             environment[name] = self._secrets[value] if isinstance(value, tuple) else value.replace("/cache", cache, 1)
+        if fault_tolerance := release.cluster.get("gcsFaultToleranceOptions"):  # what KubeRay makes of these options
+            for_head = {"RAY_REDIS_ADDRESS": fault_tolerance["redisAddress"], "RAY_external_storage_namespace": "uid"}
+            environment |= for_head if pod == "head" else {"RAY_gcs_rpc_server_reconnect_timeout_s": "600"}
         return environment | {name: os.environ[name] for name in ("HF_HOME",) if name in os.environ}
 
     def start(self, release, group, **flags):
         """Starts one pod of a group, with `flags` added to its `ray start`. For the head, waits until it is ready."""
         flags = {name.replace("_", "-"): value for name, value in flags.items()}
         number = 0 if group == "head" else len(self.all)
-        pod = Pod(release, group, number, self.environment(release, group), self._folder, flags)
+        pod = Pod(release, group, number, self.environment(release, group), self._folder, flags, self.head_address)
         self.all.append(pod)
         if group == "head":
             wait_for(lambda: pod.passes("readinessProbe"), "the head")
@@ -171,11 +188,11 @@ class Pods:
     def submit(self, release, token):
         """Submits the Serve config through the dashboard's port, as KubeRay's operator does. Returns the status."""
         config = yaml.safe_load(release.spec["serveConfigV2"])
-        return http_request(f"http://{HEAD_ADDRESS}:8265/api/serve/applications/", config, token, "PUT")[0]
+        return http_request(f"http://{self.head_address}:8265/api/serve/applications/", config, token, "PUT")[0]
 
     def application(self):
         """Returns Serve's description of the application, and asserts that it hasn't failed to deploy."""
-        status, text = http_request(f"http://{HEAD_ADDRESS}:8265/api/serve/applications/", token=self.token)
+        status, text = http_request(f"http://{self.head_address}:8265/api/serve/applications/", token=self.token)
         assert status == 200, text
         application = json.loads(text)["applications"]["raydec"]
         assert application["status"] != "DEPLOY_FAILED", application["message"]

@@ -38,9 +38,10 @@ FAULTS = {
 }
 
 
-def promtool_case(alert):
+def promtool_case(alert, changes=None):
     """Returns a test in which only `alert` should fire. With None, no alert should."""
-    series = [{"series": name, "values": values} for name, values in (HEALTHY | FAULTS.get(alert, {})).items()]
+    samples = HEALTHY | (changes or FAULTS.get(alert, {}))
+    series = [{"series": name, "values": values} for name, values in samples.items() if values]
     firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
     check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "30m", "exp_samples": firing}
     return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
@@ -48,8 +49,9 @@ def promtool_case(alert):
 
 def test_each_alert_fires_only_on_its_fault(tmp_path):
     assert [rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]] == list(FAULTS)
-    (tmp_path / "cases.yaml").write_text(
-        yaml.dump({"rule_files": [str(RULES)], "tests": [*map(promtool_case, [None, *FAULTS])]})
-    )
+    old_head_is_stopping = promtool_case(None, {'up{job="raydec",pod="old"}': "0x30"})
+    head_is_missing = promtool_case("RaydecDown", {'up{job="raydec"}': None})
+    cases = [*map(promtool_case, [None, *FAULTS]), old_head_is_stopping, head_is_missing]
+    (tmp_path / "cases.yaml").write_text(yaml.dump({"rule_files": [str(RULES)], "tests": cases}))
     need("promtool")
     run("promtool", "test", "rules", tmp_path / "cases.yaml")

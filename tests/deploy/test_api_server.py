@@ -8,11 +8,14 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from loadtests.server import wait_for
-from tests.deploy.api_server import api_server
-from tests.deploy.chart import CHART, EVERY_OPTION, KIMI, PROFILES, HelmError, Release, helm
+from tests.deploy.api_server import api_server, scheduler_and_controllers
+from tests.deploy.chart import CHART, EVERY_OPTION, KIMI, KIMI_ON_TWO_NODES, PROFILES, HelmError, Release, helm
 from tests.deploy.crds import OWN_CRDS, published_crd_file
+from tests.deploy.kuberay import build_pods, build_serve_service, compared_part, with_finalizer
+from tests.deploy.nodes import Nodes
 
 KINDS = "rayservices,services,networkpolicies,poddisruptionbudgets,ingresses,podmonitors,prometheusrules,configmaps,pvc"
 pytestmark = pytest.mark.slow
@@ -59,11 +62,18 @@ class Namespace:
 
     def dry_run_pods(self, release):
         """Asks the server to validate each pod that KubeRay or Helm would create. Returns kubectl's process."""
-        pods = [
+        pods = build_pods(release.cluster, "any") + [
             {"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"] | {"name": name}, "spec": pod["spec"]}
             for name, pod in release.pods.items()
+            if name not in release.groups
         ]
         return self.server.try_kubectl("create", "--dry-run=server", f"--namespace={self.name}", objects=pods)
+
+    def add_finalizer(self):
+        """Writes the RayService as the operator does. Returns it."""
+        (service,) = self.get("rayservices")
+        self.server.kubectl("replace", "--field-manager=kuberay-operator", objects=[with_finalizer(service)])
+        return self.get("rayservices")[0]
 
     def finish_fetch_job(self, *conditions):
         """Sets the Job's final status, as its controller would. Returns the kinds that existed while it ran."""
@@ -140,3 +150,113 @@ def test_the_server_refuses_a_misspelt_field_and_a_root_pod(namespace, tmp_path)
     release = Release(namespace.helm("template", CHART, profile=KIMI))
     release.pods["worker"]["spec"]["securityContext"]["runAsUser"] = 0
     assert "runAsUser=0" in namespace.dry_run_pods(release).stderr
+
+
+# Values that the operator would write in another form than they are given in.
+LOOSELY_WRITTEN = {
+    "head": {"cpu": 0.5, "memory": "1.5Gi", "tolerations": [{"key": "a", "operator": "Exists", "value": ""}]},
+    "router": {
+        "cpu": "2000m",
+        "memory": "4096Mi",
+        "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": []}},
+    },
+    "worker": {"memory": "1000G", "rdma": {"rdma/ib": 1000}, "nodeSelector": {"spot": ""}},
+    "env": {"EMPTY": ""},
+    "volumes": [{"name": "scratch", "emptyDir": {"sizeLimit": "0.5Gi", "medium": ""}}],
+    "volumeMounts": [{"name": "scratch", "mountPath": "/scratch", "readOnly": False}],
+    "learn": "/cache/learnt",
+    "drafter_mode": "actor",
+}
+
+
+@pytest.mark.parametrize("program", ["helm", "helm3"])
+def test_it_upgrades_and_rolls_back_between_the_operators_writes(namespace, program):
+    options = {"profile": KIMI, "program": program}
+    namespace.deploy("install", values=LOOSELY_WRITTEN, **options)
+    (installed,) = namespace.get("rayservices")
+    assert namespace.add_finalizer()["spec"] == installed["spec"]
+    namespace.deploy(
+        "upgrade", values=LOOSELY_WRITTEN | {"router": {"tolerations": [{"operator": "Exists"}]}}, **options
+    )
+    clusters = [each["spec"]["rayClusterConfig"] for each in (installed, namespace.add_finalizer())]
+    assert compared_part(clusters[0]) != compared_part(clusters[1])
+    namespace.helm("rollback", program=program)
+    assert namespace.add_finalizer()["spec"] == installed["spec"]
+
+
+def test_a_release_whose_form_the_operator_has_changed_needs_force_conflicts_once(namespace, tmp_path):
+    template = shutil.copytree(CHART, tmp_path / "raydec") / "templates" / "_ray_cluster.tpl"
+    template.write_text(template.read_text().replace("scaleStrategy: {}", ""))
+    namespace.helm("install", tmp_path / "raydec", profile=KIMI)
+    namespace.add_finalizer()
+    with pytest.raises(HelmError, match=r"conflict.*kuberay-operator"):
+        namespace.deploy("upgrade", profile=KIMI, values={"max_depth": 3})
+    namespace.helm("upgrade", CHART, "--force-conflicts", profile=KIMI, values={"max_depth": 3})
+    namespace.add_finalizer()
+    assert namespace.deploy("upgrade", profile=KIMI, values={"max_depth": 4}).settings["max_depth"] == 4
+
+
+@pytest.fixture(scope="module")
+def nodes(server):
+    with scheduler_and_controllers(server):
+        yield Nodes(server)
+
+
+@pytest.fixture
+def start_cluster(namespace, nodes):
+    """Returns a function that creates a release's pods, waits until they are placed, and returns each one's node."""
+
+    def start(release, name):
+        return nodes.run(namespace.name, build_pods(release.cluster, name))
+
+    yield start
+    nodes.clear(namespace.name)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_the_scheduler_puts_workers_on_their_gpus_and_nothing_else_there(namespace, start_cluster, profile):
+    release = Release(namespace.helm("template", CHART, profile=profile, values={"cache": {"size": None}}))
+    gpu_type = release_gpu_type(profile)
+    placed = start_cluster(release, "a")
+    assert {node.rpartition("-")[0] for pod, node in placed.items() if "worker" in pod} == {gpu_type}
+    assert {node.rpartition("-")[0] for pod, node in placed.items() if "worker" not in pod} == {"none"}
+    routers = [node for pod, node in placed.items() if "router" in pod]
+    assert len(set(routers)) == len(routers)
+
+
+def release_gpu_type(profile):
+    return yaml.safe_load((CHART / "profiles" / f"{profile}.yaml").read_text()).get("gpu", {}).get("type", "none")
+
+
+def test_budgets_hold_and_a_node_is_drained_by_moving_the_cluster(namespace, nodes, start_cluster):
+    release = namespace.deploy("install", profile=KIMI_ON_TWO_NODES, values={"cache": {"size": None}})
+    old = start_cluster(release, "old")
+    nodes.wait_for_budgets(namespace.name, {"head": 0, "router": 1, "worker": 0})
+    evicted = [nodes.evict(namespace.name, f"old-{pod}") for pod in ("head-0", "worker-1", "router-0", "router-1")]
+    assert evicted == [False, False, True, False]
+
+    node = old["old-worker-1"]
+    namespace.server.kubectl("cordon", node)
+    assert node not in start_cluster(release, "new").values()
+    nodes.wait_for_budgets(namespace.name, {"head": 1, "router": 2, "worker": 2})
+    assert nodes.evict(namespace.name, "old-worker-1")
+
+    (service,) = namespace.get("rayservices")
+    namespace.server.kubectl("create", f"--namespace={namespace.name}", objects=[build_serve_service(service, "new")])
+    new_routers = {"new-router-0", "new-router-1"}
+    wait_for(lambda: nodes.endpoints(namespace.name, "chat-raydec-serve-svc") == new_routers, "KubeRay's Service", 30)
+    namespace.server.kubectl("delete", "pod", "old-router-1", "--wait=false", f"--namespace={namespace.name}")
+    wait_for(lambda: nodes.endpoints(namespace.name, "chat-raydec") == new_routers, "the chart's Service", 30)
+
+
+def test_with_two_replicas_one_worker_at_a_time_is_drained(namespace, nodes, start_cluster):
+    release = namespace.deploy(
+        "install",
+        profile="gpt-oss-120b-h100",
+        values={"min_replicas": 2, "cache": {"size": None}, "gpu": {"type": "rtx3090"}, "model": "a/b"},
+    )
+    placed = start_cluster(release, "a")
+    nodes.wait_for_budgets(namespace.name, {"head": 0, "router": 1, "worker": 1})
+    drain = "drain", "--force", "--delete-emptydir-data", "--grace-period=0", "--timeout=1s"
+    namespace.server.kubectl(*drain[:-1], "--timeout=30s", placed["a-worker-0"])
+    assert "disruption budget" in namespace.server.try_kubectl(*drain, placed["a-worker-1"]).stderr

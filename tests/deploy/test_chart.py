@@ -14,6 +14,7 @@ from raydec.cli.options import merge_settings
 from raydec.core.setting_spec import setting_specs
 from raydec.core.settings import ServeSettings
 from tests.deploy.chart import CHART, EVERY_OPTION, KIMI, KIMI_ON_TWO_NODES, PROFILES, HelmError, helm, render
+from tests.deploy.kuberay import compared_part
 from tests.deploy.tools import run
 from tests.programs import need
 
@@ -66,7 +67,7 @@ def test_rays_autoscaler_bounds_match_the_pods_that_the_replicas_need(
     # With several replicas in multi-host groups, scaling down could take a pod from a replica that stays.
     assert group["numOfHosts"] == (hosts if max_replicas == 1 else 1)
     assert worker["resources"]["GPU"] == release.settings["ranks_per_host"] == gpus
-    assert release.container("worker")["resources"]["limits"]["nvidia.com/gpu"] == gpus
+    assert release.container("worker")["resources"]["limits"]["nvidia.com/gpu"] == str(gpus)
     assert release.pods["worker"]["spec"]["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": shared_memory}
     assert router["min_workers"] == router["max_workers"] == release.settings["routers"] == 2
     assert router["resources"][release.settings["router_resource"]] == 1
@@ -103,6 +104,7 @@ def test_rays_autoscaler_bounds_match_the_pods_that_the_replicas_need(
         ({"volumes": [{"name": "cache", "emptyDir": {}}]}, "the name cache is taken"),
         ({"volumeMounts": [{"name": "data", "mountPath": "/data"}]}, "there is no volume data"),
         ({"volumeMounts": [{"name": "cache", "mountPath": "/dev/shm"}]}, "the path /dev/shm is taken"),
+        ({"router": {"labels": {"app.kubernetes.io/component": "api"}}}, "router.labels can't set"),
         ({"name": "1st"}, "must start with a letter"),
         ({"name": "x" * 34}, "at most 40 characters long"),
         ({"api_key": "hunter2"}, "secrets.apiKey"),
@@ -137,6 +139,7 @@ def fetch_job_settings(release):
     program, name, *arguments = release.command("fetch")
     assert program == "raydec"
     flags = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert not flags.pop("shards")
     return merge_settings(ServeSettings, flags.pop("config"), flags)
 
 
@@ -150,7 +153,7 @@ def fetch_job_settings(release):
 def test_every_setting_reaches_the_server_and_the_fetch_job(left_out):
     """Some settings exclude each other, so it takes two releases to set them all."""
     given = {"model": "a/b", "drafters": "b=ngram", "max_replicas": 50, "kernels": "reference", "ranks_per_host": 1}
-    given |= {"cors_origins": "*", "disable_fast_paths": "pdl, wide_tiles"}
+    given |= {"cors_origins": "*", "previous_deployment": "http://old", "disable_fast_paths": "pdl, wide_tiles"}
     given |= {} if "learn" in left_out else {"learn": "/cache/learnt"}
     set_by_the_chart = {
         "router_resource": "raydec-router",
@@ -265,18 +268,47 @@ def test_the_network_policy_opens_only_the_api_the_metrics_and_the_operators_por
 
 
 @pytest.mark.slow
-def test_one_pod_of_each_group_may_be_evicted_at_a_time():
-    release = render(KIMI_ON_TWO_NODES, min_replicas=2, routers=3)
+@pytest.mark.parametrize(
+    ("values", "kept"),
+    [
+        ({"min_replicas": 2, "routers": 3}, {"head": 1, "router": 2, "worker": 3}),
+        ({"routers": 1}, {"head": 1, "router": 1, "worker": 2}),
+        ({"min_replicas": 0, "redis": {"address": "redis:6379"}}, {"router": 1}),
+        ({"routers": 1, "disruptionBudget": {"allowOutage": True}}, {"worker": 1}),
+    ],
+)
+def test_one_pod_of_each_group_may_be_evicted_at_a_time_unless_that_stops_the_service(values, kept):
+    release = render(KIMI_ON_TWO_NODES, **values)
     budgets = [budget["spec"] for budget in release.all("PodDisruptionBudget")]
-    kept = {release.selected_by(each["selector"]["matchLabels"]).pop(): each["minAvailable"] for each in budgets}
-    assert kept == {"router": 2, "worker": 3}
-    assert not render().all("PodDisruptionBudget")  # with a single pod, a budget would block a node's drain
+    assert {
+        release.selected_by(each["selector"]["matchLabels"]).pop(): each["minAvailable"] for each in budgets
+    } == kept
+
+
+@pytest.mark.slow
+def test_each_group_passes_on_its_pod_options():
+    apart = {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone", "labelSelector": {}}]}
+    names = {"priorityClassName": "high", "schedulerName": "volcano", "serviceAccountName": "reader"}
+    options = names | {"labels": {"team": "llm"}, "affinity": {"podAntiAffinity": apart}}
+    release = render(KIMI, learn="/cache/learnt", drafter_mode="actor", **dict.fromkeys((*NODES, "trainer"), options))
+    for group in release.groups:
+        pod = release.pods[group]
+        assert names.items() <= pod["spec"].items()
+        assert pod["metadata"]["labels"]["team"] == "llm"
+        assert pod["spec"]["affinity"]["podAntiAffinity"] == apart
+        assert ("nodeAffinity" in pod["spec"]["affinity"]) == (group in ("head", "router"))
+
+
+@pytest.mark.slow
+def test_a_new_cluster_asks_the_service_how_many_replicas_to_start():
+    assert render(KIMI).settings["previous_deployment"] == "http://chat-raydec.llm.svc:8000/v1"
+    assert "previous_deployment" not in render(KIMI, upgrade={"strategy": "InPlace"}).settings
 
 
 @pytest.mark.slow
 def test_every_shutdown_timeout_allows_for_drain_seconds():
     release = render(drain_seconds=900)
-    assert release.spec["rayClusterDeletionDelaySeconds"] == release.settings["drain_seconds"] == 900
+    assert release.settings["drain_seconds"] == 900
     for pod in NODES:
         ray_timeout = int(release.variables(pod)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         pre_stop = int(release.container(pod)["lifecycle"]["preStop"]["exec"]["command"][-1])
@@ -303,9 +335,7 @@ def test_a_profile_meets_kuberays_expectations(profile):
 
 def compared_by_kuberay(release):
     """Returns the RayService's name and the part of its cluster in which a change makes KubeRay start a new one."""
-    for group in release.cluster["workerGroupSpecs"]:
-        del group["replicas"], group["minReplicas"], group["maxReplicas"]
-    return release.one("RayService")["metadata"]["name"], release.cluster
+    return release.one("RayService")["metadata"]["name"], compared_part(release.cluster)
 
 
 @pytest.mark.slow
@@ -314,6 +344,7 @@ def compared_by_kuberay(release):
     [
         ({"drafter": "a/b"}, True),
         ({"max_replicas": 9}, False),
+        ({"head": {"tolerations": [{"operator": "Exists"}]}}, False),
         ({"image": {"tag": "next"}}, False),
         ({"model": "a/b"}, False),  # in place, the old routers would wait for replicas that never come
     ],
@@ -349,7 +380,7 @@ def test_workers_get_their_nodes_and_devices(full):
     spec = full.pods["worker"]["spec"]
     assert spec["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-B200"}
     assert [toleration["key"] for toleration in spec["tolerations"]] == ["nvidia.com/gpu"]
-    assert full.container("worker")["resources"]["limits"] == {"memory": "96Gi", "nvidia.com/gpu": 4, "rdma/ib": 1}
+    assert full.container("worker")["resources"]["limits"] == {"memory": "96Gi", "nvidia.com/gpu": "4", "rdma/ib": "1"}
     assert render(KIMI, worker={"nodeSelector": {"a": "b"}}).pods["worker"]["spec"]["nodeSelector"] == {"a": "b"}
 
 

@@ -47,30 +47,35 @@ def _files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
-def test_the_install_steps_give_a_complete_working_raydec(tiny, tmp_path):
-    build_context = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
-    source = tmp_path / "opt" / "raydec"
-    for *names, image_path in (words for instruction, words in instructions("cpu") if instruction == "COPY"):
-        destination = tmp_path / image_path.lstrip("/")
-        destination.mkdir(parents=True, exist_ok=True)
-        for name in names:
-            assert name in build_context
-            if (ROOT / name).is_dir():
-                shutil.copytree(
-                    ROOT / name, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")
-                )
-            else:
-                shutil.copy(ROOT / name, destination)
-    packages = {"raydec": _files(source / "raydec"), "raydec_kernels": _files(source / "kernels" / "raydec_kernels")}
+def _copy(words, image_root):
+    *names, image_path = words
+    destination = image_root / image_path.lstrip("/")
+    destination.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        assert name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, destination, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(ROOT / name, destination)
 
+
+def test_the_install_steps_give_a_complete_working_raydec_and_the_source_comes_last(tiny, tmp_path):
     prefix = tmp_path / "python"
     run(sys.executable, "-m", "venv", prefix)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "TRITON"))}
     # pip's variable is inverted: 0 skips compiling bytecode, which would take most of the time.
     environment |= {"PATH": f"{prefix}/bin:{os.defpath}", "PIP_NO_COMPILE": "0"}
-    script, device = dict(instructions("cpu"))["RUN"]
     try:
-        run(tmp_path / script.lstrip("/"), device, env=environment)
+        for instruction, words in instructions("cpu"):
+            if instruction == "COPY":
+                _copy(words, tmp_path)
+            elif instruction == "RUN" and words[0].endswith("install.sh"):
+                output = run(tmp_path / words[0].lstrip("/"), *words[1:], env=environment)
+        assert re.findall("Successfully installed (.*)", output) == [f"raydec-{version('raydec')}"]
+        packages = {"raydec": _files(ROOT / "raydec"), "raydec_kernels": _files(ROOT / "kernels" / "raydec_kernels")}
+        packages = {
+            name: {path for path in paths if "__pycache__" not in path.parts} for name, paths in packages.items()
+        }
         (installed,) = prefix.glob("lib/*/site-packages")
         assert {name: _files(installed / name) for name in packages} == packages
         module = render().serve_config["applications"][0]["import_path"].partition(":")[0]

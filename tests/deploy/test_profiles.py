@@ -46,7 +46,14 @@ def test_a_profile_runs_the_same_engine_without_kubernetes(profile):
     plain = merge_settings(ServeSettings, DEPLOY / "profiles" / f"{profile}.yaml", {})
     from_chart = ServeSettings.from_mapping(render(profile).settings)
     differing = {name for name, value in vars(plain).items() if getattr(from_chart, name) != value}
-    assert differing <= {"routers", "router_resource", "ranks_per_host", "threads", "drain_seconds"}
+    assert differing <= {
+        "routers",
+        "router_resource",
+        "ranks_per_host",
+        "threads",
+        "drain_seconds",
+        "previous_deployment",
+    }
     assert (plain.ranks_per_host or plain.num_ranks) == from_chart.ranks_per_host
     assert plain.model in MODELS
 

@@ -3,10 +3,11 @@ groups:
   - name: raydec
     rules:
       - alert: RaydecDown
-        expr: up{job=~".*raydec.*"} == 0
+        # While a cluster is replaced, either head may answer. A head whose pod is gone has no series at all.
+        expr: max by (job) (up{job=~".*raydec.*"}) == 0 or absent(up{job=~".*raydec.*"})
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "The router doesn't answer scrapes."}
+        annotations: {summary: "No router answers scrapes."}
       - alert: RaydecNoReplica
         expr: max by (job) (raydec:replicas{state="ready"}) == 0 and sum by (job) (raydec:num_requests_waiting) > 0
         for: 5m

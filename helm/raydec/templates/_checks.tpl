@@ -69,6 +69,13 @@
   {{- fail "secrets.redisPassword needs redis.address" }}
 {{- end }}
 {{- include "raydec.checkVolumes" . }}
+{{- range $name := list "head" "router" "worker" "trainer" }}
+  {{- range $label, $_ := (get $v $name | default dict).labels }}
+    {{- if regexMatch `^(ray\.io/|app\.kubernetes\.io/(name|instance|component|part-of|created-by)$)` $label }}
+      {{- fail (printf "%s.labels can't set %s, by which the chart or KubeRay finds the pods" $name $label) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- if or $v.learn $v.swap_drafters }}
   {{- if or (eq (lower $v.drafter) "none") (eq ($v.drafter_mode | default "actor") "inline") }}
     {{- fail "learn and swap_drafters need drafter_mode actor, and a drafter other than none" }}

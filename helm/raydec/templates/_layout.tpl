@@ -50,6 +50,9 @@
 {{- end }}
 {{- $_ := set $settings "router_resource" "raydec-router" }}
 {{- $_ = set $settings "ranks_per_host" $layout.ranksPerHost }}
+{{- if and (eq .Values.upgrade.strategy "NewCluster") (gt $layout.maxReplicas $layout.initialReplicas) }}
+  {{- $_ = set $settings "previous_deployment" (.Values.previous_deployment | default (include "raydec.url" .)) }}
+{{- end }}
 {{- if .Values.learn }}
   {{- $_ = set $settings "learn_workers" (.Values.learn_workers | default 1) }}
   {{- $_ = set $settings "learn_resource" "raydec-trainer" }}

@@ -16,9 +16,9 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $key := list "nodeSelector" "tolerations" "runtimeClassName" }}
+{{- range $key := list "nodeSelector" "tolerations" "runtimeClassName" "priorityClassName" "schedulerName" "serviceAccountName" }}
 {{- with get $group $key }}
-{{ dict $key . | toYaml }}
+{{ dict $key . | include "raydec.asOperatorWrites" | fromJson | toYaml }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -40,8 +40,11 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{/* A container's requests and limits. Takes (list CPUS MEMORY DEVICES).
   It sets no CPU limit, because one throttled rank stalls all the others. */}}
 {{- define "raydec.resources" -}}
-{{- $limits := merge (dict "memory" (index . 1)) (index . 2) }}
-{{- dict "resources" (dict "limits" $limits "requests" (merge (dict "cpu" (index . 0 | toString)) $limits)) | toYaml }}
+{{- $limits := dict "memory" (include "raydec.quantity" (index . 1)) }}
+{{- range $name, $count := index . 2 }}
+  {{- if $count }}{{ $_ := set $limits $name (include "raydec.quantity" $count) }}{{ end }}
+{{- end }}
+{{- dict "resources" (dict "limits" $limits "requests" (merge (dict "cpu" (include "raydec.quantity" (first .))) $limits)) | toYaml }}
 {{- end }}
 
 {{/* An env entry that reads VARIABLE from a Secret, or nothing if no Secret is named. Takes (list VARIABLE SECRET). */}}
@@ -62,12 +65,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- include "raydec.secretVariable" (list "HF_TOKEN" (first .).Values.secrets.hubToken) }}
 {{- range $name, $value := mergeOverwrite $caches (last .) (first .).Values.env }}
 - name: {{ quote $name }}
-  value: {{ include "raydec.literal" $value }}
+  {{- with $value }}
+  value: {{ include "raydec.literal" . }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
 {{- define "raydec.mounts" -}}
-{{ prepend .Values.volumeMounts (dict "name" "cache" "mountPath" "/cache") | toYaml }}
+{{ prepend .Values.volumeMounts (dict "name" "cache" "mountPath" "/cache") | include "raydec.asOperatorWrites" | fromJsonArray | toYaml }}
 {{- end }}
 
 {{/* A pod's volumes. Takes (list $ NEEDS_WEIGHTS).
@@ -79,5 +84,5 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   {{- $claim := $v.cache.existingClaim | default (printf "%s-cache" (include "raydec.name" (first .))) }}
   {{- $cache = dict "name" "cache" "persistentVolumeClaim" (dict "claimName" $claim) }}
 {{- end }}
-{{- prepend $v.volumes $cache | toYaml }}
+{{- prepend $v.volumes $cache | include "raydec.asOperatorWrites" | fromJsonArray | toYaml }}
 {{- end }}

@@ -38,6 +38,7 @@ object-store-memory: "268435456"
 {{- $podsPerGroup := eq (int $layout.maxReplicas) 1 | ternary $layout.hosts 1 | int }}
 {{- $groupsPerReplica := div $layout.hosts $podsPerGroup -}}
 groupName: worker
+scaleStrategy: {}
 numOfHosts: {{ $podsPerGroup }}
 replicas: {{ mul $layout.initialReplicas $groupsPerReplica }}
 minReplicas: {{ mul .Values.min_replicas $groupsPerReplica }}
@@ -54,6 +55,7 @@ template:
 {{- $gpus := min $layout.gpus 1 | int }}
 {{- $group := include "raydec.withGpus" (list (set (deepCopy .Values.trainer) "devices" dict) $gpus $layout.product) | fromJson -}}
 groupName: trainer
+scaleStrategy: {}
 {{- range list "replicas" "minReplicas" "maxReplicas" }}
 {{ . }}: {{ $.Values.learn_workers | default 1 | int }}
 {{- end }}
@@ -64,6 +66,7 @@ template:
   {{- include "raydec.rayNode" (dict "root" . "component" "trainer" "group" $group "gpus" $gpus) | nindent 2 }}
 {{- end }}
 
+{{/* Each group has an empty scaleStrategy, which the operator would add: see _operator_form.tpl. */}}
 {{- define "raydec.rayCluster" -}}
 rayVersion: {{ .Chart.Annotations.rayVersion | quote }}
 authOptions:
@@ -92,6 +95,7 @@ headGroupSpec:
     {{- include "raydec.rayNode" (dict "root" . "component" "head" "group" .Values.head) | nindent 4 }}
 workerGroupSpecs:
   - groupName: router
+    scaleStrategy: {}
     {{- range list "replicas" "minReplicas" "maxReplicas" }}
     {{ . }}: {{ int $.Values.routers }}
     {{- end }}

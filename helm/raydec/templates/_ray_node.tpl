@@ -63,9 +63,21 @@ readinessProbe:
 {{- $root := .root }}
 {{- $apiKeys := and (eq .component "router") $root.Values.secrets.apiKeys }}
 {{- $annotations := .group.annotations | default dict | deepCopy }}
-{{- $_ := set $annotations "checksum/settings" (include "raydec.clusterReplacingSettings" $root | sha256sum) -}}
+{{- $_ := set $annotations "checksum/settings" (include "raydec.clusterReplacingSettings" $root | sha256sum) }}
+{{- with .group.tolerations }}  {{- /* KubeRay starts no new cluster for a change to these alone */}}
+  {{- $_ = set $annotations "checksum/tolerations" (toJson . | sha256sum) }}
+{{- end }}
+{{- $affinity := .group.affinity | default dict | deepCopy }}
+{{- if and (has .component (list "head" "router")) (not $affinity.nodeAffinity) }}
+  {{- $withoutGpus := dict "matchExpressions" (list (dict "key" "nvidia.com/gpu.present" "operator" "DoesNotExist")) }}
+  {{- $preferred := list (dict "weight" 100 "preference" $withoutGpus) }}
+  {{- $_ = set $affinity "nodeAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" $preferred) }}
+{{- end -}}
 metadata:
   labels:
+    {{- with .group.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
     {{- include "raydec.podLabels" (list $root .component) | nindent 4 }}
   annotations:
     {{- toYaml $annotations | nindent 4 }}
@@ -73,14 +85,8 @@ spec:
   {{- include "raydec.pod" (list $root .group) | nindent 2 }}
   automountServiceAccountToken: {{ eq .component "head" }}  {{- /* only Ray's autoscaler needs it */}}
   terminationGracePeriodSeconds: {{ add $root.Values.drain_seconds 30 }}
-  {{- if has .component (list "head" "router") }}
-  affinity:
-    nodeAffinity:
-      preferredDuringSchedulingIgnoredDuringExecution:
-        - weight: 100
-          preference:
-            matchExpressions:
-              - {key: nvidia.com/gpu.present, operator: DoesNotExist}
+  {{- with $affinity }}
+  affinity: {{ include "raydec.asOperatorWrites" . }}
   {{- end }}
   {{- if eq .component "router" }}
   topologySpreadConstraints:

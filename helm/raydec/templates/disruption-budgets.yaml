@@ -1,7 +1,13 @@
-{{- /* Allows one router and one worker to be evicted at a time. A RayCluster has no scale subresource, so the budget
-  must be an integer minAvailable. */}}
-{{- $hosts := (include "raydec.layout" . | fromJson).hosts }}
-{{- range $component, $pods := dict "router" (sub .Values.routers 1) "worker" (sub (mul .Values.min_replicas $hosts) 1) }}
+{{- /* Allows one router and one worker to be evicted at a time, but none whose loss would stop the service.
+  A RayCluster has no scale subresource, so each budget must be an integer minAvailable. */}}
+{{- $workers := mul .Values.min_replicas (include "raydec.layout" . | fromJson).hosts }}
+{{- $budgets := dict "head" 0 "router" (sub .Values.routers 1) "worker" (sub $workers 1) }}
+{{- if not .Values.disruptionBudget.allowOutage }}
+  {{- $_ := set $budgets "router" (max $budgets.router 1) }}
+  {{- if not .Values.redis.address }}{{ $_ = set $budgets "head" 1 }}{{ end }}
+  {{- if eq (int .Values.min_replicas) 1 }}{{ $_ = set $budgets "worker" $workers }}{{ end }}
+{{- end }}
+{{- range $component, $pods := $budgets }}
 {{- if and $.Values.disruptionBudget.enabled (gt $pods 0) }}
 ---
 apiVersion: policy/v1

@@ -5,7 +5,18 @@ metadata:
 spec:
   upgradeStrategy:
     type: {{ eq .Values.upgrade.strategy "InPlace" | ternary "None" "NewCluster" }}
-  rayClusterDeletionDelaySeconds: {{ max .Values.drain_seconds 60 }}
+  {{- /* Only long enough for the new routers to pass their probes. The old pods then leave the chart's Service, and drain. */}}
+  rayClusterDeletionDelaySeconds: 15
+  {{- /* KubeRay moves this Service from one cluster to the next in one step. Only routers have a port of this name. */}}
+  serveService:
+    metadata:
+      labels:
+        {{- include "raydec.labels" . | nindent 8 }}
+    spec:
+      ports:
+        - {name: serve, port: {{ int .Values.port }}, targetPort: serve}
+    status:
+      loadBalancer: {}
   excludeHeadPodFromServeSvc: true
   serveConfigV2: |
     proxy_location: EveryNode

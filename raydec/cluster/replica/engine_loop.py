@@ -7,9 +7,10 @@ from raydec.cluster.deployment import Deployment
 from raydec.cluster.replica.engine_stats import EngineStats
 from raydec.cluster.replica.health_probe import HealthProbe
 from raydec.cluster.replica.remote_drafter import RemoteDrafter
+from raydec.cluster.replica.step_profiler import StepProfiler
 from raydec.cluster.replica.token_sender import TokenSender
 from raydec.cluster.transport.channel import Receiver, Sender
-from raydec.cluster.transport.messages import Cancel, DrafterLost, EngineCommand, RequestEnded, Submit
+from raydec.cluster.transport.messages import Cancel, DrafterLost, EngineCommand, RequestEnded, Submit, TakeProfile
 from raydec.core.request import RequestUpdate
 from raydec.core.routing.pacing import replica_interval_seconds
 from raydec.core.scheduling.step_plan import StepRecord
@@ -53,6 +54,8 @@ class EngineLoop:
         self._token_sender = TokenSender()
         self._deferred_output: _StepOutput | None = None
         self._reported_at = 0.0
+        self._on_gpu = deployment.resolved.on_gpu
+        self._profiler: StepProfiler | None = None
 
     def run(self) -> None:
         while True:
@@ -61,10 +64,17 @@ class EngineLoop:
             if self._recorder:
                 # An idle engine has just waited for a command, so the gaps between back-to-back requests don't count.
                 self._recorder.signal_busy(self._has_work)
-            if self._has_work:
+            if self._profiler:
+                self._profile(self._profiler)
+            elif self._has_work:
                 self._step()
-            elif self._remote_drafter:
+            if self._remote_drafter and not self._has_work:
                 self._remote_drafter.poll()
+
+    def _profile(self, profiler: StepProfiler) -> None:
+        if profile := profiler.run_step(self._step) if self._has_work else profiler.on_idle():
+            self._profiler = None
+            self._replica.send(profile)
 
     @property
     def _has_work(self) -> bool:
@@ -119,6 +129,8 @@ class EngineLoop:
                 self._end_request(request_id)
             case DrafterLost() if self._remote_drafter:
                 self._remote_drafter.disconnect()
+            case TakeProfile():
+                self._profiler = StepProfiler(command, self._on_gpu)
 
     def _end_request(self, request_id: str) -> None:
         self._token_sender.remove_request(request_id)

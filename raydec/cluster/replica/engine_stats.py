@@ -6,7 +6,7 @@ from typing import get_args
 
 from raydec.cluster.replica.remote_drafter import RemoteDrafter
 from raydec.cluster.transport.messages import EngineReport
-from raydec.core.request import RequestUpdate
+from raydec.core.request import RequestUpdate, SpeculationStats
 from raydec.core.routing.service_rate import ServiceRateMeter
 from raydec.core.scheduling.step_plan import StepRecord
 from raydec.core.settings import ServeSettings
@@ -14,6 +14,7 @@ from raydec.core.speculation.depth_reason import DepthReason
 from raydec.core.timeline import DecodeWindow, RequestTimeline
 from raydec.engine.engine import Engine
 from raydec.engine.startup.resolved_config import ResolvedConfig
+from raydec.telemetry.metrics import PublishedHistogram
 from raydec.telemetry.rounds import RoundRecorder
 
 _GATE_DECISIONS = ("no_draft", "declined", "trimmed", "whole")
@@ -35,15 +36,20 @@ class EngineStats:
         self._counters = defaultdict(float, {f"gate_decisions_total/{decision}": 0.0 for decision in _GATE_DECISIONS})
         self._counters.update({f"depth_reasons_total/{reason}": 0.0 for reason in get_args(DepthReason)})
         self._timelines: dict[str, RequestTimeline] = {}  # of traced requests only
+        self._speculation = SpeculationStats()
+        self._inter_token_latency = PublishedHistogram("inter_token_latency_seconds")
+        self._last_output_at: dict[str, float] = {}  # by request id; 0 before its first token
         folder = resolved.settings.record_rounds if isinstance(resolved.settings, ServeSettings) else None
         self._round_recorder = RoundRecorder(folder) if folder else None
 
     def start_request(self, request_id: str, traced: bool) -> None:
+        self._last_output_at[request_id] = 0.0
         if traced:
             self._timelines[request_id] = RequestTimeline(time.time())
 
     def end_request(self, request_id: str) -> RequestTimeline | None:
         """Returns the request's timeline, if it was traced."""
+        self._last_output_at.pop(request_id, None)
         if self._round_recorder:
             self._round_recorder.end(request_id)
         return self._timelines.pop(request_id, None)
@@ -51,8 +57,14 @@ class EngineStats:
     def record(self, step: StepRecord, updates: list[RequestUpdate]) -> None:
         num_proposed = Counter({proposal.request_id: len(proposal.tokens) for proposal in step.draft_result.proposals})
         decoding = {sequence.id for sequence in step.decoding}
+        now = time.monotonic()
         for update in updates:
+            if update.request_id in self._last_output_at:
+                if previous := self._last_output_at[update.request_id]:
+                    self._inter_token_latency.observe(now - previous)
+                self._last_output_at[update.request_id] = now
             if update.request_id in decoding:
+                self._speculation += update.speculation
                 decision = _gate_decision(num_proposed[update.request_id], update.speculation.drafted)
                 self._counters[f"gate_decisions_total/{decision}"] += 1
                 self._counters[f"depth_reasons_total/{update.depth_reason}"] += 1
@@ -77,8 +89,10 @@ class EngineStats:
             "service_seconds/prompt": service_rate.seconds_per_prompt_token,
             "service_seconds/output": service_rate.seconds_per_output_token,
         }
-        metrics = {**self._counters, **gauges, **self._drafter_metrics()}
-        return EngineReport(len(scheduler.running), pool.num_free * pool.page_size, service_rate, metrics)
+        metrics = {**self._counters, **gauges, **self._drafter_metrics(), **self._inter_token_latency.metrics()}
+        return EngineReport(
+            len(scheduler.running), pool.num_free * pool.page_size, service_rate, metrics, self._speculation
+        )
 
     def _drafter_metrics(self) -> dict[str, float]:
         metrics = {f"drafter_gain/{name}": speedup for name, speedup in self._engine.gate.speedups.read().items()}

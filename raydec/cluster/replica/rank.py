@@ -17,7 +17,7 @@ from raydec.cluster.replica.gpu_assignment import ReservedGpu
 from raydec.cluster.replica.remote_drafter import RemoteDrafter
 from raydec.cluster.replica.worker import Worker, log_disabled_fast_path
 from raydec.cluster.transport.channel import Address, Receiver, Sender, broadcast
-from raydec.cluster.transport.messages import Cancel, DrafterLost, Submit
+from raydec.cluster.transport.messages import EngineCommand
 from raydec.core.scheduling.step_plan import Segment
 from raydec.core.speculation.draft_command import DraftCommand
 from raydec.core.speculation.proposal import Drafter
@@ -53,7 +53,7 @@ class Rank(Worker):
         self._shard = deployment.resolved.shards[rank]
         self._num_pages: int | None = None  # the size of the KV cache, which is known once the weights are loaded
         # Rank 0 receives its replica's commands, and a follower receives each step's segments and draft commands.
-        message_type = Submit | Cancel | DrafterLost if rank == 0 else list[Segment] | DraftCommand
+        message_type = EngineCommand if rank == 0 else list[Segment] | DraftCommand
         self._receiver: Receiver[Any] = Receiver(self._probe.host, secret, message_type)
         self._remote_drafter: RemoteDrafter | None = None
         if rank == 0 and deployment.has_drafter_actor:

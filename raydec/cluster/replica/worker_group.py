@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import ray
 
 from raydec.cluster.deployment import Deployment
+from raydec.cluster.ray_internals import draining_nodes
 from raydec.cluster.replica.actors import placed, race, watch
 from raydec.cluster.replica.drafter_supervisor import DrafterSupervisor
 from raydec.cluster.replica.gpu_assignment import GpuAssignment, assign_gpus
@@ -16,6 +18,7 @@ from raydec.cluster.replica.rank import Rank
 from raydec.cluster.transport.channel import Address
 from raydec.cluster.transport.messages import ReplicaStatus
 
+_NODE_POLL_SECONDS = 1.0
 _PROGRESS_POLL_SECONDS = 0.2  # between two readings of rank 0's start-up progress
 
 
@@ -108,6 +111,16 @@ class WorkerGroup:
         hang_seconds = self._deployment.settings.hang_seconds
         loops = enumerate(zip(self._ranks, self._rank_loops, strict=True))
         await race(*(watch(f"rank {rank}", actor, loop, hang_seconds) for rank, (actor, loop) in loops))
+
+    async def wait_for_a_draining_node(self) -> None:
+        """Returns once any of the replica's nodes has been told to stop, as when its pod is evicted."""
+        table = await asyncio.to_thread(ray.util.placement_group_table, self._placement_group)
+        nodes = set(table["bundles_to_node_id"].values())
+        while True:
+            with suppress(Exception):  # the head node may be restarting
+                if nodes & await asyncio.to_thread(draining_nodes, _NODE_POLL_SECONDS):
+                    return
+            await asyncio.sleep(_NODE_POLL_SECONDS)
 
     async def supervise_drafter(self, disconnect: Callable[[], None]) -> None:
         """As `DrafterSupervisor.supervise`. It returns at once if the replica has no drafter actor."""

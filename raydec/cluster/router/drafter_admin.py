@@ -17,7 +17,7 @@ _TIMEOUT_SECONDS = 1800  # a drafter may have to be downloaded
 
 
 class DrafterAdmin:
-    """The API's `Admin` protocol. A change goes into the status store, where each replica finds it."""
+    """The API's `DrafterControl` protocol. A change goes into the status store, where each replica finds it."""
 
     def __init__(self, deployment: Deployment, replica_set: ReplicaSet) -> None:
         self._deployment = deployment

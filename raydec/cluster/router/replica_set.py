@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from ray.serve.schema import ReplicaDetails
 
-from raydec.cluster.deployment import APP_NAME, REPLICA_NAME
+from raydec.cluster.deployment import APP_NAME, REPLICA_NAME, Deployment
 from raydec.cluster.ray_internals import ControllerClient
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import ReplicaStatus
@@ -49,6 +49,14 @@ class ReplicaInfo:
             "ranks": msgspec.to_builtins(published.ranks),
             "drafters": msgspec.to_builtins(published.drafters),
         }
+        if published.report:
+            metrics = published.report.metrics
+            entry["kv_cache_usage"] = metrics["kv_cache_usage_perc"]
+            entry["free_cache_tokens"] = published.report.free_cache_tokens
+            entry["acceptance_length"] = published.report.speculation.acceptance_length
+            entry |= vars(published.report.speculation)
+        if published.error:
+            entry["problem"] = published.error
         if published.drafter_set and published.drafter_set.version is not None:
             entry["drafter_version"] = published.drafter_set.version
         if published.drafter_refusal:
@@ -74,17 +82,20 @@ def _learning_metrics(published: ReplicaStatus) -> dict[str, float]:
 class ReplicaSet:
     """The replicas of one deployment, as of the last `poll`. A replica's name is the id that Serve gave it."""
 
-    def __init__(self, deployment_id: str) -> None:
+    def __init__(self, deployment: Deployment) -> None:
+        self._configured_drafters = deployment.settings.named_drafters
         self.replicas: dict[str, ReplicaInfo] = {}
         # The mean over the ready replicas. The last value is kept when there are none, for scaling up from zero.
         self.service_rate: ServiceRate | None = None
         self._controller = ControllerClient()
-        self._status_store = StatusStore(deployment_id, ReplicaStatus)
+        self._status_store = StatusStore(deployment.id, ReplicaStatus)
         self._heartbeats = HeartbeatMonitor(_REPLICA_TIMEOUT_POLLS)
         self._timed_out: set[str] = set()
         self._serve_details: dict[str, ReplicaDetails] = {}  # the controller's last answer
         self._num_polls = 0
-        self._cold_start_seconds: dict[str, float] = {}  # from Serve starting a replica until it was first seen ready
+        self._cold_start_seconds: dict[str, float] = {}  # from Serve starting a replica until it was ready
+        self._latest_cold_start_seconds = 0.0
+        self._created_at = time.time()
 
     async def poll(self, queue_empty: bool) -> None:
         """Refreshes the view. `queue_empty` says that the router has no request waiting for a replica."""
@@ -111,19 +122,21 @@ class ReplicaSet:
             return ReplicaInfo("starting", published)
         if details.state.value == "RUNNING" and published.ready and name not in self._timed_out:
             self._add_placement_time(name, published, details.start_time_s)
-            return ReplicaInfo("ready", published)
+            return ReplicaInfo("draining" if published.draining else "ready", published)
         return ReplicaInfo("draining", published)
 
     def _add_placement_time(self, name: str, published: ReplicaStatus, started_at: float) -> None:
         """Adds the `place` phase to a ready replica's cold-start times, and logs them when it is first seen ready.
 
-        That phase is whatever the replica couldn't time itself: scheduling, starting its process, and Serve's checks.
+        That phase is whatever the replica couldn't time itself: scheduling, and starting its process.
         """
         newly_ready = name not in self._cold_start_seconds
-        total_seconds = self._cold_start_seconds.setdefault(name, time.time() - started_at)
+        total_seconds = self._cold_start_seconds.setdefault(name, published.ready_at - started_at)
         placement_seconds = max(total_seconds - sum(published.cold_start.values()), 0.0)
         published.cold_start = {"place": placement_seconds} | published.cold_start
         if newly_ready:
+            self._latest_cold_start_seconds = sum(published.cold_start.values())
+        if newly_ready and published.ready_at > self._created_at:
             phases = {f"{phase}_seconds": round(seconds, 1) for phase, seconds in published.cold_start.items()}
             log("replica_ready", replica=name, **phases)
 
@@ -135,6 +148,28 @@ class ReplicaSet:
 
     def count(self, state: str) -> int:
         return sum(replica.state == state for replica in self.replicas.values())
+
+    def cold_start_seconds(self) -> float:
+        """Returns how long the newest replica took to start, or how long one that is still loading has taken so far."""
+        loading = [name for name, each in self.replicas.items() if each.state == "starting" and each.published.pid]
+        so_far = [time.time() - self._serve_details[name].start_time_s for name in loading]
+        return max([self._latest_cold_start_seconds, *so_far])
+
+    def was_serving_before(self) -> bool:
+        """Returns whether some replica was ready before this router started, and still is."""
+        ready = (each.published for each in self.replicas.values() if each.state == "ready")
+        return any(published.ready_at < self._created_at for published in ready)
+
+    def drafters(self) -> dict[str, dict[str, Any]]:
+        """Returns the `drafters` object of the `/status` response."""
+        sets = [each.published.drafter_set for each in self.replicas.values() if each.state == "ready"]
+        sources = {name: source for each in sets if each for name, source in each.drafters.items()}
+        gains = self._means("drafter_gain")
+        acceptances = self._means("drafter_acceptance")
+        return {
+            name: {"drafter": source, "gain": gains.get(name), "acceptance": acceptances.get(name)}
+            for name, source in (sources or self._configured_drafters).items()
+        }
 
     def alive(self) -> set[str]:
         """Returns the replicas that may keep their streams: those in any state whose heartbeat hasn't timed out."""
@@ -163,13 +198,16 @@ class ReplicaSet:
 
     def speedups(self) -> dict[str, float]:
         """Returns each drafter's speedup over plain decoding, averaged over the replicas that have measured it."""
+        return self._means("drafter_gain")
+
+    def _means(self, metric: str) -> dict[str, float]:
         measured = defaultdict[str, list[float]](list)
         for replica in self.replicas.values():
             if not replica.published.report:
                 continue
             for key, value in replica.published.report.metrics.items():
-                if key.startswith("drafter_gain/"):
-                    measured[key.removeprefix("drafter_gain/")].append(value)
+                if key.startswith(f"{metric}/"):
+                    measured[key.removeprefix(f"{metric}/")].append(value)
         return {drafter: fmean(values) for drafter, values in measured.items()}
 
     def status(self) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from raydec.api.backend import ApiError
 from raydec.cluster.router.request_output import ChoiceStream, Failover, HandleCall, RoutedRequestOutput
-from raydec.cluster.transport.messages import MISDIRECTED, RequestUpdates
+from raydec.cluster.transport.messages import DRAINED, MISDIRECTED, RequestUpdates
 from raydec.core.request import EngineRequest, SpeculationStats
 from raydec.core.routing.caller import Caller
 from raydec.core.routing.demand import Demand
@@ -71,6 +71,12 @@ class RequestTracker:
         self.is_stopping = True
         for output in list(self.open_requests) if at_once else ():
             output.fail(_stopping_error())
+
+    def turn_away_queued(self) -> None:
+        """Tells the requests that have no running choice to try again, which takes them to another router."""
+        for output in list(self.open_requests):
+            if not any(stream.attempt_id for stream in output.choices):
+                output.fail(_stopping_error())
 
     def start(self, request: ProcessedRequest, telemetry: RequestTelemetry) -> RoutedRequestOutput:
         """Queues a stream for each choice, and returns the request's output. Raises ApiError to refuse it."""
@@ -171,7 +177,9 @@ class RequestTracker:
             telemetry = stream.request_output.telemetry
             stream.clear_timeout()
             stream.last_activity_at = time.time()
-            if not stream.was_dispatched:
+            if stream.was_dispatched:
+                telemetry.on_move(replica)
+            else:
                 stream.was_dispatched = True
                 telemetry.on_dispatch(stream.index, replica, request.max_depth)
             stream.handle_call = self._call_replica(request, replica, telemetry.trace_carrier)
@@ -231,6 +239,8 @@ class RequestTracker:
             return  # no replica ever ran it
         if stream.failover is None:
             stream.failover = Failover(stream.last_activity_at, replica, cause)
+        if cause == DRAINED:
+            return
         history = stream.entry.history
         may_retry = self.streams.dispatcher.poison_detector.record_failure(history, replica, time.monotonic())
         if not may_retry:

@@ -11,6 +11,7 @@ import itertools
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from raydec.api.admin import Admin
 from raydec.api.app import create_app
 from raydec.api.backend import ApiError, RequestOutput
 from raydec.api.console import add_roofline
@@ -27,11 +29,14 @@ from raydec.cluster.deployment import Deployment
 from raydec.cluster.process_tuning import freeze_heap, return_free_memory_forever
 from raydec.cluster.ray_internals import LateBoundIngress
 from raydec.cluster.replica.replica import Attempt
+from raydec.cluster.retry import retry_storage_errors
 from raydec.cluster.router.drafter_admin import DrafterAdmin
 from raydec.cluster.router.input_pool import InputPool
 from raydec.cluster.router.input_process import InputProcess
+from raydec.cluster.router.replica_admin import ReplicaAdmin
 from raydec.cluster.router.replica_set import REPLICA_STATES, ReplicaSet
 from raydec.cluster.router.request_tracker import RequestTracker
+from raydec.cluster.router.retirement import retire_when_stopped
 from raydec.cluster.transport.channel import Receiver, new_secret
 from raydec.cluster.transport.heartbeat import HeartbeatMonitor
 from raydec.cluster.transport.messages import STOP_REQUEST_NAME, RequestUpdates, RouterStatus, StopRequest
@@ -41,6 +46,8 @@ from raydec.core.errors import RequestError, SetupError
 from raydec.core.request import EngineRequest
 from raydec.core.routing.caller import Caller
 from raydec.core.routing.drafter_choice import check_drafter
+from raydec.core.settings import SECRET_VARIABLES
+from raydec.core.version import installed_version
 from raydec.engine.startup.machine import usable_cores
 from raydec.engine.startup.resolved_config import ResolvedConfig
 from raydec.inputs.processor import InputProcessor
@@ -82,7 +89,13 @@ class Router(LateBoundIngress):
         self._settings = deployment.settings
         self._name = serve.get_replica_context().replica_id.unique_id
         self._generate_handle = replica_handle.options(method_name="generate")
-        self._input_processor = _build_input_processor(resolved, checks_grammars=False)
+        self._replica_handle = replica_handle
+        self._replica_set = ReplicaSet(deployment)
+
+        async def build_own_processor() -> InputProcessor:
+            return _build_input_processor(resolved, checks_grammars=False)
+
+        self._input_processor = await retry_storage_errors(build_own_processor, router=self._name)
         build = partial(_build_input_processor, resolved, checks_grammars=True)
         num_processes = min(max(usable_cores() // 2, _MIN_INPUT_PROCESSES), _MAX_INPUT_PROCESSES)
         self._input_pool = InputPool([InputProcess(self._input_processor, build) for _ in range(num_processes)])
@@ -96,7 +109,6 @@ class Router(LateBoundIngress):
         self._tracker.streams.dispatcher.host_cache_tokens = resolved.target.cache_config.num_host_pages * PAGE_SIZE
         self._token_receiver.listen(self._tracker.on_tokens)
 
-        self._replica_set = ReplicaSet(deployment.id)
         self._status_store = StatusStore(deployment.id, RouterStatus)
         self._stop_store = StatusStore(deployment.id, StopRequest)
         self._responses = open_response_store(deployment)
@@ -110,6 +122,9 @@ class Router(LateBoundIngress):
         self._tracing = Tracing("router", self._name)
         freeze_heap()
         self._tasks = [asyncio.create_task(self._poll_forever()), asyncio.create_task(return_free_memory_forever())]
+        self._tasks.append(
+            asyncio.create_task(retire_when_stopped(self._name, self._tracker, self._settings.drain_seconds))
+        )
         if self._responses:
             self._tasks.append(asyncio.create_task(sweep_forever(self._responses)))
         if self._settings.api_keys_file:
@@ -117,7 +132,10 @@ class Router(LateBoundIngress):
 
     def build_app(self) -> FastAPI:
         resolved = self._deployment.resolved
-        admin = DrafterAdmin(self._deployment, self._replica_set) if self._deployment.admin_key_digest else None
+        admin = None
+        if self._deployment.admin_key_digest:
+            replica_admin = ReplicaAdmin(self._replica_handle, self._replica_set, self._settings.hang_seconds)
+            admin = Admin(DrafterAdmin(self._deployment, self._replica_set), replica_admin)
         app = create_app(
             self, self._settings, self._input_processor, self._input_pool, self._keys, self._responses, admin
         )
@@ -153,10 +171,20 @@ class Router(LateBoundIngress):
         """Returns whether `/health` should succeed: start-up is over, it isn't stopping, and the queue has room."""
         return self._started and not self._tracker.is_stopping and not self._tracker.streams.queue_full
 
+    def num_replicas(self) -> int:
+        return self._replica_set.count("starting") + self._replica_set.count("ready")
+
     def status(self) -> dict[str, Any]:
         """Returns the `/status` response, which covers every router."""
         num_queued = self._tracker.streams.num_queued + sum(peer.queued for peer in self._peers.values())
-        status = {"model": self._settings.served_name, "queued": num_queued, "replicas": self._replica_set.status()}
+        status = {
+            "model": self._settings.served_name,
+            "version": installed_version(),
+            "queued": num_queued,
+            "replicas": self._replica_set.status(),
+            "drafters": self._replica_set.drafters(),
+            "settings": {name: value for name, value in asdict(self._settings).items() if name not in SECRET_VARIABLES},
+        }
         if self._settings.learn:
             status["learning"] = self._replica_set.learning()
         return status
@@ -166,7 +194,7 @@ class Router(LateBoundIngress):
         router_pages = {name: peer.metrics for name, peer in self._peers.items()}
         router_pages[self._name] = self._metrics.text()
         replica_counts = {state: self._replica_set.count(state) for state in REPLICA_STATES}
-        return render(router_pages, self._replica_set.metrics(), replica_counts)
+        return render(router_pages, self._replica_set.metrics(), replica_counts, self._settings.served_name)
 
     def _send(self, request: EngineRequest, replica: str, trace_carrier: dict[str, str]) -> Any:
         """Starts a request on the named replica. Returns the handle call, which stays open until the request ends.
@@ -217,8 +245,12 @@ class Router(LateBoundIngress):
         streams = self._tracker.streams
         streams.drafter_names = replica_set.drafter_names() or streams.drafter_names
         streams.drafter_speedups = replica_set.speedups() if len(streams.drafter_names) > 1 else {}
-        if replica_set.count("ready") >= max(self._settings.min_replicas, 1):
-            self._started = True
+        self._started = self._started or self._has_initial_replicas() or replica_set.was_serving_before()
+
+    def _has_initial_replicas(self) -> bool:
+        """The autoscaler may give up on those that a previous deployment had beyond the minimum."""
+        num_wanted = min(self._deployment.initial_replicas, max(self.num_replicas(), self._settings.min_replicas, 1))
+        return self._replica_set.count("ready") >= num_wanted
 
     async def _exchange_status(self, heartbeat: int) -> None:
         """Publishes this router's status and reads the others', deleting any whose heartbeat has timed out."""
@@ -229,6 +261,7 @@ class Router(LateBoundIngress):
             demand=self._tracker.demand(),
             service_rate=self._replica_set.service_rate,
             metrics=self._metrics.text() if has_peers else "",  # only other routers read it
+            cold_start_seconds=self._replica_set.cold_start_seconds(),
             usage=dict(self._tracker.rate_limiter.usage) if has_peers else {},
             num_requests=len(self._tracker.open_requests),
             stop_request=self._stop_request,

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from raydec.cluster.transport.channel import Address
-from raydec.core.request import EngineRequest, RequestUpdate
+from raydec.core.request import EngineRequest, RequestUpdate, SpeculationStats
 from raydec.core.routing.demand import Demand
 from raydec.core.routing.rate_limits import CallerUsage
 from raydec.core.routing.service_rate import ServiceRate
@@ -14,6 +14,8 @@ from raydec.training.live.folder import LearningProgress
 
 # The result of a handle call that reached the wrong replica, or one that is shutting down. The attempt never started.
 MISDIRECTED = "misdirected"
+# The result of one that outlasted its replica's drain. Its request is no suspect.
+DRAINED = "the replica was drained"
 
 # From a replica actor to its rank 0
 
@@ -34,7 +36,14 @@ class DrafterLost(Struct, tag=True):
     """Tells rank 0 to drop its connection to the drafter actor, which is being replaced."""
 
 
-EngineCommand = Submit | Cancel | DrafterLost
+class TakeProfile(Struct, tag=True):
+    """Tells rank 0 to profile its next steps. It ends sooner if the engine runs out of work."""
+
+    num_steps: int
+    wait_seconds: float  # for the first of them
+
+
+EngineCommand = Submit | Cancel | DrafterLost | TakeProfile
 
 # From rank 0 to its replica actor
 
@@ -53,7 +62,15 @@ class EngineReport(Struct, tag=True):
     free_cache_tokens: int  # in the KV cache
     service_rate: ServiceRate
     metrics: dict[str, float]
+    speculation: SpeculationStats  # since the engine started
 
+
+class Profile(Struct, tag=True):
+    trace: bytes  # gzipped JSON in Chrome's trace format; empty if there is none
+    problem: str | None = None
+
+
+EngineMessage = RequestEnded | EngineReport | Profile
 
 # From rank 0 to a router
 
@@ -113,9 +130,11 @@ class ReplicaStatus(Struct):
     heartbeat: int = 0  # rises with each publication
     pid: int | None = None
     ready: bool = False
+    ready_at: float = 0.0  # in seconds since the epoch
+    draining: bool = False  # by its own decision or an operator's, which Serve knows nothing of
     phase: str = "import"  # of start-up
     progress: float = 0.0  # the fraction of the weights that is loaded
-    error: str | None = None  # why it failed to start
+    error: str | None = None  # why its last try to start failed
     ranks: list[Process] = []
     drafters: list[Process] = []
     streams: dict[str, int] = {}  # open handle calls, by router
@@ -144,6 +163,7 @@ class RouterStatus(Struct):
     demand: Demand
     service_rate: ServiceRate | None  # the mean over the replicas
     metrics: str  # in Prometheus' text format
+    cold_start_seconds: float = 0.0
     usage: dict[str, CallerUsage] = {}  # by caller name
     num_requests: int = 0  # queued or running
     stop_request: StopRequest | None = None  # that it has acted on

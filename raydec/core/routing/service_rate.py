@@ -21,6 +21,9 @@ class ServiceRate:
     seconds_per_output_token: float
     measured: bool = True  # False for a roofline estimate, from a replica that has served nothing yet
 
+    def seconds(self, prompt_tokens: float, output_tokens: float) -> float:
+        return prompt_tokens * self.seconds_per_prompt_token + output_tokens * self.seconds_per_output_token
+
 
 def mean_service_rate(rates: list[ServiceRate]) -> ServiceRate:
     """Averages the replicas' rates, and leaves out estimates once any rate is measured.

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raydec.core.errors import GGUF_ADVICE, SetupError
+from raydec.core.errors import GGUF_ADVICE, SetupError, StorageError
 
 if TYPE_CHECKING:
     from raydec.models.weights.checkpoint import TensorReader
 
 SINGLE_FILE = "model.safetensors"
 SHARDS_FOLDER = "raydec-shards"
+_HUB_REFUSALS = (400, 401, 403, 404)  # statuses that asking again would not change
 _INDEX_FILE = "model.safetensors.index.json"
 # All that is needed besides the weights: configs, the tokenizer, the chat template and a trained drafter's extras.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model", "raydec.safetensors"]
@@ -82,7 +83,7 @@ def _indexed_files(folder: Path) -> list[str]:
 def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     """Downloads matching files into the hub's cache, and returns their folder, which is named after the commit."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import RevisionNotFoundError
+    from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
     from huggingface_hub.utils import tqdm
 
     class _HiddenProgressBar(tqdm):
@@ -97,7 +98,9 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     except Exception as error:  # huggingface_hub also raises its HTTP library's exceptions
         cause = hub_error_cause(error)
         advice = "check its name, and HF_TOKEN if it is gated"
-        raise SetupError(f"{repo} is not a folder here, and the hub did not supply it ({advice}): {cause}") from error
+        is_refusal = getattr(getattr(error, "response", None), "status_code", None) in _HUB_REFUSALS
+        kind = SetupError if is_refusal or isinstance(error, HFValidationError) else StorageError
+        raise kind(f"{repo} is not a folder here, and the hub did not supply it ({advice}): {cause}") from error
 
 
 def hub_error_cause(error: Exception) -> str:
@@ -126,7 +129,8 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # given bytes, json detects the encoding and skips a byte-order mark
     except OSError as error:
-        raise SetupError(f"can't read {path}: {error.strerror}") from error
+        kind = SetupError if isinstance(error, FileNotFoundError) else StorageError
+        raise kind(f"can't read {path}: {error.strerror}") from error
     except ValueError as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydec.core.errors import SetupError
+from raydec.core.errors import SetupError, StorageError
 
 # The safetensors types that we read.
 DTYPES = {
@@ -79,7 +79,9 @@ class TensorFiles:
             try:
                 self._descriptors[path] = os.open(path, os.O_RDONLY)
                 self.entries |= _read_header(path, self._descriptors[path])
-            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:  # the header may be any JSON
+            except OSError as error:
+                raise StorageError(f"can't read {path}: {error.strerror}") from error
+            except (ValueError, LookupError, TypeError, AttributeError) as error:  # the header may be any JSON
                 raise SetupError(f"{path} is cut off or is not a safetensors file: {error}") from error
 
     def read(self, name: str, index: int | None, rows: range, columns: range | None = None) -> Tensor:

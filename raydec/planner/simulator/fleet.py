@@ -72,7 +72,9 @@ def _depth_setting(policy: Policy, max_depth: int) -> int | str:
 class FleetSimulator:
     """Simulates one scenario under one policy. `goal` is the longest acceptable time to first token, in seconds."""
 
-    def __init__(self, scenario: Scenario, policy: Policy, goal: float = math.inf) -> None:
+    def __init__(
+        self, scenario: Scenario, policy: Policy, goal: float = math.inf, scaler_class: type[Scaler] = Scaler
+    ) -> None:
         self._scenario = scenario
         self._goal_seconds = goal
         self._result = SimulationResult(policy)
@@ -84,7 +86,9 @@ class FleetSimulator:
         )
         self._streams = StreamTable[_SimulatedStream](self._settings)
         self._queue_deadlines: deque[tuple[float, _SimulatedStream]] = deque()
-        self._scaler = Scaler(self._settings.max_running, self._settings.scale_down_seconds)
+        self._scaler = scaler_class(
+            self._settings.max_running, self._settings.scale_down_seconds, self._settings.first_token_goal_ms / 1000
+        )
         self._service_rate: ServiceRate | None = None
         self._starting: list[str] = []
         self._ready: dict[str, SimulatedReplica] = {}
@@ -198,8 +202,8 @@ class FleetSimulator:
         self._expire_queued_streams()
         if self._ready:
             self._service_rate = mean_service_rate([replica.meter.read() for replica in self._ready.values()])
-        need = self._scaler.need(self._streams.demand(self._now), self._service_rate)
-        wanted = self._scaler.decide(self._now, need)
+        demand = self._streams.demand(self._now)
+        wanted = self._scaler.decide(self._now, demand, self._service_rate, self._scenario.cold_start_seconds)
         self._resize(min(max(wanted, self._settings.min_replicas), self._settings.replica_limit))
         self._draining = {name: replica for name, replica in self._draining.items() if replica.stepping}
         self._streams.dispatcher.set_replicas({name: (replica.free_tokens, 0) for name, replica in self._ready.items()})

@@ -33,6 +33,7 @@ def keys_file(tmp_path_factory):
 def server(tiny, collector, rounds_folder, keys_file):
     model = tiny(max_position_embeddings=32768)
     environment = collector.environment() | FAST_SPAN_EXPORT | {"RAYDEC_API_KEY": "open-sesame"}
+    environment["OTEL_PROPAGATORS"] = "tracecontext, b3multi"
     flags = {"drafter": model, "depth": 4, "max_running": 4, "max_queue": 6, "record_rounds": rounds_folder}
     with Server(model, environment=environment, api_keys_file=keys_file, **flags) as running:
         yield running
