@@ -17,6 +17,7 @@ _ID_LINE = re.compile(rb"^id: (.*)$", re.MULTILINE)
 _FRAMING_HEADERS = ("content-encoding", "content-length")
 _FIRST_DELAY_SECONDS = 0.1
 _MAX_DELAY_SECONDS = 2.0
+_MAX_FRUITLESS_CONNECTIONS = 32  # in a row, that a server accepted and that broke before a new event
 _LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)  # as in the clients' own transports
 
 
@@ -42,6 +43,12 @@ class _Resumption:
         self._unfinished_event = b""
         self._broken_at: float | None = None
         self._delay = _FIRST_DELAY_SECONDS
+        self._num_fruitless = 0
+
+    def on_connected(self) -> None:
+        """The outage is over, though the server may need a long time to catch up with the stream."""
+        self._broken_at = None
+        self._num_fruitless += 1
 
     def whole_events(self, data: bytes) -> bytes:
         """Returns the events that `data` completes, but for an error that asks for a retry."""
@@ -55,11 +62,13 @@ class _Resumption:
             kept.append(event + _EVENT_END)
             self._last_id = found[1] if found else None
             self.has_ended = not found or found[1].endswith(b".end")  # a stream without ids is never resumed
-            self._broken_at = None
+            self._num_fruitless = 0
         return b"".join(kept)
 
     def next_delay(self) -> float:
         """Returns how long to wait before the next connection, or raises if the outage has lasted too long."""
+        if self._num_fruitless >= _MAX_FRUITLESS_CONNECTIONS:
+            raise httpx2.ReadError(f"the stream was not resumed in {self._num_fruitless} connections: {self.problem}")
         if self._broken_at is None:
             self._broken_at = time.monotonic()
             self._delay = _FIRST_DELAY_SECONDS
@@ -115,6 +124,7 @@ class _Stream(httpx2.SyncByteStream):
             try:
                 self._response = self._inner.handle_request(self._resumption.next_request())
                 if _is_event_stream(self._response):
+                    self._resumption.on_connected()
                     return
                 self._response.read()
                 self._resumption.on_refusal(self._response)
@@ -167,6 +177,7 @@ class _AsyncStream(httpx2.AsyncByteStream):
             try:
                 self._response = await self._inner.handle_async_request(self._resumption.next_request())
                 if _is_event_stream(self._response):
+                    self._resumption.on_connected()
                     return
                 await self._response.aread()
                 self._resumption.on_refusal(self._response)

@@ -3,6 +3,7 @@
 const STORAGE_KEY = "raydec-api-key";
 const RECONNECT_MS = 500;
 const MAX_OUTAGE_MS = 120_000;
+const MAX_FRUITLESS_CONNECTIONS = 32; // in a row, that a server accepted and that broke before a new event
 
 // Fires a "locked" event whenever the server answers 401, so that the page can ask for the API key.
 export const authEvents = new EventTarget();
@@ -54,21 +55,26 @@ export async function* streamChunks(path, body, signal) {
   const request = { method: "POST", body: JSON.stringify(body), signal };
   let lastId = null;
   let brokenAt = null;
+  let fruitless = 0;
   for (;;) {
     const headers = { "Content-Type": "application/json", ...(lastId && { "Last-Event-ID": lastId }) };
     try {
-      for await (const { id, data } of eventsOf(await fetchApi(path, { ...request, headers }))) {
+      const response = await fetchApi(path, { ...request, headers });
+      brokenAt = null;
+      fruitless += 1;
+      for await (const { id, data } of eventsOf(response)) {
         if (data === "[DONE]") return;
         const chunk = JSON.parse(data);
         if (chunk.error) throw new ApiFailure(chunk.error.message, id?.endsWith(".retry"));
         lastId = id;
-        brokenAt = null;
+        fruitless = 0;
         yield chunk;
       }
       throw new ApiFailure("The connection closed before the answer ended.", true);
     } catch (error) {
       brokenAt ??= performance.now();
-      if (!error.mayPass || !lastId || performance.now() - brokenAt > MAX_OUTAGE_MS) throw error;
+      const isHopeless = performance.now() - brokenAt > MAX_OUTAGE_MS || fruitless >= MAX_FRUITLESS_CONNECTIONS;
+      if (!error.mayPass || !lastId || isHopeless) throw error;
     }
     await new Promise((resolve) => setTimeout(resolve, RECONNECT_MS));
   }

@@ -224,6 +224,12 @@ def test_the_transport_hides_broken_connections_from_openais_client(sampler, no_
     assert connections.faults == []
 
 
+def test_time_that_a_server_spends_catching_up_is_no_outage(sampler, no_delay):
+    expected = text_of(openai_through(sampler, BreakingConnections()), sampler)
+    connections = BreakingConnections("reset", *["at once"] * 5)
+    assert text_of(openai_through(sampler, connections, max_outage_seconds=0), sampler) == expected
+
+
 def test_the_asynchronous_transport_hides_them_from_anthropics_client(scripted, no_delay):
     async def final_message():
         transport = AsyncResumingTransport(httpx2.MockTransport(connections))
@@ -257,7 +263,12 @@ def test_the_transport_resumes_after_a_server_that_is_stopping(sampler, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("faults", "message"), [(["reset", 400], "refused to resume"), (["reset", *["refused"] * 99], "not resumed in")]
+    ("faults", "message"),
+    [
+        (["reset", 400], "refused to resume"),
+        (["reset", *["refused"] * 99], "not resumed in 0.02 s"),
+        (["reset", *["at once"] * 99], "not resumed in 32 connections"),
+    ],
 )
 def test_the_transport_says_why_it_gave_up(sampler, no_delay, faults, message):
     with pytest.raises((openai.APIConnectionError, httpx2.RequestError)) as raised:
