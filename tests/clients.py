@@ -49,7 +49,7 @@ def named_events(stream):
     """Returns the payloads of a stream in which each event is named after its payload's type."""
     events = []
     for event in stream.strip().split("\n\n"):
-        _, name, data = event.split("\n")
+        *_, name, data = event.split("\n")
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
     return events

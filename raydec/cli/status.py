@@ -22,12 +22,20 @@ def _format_processes(processes: list[dict[str, Any]]) -> str:
     return "\n".join(f"{process['pid']} on {process['node']}" for process in processes)
 
 
+def _figures(replica: dict[str, Any]) -> tuple[str, str]:
+    if "kv_cache_usage" not in replica:
+        return "", ""
+    return f"{replica['kv_cache_usage']:.0%}", f"{replica['acceptance_length']:.2f}"
+
+
 def _replica_table(status: dict[str, Any]) -> Any:
     """Returns a rich table with one row per replica. Cells are `Text`, so that rich reads no markup in them."""
     from rich.table import Table
     from rich.text import Text
 
-    table = Table("Replica", "State", "Running", "Waiting", "KV cache", "Tokens\na step", "Ranks", "Drafters")
+    has_figures = any("kv_cache_usage" in replica for replica in status["replicas"])
+    figure_headings = ["KV\ncache", "Tokens\na step"] if has_figures else []
+    table = Table("Replica", "State", "Running", "Waiting", *figure_headings, "Ranks", "Drafters")
     table.title = Text(status["model"] + (f", raydec {status['version']}" if status.get("version") else ""))
     table.caption = f"{status['queued']} queued at the routers"
     if learning := status.get("learning"):
@@ -46,8 +54,7 @@ def _replica_table(status: dict[str, Any]) -> Any:
             state,
             str(replica["running"]),
             str(replica["waiting"]),
-            f"{replica['kv_cache_usage']:.0%}" if "kv_cache_usage" in replica else "",
-            f"{replica['acceptance_length']:.2f}" if "acceptance_length" in replica else "",
+            *(_figures(replica) if has_figures else ()),
             _format_processes(replica["ranks"]),
             _format_processes(replica["drafters"]),
         ]

@@ -4,7 +4,7 @@ import dataclasses
 
 from raydec.cli.main import app as command_line
 from raydec.core.settings import ServeSettings
-from raydec.telemetry.metrics import REPLICA_METRICS, RouterMetrics, render
+from raydec.telemetry.metrics import REPLICA_HISTOGRAMS, REPLICA_METRICS, PublishedHistogram, RouterMetrics, render
 from tests.local_server import LocalServer
 
 __all__ = ["command_line"]
@@ -33,12 +33,28 @@ def local_server(model, **settings):
     return LocalServer.of(model, **settings)
 
 
+def trace_headers():
+    """The headers from which a request continues a trace, by default."""
+    from raydec.telemetry.tracing import _callers_propagators
+
+    return [name for propagator in _callers_propagators() for name in propagator.fields]
+
+
 def metrics_page():
     """The /metrics page of a deployment in which every metric has a sample."""
     router = RouterMetrics()
     router.record_drafts(1, 1)
     router.record_usage("default", None)
     replica = {f"{name}/any": 0.0 for name in REPLICA_METRICS}
+    for name in REPLICA_HISTOGRAMS:
+        replica |= PublishedHistogram(name).metrics()
+    labels = ("chat", "raydec", "any")
+    for histogram, more in (
+        (router.gen_ai_duration, [""]),
+        (router.gen_ai_first_token, []),
+        (router.gen_ai_output_token, []),
+    ):
+        histogram.labels(*labels, *more).observe(1)
     return render({"any": router.text()}, {"any": replica}, {"ready": 1}, "any")
 
 

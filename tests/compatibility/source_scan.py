@@ -17,7 +17,7 @@ _WORDS = {
     "gate decision": ("no_draft", "declined", "trimmed", "whole"),
     "replica state": ("starting", "ready", "draining"),
     "start phase": ("place", "import", "compile", "load", "warm_up"),
-    "header": ("traceparent", "tracestate", "x-request-id", "Retry-After"),
+    "header": ("x-request-id", "Retry-After"),
     "error type": ("rate_limit_error", "server_error"),
     "route GET": ("/console/roofline.json",),
 }
@@ -25,6 +25,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def entries():
+    yield from (f"header {name}" for name in internals.trace_headers())
     for path in [*(ROOT / "raydec").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]:
         tree = ast.parse(path.read_bytes())
         for node in ast.walk(tree):

@@ -37,7 +37,7 @@ def test_a_model_path_that_is_missing_or_is_a_file(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; these are: deepseek_v3, glm4_moe"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; these are: deepseek_v3, deepseek_v32, glm4_moe"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"num_key_value_heads": 3}, "8 attention heads don't divide among 3"),

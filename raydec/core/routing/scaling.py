@@ -51,14 +51,16 @@ class Scaler:
     ) -> int:
         """Returns the number of replicas to run. `at_least` counts as a need, so it is held as any other is."""
         cold_start_seconds = min(cold_start_seconds, _MAX_MEMORY_SECONDS)
-        self._follow_streams(now, demand.num_streams, cold_start_seconds)
+        # A replica that starts within the goal is in time for the requests that asked for it.
+        lateness_seconds = cold_start_seconds if cold_start_seconds > self._goal_seconds else 0.0
+        self._follow_streams(now, demand.num_streams, lateness_seconds)
         burst_need = self._burst_need(demand, rate)
-        need = max(self._lasting_need(demand, rate, cold_start_seconds), burst_need, at_least)
-        # No headroom is needed if a replica can start within the goal.
+        need = max(self._lasting_need(demand, rate, lateness_seconds), burst_need, at_least)
+        headroom = burst_need if burst_need > 1 else 0  # a stray request mustn't keep a fleet from scaling to zero
         memory_seconds = _BURST_MEMORY_COLD_STARTS * max(cold_start_seconds - self._goal_seconds, 0.0)
         return max(
             self._needs.add(now, need, max(self._hold_seconds, cold_start_seconds)),
-            self._bursts.add(now, burst_need, min(memory_seconds, _MAX_MEMORY_SECONDS)),
+            self._bursts.add(now, headroom, min(memory_seconds, _MAX_MEMORY_SECONDS)),
         )
 
     def _follow_streams(self, now: float, num_streams: int, cold_start_seconds: float) -> None:
