@@ -48,7 +48,9 @@ def test_it_serves_updates_in_place_and_drains(tmp_path):
         values = {"secrets": {"apiKey": "keys"}, "tracing": tracing, "env": FAST_SPAN_EXPORT}
         values |= {"upgrade": {"strategy": "InPlace"}, "model": small_model()}
         release = render(**values)
-        assert release.spec["serveConfigV2"] == render(model=small_model()).spec["serveConfigV2"]
+        by_default = render(model=small_model()).serve_config
+        del by_default["applications"][0]["args"]["previous_deployment"]
+        assert release.serve_config == by_default
         pods.start(release, "head")
         router = pods.start(release, "router")
         assert pods.submit(release, token=None) == 401
