@@ -158,7 +158,7 @@ def test_a_profile_shows_steps_and_kernels_but_no_text(server, tmp_path):
     text = gzip.decompress(path.read_bytes()).decode()
     spans = [event for event in json.loads(text)["traceEvents"] if event["ph"] == "X"]
     assert all(span.keys() >= {"name", "ts", "dur", "pid", "tid"} for span in spans)
-    assert sorted(span["name"] for span in spans if span["name"].startswith("step ")) == ["step 1", "step 2", "step 3"]
+    assert sum("engine_loop.py" in span["name"] and span["name"].endswith(": _step") for span in spans) == 3
     assert any("raydec_kernels" in span["name"] for span in spans)
     assert "private matter" not in text
 

@@ -1,8 +1,9 @@
-"""Runs a pipeline on the chart's pods, each in a network namespace, and loses the head and then the second stage."""
+"""Runs a pipeline on the chart's pods, each in a network namespace, and loses the head, a stage and the router."""
 
 import json
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -77,3 +78,10 @@ def test_streams_outlive_the_head_and_the_eviction_of_a_second_stage(tmp_path):
     second_stage.process.wait(release.settings["drain_seconds"] / 2)  # it stops early only if the replica has left it
     assert "one of its nodes is stopping" in first_stage.log()
     assert "replica_lost" not in first_stage.log()
+
+    with ThreadPoolExecutor(1) as thread:
+        queued = thread.submit(http_request, f"{url}/v1/completions", {"prompt": "A"})
+        wait_for(lambda: json.loads(http_request(f"{url}/status")[1])["queued"], "a request with no replica")
+        router.stop()
+    status, text = queued.result()
+    assert (status, json.loads(text)["error"]["code"]) == (503, "shutting_down")

@@ -23,13 +23,10 @@ class StepProfiler:
 
     def run_step(self, step: Callable[[], None]) -> Profile | None:
         """Returns the profile after the last step."""
-        from torch.profiler import record_function
-
         if not self._num_steps:
             self._profile.start()
         self._num_steps += 1
-        with record_function(f"step {self._num_steps}"):
-            step()
+        step()
         return self._finish() if self._num_steps == self._num_wanted else None
 
     def on_idle(self) -> Profile | None:
