@@ -28,10 +28,12 @@ class OneSidedSoap(torch.optim.Optimizer):
     """The optimizer. The keys of its state are stored in training checkpoints, so they must not change.
 
     "mean" and "square" are Adam's first and second moments, expressed in the eigenvectors that "basis" holds.
+    The rotations into and out of that basis are most of a step's arithmetic, and are done in `rotation_dtype`.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], learning_rate: float) -> None:
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, rotation_dtype: torch.dtype) -> None:
         super().__init__(parameters, {"lr": learning_rate})
+        self._rotation_dtype = rotation_dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -51,12 +53,13 @@ class OneSidedSoap(torch.optim.Optimizer):
         assert gradient is not None
         if is_rotated:
             _update_basis(state, gradient)
-            gradient = gradient @ state["basis"]
+            basis = state["basis"].to(self._rotation_dtype)
+            gradient = (gradient.to(basis) @ basis).to(parameter)
         state["mean"].lerp_(gradient, 1 - _BETA1)
-        state["square"].lerp_(gradient.square(), 1 - _BETA2)
+        state["square"].mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
         update = state["mean"] / state["square"].sqrt().add_(_EPS)
         if is_rotated:
-            update = update @ state["basis"].T
+            update = update.to(basis) @ basis.T
 
         if is_matrix:
             parameter.mul_(1 - learning_rate * _WEIGHT_DECAY)

@@ -24,12 +24,11 @@ _VOCAB_SIZE_MULTIPLE = 1024
 _COMMON_TOKENS = 1536
 _RANDOM_TOKENS = 256
 
-# A greedy draft must match the target's token, and a sampled one its distribution. The labels mix the two.
-_HARD_LABEL_WEIGHT = 0.5
 # A draft position's weight in the loss falls by a factor of e over this share of a block, or this many positions.
 _POSITION_DECAY_BLOCKS = 0.45
 _MIN_POSITION_DECAY = 2
 _MAX_GRAD_NORM = 1.0
+_MIN_VARIANCE = 1e-12
 
 # The learning rate warms up, holds, and then decays linearly to 0 at the end of the training time.
 _INITIAL_RATE_FACTOR = 0.05
@@ -84,12 +83,13 @@ class Trainer:
         self._learning_rate = min(1 / student.fc.out_features, _MAX_LEARNING_RATE)
         if fine_tuning:
             self._learning_rate *= _FINE_TUNING_RATE_FACTOR
-        self.optimizer = OneSidedSoap(student.parameters(), self._learning_rate)
         self._student = student
         self._token_counts = token_counts
         self._target_logit_scale = target_logit_scale
         self._device = token_counts.device
         self._use_bf16 = self._device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        rotation_dtype = torch.bfloat16 if self._use_bf16 else torch.float32
+        self.optimizer = OneSidedSoap(student.parameters(), self._learning_rate, rotation_dtype)
         depth = student.training_depth
         decay = max(_POSITION_DECAY_BLOCKS * (depth + 1), _MIN_POSITION_DECAY)
         self._position_weights = torch.exp(-torch.arange(depth, device=self._device) / decay)
@@ -125,12 +125,12 @@ class Trainer:
         return torch.cat([example.tokens, common, random_used, random_any]).unique()
 
     def _loss(self, example: Example) -> tuple[Tensor, Tensor]:
-        """Returns the cross-entropy at a sample of anchors, and whether each one's first draft token was correct."""
+        """Returns the loss at a sample of anchors, and whether each one's first draft token was correct."""
         student = self._student
         token_ids = self._softmax_tokens(example)
         lm_head = student.lm_head[token_ids].float()
-        order = torch.randperm(len(example.anchors), device=self._device)
-        anchors = example.anchors[order[: student.anchors_per_example]]
+        anchors = student.training_anchors(example)
+        anchors = anchors[torch.randperm(len(anchors), device=self._device)[: student.anchors_per_example]]
         positions, in_example = drafted_positions(example, anchors, student.training_depth)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._use_bf16):
             hidden = student(example.tokens, example.tap_states, anchors)
@@ -140,8 +140,12 @@ class Trainer:
             target_hidden = example.final_states[distinct - 1].float() * self._target_logit_scale
             soft_labels = (target_hidden @ lm_head.T).float().softmax(-1)
         likeliest = soft_labels.argmax(-1, keepdim=True)
-        labels = soft_labels * (1 - _HARD_LABEL_WEIGHT)
-        labels.scatter_(1, likeliest, _HARD_LABEL_WEIGHT + labels.gather(1, likeliest))
+        labels = soft_labels * (1 - student.hard_label_weight)
+        labels.scatter_(1, likeliest, student.hard_label_weight + labels.gather(1, likeliest))
         losses = -(labels[to_distinct] * logits.log_softmax(-1)).sum(-1)
+        if student.regression_weight:
+            errors = hidden.float() * student.learned.head.logit_scale - target_hidden[to_distinct]
+            variance = target_hidden.var(0, correction=0).mean().clamp(min=_MIN_VARIANCE)
+            losses = losses + student.regression_weight * errors.square().mean(-1) / variance
         loss = (losses * self._position_weights * in_example).sum() / (EXAMPLES_PER_STEP * student.anchors_per_example)
         return loss, logits[:, 0].argmax(-1) == likeliest[to_distinct[:, 0], 0]

@@ -90,6 +90,9 @@ class Student(nn.Module, ABC):
     training_depth: int  # the draft positions that it learns from at each anchor
     evaluation_depth: int
     anchors_per_example: int  # the most that one training pass drafts from
+    # A greedy draft must match the target's token, and a sampled one its distribution. The labels can mix the two.
+    hard_label_weight: float
+    regression_weight: float  # in the loss, of the squared error against the target's final hidden state
     # [taps * H] normalises each input channel of `fc`, since a few channels of a residual stream are hundreds of
     # times larger than the rest. It is folded into `fc` on export.
     tap_scales: Tensor
@@ -113,6 +116,10 @@ class Student(nn.Module, ABC):
     @abstractmethod
     def initialize(self, examples: list[Example]) -> None:
         """Adjusts the random weights in place, so that it starts learning at once. `fit_tap_scales` comes first."""
+
+    def training_anchors(self, example: Example) -> Tensor:
+        """The positions that it learns to draft from."""
+        return example.anchors
 
     def fit_tap_scales(self, examples: list[Example]) -> None:
         mean_squares = [each.tap_states[each.anchors - 1].flatten(1).float().square().mean(0) for each in examples]

@@ -34,6 +34,8 @@ class _BlockLayer(StudentLayer):
 
 class DFlashStudent(Student):
     learned: DFlashSpec
+    hard_label_weight = 0.5
+    regression_weight = 0.0
     anchors_per_example = 96
 
     def __init__(self, spec: ModelSpec, learned: DFlashSpec, embedding: Tensor, lm_head: Tensor) -> None:

@@ -16,6 +16,7 @@ from raydec.training.students.initialization import OUTPUT_SCALE, aim_heads, sca
 
 # A row's token reaches the residual stream only through attention, so many of a new student's heads look at that row.
 _LOOK_BACK_TOKENS = (0, None, 0, 1, None, 0, 2, None)
+_PROMPT_ANCHORS = 60  # the last positions of a prompt, which it learns from too
 
 
 class _ChainLayer(StudentLayer):
@@ -47,6 +48,9 @@ class Eagle3Student(Student):
     training_depth = 2
     evaluation_depth = 4
     anchors_per_example = 256
+    # It soon memorises a server's few answers. The target's whole distribution and hidden state are harder to memorise.
+    hard_label_weight = 0.0
+    regression_weight = 12.0
 
     def __init__(self, spec: ModelSpec, learned: Eagle3Spec, embedding: Tensor, lm_head: Tensor) -> None:
         super().__init__(spec, learned, embedding, lm_head)
@@ -88,6 +92,10 @@ class Eagle3Student(Student):
             residual = residual + layer.mlp(layer.post_attention_layernorm(residual))
             outputs.append(self.norm(residual))
         return torch.stack(outputs, dim=1)
+
+    def training_anchors(self, example: Example) -> Tensor:
+        first = max(int(example.anchors[0]) - _PROMPT_ANCHORS, 1)
+        return torch.arange(first, len(example.tokens) - 1, device=example.tokens.device)
 
     def export_head(self, vocabulary: Tensor) -> tuple[dict[str, Tensor], dict[str, int]]:
         tensors = {"lm_head.weight": self.lm_head[vocabulary].to("cpu", torch.bfloat16)}

@@ -26,12 +26,17 @@ _TYPICAL_REDUCED_VOCAB_SIZE = 8192
 _TRAINED_CPU_FORMAT = "int8"  # for a drafter that raydec trained, since a CPU's pass is bound by reading the weights
 
 
+def _as_served(spec: ModelSpec, learned: LearnedDrafterSpec, on_gpu: bool) -> ModelSpec:
+    return spec.quantized_on_load(_TRAINED_CPU_FORMAT) if learned.training_record and not on_gpu else spec
+
+
 def learned_cost(spec: ModelSpec, learned: LearnedDrafterSpec, cache_config: CacheConfig) -> ModelCost:
     """A drafter that raydec trained has a reduced vocabulary, which is taken to be the same in every version."""
     vocab_size = learned.draft_vocab_size
     if learned.training_record:
         vocab_size = min(spec.vocab_size, _TYPICAL_REDUCED_VOCAB_SIZE)
-    cost = model_cost(replace(spec, vocab_size=vocab_size), cache_config)
+    served = _as_served(spec, learned, cache_config.on_gpu)
+    cost = model_cost(replace(served, vocab_size=vocab_size), cache_config)
     return replace(cost, draft_block_size=learned.block_size)
 
 
@@ -56,13 +61,12 @@ class LearnedKind(ModelDrafterKind):
         max_positions = learned.block_size + (settings.max_model_len or target.spec.max_position_embeddings)
         window = min(max(settings.draft_context, 2 * learned.block_size), max_positions)
         spec = with_sliding_window(spec, window)
-        if learned.training_record and not target.cache_config.on_gpu:
-            spec = spec.quantized_on_load(_TRAINED_CPU_FORMAT)
+        served = _as_served(spec, learned, target.cache_config.on_gpu)
 
         step_tokens = max(learned.block_size, target.cache_config.max_depth) + 1
-        cache_config = cache_config_without_pages(settings, spec, step_tokens, on_gpu=target.cache_config.on_gpu)
+        cache_config = cache_config_without_pages(settings, served, step_tokens, on_gpu=target.cache_config.on_gpu)
         cache_config = replace(cache_config, num_snapshots=0)  # after a prefix hit it reads the target's hidden states
-        return ResolvedModel(source, spec, cache_config, learned_cost(spec, learned, cache_config), learned)
+        return ResolvedModel(source, served, cache_config, learned_cost(spec, learned, cache_config), learned)
 
     def build(
         self, resolved: ResolvedConfig, model: ResolvedModel, kernels: "Kernels", followers: DraftFollowers | None
