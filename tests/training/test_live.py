@@ -19,6 +19,7 @@ from raydec import LLM, SamplingParams
 from raydec.core.errors import SetupError
 from raydec.core.request import EngineRequest
 from raydec.core.settings import ServeSettings
+from raydec.core.speculation.cost_model import DraftCostModel
 from raydec.engine.startup.build import build_local_engine
 from raydec.engine.startup.drafter_swap import with_drafters
 from raydec.engine.startup.resolve import resolve_config
@@ -341,6 +342,12 @@ def test_the_judge_prices_drafts_by_the_step_times():
     flat = judge(always_right, [1.0] * 4, [0.1, 0.2, 0.3])
     assert flat == (pytest.approx(4 / 1.3), [1, 1, 1])
     assert judge(always_right, [1.0, 2.1, 3.2, 4.3], [0.1, 0.2, 0.3]).gain == pytest.approx(1 / 1.1)
+
+
+def test_the_judge_prices_a_first_version_as_a_replica_will(target, replica):
+    served, _ = resolve_config(ServeSettings(model=target, drafter=str(replica.folder.path / "current")))
+    judged = DraftCostModel(Learner(replica.resolved)._students.cost)
+    assert judged.round_seconds(1, 3) == DraftCostModel(served.model_drafters["default"].cost).round_seconds(1, 3)
 
 
 def test_a_folder_or_a_drafter_that_doesnt_suit_is_refused(target, tiny, replica, tmp_path):
