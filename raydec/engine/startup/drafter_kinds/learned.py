@@ -60,13 +60,12 @@ class LearnedKind(ModelDrafterKind):
         # The window holds at least two blocks, and no more positions than a pass can reach.
         max_positions = learned.block_size + (settings.max_model_len or target.spec.max_position_embeddings)
         window = min(max(settings.draft_context, 2 * learned.block_size), max_positions)
-        spec = with_sliding_window(spec, window)
-        served = _as_served(spec, learned, target.cache_config.on_gpu)
+        spec = _as_served(with_sliding_window(spec, window), learned, target.cache_config.on_gpu)
 
         step_tokens = max(learned.block_size, target.cache_config.max_depth) + 1
-        cache_config = cache_config_without_pages(settings, served, step_tokens, on_gpu=target.cache_config.on_gpu)
+        cache_config = cache_config_without_pages(settings, spec, step_tokens, on_gpu=target.cache_config.on_gpu)
         cache_config = replace(cache_config, num_snapshots=0)  # after a prefix hit it reads the target's hidden states
-        return ResolvedModel(source, served, cache_config, learned_cost(spec, learned, cache_config), learned)
+        return ResolvedModel(source, spec, cache_config, learned_cost(spec, learned, cache_config), learned)
 
     def build(
         self, resolved: ResolvedConfig, model: ResolvedModel, kernels: "Kernels", followers: DraftFollowers | None
