@@ -94,6 +94,7 @@ class Eagle3Student(Student):
         return torch.stack(outputs, dim=1)
 
     def training_anchors(self, example: Example) -> Tensor:
+        """The end of the prompt and the whole answer, even where a server would draft from an n-gram instead."""
         first = max(int(example.anchors[0]) - _PROMPT_ANCHORS, 1)
         return torch.arange(first, len(example.tokens) - 1, device=example.tokens.device)
 
