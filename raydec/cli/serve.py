@@ -1,7 +1,6 @@
 """`raydec serve`: checks the settings, deploys on Ray Serve, and runs until a signal stops it."""
 
 import os
-import signal
 import socket
 import time
 from collections.abc import Callable
@@ -15,11 +14,11 @@ import typer
 
 from raydec.cli.options import MODEL_HELP, ConfigOption, merge_settings, with_setting_flags
 from raydec.cli.progress import print_status, start_up_display
+from raydec.cli.stop_signals import StopSignals
 from raydec.core.errors import SetupError
 from raydec.core.settings import SECRET_VARIABLES, ServeSettings
 from raydec.training.live.folder import LearningFolder
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _IDLE_SLEEP_SECONDS = 3600  # any length will do, since a signal interrupts the sleep
 
 
@@ -70,28 +69,6 @@ def _with_keys_file(settings: ServeSettings) -> ServeSettings:
     return replace(settings, api_keys_file=str(path))
 
 
-class _StopSignals:
-    """The first stop signal raises KeyboardInterrupt. Later ones are only counted, so that the clean-up can finish."""
-
-    def __init__(self) -> None:
-        self._received: list[int] = []
-
-    def install(self) -> None:
-        for each in _STOP_SIGNALS:
-            ignored_by_nohup = each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN
-            if not ignored_by_nohup:
-                signal.signal(each, self._on_signal)
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        self._received.append(number)
-        if len(self._received) == 1:
-            raise KeyboardInterrupt
-
-    def may_drain(self) -> bool:
-        """SIGTERM and SIGHUP let the running requests finish. Ctrl-C, or a second signal, ends them with an error."""
-        return len(self._received) == 1 and self._received[0] != signal.SIGINT
-
-
 def run_server(
     settings: ServeSettings,
     build: Callable[[Any], Any] | None = None,
@@ -117,7 +94,7 @@ def run_server(
     if settings.api_keys_file:
         settings = _with_keys_file(settings)
     configure_ray(local=not settings.address)  # Ray reads its environment variables on import, so this comes first
-    signals = _StopSignals()
+    signals = StopSignals()
     signals.install()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         worker_launcher = [] if settings.address else stack.enter_context(running_fork_server())
@@ -128,12 +105,15 @@ def run_server(
             from raydec.cluster.application import build_application
             from raydec.cluster.launch import make_deployment, running_serve, serving
 
+        signals.raise_if_received()
         stack.enter_context(running_serve(settings, worker_launcher))
         signals.install()  # again, because Ray has installed its own
         resolved = wait_until_resolved()
+        signals.raise_if_received()
         with start_up_display() as show_progress:
             deployment = make_deployment(resolved, settings.api_key, settings.admin_key)
             stack.enter_context(serving(deployment, show_progress, signals.may_drain, build or build_application))
+        signals.raise_if_received()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         print_status(
             f"Context of {resolved.limits.max_model_len} tokens, drafter {settings.drafter}, depth {settings.depth}"
