@@ -22,7 +22,9 @@ class MultiDrafter:
                 result = drafter.propose(own_requests, timeout)
                 proposals += result.proposals
                 by_drafter[name] = replace(result, proposals=[])
-        return DraftResult(proposals, by_drafter=by_drafter)
+        num_passes = sum(result.num_passes for result in by_drafter.values())
+        num_rows = sum(result.num_rows for result in by_drafter.values())
+        return DraftResult(proposals, num_passes, num_rows, by_drafter=by_drafter)
 
     def _name_for(self, request: DraftRequest) -> str:
         """A running request may name a drafter that has been removed."""
