@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydec.cluster.deployment import Deployment
-from raydec.cluster.process_tuning import run_only_when_idle, set_wakeup_preemption
+from raydec.cluster.process_tuning import BRIEF_OPENMP_SPIN, run_only_when_idle, set_wakeup_preemption
 from raydec.cluster.replica.actors import describe_failure
 from raydec.engine.startup.machine import usable_cores
 from raydec.telemetry.logs import log
@@ -45,7 +45,7 @@ class TrainerActor:
         settings = deployment.settings
         assert settings.learn
         if not settings.learn_workers:
-            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # read when torch is imported
+            os.environ.update(BRIEF_OPENMP_SPIN | dict(os.environ))
             run_only_when_idle()
             _learn(deployment)
             return

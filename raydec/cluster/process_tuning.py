@@ -13,6 +13,9 @@ import psutil
 _GC_THRESHOLD_ALLOCATIONS = 20_000
 _MEMORY_POLL_SECONDS = 5.0
 _TRIM_ABOVE_GROWTH_BYTES = 48 << 20
+# OpenMP reads these when torch is imported. Its threads then spin for long enough to catch a trainer's next operation,
+# and sleep while the trainer is paused.
+BRIEF_OPENMP_SPIN = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "20000"}
 
 
 def freeze_heap() -> None:

@@ -250,6 +250,24 @@ def test_held_out_requests_are_never_trained_on(replica):
     assert not held_out & {tuple(each.tokens.tolist()) for each in itertools.islice(stored.draws(), 400)}
 
 
+def test_new_requests_are_drawn_most_until_they_have_caught_up(tmp_path):
+    folder = LearningFolder(str(tmp_path))
+    folder.create()
+
+    def store(numbers):
+        for number in numbers:
+            (folder.examples / f"{number:04}-0.safetensors").touch()
+
+    store(range(400))
+    stored = buffer.ReplayBuffer(folder, 1e9, 8, torch.device("cpu"))
+    stored._rng.seed(0)
+    store(range(400, 440))
+    stored.refresh()
+    is_new = [int(stored._draw_name()[:4]) >= 400 for _ in range(4000)]
+    assert sum(is_new[:60]) > 25  # uniform draws would give 5
+    assert sum(is_new[2000:]) < 220  # and 182
+
+
 def test_a_nan_reaches_no_weight_no_checkpoint_and_no_version(replica):
     replica.answer(random_prompts(8, seed=5))
     learner = Learner(replica.resolved)

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from raydec.cluster.fork_server import launcher
 from raydec.cluster.fork_server.leftovers import kill_leftovers
+from raydec.cluster.process_tuning import BRIEF_OPENMP_SPIN
 from raydec.engine.startup.machine import child_environment
 
 # What the workers of a deployment import. None of these may initialise CUDA, which a forked child could then not use.
@@ -30,9 +31,8 @@ WORKER_MODULES = (
 
 def _spawn(socket_path: str, modules: Sequence[str]) -> subprocess.Popen[bytes]:
     """The socket listens before the server exists, so a launcher that comes early waits for the imports to finish."""
-    # OpenMP and BLAS read these when they are imported. Ray sets the first for an actor that reserves less than two
-    # CPUs. The second keeps a paused trainer's threads from spinning.
-    environment = {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
+    # OpenMP and BLAS read these when they are imported. Ray sets the first for an actor with less than two CPUs.
+    environment = {"OMP_NUM_THREADS": "1"} | BRIEF_OPENMP_SPIN | child_environment()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(socket_path)
         listener.listen()

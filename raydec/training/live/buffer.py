@@ -25,10 +25,10 @@ _MAX_FILES = 20_000
 _ABANDONED_SECONDS = 600  # a partial file of this age was left by a replica that died
 _MAX_TAKEN_AT_ONCE = 32  # so that a busy fleet fills the inbox, and stops writing what would never be trained on
 
-# This share of the draws is from the newest requests, so that the drafter follows a change of subject.
-_RECENT_DRAW_SHARE = 0.3
-_RECENT_SHARE = 0.15  # of the buffer
-_MIN_RECENT = 16
+# Each draw of a request divides its chance of another by this. New requests then get most of the draws, so the drafter
+# follows a change of subject, and none is drawn so often that it is memorised.
+_REDRAW_PENALTY = 3.0
+_DRAWS_BEFORE_RESTART = 3  # assumed for a request that was stored before this trainer started
 _TOKEN_COUNT_DECAY = 0.9995  # per request
 
 _UNREADABLE = (OSError, SafetensorError, KeyError, TypeError, ValueError)
@@ -47,13 +47,16 @@ class ReplayBuffer:
         self._sizes: dict[str, int] = {}
         self._anchors: dict[str, Tensor] = {}  # which are slow to find
         self._rng = random.Random()
+        self._num_draws: dict[str, int] = {}  # by name
         self.refresh()
+        self._num_draws = dict.fromkeys(self.training, _DRAWS_BEFORE_RESTART)
 
     def refresh(self) -> None:
         names = sorted(path.name for path in self._folder.examples.glob(f"[0-9]*-*{SUFFIX}"))
         self.training = [name for name in names if not is_held_out(name)]
         self.held_out = [name for name in names if is_held_out(name)]
         self._anchors = {name: self._anchors[name] for name in names if name in self._anchors}
+        self._num_draws = {name: self._num_draws.get(name, 0) for name in self.training}
 
     def take_new(self) -> list[ServingState]:
         """Moves requests from the inbox, and deletes the oldest to make room. Returns the new ones' serving states."""
@@ -115,7 +118,11 @@ class ReplayBuffer:
     def draws(self) -> Iterator[Example | None]:
         """Yields random training examples without end, or None while there are none."""
         while True:
-            names = self.training
-            if self._rng.random() < _RECENT_DRAW_SHARE:
-                names = names[-max(int(_RECENT_SHARE * len(names)), _MIN_RECENT) :]
-            yield self.load(self._rng.choice(names)) if names else None
+            yield self.load(self._draw_name()) if self.training else None
+
+    def _draw_name(self) -> str:
+        counts = [self._num_draws[name] for name in self.training]
+        fewest = min(counts)
+        (name,) = self._rng.choices(self.training, [_REDRAW_PENALTY ** (fewest - count) for count in counts])
+        self._num_draws[name] += 1
+        return name
