@@ -33,7 +33,7 @@ _SPECULATION: dict[str, dict[str, Any]] = {
 }
 _TRAFFIC_TURNS = ("learnt", "n-gram", "learnt", "learnt", "off", "learnt", "learnt", "learnt")
 _BUSY_SECONDS = 30  # and then the server is idle for as long
-_CHART_POINTS = 12
+_CHART_POINTS = 18
 _MAX_TOKENS = 256
 _MAX_PROMPT_CHARACTERS = 2000
 _MIN_RATIO_TO_OFF = 0.98
@@ -200,11 +200,11 @@ def main(
         never_slower = (_MIN_RATIO_TO_OFF, _MIN_RATIO_TO_OFF)
         if coding_minutes:
             coding = _coding_chats()
-            experiment.measure("coding, at first", coding[: requests // 2], *never_slower)
-            experiment.serve(itertools.cycle(coding[requests // 2 :]), coding_minutes)
-            experiment.measure("coding, at last", coding[: requests // 2], *never_slower)
+            experiment.measure("coding, at first", coding[:requests], *never_slower)
+            experiment.serve(itertools.cycle(coding[requests:]), coding_minutes)
+            experiment.measure("coding, at last", coding[:requests], *never_slower)
         if mixed:
-            experiment.measure("mixed", _read_chats(mixed)[: requests // 2], *never_slower)
+            experiment.measure("mixed", _read_chats(mixed)[:requests], *never_slower)
         experiment.write_chart(changed_at)
     report.finish()
 
