@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -167,8 +168,17 @@ class DraftSampler:
         self, logits: Tensor, drafts: Sequence[PartialDraft], sampling_inputs: list[SamplingInput]
     ) -> list[SampledDraftToken]:
         """Returns a token for each row of `logits`, which is overwritten. Each draft has one sampling input."""
+        if logits.is_cpu and all(map(_is_plain_greedy, sampling_inputs)) and logits.shape[1] <= self._vocab_size:
+            return [self._likeliest(row) for row in logits.numpy()]
         samples = self.start(logits, drafts, sampling_inputs)
         return self.read(samples, download(list(samples.tensors.values())))
+
+    def _likeliest(self, logits: np.ndarray) -> SampledDraftToken:
+        """The greedy token of one row. On a CPU this takes a third of the time that the torch calls would."""
+        column = int(logits.argmax())
+        peak = 1 / float(np.exp(logits - logits[column]).sum())
+        token = self._target_id_list[column] if self._target_id_list else column
+        return SampledDraftToken(token, peak if peak > 0 else 0.0)  # a broken drafter's logits may be NaN
 
     def start(
         self, logits: Tensor, drafts: Sequence[PartialDraft], sampling_inputs: list[SamplingInput]

@@ -26,7 +26,7 @@ from raydec.core.scheduling.sequence import Sequence
 from raydec.core.settings import EngineSettings
 from raydec.core.speculation import tuning
 from raydec.core.speculation.calibration import AcceptanceCurve, Calibration
-from raydec.core.speculation.cost_model import BatchShape, ModelCost, StepCostModel
+from raydec.core.speculation.cost_model import BatchShape, DraftCostModel, ModelCost, StepCostModel
 from raydec.core.speculation.draft_budgets import ModelDrafterPolicy
 from raydec.core.speculation.gate import FixedGate
 from raydec.core.speculation.regret_budget import RegretBudget
@@ -267,3 +267,13 @@ def test_no_source_of_drafts_goes_past_a_sequences_draft_limit(max_depth, num_re
 )
 def test_the_router_caps_depth_by_the_settings_and_the_request(settings, requested, cap):
     assert depth_cap(EngineSettings(model="m", **settings), requested) == cap
+
+
+@pytest.mark.parametrize(("slowdown", "num_rounds"), [(3.0, 12), (1.3, 120)])
+def test_a_drafters_cost_is_still_followed_once_most_rounds_are_skipped(slowdown, num_rounds):
+    cost = DraftCostModel(DRAFT_MODEL)
+    for _ in range(300):
+        cost.observe(2, 2, 0.004)
+    for _ in range(num_rounds):
+        cost.observe(2, 2, slowdown * 0.004)
+    assert cost.predict(2, 2) == pytest.approx(slowdown * 0.004, rel=0.25 if slowdown > 2 else 0.03)

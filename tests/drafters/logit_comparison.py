@@ -20,17 +20,23 @@ def generate_in_one_process(target, prompt, sampling, **settings):
 
 def record_drafts(monkeypatch):
     """Returns a dictionary that gets each draft and its logits, by the length of the sequence that it extends."""
-    # A CPU rounds the drafters that raydec trained to 8 bits, which no reference does.
-    monkeypatch.setattr("raydec.engine.startup.drafter_kinds.learned._TRAINED_CPU_FORMAT", "none")
+    # A CPU quantises the drafters that raydec trained, which no reference does.
+    unquantised = {"chain": "none", "block": "none"}
+    monkeypatch.setattr("raydec.engine.startup.drafter_kinds.learned._TRAINED_CPU_FORMATS", unquantised)
     drafts = {}
     unclaimed_logits = []  # a block that is drafted ahead is sampled before its `propose`
     start = DraftSampler._start
+    likeliest = DraftSampler._likeliest
     to_proposal = PartialDraft.to_proposal
     propose = LearnedDrafter.propose
 
     def record_and_start(self, logits, *arguments):
         unclaimed_logits.append(self._to_target_vocab(logits.clone()).cpu())
         return start(self, logits, *arguments)
+
+    def record_and_choose(self, row):
+        unclaimed_logits.append(self._to_target_vocab(torch.tensor(row)[None]))
+        return likeliest(self, row)
 
     def claim_logits(draft):
         if draft.request.sampling.max_tokens:  # the warm-up's requests have none
@@ -43,6 +49,7 @@ def record_drafts(monkeypatch):
         return result
 
     monkeypatch.setattr(DraftSampler, "_start", record_and_start)
+    monkeypatch.setattr(DraftSampler, "_likeliest", record_and_choose)
     monkeypatch.setattr(PartialDraft, "to_proposal", claim_logits)
     monkeypatch.setattr(LearnedDrafter, "propose", propose_and_forget)
     return drafts

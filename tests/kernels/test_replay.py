@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from raydec_kernels.cpu import replay
+from raydec_kernels.cpu import replay, threads
 from raydec_kernels.cpu.jit import ENTRY_POINTS, argument_types
+from raydec_kernels.cpu.kernels import CpuKernels
 from tests.kernels.comparison import CPU, pack_one, random_weights
 
 
@@ -71,3 +72,14 @@ def test_every_kernels_arguments_fit_a_recorded_call():
         kinds = argument_types(entry_point)
         assert kinds.count(int) <= replay._MAX_INTEGERS and kinds.count(float) <= replay._MAX_DOUBLES
         assert set(kinds) <= {int, float}
+
+
+def test_a_parked_pool_goes_back_to_work_at_the_next_kernel():
+    kernels = CpuKernels(2)
+    weight = pack_one(kernels, random_weights(512, 256))
+    x = torch.randn(4, 256)
+    expected = kernels.matmul(x, weight)
+    for _ in range(100):
+        kernels.park()
+        assert kernels.matmul(x, weight).equal(expected)
+        assert not kernels._pool._state[threads._IS_PARKED]

@@ -24,3 +24,13 @@ def test_a_reader_sees_the_last_state_written_to_each_slot():
         10,
         10,
     ]
+
+
+def test_consecutive_slots_are_written_and_read_as_a_copy():
+    table = SharedTable(64, 1, torch.bfloat16, CPU)
+    store = HiddenStateStore({"default": ProjectedStates(lambda tapped: tapped.sum(1), table)}, CPU)
+    store.add([4, 5, 6], torch.arange(1.0, 4.0).view(3, 1, 1))
+    store.publish()
+    rows = table.rows.float()
+    read_hidden_states(rows, [4, 5], CPU).zero_()  # a network updates its states in place
+    assert read_hidden_states(rows, [3, 4, 5, 6, 7], CPU).flatten().tolist() == [0, 1, 2, 3, 0]

@@ -37,6 +37,10 @@ class Launcher:
         base_ptr = self._scratch_memory.data_ptr()
         return [base_ptr + offset for offset in offsets]
 
+    def park(self) -> None:
+        """Frees the other cores at once, for a process that runs next. A later kernel wakes the threads again."""
+        self._pool.park()
+
     def compile(self) -> None:
         for entry_point in ENTRY_POINTS:
             compile_entry_point(entry_point)

@@ -26,6 +26,7 @@ _NUM_THREADS = 0
 _PIPE_READ_FD = 1  # a sleeping worker is blocked in a read of this pipe
 _PIPE_WRITE_FD = 2
 _NUM_SLEEPING = 8
+_IS_PARKED = 9  # idle workers go to sleep at once, until the next launch
 _NUM_DONE = 16  # finished tasks of the current launch
 _TASK_FUNCTION = 24  # the address of a function of type _TASK_TYPE
 _TASK_ARGUMENTS = 25  # one word per argument
@@ -118,6 +119,8 @@ def _launch(pool_ptr: int, num_tasks: int) -> None:
             _call_task(state[_TASK_FUNCTION], task, pool_ptr + I64_BYTES * _TASK_ARGUMENTS)
         return
     state[_NUM_DONE] = 0
+    if state[_IS_PARKED]:
+        state[_IS_PARKED] = 0
     for thread in range(num_threads):
         queue = _QUEUES + thread * _WORDS_PER_QUEUE
         state[queue + 1] = num_tasks * (thread + 1) // num_threads
@@ -142,7 +145,7 @@ def _worker_loop(pool_ptr: int, thread: int) -> None:
         if _read(as_i64(pool_ptr)[_PIPE_READ_FD], read_buffer_ptr, 1) == 0:
             return
         idle_yields = 0
-        while idle_yields < _YIELDS_BEFORE_SLEEP:
+        while idle_yields < _YIELDS_BEFORE_SLEEP and not _atomic_load(pool_ptr, _IS_PARKED):
             idle_yields = 0 if _run_available_tasks(pool_ptr, thread) else idle_yields + 1
             _sched_yield()
 
@@ -215,6 +218,10 @@ class ThreadPool:
         for worker in workers:
             worker.start()
         weakref.finalize(self, _shut_down, workers, self._state)
+
+    def park(self) -> None:
+        """Sends the idle workers to sleep now, which frees their cores for another process's kernels."""
+        self._state[_IS_PARKED] = 1
 
 
 def _shut_down(workers: list[threading.Thread], state: np.ndarray) -> None:

@@ -50,6 +50,7 @@ class DrafterActor(Worker):
         if tp_rank:
             self._commands = Receiver(self._probe.host, secret, DraftCommand)
         self._requests: dict[str, _Received] = {}  # by request id
+        self._park_threads: Callable[[], None] = lambda: None
 
     def address(self) -> Address:
         """Returns where a follower receives its commands."""
@@ -70,6 +71,7 @@ class DrafterActor(Worker):
         followers = None
         if self._resolved.model_drafters:  # an n-gram drafter never needs torch, which is slow to import
             kernels, group = self._load_kernels_and_join(rendezvous)
+            self._park_threads = getattr(kernels, "park", self._park_threads)
             senders = [Sender(address) for address in follower_addresses]
             followers = DraftFollowers(group, partial(broadcast, senders)) if group else None
         self._drafter = build_drafter(self._resolved, kernels, followers)
@@ -121,6 +123,7 @@ class DrafterActor(Worker):
                 self._probe.busy_since = time.monotonic()
                 reply = self._handle(call)
                 self._probe.busy_since = None
+                self._park_threads()  # on a CPU they would otherwise spin beside the target's
                 connection.send(reply)
             call = connection.receive(_IDLE_WAIT_SECONDS)
 

@@ -175,6 +175,7 @@ class DraftCostModel:
         self._estimator = TimeEstimator(
             [tuning.DRAFTER_CALL_SECONDS, pass_seconds, row_seconds], weight_std=tuning.DRAFT_COST_RELATIVE_STD
         )
+        self._num_rounds = 0
 
     @staticmethod
     def _amounts(num_passes: float, num_rows: float) -> list[float]:
@@ -196,4 +197,9 @@ class DraftCostModel:
         return self.predict(depth, num_drafting * depth)
 
     def observe(self, num_passes: int, num_rows: int, seconds: float) -> None:
-        self._estimator.observe(self._amounts(num_passes, num_rows), seconds)
+        self._num_rounds += 1
+        is_routine = self._num_rounds > tuning.DRAFT_COST_WARM_UP_ROUNDS and (
+            1 / tuning.MAX_ROUTINE_ERROR < seconds / self.predict(num_passes, num_rows) < tuning.MAX_ROUTINE_ERROR
+        )
+        if not is_routine or self._num_rounds % tuning.COST_UPDATE_EVERY_STEPS == 0:
+            self._estimator.observe(self._amounts(num_passes, num_rows), seconds)

@@ -75,6 +75,9 @@ DRAFT_COST_RELATIVE_STD = 0.4  # how far each term of a model drafter's cost may
 # In a run of steps of one shape, only one in this many updates the model. The others would teach it little, and an
 # update costs 1% of a small step.
 COST_UPDATE_EVERY_STEPS = 6
+# The same goes for a model drafter's rounds, after this many, if they take within this factor of the predicted time.
+DRAFT_COST_WARM_UP_ROUNDS = 64
+MAX_ROUTINE_ERROR = 1.5
 
 # The Kalman filter that fits both cost models, in `raydec.core.estimator`
 

@@ -23,11 +23,15 @@ if TYPE_CHECKING:
     from raydec_kernels import Kernels
 
 _TYPICAL_REDUCED_VOCAB_SIZE = 8192
-_TRAINED_CPU_FORMAT = "int8"  # for a drafter that raydec trained, since a CPU's pass is bound by reading the weights
+# A CPU's pass is bound by reading the weights, so a drafter that raydec trained is quantised there. A chain reads them
+# once for each token, and gains more from 4 bits than its acceptance loses.
+_TRAINED_CPU_FORMATS = {"chain": "int4", "block": "int8"}
 
 
 def _as_served(spec: ModelSpec, learned: LearnedDrafterSpec, on_gpu: bool) -> ModelSpec:
-    return spec.quantized_on_load(_TRAINED_CPU_FORMAT) if learned.training_record and not on_gpu else spec
+    if on_gpu or not learned.training_record:
+        return spec
+    return spec.quantized_on_load(_TRAINED_CPU_FORMATS["chain" if learned.block_size == 1 else "block"])
 
 
 def learned_cost(spec: ModelSpec, learned: LearnedDrafterSpec, cache_config: CacheConfig) -> ModelCost:
