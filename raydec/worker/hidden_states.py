@@ -79,7 +79,7 @@ class HiddenStateStore:
         slots = list(row_by_slot)
         for project, table in self.projections.values():
             rows = table.rows
-            if _are_consecutive(slots):
+            if tapped.is_cpu and _are_consecutive(slots):
                 rows[slots[0] : slots[-1] + 1] = project(tapped)
             else:
                 rows.index_copy_(0, upload(torch.tensor(slots), rows.device), project(tapped).to(rows))
@@ -88,7 +88,7 @@ class HiddenStateStore:
 
 
 def _are_consecutive(slots: list[int]) -> bool:
-    """One stream's slots mostly are, and a slice then takes the place of several torch calls."""
+    """One stream's slots mostly are, and on a CPU a slice then saves several torch calls."""
     return bool(slots) and slots == list(range(slots[0], slots[0] + len(slots)))
 
 
@@ -99,7 +99,7 @@ def slot_mapping_of(pages: Sequence[int], positions: range) -> list[int]:
 
 def read_hidden_states(rows: Tensor, slots: list[int], device: torch.device) -> Tensor:
     """Returns the given slots' rows of a table of hidden states, as float32 on `device`."""
-    if _are_consecutive(slots):
+    if device.type == "cpu" and _are_consecutive(slots):
         return rows[slots[0] : slots[-1] + 1].to(device, torch.float32, copy=True)
     return rows.index_select(0, upload(torch.tensor(slots), rows.device)).to(device, torch.float32)
 
