@@ -76,20 +76,11 @@ class HiddenStateStore:
         tapped = torch.cat(self._pending_states) if len(self._pending_states) > 1 else self._pending_states[0]
         if len(row_by_slot) < len(tapped):
             tapped = tapped.index_select(0, upload(torch.tensor(list(row_by_slot.values())), self._device))
-        slots = list(row_by_slot)
         for project, table in self.projections.values():
-            rows = table.rows
-            if tapped.is_cpu and _are_consecutive(slots):
-                rows[slots[0] : slots[-1] + 1] = project(tapped)
-            else:
-                rows.index_copy_(0, upload(torch.tensor(slots), rows.device), project(tapped).to(rows))
+            slots = upload(torch.tensor(list(row_by_slot)), table.rows.device)
+            table.rows.index_copy_(0, slots, project(tapped).to(table.rows))
         self._pending_slots = []
         self._pending_states = []
-
-
-def _are_consecutive(slots: list[int]) -> bool:
-    """One stream's slots mostly are, and on a CPU a slice then saves several torch calls."""
-    return bool(slots) and slots == list(range(slots[0], slots[0] + len(slots)))
 
 
 def slot_mapping_of(pages: Sequence[int], positions: range) -> list[int]:
@@ -99,8 +90,6 @@ def slot_mapping_of(pages: Sequence[int], positions: range) -> list[int]:
 
 def read_hidden_states(rows: Tensor, slots: list[int], device: torch.device) -> Tensor:
     """Returns the given slots' rows of a table of hidden states, as float32 on `device`."""
-    if device.type == "cpu" and _are_consecutive(slots):
-        return rows[slots[0] : slots[-1] + 1].to(device, torch.float32, copy=True)
     return rows.index_select(0, upload(torch.tensor(slots), rows.device)).to(device, torch.float32)
 
 
