@@ -45,7 +45,8 @@ class TrainerActor:
         settings = deployment.settings
         assert settings.learn
         if not settings.learn_workers:
-            os.environ.update(BRIEF_OPENMP_SPIN | dict(os.environ))
+            for name, value in BRIEF_OPENMP_SPIN.items():
+                os.environ.setdefault(name, value)
             run_only_when_idle()
             _learn(deployment)
             return

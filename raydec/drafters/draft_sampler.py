@@ -174,7 +174,7 @@ class DraftSampler:
         return self.read(samples, download(list(samples.tensors.values())))
 
     def _likeliest(self, logits: np.ndarray) -> SampledDraftToken:
-        """The greedy token of one row. On a CPU this takes a third of the time that the torch calls would."""
+        """The greedy token of one row. On a CPU this takes about half the time that `start` and `read` would."""
         column = int(logits.argmax())
         peak = 1 / float(np.exp(logits - logits[column]).sum())
         token = self._target_id_list[column] if self._target_id_list else column
