@@ -98,14 +98,15 @@ def test_it_learns_at_tp_2_swaps_under_running_streams_and_goes_on_after_a_kill_
         # The trainer gives way to streams, so the swap under them is made as it would make it.
         with streams_running(server):
             wait_for(lambda: learning(server)["trainer_up"], "the trainer")
+            current = tmp_path / "current"
+            wait_for(lambda: server.replicas()[0]["drafter_version"] == int(current.resolve().name), "the last version")
             running = server.replicas()[0]["drafter_version"]
-            other = next(
-                path.name
-                for path in (tmp_path / "versions").iterdir()
-                if path.name not in (str(running),) and path.name.isdecimal()
-            )
+            # A tiny target's step times are noisy, so some versions are judged to gain nothing.
+            gains = {each["number"]: each["expected_gain"] for each in learning(server)["versions"]}
+            on_disk = [number for number in gains if (tmp_path / "versions" / str(number)).exists()]
+            other = max(set(on_disk) - {running}, key=gains.get)
             (tmp_path / "link").symlink_to(f"versions/{other}")
-            (tmp_path / "link").replace(tmp_path / "current")
+            (tmp_path / "link").replace(current)
             wait_for(lambda: server.replicas()[0]["drafter_version"] != running, "the swap")
             wait_for(lambda: server.metric("drafter_acceptance") > 0.1, "the new version's drafts")
         assert server.replicas()[0]["ranks"] == ranks
